@@ -1,0 +1,120 @@
+"""How to point each real harness at the mock model API, and how to drive it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tests.mock_models import Call
+
+
+def _claude(account, url):
+    trusted = {str(account.project): {"hasTrustDialogAccepted": True}}
+    account.write(".claude.json", json.dumps({"hasCompletedOnboarding": True, "projects": trusted}))
+    account.write(".claude/settings.json", "{}\n")
+    account.env |= {
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_AUTH_TOKEN": "dummy",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    }
+
+
+def _codex(account, url):
+    account.write(
+        ".codex/config.toml",
+        f"""model = "gpt-5.5"
+model_provider = "mock"
+check_for_update_on_startup = false
+
+[model_providers.mock]
+name = "mock"
+base_url = "{url}/v1"
+wire_api = "responses"
+env_key = "MOCK_KEY"
+
+[notice.model_migrations]
+"gpt-5.5" = "gpt-6-sol"
+
+[projects."{account.project}"]
+trust_level = "trusted"
+""",
+    )
+    account.env["MOCK_KEY"] = "dummy"
+
+
+def _opencode(account, url):
+    options = {"baseURL": f"{url}/v1", "apiKey": "dummy"}
+    provider = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"m": {}}}
+    config = {"model": "mock/m", "autoupdate": False, "provider": {"mock": provider}}
+    account.write(".config/opencode/opencode.json", json.dumps(config))
+    account.env |= {"OPENCODE_DISABLE_MODELS_FETCH": "1", "npm_config_offline": "true"}
+
+
+def _pi(account, url):
+    provider = {"baseUrl": f"{url}/v1", "api": "openai-completions", "apiKey": "dummy"}
+    providers = {"providers": {"mock": {**provider, "models": [{"id": "m"}]}}}
+    account.write(".pi/agent/models.json", json.dumps(providers))
+    account.write(".pi/agent/settings.json", '{"defaultProvider": "mock", "defaultModel": "m"}')
+    account.env["PI_OFFLINE"] = "1"
+
+
+def _gemini(account, url):
+    settings = {
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+        "model": {"name": "gemini-2.5-pro"},
+        "privacy": {"usageStatisticsEnabled": False},
+        "general": {"enableAutoUpdate": False},
+    }
+    account.write(".gemini/settings.json", json.dumps(settings))
+    account.env |= {
+        "GEMINI_API_KEY": "dummy",
+        "GOOGLE_GEMINI_BASE_URL": url,
+        "GEMINI_CLI_TRUST_WORKSPACE": "true",
+    }
+
+
+def _kimi(account, url):
+    account.write(
+        ".kimi-code/config.toml",
+        f"""default_model = "m"
+
+[providers.mock]
+type = "openai"
+base_url = "{url}/v1"
+api_key = "dummy"
+
+[models.m]
+provider = "mock"
+model = "m"
+max_context_size = 200000
+""",
+    )
+    account.env["KIMI_CODE_TRUST_WORKSPACE"] = "1"
+
+
+@dataclass
+class Program:
+    configure: Callable
+    headless: list[str]  # The prompt goes last.
+    ready: str  # What the screen shows once the program takes input.
+    shell_tool: str
+    shell_argument: str = "command"
+
+    def shell(self, command):
+        return Call(self.shell_tool, {self.shell_argument: command})
+
+
+PROGRAMS = {
+    "claude": Program(_claude, ["claude", "-p"], "for shortcuts", "Bash"),
+    "codex": Program(
+        _codex, ["codex", "exec", "--skip-git-repo-check"], "for shortcuts", "exec_command", "cmd"
+    ),
+    "opencode": Program(_opencode, ["opencode", "run"], "Ask anything", "bash"),
+    "pi": Program(_pi, ["pi", "-p"], "/project", "bash"),
+    "gemini": Program(_gemini, ["gemini", "-p"], "Type your message", "run_shell_command"),
+    "kimi": Program(_kimi, ["kimi", "-p"], "context:", "Bash"),
+}
+
+
+def is_aside(request):
+    """Harnesses ask for titles and the like without offering any tool."""
+    return not request.tools
