@@ -36,6 +36,7 @@ class Reply:
     calls: list[Call] = field(default_factory=list)
     input_tokens: int = 10
     output_tokens: int = 5
+    cut_off: bool = False  # The model ran out of output tokens.
     hold: threading.Event | None = None  # The answer waits until this is set.
 
 
@@ -210,7 +211,8 @@ def _anthropic(reply, model):
         {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
         for call in reply.calls
     ]
-    stop = {"stop_reason": "tool_use" if reply.calls else "end_turn", "stop_sequence": None}
+    reason = "max_tokens" if reply.cut_off else "tool_use" if reply.calls else "end_turn"
+    stop = {"stop_reason": reason, "stop_sequence": None}
     usage = {"input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens}
     head = {"id": f"msg_{next(_serial)}", "type": "message", "role": "assistant", "model": model}
     opening = {**head, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 0}}
@@ -254,6 +256,8 @@ def _responses(reply, model):
         "total_tokens": reply.input_tokens + reply.output_tokens,
     }
     whole = {**head, "status": "completed", "output": items, "usage": usage}
+    if reply.cut_off:
+        whole |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
     events = [{"type": "response.created", "response": {**head, "output": []}}]
     for index, item in enumerate(items):
         place = {"output_index": index}
@@ -266,7 +270,7 @@ def _responses(reply, model):
         else:
             events.append({"type": "response.output_item.added", **place, "item": item})
         events.append({"type": "response.output_item.done", **place, "item": item})
-    return whole, [*events, {"type": "response.completed", "response": whole}]
+    return whole, [*events, {"type": f"response.{whole['status']}", "response": whole}]
 
 
 def _chat(reply, model):
@@ -281,7 +285,8 @@ def _chat(reply, model):
             }
             for index, call in enumerate(reply.calls)
         ]
-    finish = {"index": 0, "finish_reason": "tool_calls" if reply.calls else "stop"}
+    reason = "length" if reply.cut_off else "tool_calls" if reply.calls else "stop"
+    finish = {"index": 0, "finish_reason": reason}
     usage = {
         "prompt_tokens": reply.input_tokens,
         "completion_tokens": reply.output_tokens,
@@ -300,8 +305,9 @@ def _chat(reply, model):
 def _gemini(reply, model):
     parts = [{"text": reply.text}] if reply.text else []
     parts += [{"functionCall": {"name": call.name, "args": call.arguments}} for call in reply.calls]
+    reason = "MAX_TOKENS" if reply.cut_off else "STOP"
     whole = {
-        "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}],
+        "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": reason}],
         "modelVersion": model,
         "usageMetadata": {
             "promptTokenCount": reply.input_tokens,
