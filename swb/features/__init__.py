@@ -1,0 +1,1 @@
+"""What swb does. Each feature owns its events, its tables and its operations."""

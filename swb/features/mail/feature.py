@@ -1,0 +1,344 @@
+"""Sending, reading and acknowledging mail."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+from msgspec.structs import astuple, replace
+
+from swb.features.mail.inboxes import Inboxes, Letter, Sent, State, Step
+from swb.features.mail.rate import SendRate
+from swb.features.mail.shapes import (
+    Ack,
+    Messages,
+    Posted,
+    ReadInbox,
+    ReadStatus,
+    ReadThread,
+    Send,
+    Status,
+)
+from swb.features.sessions import Mailbox, Sessions
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol import limits
+from swb.protocol.envelope import Envelope, clean_body, time_at
+from swb.protocol.errors import InvalidArgument, MsgIdConflict, NotFound
+from swb.protocol.ids import agent_id
+from swb.protocol.text import one_line
+
+# The sender of notices, such as "your message expired". It has no mailbox.
+NOTICES = "swb"
+
+_WARNINGS = {
+    "idle": "{} has made no call for over 15 minutes, and may not read this soon.",
+    "gone": "{} has ended. The message waits for it to resume.",
+    "unreachable": "The host of {} can't be reached. The message goes out when it can.",
+}
+
+
+class Audience(NamedTuple):
+    """Who gets a message."""
+
+    to: str  # The agent id for the envelope.
+    label: str
+    mailboxes: list[str]
+    wakes: list[str] | None = None  # None means all of them.
+    room: str | None = None
+
+
+class Mail(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.sessions = node.feature(Sessions)
+        self.directory = self.sessions.directory
+        self.inboxes = node.feature(Inboxes)
+        self.inboxes.on_lost.append(self._tell_of_expiry)
+        self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
+        # By the first character of `to`, such as "#": gives the audience, inside the write.
+        self.audiences: dict[str, Callable[[Mailbox, Send], Audience]] = {}
+        # Each gives a warning for the sender about a live recipient, or None.
+        self.warners: list[Callable[[Mailbox], str | None]] = []
+
+    @operation(
+        verb=Verb(
+            "send",
+            "swb send api@bravo ENG-7 -m 'Is the schema final?' --wait 60",
+            arguments=["to", "ticket"],
+            flags={
+                "body": ["--message", "-m"],
+                "thread_id": ["--thread"],
+                "artifacts": ["--artifact"],
+            },
+            stdin="body",
+            hidden=["authority"],
+            thin=True,
+        ),
+        tools="mail",
+        tool_fields=["to", "body", "ticket", "in_reply_to", "wait_seconds"],
+    )
+    async def send(self, request: Send) -> Posted:
+        """Send a message to another session, and optionally wait for its reply."""
+        sender = self.sessions.caller(request.from_)
+        _tidy(request)
+        posted = await self.node.write(lambda: self._post(sender, request))
+        if request.wait_seconds:
+            await self._wait_for_reply(sender, posted, request.wait_seconds)
+        return posted
+
+    @operation(
+        verb=Verb("inbox", "swb inbox --wait 30", thin=True),
+        tools="mail",
+        read_only=True,
+    )
+    async def inbox(self, request: ReadInbox) -> Messages:
+        """Read your unacked mail, oldest first. It stays until you ack or reply."""
+        me = self.sessions.caller(request.me)
+        letters = await self.node.wait_for(
+            [("inbox", me.id)],
+            lambda: self.inboxes.waiting(
+                me.id, unshown=request.unshown, after=request.after, limit=request.limit
+            ),
+            request.wait_seconds,
+        )
+        messages = self.deliver(me, letters)
+        next_after = letters[-1].local_id if letters else request.after
+        return Messages(messages, self.names(messages), next_after)
+
+    @operation(
+        verb=Verb("ack", "swb ack 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["msg_id"], thin=True),
+        tools="mail",
+    )
+    async def ack(self, request: Ack) -> Status:
+        """Take a message out of your inbox, once you have dealt with it."""
+        me, msg_id = self.sessions.caller(request.me), request.msg_id.upper()
+
+        def ack() -> Status:
+            if not self._ack(me, self._find(msg_id)):
+                raise NotFound(f"Message {msg_id} was not sent to you. `inbox` lists yours.")
+            return Status(msg_id, "acked")
+
+        return await self.node.write(ack)
+
+    @operation(
+        verb=Verb("status", "swb status 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["msg_id"], thin=True),
+        tools="mail",
+        read_only=True,
+    )
+    async def status(self, request: ReadStatus) -> Status:
+        """How far a message has got: stored, arrived, shown, acked or expired."""
+        found = self._find(request.msg_id.upper())
+        sent = next((each for each in found if each.sender.startswith(self.node.host)), found[0])
+        return Status(sent.envelope.msg_id, self.inboxes.state(sent))
+
+    @operation(
+        verb=Verb("thread", "swb thread 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["thread_id"], thin=True),
+        tools="mail",
+        tool_fields=["thread_id", "after_seq"],
+    )
+    async def thread(self, request: ReadThread) -> Messages:
+        """Read a conversation, in the same order on every host."""
+        me, thread_id = self.sessions.caller(request.me), request.thread_id.upper()
+        rows = self.db.execute(
+            "SELECT seq, local_id FROM messages WHERE thread_id = ? AND seq > ? AND local_id > ? "
+            # A follower pages by arrival, because a late message can have an early seq.
+            + ("ORDER BY local_id" if request.after else "ORDER BY seq, topic"),
+            (thread_id, request.after_seq, request.after),
+        )
+        page: list[int] = []
+        for _, same_seq in groupby(rows, key=lambda row: row[0]):
+            if len(page) >= request.limit:
+                break
+            page += [local_id for _, local_id in same_seq]
+        if not page and not self._last_seq(thread_id):
+            raise NotFound(f"No thread {thread_id} has reached this host. Use a message's thread_id.")
+        self.inboxes.mark_shown(me.id, self.letters_among(me, page))
+        messages = [self.node.log.event(local_id, Sent).envelope for local_id in page]
+        messages.sort(key=lambda message: (message.seq, message.msg_id))
+        return Messages(messages, self.names(messages), max(page, default=request.after))
+
+    # For other features
+
+    def notify(
+        self, mailbox: Mailbox, text: str, *, wakes: bool = True, ticket: str = "none"
+    ) -> None:
+        """Inside a write: send a notice from swb itself to a session on any host."""
+        sender = Mailbox(
+            f"{self.node.host}.{NOTICES}", agent_id(NOTICES, self.node.name, 0, "agentd"), NOTICES
+        )
+        body = clean_body(text.encode()[: limits.BODY_BYTES].decode(errors="ignore"))
+        audience = Audience(mailbox.agent_id, "", [mailbox.id], None if wakes else [])
+        self._emit(sender, audience, Send(sender.agent_id, mailbox.agent_id, body, ticket))
+
+    def deliver(self, me: Mailbox, letters: list[Letter]) -> list[Envelope]:
+        """The envelopes of letters that are being handed to their session now."""
+        self.inboxes.mark_shown(me.id, letters)
+        return [
+            replace(
+                letter.sent.envelope,
+                to=me.agent_id if letter.sent.envelope.room else letter.sent.envelope.to,
+                delivery_count=self.inboxes.count_delivery(me.id, letter),
+            )
+            for letter in letters
+        ]
+
+    def letters_among(self, me: Mailbox, local_ids: Iterable[int]) -> list[Letter]:
+        return [letter for each in local_ids if (letter := self.inboxes.letter(me.id, each))]
+
+    def label(self, agent: str) -> str:
+        """name@host for an agent id."""
+        if mailbox := self.directory.by_agent_id(agent):
+            return self.directory.label(mailbox)
+        harness, host, *_ = agent.split(":")
+        return f"{harness}@{host}"
+
+    def names(self, messages: Iterable[Envelope]) -> dict[str, str]:
+        return {message.from_: self.label(message.from_) for message in messages}
+
+    # Sending
+
+    def _post(self, sender: Mailbox, request: Send) -> Posted:
+        recipient = None
+        if audience_of := self.audiences.get(request.to[0]):
+            audience = audience_of(sender, request)
+        else:
+            recipient = self.directory.recipient(request.to, near=sender)
+            audience = Audience(recipient.agent_id, self.directory.label(recipient), [recipient.id])
+        state: State
+        if request.msg_id and (sent := self._retried(sender, audience, request, request.msg_id)):
+            state = self.inboxes.state(sent)
+        else:
+            self._rate.spend(sender.id, self.node.world.steady_ms())
+            sent = self._emit(sender, audience, request, by_name=bool(recipient))
+            here = all(mailbox.startswith(self.node.host) for mailbox in audience.mailboxes)
+            state = "arrived" if here else "stored"
+        posted = Posted(
+            *astuple(sent.envelope),
+            recipient_name=audience.label,
+            recipient_state=self.sessions.liveness.state(recipient) if recipient else "live",
+            state=state,
+        )
+        if posted.recipient_state != "live":
+            posted.warning = _WARNINGS[posted.recipient_state].format(audience.label)
+        elif recipient:
+            for warner in self.warners:
+                posted.warning = posted.warning or warner(recipient)
+        return posted
+
+    def _retried(self, sender: Mailbox, to: Audience, request: Send, msg_id: str) -> Sent | None:
+        earlier = [sent for _, sent in self.inboxes.find(msg_id)]
+        for sent in earlier:
+            same_recipient = (
+                sent.envelope.to == to.to
+                or sent.recipients == to.mailboxes
+                or sent.to_name == request.to
+            )
+            if sent.sender == sender.id and same_recipient and sent.envelope.body == request.body:
+                return sent
+        if earlier:
+            raise MsgIdConflict(
+                f"`msg_id` {msg_id} belongs to a different message. Use a new id, or leave it out."
+            )
+        return None
+
+    def _emit(self, sender: Mailbox, to: Audience, request: Send, *, by_name: bool = False) -> Sent:
+        now_ms = self.node.world.wall_ms()
+        lifetime_ms = _lifetime_ms(request, now_ms)
+        msg_id = request.msg_id or self.node.world.ulid()
+        answered = self._find(request.in_reply_to) if request.in_reply_to else []
+        thread_id = answered[0].envelope.thread_id if answered else request.thread_id
+        if request.thread_id not in (None, thread_id):
+            raise InvalidArgument(f"`in_reply_to` is in thread {thread_id}. Leave out `thread_id`.")
+        envelope = Envelope(
+            v=3,
+            msg_id=msg_id,
+            thread_id=thread_id or msg_id,
+            seq=self._last_seq(thread_id) + 1 if thread_id else 1,
+            from_=sender.agent_id,
+            to=to.to,
+            sent_at=time_at(now_ms),
+            expires_at=time_at(now_ms + lifetime_ms),
+            ticket=request.ticket,
+            authority="peer",
+            operator_directed=request.operator_directed,
+            transport="broker",
+            reply_to=f"ag:{sender.agent_id}",
+            body=request.body,
+            in_reply_to=request.in_reply_to,
+            ruling=request.ruling,
+            reply_expires=request.reply_expires,
+            reply_format=request.reply_format,
+            artifacts=request.artifacts or None,
+            room=to.room,
+        )
+        to_name = request.to if by_name and ":" not in request.to else None
+        sent = Sent(envelope, sender.id, to.mailboxes, lifetime_ms, to_name, to.wakes)
+        self.node.emit(sent)
+        self._ack(sender, answered)
+        return sent
+
+    async def _wait_for_reply(self, me: Mailbox, posted: Posted, timeout_s: float) -> None:
+        def replies() -> list[Letter]:
+            rows = self.db.execute(
+                "SELECT local_id FROM messages WHERE thread_id = ? AND seq > ? ORDER BY seq, topic",
+                (posted.thread_id, posted.seq),
+            )
+            letters = self.letters_among(me, [local_id for (local_id,) in rows.fetchall()])
+            return [each for each in letters if each.sent.envelope.in_reply_to == posted.msg_id]
+
+        if found := await self.node.wait_for([("inbox", me.id)], replies, timeout_s):
+            (posted.reply,) = self.deliver(me, found[:1])
+        elif not posted.warning:
+            posted.warning = f"No reply in {timeout_s:g} s. A later one will come to your inbox."
+        posted.state = self.inboxes.state(self._find(posted.msg_id)[0])
+
+    def _tell_of_expiry(self, sent: Sent, recipient: str) -> None:
+        sender, message = self.directory.mailboxes.get(sent.sender), sent.envelope
+        if sender and not message.room and sender.id != recipient:
+            self.notify(
+                sender,
+                f"Your message {message.msg_id} to {self.label(message.to)} expired before it was "
+                f"shown. It began: {one_line(message.body, 80)}",
+                ticket=message.ticket,
+            )
+
+    def _find(self, msg_id: str) -> list[Sent]:
+        if found := self.inboxes.find(msg_id):
+            return [sent for _, sent in found]
+        raise NotFound(f"No message {msg_id} has reached this host. Check the id.")
+
+    def _ack(self, me: Mailbox, messages: list[Sent]) -> bool:
+        mine = [s for s in messages if me.id in s.recipients or me.id in self.inboxes.steps(s.topic)]
+        for sent in mine:
+            self.inboxes.advance(sent.topic, me.id, Step.ACKED)
+        return bool(mine)
+
+    def _last_seq(self, thread_id: str) -> int:
+        query = "SELECT coalesce(max(seq), 0) FROM messages WHERE thread_id = ?"
+        return int(self.db.execute(query, (thread_id,)).fetchone()[0])
+
+
+def _tidy(request: Send) -> None:
+    """Check what needs no lookup, and put ids and text in their stored form."""
+    request.body = clean_body(request.body)
+    request.msg_id = request.msg_id and request.msg_id.upper()
+    request.thread_id = request.thread_id and request.thread_id.upper()
+    request.in_reply_to = request.in_reply_to and request.in_reply_to.upper()
+    if request.operator_directed and not request.ruling:
+        raise InvalidArgument("`operator_directed` needs a `ruling` that says where the order is.")
+    if request.artifacts and len(set(request.artifacts)) < len(request.artifacts):
+        raise InvalidArgument("`artifacts` lists an entry twice. Give each once.")
+    if request.ttl_hours and request.expires_at:
+        raise InvalidArgument("Give `ttl_hours` or `expires_at`, not both.")
+
+
+def _lifetime_ms(request: Send, now_ms: int) -> int:
+    if request.ttl_hours:
+        return max(1, round(request.ttl_hours * limits.HOUR_MS))
+    if request.expires_at is None:
+        return limits.MAIL_LIFETIME_MS
+    lifetime_ms = round(request.expires_at.timestamp() * 1000) - now_ms
+    if not 0 < lifetime_ms <= limits.LONGEST_MAIL_LIFETIME_MS:
+        raise InvalidArgument("`expires_at` must be in the future, and at most 14 days away.")
+    return lifetime_ms

@@ -1,0 +1,353 @@
+"""Mail's events and tables, and the decisions that fall to the recipient's host."""
+
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from functools import partial
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta
+
+from swb.features.sessions import Directory, Mailbox
+from swb.log.projection import Event, Origin, folds
+from swb.log.records import Count, StreamId
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol import limits
+from swb.protocol.envelope import Envelope
+from swb.protocol.ids import host_of
+
+State = Literal["stored", "arrived", "shown", "acked", "expired"]
+EXPIRE_AT_ONCE = 50
+
+_INBOX = "SELECT local_id, shown, wakes FROM local_inbox WHERE mailbox = ?1 AND local_id > ?2"
+_UNSHOWN = f"{_INBOX} AND shown = 0 ORDER BY 1"
+# SQLite merges the two halves as it goes, so a page costs the same in any size of inbox.
+_UNACKED = f"{_INBOX} AND shown = 0 UNION ALL {_INBOX} AND shown = 1 ORDER BY 1"
+
+
+class Step(IntEnum):
+    """How far a message has got in one mailbox. It only rises, so receipts fold in any order."""
+
+    INHERITED = 1
+    SHOWN = 2
+    PASSED_ON = 3
+    EXPIRED = 4
+    ACKED = 5
+
+
+class Sent(Event, tag="mail.sent"):
+    envelope: Envelope
+    sender: str
+    recipients: list[str]
+    lifetime_ms: Annotated[int, Meta(gt=0, le=limits.LONGEST_MAIL_LIFETIME_MS)] = (
+        limits.MAIL_LIFETIME_MS
+    )
+    to_name: str | None = None  # As the sender wrote it, if it used a name and not an agent id.
+    wakes: list[str] | None = None  # The recipients to wake. None means all of them.
+
+    @property
+    def topic(self) -> str:
+        # Hosts that are apart can't keep ids unique, so the sender is part of the key.
+        return f"mail:{self.envelope.msg_id}:{self.sender}"
+
+
+class Receipt(Event, tag="mail.receipt"):
+    message: Annotated[str, Meta(pattern="^mail:")]
+    mailbox: str
+    step: Step
+
+    @property
+    def topic(self) -> str:
+        return self.message
+
+
+class Arrived(Event, tag="arrival.noted"):
+    """Its host holds a stream up to `seq`, and so all the mail for it there. One covers a burst."""
+
+    stream: StreamId
+    seq: Count
+
+    @property
+    def topic(self) -> str:
+        return f"arrival:{self.stream}:{self.seq}"
+
+
+class Letter(NamedTuple):
+    """A message in one of this host's inboxes."""
+
+    local_id: int
+    sent: Sent
+    shown: bool
+    wakes: bool
+
+
+class Inboxes(Feature):
+    schema = (
+        # The envelope stays in the log, where `local_id` points.
+        """CREATE TABLE messages (
+            topic TEXT PRIMARY KEY, thread_id TEXT NOT NULL, seq INTEGER NOT NULL,
+            local_id INTEGER NOT NULL
+        ) WITHOUT ROWID""",
+        "CREATE INDEX messages_by_thread ON messages (thread_id, seq)",
+        """CREATE TABLE receipts (
+            topic TEXT, mailbox TEXT, step INTEGER NOT NULL, PRIMARY KEY (topic, mailbox)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE arrivals (
+            stream TEXT, host TEXT, seq INTEGER, PRIMARY KEY (stream, host, seq)
+        ) WITHOUT ROWID""",
+        # Only the unacked mail of this host's mailboxes, so the size of the store costs nothing.
+        """CREATE TABLE local_inbox (
+            mailbox TEXT, shown INTEGER, local_id INTEGER,
+            wakes INTEGER NOT NULL, expires_elapsed_ms INTEGER NOT NULL,
+            PRIMARY KEY (mailbox, shown, local_id)
+        ) WITHOUT ROWID""",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._directory = node.feature(Directory)
+        self._directory.on_change.append(self._mailbox_changed)
+        # Called inside the write in which a message expires unshown.
+        self.on_lost: list[Callable[[Sent, str], None]] = []
+        # Shown, with the receipt not yet committed. Readers never wait for that sync.
+        self._showing: set[tuple[str, int]] = set()
+        self._deliveries: dict[tuple[str, int], int] = {}
+
+    def reload(self) -> None:
+        self._arrivals_due: dict[str, int] = {}
+        self._bequests_due: dict[str, None] = {}
+        self._next_expiry_ms = 0.0
+
+    # Reading
+
+    def waiting(
+        self, mailbox: str, *, unshown: bool = False, after: int = 0, limit: int = 100
+    ) -> list[Letter]:
+        """A mailbox's unacked mail, oldest first. The key ("inbox", mailbox) wakes on a change."""
+        letters = []
+        query = _UNSHOWN if unshown else _UNACKED
+        for local_id, shown, wakes in self.db.execute(query, (mailbox, after)):
+            if not (unshown and (mailbox, local_id) in self._showing):
+                letters.append(self._letter(mailbox, local_id, shown, wakes))
+                if len(letters) == limit:
+                    break
+        return letters
+
+    def letter(self, mailbox: str, local_id: int) -> Letter | None:
+        row = self.db.execute(
+            "SELECT shown, wakes FROM local_inbox "
+            "WHERE mailbox = ? AND shown IN (0, 1) AND local_id = ?",
+            (mailbox, local_id),
+        ).fetchone()
+        return self._letter(mailbox, local_id, *row) if row else None
+
+    def _letter(self, mailbox: str, local_id: int, shown: int, wakes: int) -> Letter:
+        sent = self.node.log.event(local_id, Sent)
+        return Letter(local_id, sent, bool(shown) or (mailbox, local_id) in self._showing, bool(wakes))
+
+    def count(self, mailbox: str, *, unshown: bool = False, at_most: int = 1000) -> int:
+        rows = self.db.execute(
+            "SELECT local_id FROM local_inbox WHERE mailbox = ? AND shown <= ? LIMIT ?",
+            (mailbox, not unshown, at_most),
+        )
+        return sum(not unshown or (mailbox, local_id) not in self._showing for (local_id,) in rows)
+
+    def find(self, msg_id: str) -> list[tuple[int, Sent]]:
+        """The messages with an id, and their local ids. Two senders can share one, rarely."""
+        rows = self.db.execute(
+            "SELECT local_id FROM messages WHERE topic > ? AND topic < ?",
+            (f"mail:{msg_id}:", f"mail:{msg_id};"),
+        )
+        return [(local_id, self.node.log.event(local_id, Sent)) for (local_id,) in rows.fetchall()]
+
+    def steps(self, topic: str) -> dict[str, int]:
+        return dict(self.db.execute("SELECT mailbox, step FROM receipts WHERE topic = ?", (topic,)))
+
+    def state(self, sent: Sent) -> State:
+        """For a room's post, the state that it has reached for every recipient."""
+        steps = self.steps(sent.topic)
+        held = [m for m in {*sent.recipients, *steps} if steps.get(m) != Step.PASSED_ON]
+        step = min((steps.get(mailbox, 0) for mailbox in held), default=0)
+        if step >= Step.SHOWN:
+            return "acked" if step == Step.ACKED else "shown" if step == Step.SHOWN else "expired"
+        hosts = {host_of(m) for m in held if m not in steps} - {host_of(sent.sender)}
+        message = self._message(sent.topic) if hosts else None
+        arrived = "SELECT 1 FROM arrivals WHERE stream = ? AND host = ? AND seq >= ?"
+        if message and not all(
+            self.db.execute(arrived, (message[1].stream, host, message[1].seq)).fetchone()
+            for host in hosts
+        ):
+            return "stored"
+        return "arrived"
+
+    # Receipts
+
+    def mark_shown(self, mailbox: str, letters: Iterable[Letter]) -> None:
+        """Note that a session has seen some mail. Call it only on evidence, never for a push."""
+        fresh = {(mailbox, each.local_id): each.sent.topic for each in letters if not each.shown}
+        if not fresh:
+            return
+
+        def log_receipts() -> None:
+            for topic in fresh.values():
+                self.advance(topic, mailbox, Step.SHOWN)
+
+        self._showing |= fresh.keys()
+        written = self.node.write_soon(log_receipts)
+        written.add_done_callback(lambda _: self._showing.difference_update(fresh))
+
+    def count_delivery(self, mailbox: str, letter: Letter) -> int:
+        """How often an inbox has returned it. A restart remembers only whether it ever did."""
+        key = (mailbox, letter.local_id)
+        self._deliveries[key] = self._deliveries.get(key, int(letter.shown)) + 1
+        return self._deliveries[key]
+
+    def advance(self, topic: str, mailbox: str, step: Step) -> None:
+        """Inside a write: log that a message has got further, if it has."""
+        if self.steps(topic).get(mailbox, 0) < step:
+            self.node.emit(Receipt(topic, mailbox, step))
+
+    # What this host decides
+
+    def settle(self) -> None:
+        while self._bequests_due:
+            self._pass_on(self._bequests_due.popitem()[0])
+        while self._arrivals_due:
+            self.node.emit(Arrived(*self._arrivals_due.popitem()))
+
+    def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
+        if mailbox.heir and mailbox.host == self.node.host:
+            self._bequests_due[mailbox.id] = None
+
+    def _pass_on(self, mailbox_id: str) -> None:
+        """Give an ended session's successor the unshown mail that was sent to their name."""
+        mailbox = self._directory.mailboxes.get(mailbox_id)
+        if mailbox is None or mailbox.heir is None or mailbox.heir == mailbox_id:
+            return
+        for letter in self.waiting(mailbox_id, unshown=True, limit=-1):
+            topic = letter.sent.topic
+            if letter.sent.to_name and mailbox.heir not in (*self.steps(topic), *letter.sent.recipients):
+                self.advance(topic, mailbox.heir, Step.INHERITED)
+                self.advance(topic, mailbox_id, Step.PASSED_ON)
+
+    async def tick(self) -> None:
+        if self.node.log.elapsed_ms() >= self._next_expiry_ms:
+            self._next_expiry_ms = float("inf")
+            self.node.spawn(self._expire())
+
+    async def _expire(self) -> None:
+        """One pass over the open mail, in slices, which also finds when the next is due."""
+        after, soonest_ms = ("", 0, 0), 0.0
+        try:
+            soonest = float("inf")
+            while rows := self.db.execute(
+                "SELECT mailbox, shown, local_id, expires_elapsed_ms FROM local_inbox "
+                "WHERE (mailbox, shown, local_id) > (?, ?, ?) ORDER BY 1, 2, 3 LIMIT 500",
+                after,
+            ).fetchall():
+                after, now_ms = rows[-1][:3], self.node.log.elapsed_ms()
+                due = [row for row in rows if row[3] <= now_ms]
+                soonest = min([soonest, *(row[3] for row in rows if row[3] > now_ms)])
+                for start in range(0, len(due) + 1, EXPIRE_AT_ONCE):
+                    batch = due[start : start + EXPIRE_AT_ONCE]
+                    await self.node.write(partial(self._log_expiry, batch))
+            soonest_ms = soonest
+        finally:
+            self._next_expiry_ms = min(self._next_expiry_ms, soonest_ms)
+
+    def _log_expiry(self, rows: list[tuple[str, int, int, int]]) -> None:
+        for mailbox, _, local_id, _ in rows:
+            if letter := self.letter(mailbox, local_id):
+                self.advance(letter.sent.topic, mailbox, Step.EXPIRED)
+                for listener in () if letter.shown else self.on_lost:
+                    listener(letter.sent, mailbox)
+
+    # The fold
+
+    @folds
+    def _sent(self, event: Sent, origin: Origin) -> None:
+        if host_of(event.sender) != origin.host:
+            return
+        topic, envelope = event.topic, event.envelope
+        row = (topic, envelope.thread_id, envelope.seq, origin.local_id)
+        if not self.db.execute("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?)", row).rowcount:
+            # A restored host logged a retry of a message that it had lost. The first one stands.
+            first = self._message(topic)
+            assert first
+            if first[1].stamp < origin.stamp:
+                return
+            self._close_all(first[0], first[1].local_id)
+            self.db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?)", row)
+        me = self.node.host
+        if here := [mailbox for mailbox in event.recipients if mailbox.startswith(me)]:
+            steps = self.steps(topic)
+            for mailbox in {*here, *(m for m in steps if m.startswith(me))}:
+                self._file(mailbox, event, origin, steps.get(mailbox, 0))
+            if origin.host != me:
+                self._arrivals_due[origin.stream] = origin.seq
+
+    @folds
+    def _receipt(self, event: Receipt, origin: Origin) -> None:
+        if host_of(event.mailbox) != origin.host:
+            return
+        rose = self.db.execute(
+            "INSERT INTO receipts VALUES (?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET step = excluded.step WHERE excluded.step > step",
+            (event.message, event.mailbox, event.step.value),
+        ).rowcount
+        if rose and origin.host == self.node.host and (message := self._message(event.message)):
+            sent, sent_origin = message
+            self._unfile(event.mailbox, sent_origin.local_id, closed=event.step > Step.SHOWN)
+            if any(mailbox.startswith(origin.host) for mailbox in sent.recipients):
+                self._file(event.mailbox, sent, sent_origin, event.step)
+
+    @folds
+    def _arrived(self, event: Arrived, origin: Origin) -> None:
+        row = (event.stream, origin.host, event.seq)
+        self.db.execute("INSERT OR IGNORE INTO arrivals VALUES (?, ?, ?)", row)
+
+    def _message(self, topic: str) -> tuple[Sent, Origin] | None:
+        row = self.db.execute("SELECT local_id FROM messages WHERE topic = ?", (topic,)).fetchone()
+        return (self.node.log.event(row[0], Sent), self.node.log.origin(row[0])) if row else None
+
+    def _file(self, mailbox: str, sent: Sent, origin: Origin, step: int) -> None:
+        if step > Step.SHOWN:
+            return
+        # Its lifetime counts from its arrival, and by a clock that can't be set wrong.
+        expires_ms = origin.local_elapsed_ms + sent.lifetime_ms
+        wakes = sent.wakes is None or mailbox in sent.wakes
+        row = (mailbox, int(step == Step.SHOWN), origin.local_id, int(wakes), expires_ms)
+        self.db.execute("REPLACE INTO local_inbox VALUES (?, ?, ?, ?, ?)", row)
+        self._next_expiry_ms = min(self._next_expiry_ms, expires_ms)
+        if step < Step.SHOWN:
+            self.node.changed(("inbox", mailbox))
+            if (owner := self._directory.mailboxes.get(mailbox)) and owner.heir:
+                self._bequests_due[mailbox] = None
+
+    def _unfile(self, mailbox: str, local_id: int, *, closed: bool) -> None:
+        self.db.execute(
+            "DELETE FROM local_inbox WHERE mailbox = ? AND shown IN (0, 1) AND local_id = ?",
+            (mailbox, local_id),
+        )
+        if closed:
+            self._deliveries.pop((mailbox, local_id), None)
+
+    def _close_all(self, sent: Sent, local_id: int) -> None:
+        for mailbox in {*sent.recipients, *self.steps(sent.topic)}:
+            self._unfile(mailbox, local_id, closed=True)
+
+    def kept_days(self, topic: str) -> int | None:
+        message = self._message(topic)
+        if message and self.state(message[0]) == "acked":
+            return limits.KEEP_FINISHED_DAYS
+        return limits.KEEP_ABANDONED_DAYS
+
+    def forget(self, topic: str) -> None:
+        if topic.startswith("arrival:"):
+            _, stream, seq = topic.split(":")
+            self.db.execute("DELETE FROM arrivals WHERE stream = ? AND seq = ?", (stream, int(seq)))
+            return
+        if message := self._message(topic):
+            self._close_all(message[0], message[1].local_id)
+        self.db.execute("DELETE FROM messages WHERE topic = ?", (topic,))
+        self.db.execute("DELETE FROM receipts WHERE topic = ?", (topic,))

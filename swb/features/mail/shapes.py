@@ -1,0 +1,111 @@
+"""The requests and answers of the mail operations."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from msgspec import Meta, field
+
+from swb.features.mail.inboxes import State
+from swb.features.sessions import Me
+from swb.features.sessions.shapes import State as SessionState
+from swb.node.operations import Answer, Request, WaitSeconds, doc
+from swb.protocol.envelope import Artifacts, Envelope, ShortText, Time
+from swb.protocol.ids import Cursor, Ticket, Ulid, Who
+from swb.protocol.view import Block, Line
+
+MsgId = Annotated[Ulid, doc("A message's id, which is a ULID of 26 characters.")]
+
+
+class Send(Request):
+    from_: Me = field(name="from")
+    to: Annotated[Who, doc("A name, name@host, agent id or #room.")]
+    body: Annotated[str, doc("The text, up to 16,384 bytes.")]
+    ticket: Annotated[Ticket, doc("A tracker key such as ENG-7 or #123, or 'none'.")] = "none"
+    in_reply_to: Annotated[Ulid | None, doc("The id of the message that this answers and acks.")] = None
+    wait_seconds: Annotated[
+        float, Meta(ge=0, le=3600), doc("Wait this long for the reply.")
+    ] = 0
+    thread_id: Annotated[Ulid | None, doc("The ULID of a thread to continue.")] = None
+    msg_id: Annotated[Ulid | None, doc("A ULID of your own, which makes a retry safe.")] = None
+    operator_directed: Annotated[bool, doc("Claim that a person ordered this.")] = False
+    ruling: Annotated[ShortText | None, doc("Where that order is recorded.")] = None
+    reply_expires: Annotated[Time | None, doc("When a reply stops being useful (RFC 3339).")] = None
+    reply_format: Annotated[ShortText | None, doc("The form that the reply should take.")] = None
+    artifacts: Annotated[Artifacts | None, doc("Paths or URLs that it refers to.")] = None
+    ttl_hours: Annotated[
+        Annotated[float, Meta(gt=0, le=336)] | None, doc("Its lifetime: 72 by default.")
+    ] = None
+    expires_at: Annotated[Time | None, doc("Its lifetime, as a time (RFC 3339).")] = None
+    authority: Annotated[str | None, doc("Ignored: every message is stamped 'peer'.")] = None
+
+
+class Posted(Envelope, Answer, kw_only=True):
+    recipient_name: str
+    recipient_state: SessionState
+    state: State
+    warning: str | None = None
+    reply: Envelope | None = None
+
+    def view(self) -> Iterable[Block]:
+        yield f"Sent {self.msg_id} to {self.recipient_name}: {self.state}"
+        if self.warning:
+            yield Line(self.warning, "yellow")
+        if self.reply:
+            yield from _view_messages([self.reply], {self.to: self.recipient_name})
+
+
+class ReadInbox(Request):
+    me: Me
+    limit: Annotated[int, Meta(ge=1, le=100), doc("At most this many.")] = 20
+    wait_seconds: Annotated[WaitSeconds, doc("Wait this long for mail, up to 55.")] = 0
+    after: Annotated[Cursor, doc("The last answer's next_after.")] = 0
+    unshown: Annotated[bool, doc("Only mail that you haven't seen.")] = False
+
+
+class Messages(Answer):
+    messages: list[Envelope]
+    names: dict[str, str]  # name@host, by agent id.
+    next_after: int
+
+    def view(self) -> Iterable[Block]:
+        yield from _view_messages(self.messages, self.names)
+        if not self.messages:
+            yield Line("No mail.", "dim")
+
+
+class Ack(Request):
+    me: Me
+    msg_id: MsgId
+
+
+class ReadStatus(Request):
+    msg_id: MsgId
+
+
+class Status(Answer):
+    msg_id: str
+    state: State
+
+    def view(self) -> Iterable[Block]:
+        yield f"{self.msg_id}: {self.state}"
+
+
+class ReadThread(Request):
+    me: Me
+    thread_id: Annotated[Ulid, doc("The thread's id, which is a ULID of 26 characters.")]
+    after_seq: Annotated[Cursor, doc("Page on from the last seq that you have.")] = 0
+    after: Annotated[Cursor, doc("To follow a thread: the last answer's next_after.")] = 0
+    limit: Annotated[int, Meta(ge=1, le=500), doc("About this many.")] = 50
+
+
+def _view_messages(messages: list[Envelope], names: dict[str, str]) -> Iterable[Block]:
+    for message in messages:
+        heading = [names.get(message.from_, message.from_), message.room]
+        heading.append(message.ticket if message.ticket != "none" else None)
+        heading.append(f"{message.sent_at.astimezone():%b %d %H:%M}")
+        yield Line("  ".join(filter(None, heading)), "bold")
+        yield Line(f"id {message.msg_id}  thread {message.thread_id}", "dim")
+        if message.operator_directed:
+            yield Line(f"Says that an operator ordered it (unverified): {message.ruling!r}", "yellow")
+        # Indented, so that no body can pass for the heading of another message.
+        yield "\n".join(f"  {line}" for line in message.body.splitlines()) + "\n"

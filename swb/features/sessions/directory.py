@@ -1,0 +1,254 @@
+"""Every mailbox in the mesh, and how a name or an agent id leads to one."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct, json
+
+from swb.features.capabilities import tags_of
+from swb.features.checkouts import Checkout
+from swb.features.sessions.processes import Started
+from swb.log.projection import Event, Origin, folds
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.errors import AmbiguousRecipient, Forbidden, UnknownRecipient, Unregistered
+from swb.protocol.ids import AgentId, Name, host_of
+from swb.protocol.limits import KEEP_ABANDONED_DAYS
+from swb.protocol.text import one_line, suggestion
+
+OPERATOR = "operator"
+
+
+class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What mail and claims belong to, with the session that is bound to it now."""
+
+    id: str
+    agent_id: AgentId
+    name: Name
+    proc_start: str | None = None
+    process: Started | None = None  # Set if its process is watched. Otherwise a lease applies.
+    cwd: str | None = None
+    checkout: Checkout | None = None
+    summary: str | None = None
+    model: str | None = None
+    capabilities: tuple[str, ...] = ()
+    # "ended" is a clean end. A "crashed" one's process died, and a "lapsed" one's lease ran out.
+    ended: Literal["ended", "crashed", "lapsed"] | None = None
+    heir: str | None = None  # The mailbox that took this one's name after it ended.
+
+    @property
+    def host(self) -> str:
+        return host_of(self.id)
+
+    @property
+    def harness(self) -> str:
+        return self.agent_id.partition(":")[0]
+
+    @property
+    def pid(self) -> int:
+        return int(self.agent_id.split(":")[2])
+
+    @property
+    def session_id(self) -> str:
+        return self.agent_id.rpartition(":")[2]
+
+    @property
+    def is_operator(self) -> bool:
+        return self.id == f"{self.host}.{OPERATOR}"
+
+    @property
+    def place(self) -> str | None:
+        """Its checkout, or else its folder."""
+        return self.checkout.root if self.checkout else self.cwd
+
+    @property
+    def repo(self) -> str | None:
+        return self.checkout.repo if self.checkout else None
+
+    @property
+    def tags(self) -> frozenset[str]:
+        return tags_of(self.model, self.capabilities)
+
+
+class Bound(Event, tag="mailbox.bound"):
+    """A mailbox's whole state. The highest stamp wins."""
+
+    mailbox: Mailbox
+
+    @property
+    def topic(self) -> str:
+        return f"mailbox:{self.mailbox.id}"
+
+
+class Directory(Feature):
+    schema = (
+        """CREATE TABLE mailboxes (
+            id TEXT PRIMARY KEY, stamp TEXT NOT NULL, state BLOB NOT NULL
+        ) WITHOUT ROWID""",
+        """CREATE TABLE agent_ids (
+            mailbox TEXT, agent_id TEXT, stamp TEXT NOT NULL, PRIMARY KEY (mailbox, agent_id)
+        ) WITHOUT ROWID""",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        # Called from the fold with the old state and the new, for any host's mailbox.
+        self.on_change: list[Callable[[Mailbox | None, Mailbox], None]] = []
+
+    def reload(self) -> None:
+        self.mailboxes: dict[str, Mailbox] = {}
+        self.stamps: dict[str, str] = {}
+        self._by_name: dict[str, dict[str, None]] = {}
+        # Every agent id that was ever bound, with its latest stamp and mailbox.
+        self._by_agent_id: dict[str, tuple[str, str]] = {}
+        self._by_session: dict[tuple[str, str, str], tuple[str, str]] = {}
+        for stamp, state in self.db.execute("SELECT stamp, state FROM mailboxes").fetchall():
+            self._remember(json.decode(state, type=Mailbox), stamp)
+        for row in self.db.execute("SELECT mailbox, agent_id, stamp FROM agent_ids").fetchall():
+            self._remember_agent_id(*row)
+
+    def label(self, mailbox: Mailbox) -> str:
+        return f"{mailbox.name}@{self.node.members.name(mailbox.host)}"
+
+    def local(self) -> list[Mailbox]:
+        return [mailbox for mailbox in self.mailboxes.values() if mailbox.host == self.node.host]
+
+    def by_agent_id(self, agent_id: str) -> Mailbox | None:
+        _, found = self._by_agent_id.get(agent_id, ("", ""))
+        return self.mailboxes.get(found)
+
+    def by_session(self, harness: str, session_id: str) -> Mailbox | None:
+        """The mailbox on this host that a session was last bound to, under any pid."""
+        _, found = self._by_session.get((self.node.host, harness, session_id), ("", ""))
+        return self.mailboxes.get(found)
+
+    def holder_of(self, name: str, host: str) -> Mailbox | None:
+        named = [mailbox for mailbox in self._named(name) if mailbox.host == host]
+        return max(named, key=lambda m: (not m.ended, self.stamps[m.id]), default=None)
+
+    def is_gone(self, mailbox: Mailbox) -> bool:
+        return bool(mailbox.ended) or mailbox.host in self.node.members.removed
+
+    def recipient(self, who: str, near: Mailbox | None = None) -> Mailbox:
+        """The mailbox that `who` means. A bare name is looked for in `near`'s project first."""
+        if found := self._find(who, near):
+            return found
+        raise UnknownRecipient(
+            f"No session is called {one_line(who)!r}.{self._closest(who)} `peers` lists them."
+        )
+
+    def own(self, who: str) -> Mailbox:
+        """The mailbox that a caller on this host says it is."""
+        found = self.by_agent_id(who) or self.holder_of(who, self.node.host) or self._find(who, None)
+        if found:
+            if found.host == self.node.host:
+                return found
+            host = self.node.members.name(found.host)
+        elif who.count(":") == 3:
+            host = who.split(":")[1]
+        else:
+            host = who.partition("@")[2]
+        if found or host.lower() not in ("", self.node.name.lower()):
+            raise Forbidden(
+                f"{one_line(who)!r} belongs to host {one_line(host)!r} and this is "
+                f"{self.node.name!r}. A host speaks only for its own sessions."
+            )
+        raise Unregistered(
+            f"No session {one_line(who)!r} is registered here.{self._closest(who)} "
+            "Call `register` first, or run `swb whoami --register`."
+        )
+
+    def _find(self, who: str, near: Mailbox | None) -> Mailbox | None:
+        who = who.strip()
+        if ":" in who:
+            return self.by_agent_id(who.removeprefix("ag:") if who.count(":") == 4 else who)
+        name, _, host_name = who.removeprefix("@").partition("@")
+        members = self.node.members
+        if host_name:
+            hosts = [member.id for member in members.named(host_name)]
+        elif name.lower() == OPERATOR:
+            hosts = [self.node.host]
+        else:
+            hosts = [h for h in {m.host: None for m in self._named(name)} if members.is_member(h)]
+        found = [mailbox for host in hosts if (mailbox := self.holder_of(name, host))]
+        if near and near.repo:
+            found = [mailbox for mailbox in found if mailbox.repo == near.repo] or found
+        found = [mailbox for mailbox in found if not mailbox.ended] or found
+        if len(found) > 1:
+            labels = sorted(self.label(mailbox) for mailbox in found)
+            options = labels if len(set(labels)) == len(labels) else [m.agent_id for m in found]
+            raise AmbiguousRecipient(f"{who!r} could be {' or '.join(options)}. Say which.")
+        return found[0] if found else None
+
+    def _named(self, name: str) -> list[Mailbox]:
+        return [self.mailboxes[found] for found in self._by_name.get(name.lower(), ())]
+
+    def _closest(self, who: str) -> str:
+        known = [m for m in self.mailboxes.values() if not m.heir]
+        if ":" in who:
+            # Agent ids are long and alike, and comparing thousands would stall the daemon.
+            return suggestion(who, [m.agent_id for m in known if not m.ended][-200:])
+        if "@" in who:
+            return suggestion(who, {self.label(mailbox) for mailbox in known})
+        return suggestion(who, self._by_name)
+
+    # The fold
+
+    @folds
+    def _bound(self, event: Bound, origin: Origin) -> None:
+        mailbox, stamp = event.mailbox, origin.stamp
+        if mailbox.host != origin.host:
+            return
+        self.db.execute(
+            "INSERT INTO agent_ids VALUES (?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET stamp = max(stamp, excluded.stamp)",
+            (mailbox.id, mailbox.agent_id, stamp),
+        )
+        self._remember_agent_id(mailbox.id, mailbox.agent_id, stamp)
+        if stamp > self.stamps.get(mailbox.id, ""):
+            row = (mailbox.id, stamp, json.encode(mailbox))
+            self.db.execute("REPLACE INTO mailboxes VALUES (?, ?, ?)", row)
+            before = self._unlist(mailbox.id)
+            self._remember(mailbox, stamp)
+            self.node.changed("sessions")
+            for listener in self.on_change:
+                listener(before, mailbox)
+
+    def _remember(self, mailbox: Mailbox, stamp: str) -> None:
+        self.mailboxes[mailbox.id] = mailbox
+        self.stamps[mailbox.id] = stamp
+        if not mailbox.heir:
+            self._by_name.setdefault(mailbox.name.lower(), {})[mailbox.id] = None
+
+    def _remember_agent_id(self, mailbox: str, agent_id: str, stamp: str) -> None:
+        harness, _, _, session_id = agent_id.split(":")
+        session, entry = (host_of(mailbox), harness, session_id), (stamp, mailbox)
+        self._by_agent_id[agent_id] = max(entry, self._by_agent_id.get(agent_id, entry))
+        self._by_session[session] = max(entry, self._by_session.get(session, entry))
+
+    def _unlist(self, mailbox_id: str) -> Mailbox | None:
+        mailbox = self.mailboxes.pop(mailbox_id, None)
+        if mailbox and not mailbox.heir:
+            named = self._by_name[mailbox.name.lower()]
+            del named[mailbox_id]
+            if not named:
+                del self._by_name[mailbox.name.lower()]
+        return mailbox
+
+    def kept_days(self, topic: str) -> int | None:
+        mailbox = self.mailboxes.get(topic.removeprefix("mailbox:"))
+        return KEEP_ABANDONED_DAYS if mailbox is None or self.is_gone(mailbox) else None
+
+    def forget(self, topic: str) -> None:
+        mailbox = topic.removeprefix("mailbox:")
+        self.db.execute("DELETE FROM mailboxes WHERE id = ?", (mailbox,))
+        self._unlist(mailbox)
+        self.stamps.pop(mailbox, None)
+        gone = self.db.execute("DELETE FROM agent_ids WHERE mailbox = ? RETURNING agent_id", (mailbox,))
+        for (agent_id,) in gone.fetchall():
+            harness, _, _, session_id = agent_id.split(":")
+            session = (host_of(mailbox), harness, session_id)
+            if self._by_agent_id.get(agent_id, ("", ""))[1] == mailbox:
+                del self._by_agent_id[agent_id]
+            if self._by_session.get(session, ("", ""))[1] == mailbox:
+                del self._by_session[session]

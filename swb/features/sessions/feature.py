@@ -1,0 +1,249 @@
+"""Binding sessions to mailboxes, naming them, and listing them."""
+
+import re
+from collections.abc import Callable
+from hashlib import sha256
+from heapq import nsmallest
+from itertools import count
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from swb.features.checkouts import find_checkout
+from swb.features.sessions import processes
+from swb.features.sessions.directory import OPERATOR, Bound, Directory, Mailbox
+from swb.features.sessions.liveness import LIVE_MS, Liveness
+from swb.features.sessions.shapes import (
+    End,
+    Ended,
+    Heartbeat,
+    Peer,
+    Peers,
+    Register,
+    Registered,
+    Roster,
+)
+from swb.log.keys import base32
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol.envelope import time_at
+from swb.protocol.errors import Forbidden, InvalidArgument, Unregistered
+from swb.protocol.ids import agent_id
+from swb.protocol.text import one_line
+
+
+class Sessions(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.directory = node.feature(Directory)
+        self.liveness = node.feature(Liveness)
+        # Later features add what they know of a session to its roster entry.
+        self.on_describe: list[Callable[[Mailbox, Peer], None]] = []
+
+    async def start(self) -> None:
+        operator = Mailbox(
+            f"{self.node.host}.{OPERATOR}", agent_id(OPERATOR, self.node.name, 0, "shell"), OPERATOR
+        )
+        if self.directory.mailboxes.get(operator.id) != operator:
+            await self.node.write(lambda: self.save(operator))
+
+    def caller(self, me: str) -> Mailbox:
+        """The mailbox of the session that is making a call, which renews its lease."""
+        mailbox = self.directory.own(me)
+        self.liveness.touch(mailbox)
+        return mailbox
+
+    def save(self, mailbox: Mailbox) -> Mailbox:
+        """Inside a write: log a mailbox's new state, if it is new."""
+        if self.directory.mailboxes.get(mailbox.id) != mailbox:
+            self.node.emit(Bound(mailbox))
+        return mailbox
+
+    @operation(
+        verb=Verb(
+            "register",
+            "swb register script nightly-42 $$ --name nightly",
+            arguments=["harness", "session_id", "pid"],
+        )
+    )
+    async def register(self, request: Register) -> Registered:
+        """Put a session on the roster. A resumed session gets its mailbox back."""
+        if request.host and request.host.lower() != self.node.name.lower():
+            raise Forbidden(
+                f"`host` is {request.host!r} and this is {self.node.name!r}. "
+                "Leave it out, or register with that host's agentd."
+            )
+        mailbox = await self.node.write(lambda: self._bind(request))
+        self.liveness.touch(mailbox)
+        return self.registered(mailbox)
+
+    @operation(
+        verb=Verb("heartbeat", "swb heartbeat --summary 'fixing the login test'", thin=True),
+        tools="mail",
+    )
+    async def heartbeat(self, request: Heartbeat) -> Registered:
+        """Say that you are alive, and change your name, summary or tags."""
+        mailbox = self.caller(request.me)
+        if mailbox.ended in ("ended", "crashed"):
+            raise Unregistered(f"{mailbox.agent_id} has ended. Call `register` to resume it.")
+
+        def update() -> Mailbox:
+            current = self.directory.own(mailbox.agent_id)
+            if request.name and request.name != current.name:
+                current = self._take_name(current, request.name)
+            return self.save(_updated(current, request))
+
+        if request != Heartbeat(request.me):
+            mailbox = await self.node.write(update)
+        return self.registered(mailbox)
+
+    @operation(verb=Verb("end", "swb end --me nightly"))
+    async def end(self, request: End) -> Ended:
+        """End a session. Its mail waits for a resume, or for its successor in the same checkout."""
+
+        def end() -> Ended:
+            mailbox = self.directory.own(request.me)
+            if mailbox.is_operator:
+                raise InvalidArgument("The operator has no session to end. Name one with `me`.")
+            if ":" in request.me and request.me != mailbox.agent_id:
+                return Ended(request.me, ended=False)
+            return Ended(self.save(replace(mailbox, ended="ended")).agent_id, ended=True)
+
+        return await self.node.write(end)
+
+    @operation(
+        verb=Verb("peers", "swb peers --project api", thin=True),
+        tools="mail",
+        tool_fields=["all", "project", "tags", "cursor"],
+        read_only=True,
+    )
+    async def peers(self, request: Peers) -> Roster:
+        """List the sessions on every host, your own project's first."""
+        repo = self.caller(request.me).repo if request.me else None
+        found = list(self.directory.mailboxes.values())
+        if not request.all:
+            found = [m for m in found if not self.directory.is_gone(m) and not m.is_operator]
+        if request.host:
+            hosts = {member.id for member in self.node.members.named(request.host)}
+            found = [m for m in found if m.host in hosts]
+        if project := (request.project or "").lower():
+            found = [
+                m for m in found if m.checkout and project in (m.checkout.name.lower(), m.repo)
+            ]
+        if tags := {tag.lower() for tag in request.tags or ()}:
+            found = [m for m in found if tags <= m.tags]
+        keyed = [(f"{int(not repo or m.repo != repo)}/{m.name}/{m.id}", m) for m in found]
+        after = request.cursor or ""
+        page = nsmallest(request.limit + 1, [entry for entry in keyed if entry[0] > after])
+        cursor = page[request.limit - 1][0] if len(page) > request.limit else None
+        return Roster([self.describe(m) for _, m in page[: request.limit]], cursor)
+
+    def registered(self, mailbox: Mailbox) -> Registered:
+        return Registered(mailbox.agent_id, mailbox.name, self.node.name, LIVE_MS // 1000)
+
+    def describe(self, mailbox: Mailbox) -> Peer:
+        pulse, checkout = self.liveness.pulse(mailbox), mailbox.checkout
+        peer = Peer(
+            mailbox.agent_id,
+            mailbox.name,
+            mailbox.harness,
+            self.node.members.name(mailbox.host),
+            self.liveness.state(mailbox),
+            time_at(pulse.last_seen_ms) if pulse else None,
+            project=checkout.name if checkout else None,
+            branch=checkout.branch if checkout else None,
+            summary=mailbox.summary,
+            model=mailbox.model,
+            capabilities=sorted(mailbox.tags),
+        )
+        if pulse and peer.state in ("live", "idle"):
+            peer.activity, peer.wakeable = pulse.activity, pulse.wakeable
+        for add_details in self.on_describe:
+            add_details(mailbox, peer)
+        return peer
+
+    # Binding and naming
+
+    def _bind(self, request: Register) -> Mailbox:
+        if request.harness == OPERATOR:
+            raise InvalidArgument("`harness` can't be 'operator', which stands for a plain shell.")
+        new_id = agent_id(request.harness, self.node.name, request.pid, request.session_id)
+        earlier = self._earlier_mailbox(request)
+        mailbox = replace(
+            earlier or Mailbox(self._new_mailbox_id(request), new_id, request.harness),
+            agent_id=new_id,
+            proc_start=request.proc_start,
+            process=None if request.lease else processes.started(request.pid),
+            ended=None,
+            heir=None,
+        )
+        if request.cwd:
+            mailbox = replace(mailbox, cwd=request.cwd, checkout=find_checkout(request.cwd))
+        mailbox = _updated(mailbox, request)
+        if request.name:
+            return self.save(self._take_name(mailbox, request.name))
+        if earlier and not earlier.heir:
+            return self.save(mailbox)
+        return self.save(self._take_name(mailbox, self._default_name(mailbox)))
+
+    def _earlier_mailbox(self, request: Register) -> Mailbox | None:
+        mailbox = self.directory.by_session(request.harness, request.session_id)
+        # It may since have followed its terminal to another session, which keeps it while it runs.
+        if mailbox and (mailbox.session_id == request.session_id or self._is_over(mailbox)):
+            return mailbox
+        replaced = self.directory.own(request.replaces) if request.replaces else None
+        return None if replaced is None or replaced.is_operator else replaced
+
+    def _new_mailbox_id(self, request: Register) -> str:
+        # The same after a restore, so that the session meets its mail when peers send it back.
+        for attempt in count():
+            seed = f"{request.harness}:{request.session_id}:{attempt}".encode()
+            found = f"{self.node.host}.{base32(sha256(seed).digest())[:12]}"
+            if found not in self.directory.mailboxes:
+                break
+        return found
+
+    def _is_over(self, mailbox: Mailbox) -> bool:
+        return bool(mailbox.ended) or self.liveness.has_died(mailbox)
+
+    def _default_name(self, mailbox: Mailbox) -> str:
+        folder = mailbox.checkout.name if mailbox.checkout else PurePath(mailbox.cwd or "").name
+        base = re.sub(r"[^a-z0-9._-]+", "-", folder.lower()).strip("-.")[:48] or mailbox.harness
+        # A worker's name is its own, and a person's next session shouldn't get a worker's mail.
+        vacated = [
+            other
+            for other in (self.directory.local() if mailbox.place else ())
+            if other.place == mailbox.place
+            and "worker" not in (other.harness, mailbox.harness)
+            and not other.heir
+            and self._is_over(other)
+        ]
+        if vacated:
+            return max(vacated, key=lambda m: (m.name == base, self.directory.stamps[m.id])).name
+        names = (f"{base}-{number}" if number > 1 else base for number in count(1))
+        return next(name for name in names if not self.directory.holder_of(name, self.node.host))
+
+    def _take_name(self, mailbox: Mailbox, name: str) -> Mailbox:
+        if mailbox.is_operator:
+            raise InvalidArgument("The operator's name is fixed. Register a session to have another.")
+        holder = self.directory.holder_of(name, self.node.host)
+        if holder and holder.id != mailbox.id:
+            if not self._is_over(holder):
+                raise InvalidArgument(
+                    f"`name` {name!r} is taken by {holder.agent_id}. Choose another."
+                )
+            # Mail sent to a name was meant for a place. From elsewhere, the heir is itself.
+            heir = mailbox.id if holder.place == mailbox.place else holder.id
+            self.save(replace(holder, ended=holder.ended or "crashed", heir=heir))
+        return replace(mailbox, name=name)
+
+
+def _updated(mailbox: Mailbox, request: Register | Heartbeat) -> Mailbox:
+    if request.summary is not None:
+        mailbox = replace(mailbox, summary=one_line(request.summary, 500) or None)
+    if request.model is not None:
+        mailbox = replace(mailbox, model=one_line(request.model) or None)
+    if request.capabilities is not None:
+        mailbox = replace(mailbox, capabilities=tuple(dict.fromkeys(request.capabilities)))
+    return mailbox

@@ -1,0 +1,126 @@
+"""The requests and answers of the session operations."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from swb.node.operations import Answer, Request, doc
+from swb.protocol.ids import HarnessName, Name, Who, Word, whole
+from swb.protocol.view import Block, Line, Table
+
+State = Literal["live", "idle", "gone", "unreachable"]
+Activity = Literal["busy", "idle"]
+
+Me = Annotated[Who, doc("You: an agent id, name@host or a name.")]
+Tags = Annotated[
+    list[Annotated[str, Meta(pattern=whole(r"[^\s,\x00-\x1f\x7f]+"), max_length=100)]],
+    Meta(max_length=64),
+]
+NewName = Annotated[Name | None, doc("A short name of letters, digits, '.', '_' and '-'.")]
+Summary = Annotated[Annotated[str, Meta(max_length=500)] | None, doc("What you are working on.")]
+Model = Annotated[Annotated[str, Meta(max_length=200)] | None, doc("The model's name.")]
+Capabilities = Annotated[Tags | None, doc("Tags that say what you can do, such as 'write'.")]
+
+
+class Register(Request):
+    harness: Annotated[HarnessName, doc("Lower-case letters, such as 'claude'.")]
+    session_id: Annotated[Word, doc("The harness's own id: letters, digits, '.', '_' and '-'.")]
+    pid: Annotated[int, Meta(ge=0, lt=2**31), doc("The harness's process.")]
+    host: Annotated[Name | None, doc("If given, it must be this host's name.")] = None
+    proc_start: Annotated[
+        Annotated[str, Meta(max_length=200)] | None, doc("Any stamp of the process's start.")
+    ] = None
+    name: NewName = None
+    cwd: Annotated[Annotated[str, Meta(max_length=4096)] | None, doc("Its folder.")] = None
+    summary: Summary = None
+    model: Model = None
+    capabilities: Capabilities = None
+    lease: Annotated[bool, doc("Judge liveness by calls, as the pid says nothing here.")] = False
+    replaces: Annotated[Who | None, doc("A session whose mailbox this one takes over.")] = None
+
+
+class Registered(Answer):
+    agent_id: str
+    name: str
+    host: str
+    lease_seconds: int
+
+    def view(self) -> Iterable[Block]:
+        yield Line(f"{self.name}@{self.host}", "bold")
+        yield Line(self.agent_id, "dim")
+
+
+class Heartbeat(Request):
+    me: Me
+    name: NewName = None
+    summary: Summary = None
+    model: Model = None
+    capabilities: Capabilities = None
+
+
+class End(Request):
+    me: Me
+
+
+class Ended(Answer):
+    agent_id: str
+    ended: bool  # False if a newer session has the mailbox.
+
+
+class Peers(Request):
+    me: Annotated[Who | None, doc("You, so that your own project comes first.")] = None
+    all: Annotated[bool, doc("Include ended sessions and operators.")] = False
+    host: Annotated[Name | None, doc("Only this host's.")] = None
+    project: Annotated[Who | None, doc("Only this repository's.")] = None
+    tags: Annotated[Tags | None, doc("Only those with all of these tags.")] = None
+    limit: Annotated[int, Meta(ge=1, le=1000), doc("At most this many.")] = 100
+    cursor: Annotated[Who | None, doc("The last answer's next_cursor.")] = None
+
+
+class Peer(Struct, omit_defaults=True, gc=False):
+    agent_id: str
+    name: str
+    harness: str
+    host: str
+    state: State
+    last_seen: datetime | None
+    activity: Activity | None = None
+    wakeable: bool | None = None
+    project: str | None = None
+    branch: str | None = None
+    summary: str | None = None
+    model: str | None = None
+    capabilities: list[str] = []
+    claims: list[str] = []
+
+
+class Roster(Answer):
+    peers: list[Peer]
+    next_cursor: str | None
+
+    def view(self) -> Iterable[Block]:
+        yield Table(
+            ["session", "harness", "state", "project", "working on", "seen"],
+            [
+                (
+                    f"{peer.name}@{peer.host}",
+                    peer.harness,
+                    _state_in_words(peer),
+                    " ".join(filter(None, [peer.project, peer.branch and f"({peer.branch})"])),
+                    "; ".join(filter(None, [peer.summary, *peer.claims])),
+                    peer.last_seen,
+                )
+                for peer in self.peers
+            ],
+            "No sessions yet. Run `swb install`, then start a coding agent.",
+        )
+        if self.next_cursor:
+            yield Line(f"More: swb peers --cursor {self.next_cursor}", "dim")
+
+
+def _state_in_words(peer: Peer) -> str:
+    if peer.state != "live":
+        return peer.state
+    return ", ".join(filter(None, ["live", peer.activity, peer.wakeable and "wakeable"]))

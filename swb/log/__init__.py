@@ -1,0 +1,1 @@
+"""The signed log: records, their SQLite store, the tables folded from them, and pruning."""

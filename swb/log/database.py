@@ -1,0 +1,111 @@
+"""Opens the SQLite file and keeps the log's own tables at the current format."""
+
+import sqlite3
+from pathlib import Path
+
+from swb.protocol.errors import DaemonFailed, StorageFull
+
+FORMAT = 1
+
+# Every other table, unless SQLite or a tool owns it, is a fold of these and can be rebuilt.
+LOG_TABLES = {"streams", "records", "events", "awaited", "local"}
+
+_FORMAT_1 = (
+    """CREATE TABLE streams (
+        stream TEXT PRIMARY KEY,
+        floor INTEGER NOT NULL DEFAULT 0,    -- records up to here may have lost events
+        followed INTEGER NOT NULL DEFAULT 0  -- the highest head that a later stream names
+    ) WITHOUT ROWID""",
+    """CREATE TABLE records (
+        id INTEGER PRIMARY KEY,              -- its events have this id and the next ones
+        stream TEXT NOT NULL,
+        seq INTEGER NOT NULL,
+        size INTEGER NOT NULL,
+        header BLOB NOT NULL,
+        signature BLOB NOT NULL,
+        stored_wall_ms INTEGER NOT NULL,
+        stored_elapsed_ms INTEGER NOT NULL,
+        UNIQUE (stream, seq)
+    )""",
+    """CREATE TABLE events (
+        id INTEGER PRIMARY KEY,              -- the order of arrival on this host
+        topic TEXT,                          -- null while this version can't read the event
+        body BLOB NOT NULL
+    )""",
+    "CREATE INDEX events_by_topic ON events (topic)",
+    """CREATE TABLE awaited (                -- events that survive below a floor, not yet received
+        stream TEXT, seq INTEGER, position INTEGER, PRIMARY KEY (stream, seq, position)
+    ) WITHOUT ROWID""",
+    "CREATE TABLE local (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID",
+)
+
+
+def open_writer(path: Path | str) -> sqlite3.Connection:
+    db = _connect(path)
+    try:
+        (found,) = db.execute("PRAGMA user_version").fetchone()
+        if found > FORMAT:
+            raise DaemonFailed(
+                f"{path} has format {found} and this swb reads up to {FORMAT}. "
+                "It was left untouched; upgrade swb."
+            )
+        if found == 0:
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA journal_size_limit = 16777216")
+        db.execute("PRAGMA synchronous = FULL")
+        # On macOS a plain fsync stops at the drive's cache. Elsewhere this does nothing.
+        db.execute("PRAGMA fullfsync = ON")
+        if found < FORMAT:
+            _migrate(db)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def open_reader(path: Path | str) -> sqlite3.Connection:
+    db = _connect(path)
+    db.execute("PRAGMA query_only = ON")
+    return db
+
+
+def _connect(path: Path | str) -> sqlite3.Connection:
+    # The timeout lets Litestream take its turn. Commits run on another thread.
+    return sqlite3.connect(
+        path, timeout=5, isolation_level=None, check_same_thread=False, cached_statements=512
+    )
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    # Imported here because it costs over 100 ms, and most starts have nothing to migrate.
+    from sqlite_utils import Database, Migrations
+
+    migrations = Migrations("swb")
+
+    @migrations()
+    def format_1(database: Database) -> None:
+        for statement in _FORMAT_1:
+            database.execute(statement)
+        database.execute("PRAGMA user_version = 1")
+
+    migrations.apply(Database(db, execute_plugins=False))
+
+
+def _primary_code(error: BaseException) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+def is_corruption(error: BaseException) -> bool:
+    return _primary_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def explained(error: Exception) -> Exception:
+    """The error that a caller should see for a failed write."""
+    # SQLite reports a spent quota, or no room to grow its index file, as an I/O error.
+    if _primary_code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+        return StorageFull(
+            f"The database can't be written ({error}), and nothing was stored. "
+            "Free some disk space and try again; agentd needs no restart."
+        )
+    return error

@@ -1,0 +1,173 @@
+"""Tables are a fold of the log. A projection is one set of tables with the code that folds it.
+
+A fold must give the same tables whatever order events come in: an ack may come before its
+message, and a restored host's old events may come after its new ones. Where two events disagree,
+compare their stamps. Columns that may differ between hosts are named `local_*`, and so are
+tables that each host fills only with its own share.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from typing import Any, ClassVar, TypeVar, Union, get_type_hints
+
+from msgspec import DecodeError, Struct, json
+
+from swb.log.database import LOG_TABLES
+from swb.protocol.ids import host_of
+
+
+class Event(Struct, tag_field="kind", omit_defaults=True, gc=False):
+    """Subclasses set a tag such as "mail.sent", and their topics start with "mail:"."""
+
+    @property
+    def topic(self) -> str:
+        """What the event is about. The events of a topic are pruned together."""
+        raise NotImplementedError
+
+    @classmethod
+    def kind(cls) -> str:
+        return str(cls.__struct_config__.tag)
+
+
+class Origin(Struct, gc=False):
+    """Where an event stands in the log."""
+
+    stream: str
+    seq: int
+    clock: int
+    wall_ms: int  # By its author's clock, which may be wrong.
+    local_id: int  # Its place in this host's order of arrival.
+    local_elapsed_ms: int  # When it arrived, on the scale of `Log.elapsed_ms`.
+
+    @property
+    def host(self) -> str:
+        return host_of(self.stream)
+
+    @property
+    def stamp(self) -> str:
+        """Unique, and sorts the same everywhere: after everything that its author had seen."""
+        return f"{self.clock:014x}-{self.stream}"
+
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def folds(method: Method) -> Method:
+    """Mark `method(self, event: SomeEvent, origin: Origin)` as the fold of `SomeEvent`."""
+    method.__dict__["folds"] = get_type_hints(method)["event"]
+    return method
+
+
+@cache
+def _marks(owner: type, mark: str) -> list[tuple[str, Any]]:
+    members = {name: member for base in owner.__mro__[::-1] for name, member in vars(base).items()}
+    return [
+        (name, vars(member)[mark])
+        for name, member in members.items()
+        if callable(member) and mark in getattr(member, "__dict__", ())
+    ]
+
+
+def marked(owner: object, mark: str) -> Iterator[tuple[Any, Any]]:
+    """Each method of a class or instance that a decorator has marked, with the mark's value."""
+    for name, value in _marks(owner if isinstance(owner, type) else type(owner), mark):
+        yield getattr(owner, name), value
+
+
+class Projection:
+    # Statements that create the tables. Changing them rebuilds every table at the next start.
+    schema: ClassVar[Sequence[str]] = ()
+
+    def reload(self) -> None:
+        """Rebuild what is kept in memory: at start, and after a rollback."""
+
+    def settle(self) -> None:
+        """Log the decisions that this host now owes. Runs last in every write transaction."""
+
+    def kept_days(self, topic: str) -> int | None:
+        """How long to keep a topic after its last event: 7 days or more, or None while it's open.
+
+        Give a number only once nothing can reopen the topic, or if any later event is whole in
+        itself: another host may adopt this host's pruning.
+        """
+        return None
+
+    def forget(self, topic: str) -> None:
+        """Delete what a topic's events put in the tables and in memory."""
+
+
+class Projections:
+    """Sends each event to the projections that fold its kind."""
+
+    def __init__(self, projections: Sequence[Projection]) -> None:
+        self.all = projections
+        self._folds: dict[type[Event], list[Callable[[Any, Origin], None]]] = {}
+        self._by_prefix: dict[str, list[Projection]] = {}
+        for projection in projections:
+            for method, kind in marked(projection, "folds"):
+                self._folds.setdefault(kind, []).append(method)
+                interested = self._by_prefix.setdefault(kind.kind().partition(".")[0], [])
+                if projection not in interested:
+                    interested.append(projection)
+        self._decode = decoder_of(tuple(self._folds))
+
+    def decode(self, body: bytes) -> Event | None:
+        """None for an event that this version can't read. It is stored and relayed all the same."""
+        event: Event | None = self._decode(body)
+        return event
+
+    def fold(self, event: Event, origin: Origin) -> None:
+        for method in self._folds[type(event)]:
+            method(event, origin)
+
+    def kept_days(self, topic: str) -> int | None:
+        owner, *_observers = self._by_prefix[topic.partition(":")[0]]
+        return owner.kept_days(topic)
+
+    def forget(self, topic: str) -> None:
+        for projection in self._by_prefix[topic.partition(":")[0]]:
+            projection.forget(topic)
+
+    def reload(self) -> None:
+        for projection in self.all:
+            projection.reload()
+
+    def fingerprint(self) -> str:
+        """Changes when a table or the set of known events does."""
+        shape = [[projection.schema for projection in self.all], [k.kind() for k in self._folds]]
+        return sha256(json.encode(shape)).hexdigest()
+
+    def recreate_tables(self, db: sqlite3.Connection) -> None:
+        for kind, name in folded_tables(db):
+            db.execute(f'DROP {kind} IF EXISTS "{name}"')
+        for projection in self.all:
+            for statement in projection.schema:
+                db.execute(statement)
+
+
+@cache
+def decoder_of(kinds: tuple[type[Struct], ...]) -> Callable[[bytes], Any]:
+    """Decodes JSON as one of some tagged structs, or as None if it is none of them."""
+    decode = json.Decoder(Union[(*kinds, None)]).decode
+
+    def decode_known(body: bytes) -> Any:
+        with suppress(DecodeError, UnicodeDecodeError, RecursionError):
+            return decode(body)
+        return None
+
+    return decode_known
+
+
+def folded_tables(db: sqlite3.Connection) -> list[tuple[str, str]]:
+    """The type and name of each, with virtual tables ahead of the tables that they own."""
+    found = db.execute(
+        "SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view') ORDER BY rootpage"
+    )
+    return [
+        (kind, name)
+        for kind, name in found.fetchall()
+        if name not in LOG_TABLES and not name.startswith(("_", "sqlite_"))
+    ]

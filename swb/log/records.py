@@ -1,0 +1,72 @@
+"""A record is one group commit by one host: a signed header, and the events that it names.
+
+The signature covers the events' hashes and not their bytes, so events can be pruned singly.
+"""
+
+from hashlib import sha256
+from typing import Annotated
+
+from msgspec import DecodeError, Meta, Struct, msgpack
+
+from swb.log.keys import HostKey, Purpose, is_signed
+from swb.protocol.errors import PeerFault
+from swb.protocol.ids import whole
+
+# Far enough below SQLite's 64 bits that no sum of them overflows.
+Count = Annotated[int, Meta(ge=0, lt=2**53)]
+WallMs = Annotated[int, Meta(ge=0, lt=2**47)]
+PublicKey = Annotated[bytes, Meta(min_length=32, max_length=32)]
+HostId = Annotated[str, Meta(pattern=whole("[a-z2-7]{16}"))]
+StreamId = Annotated[str, Meta(pattern=whole("[a-z2-7]{16}-[a-z2-7]{8}"))]
+# The highest sequence number held, by stream.
+Heads = dict[StreamId, Count]
+
+HASH_BYTES = 32
+
+
+class Header(Struct, array_like=True, gc=False):
+    stream: StreamId
+    seq: Count
+    clock: Count  # The Lamport time of the first event. Each later event is one more.
+    wall_ms: WallMs
+    follows: Heads  # In a stream's first record: the heads of its host's earlier streams.
+    hashes: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.hashes) // HASH_BYTES
+
+
+class Record(Struct, array_like=True, gc=False):
+    header: bytes
+    signature: bytes
+    events: list[bytes | None]  # None stands for a pruned event.
+
+
+_decode_header = msgpack.Decoder(Header).decode
+
+
+def read_header(header: bytes) -> Header:
+    try:
+        return _decode_header(header)
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise PeerFault(f"a record's header is malformed: {error}") from None
+
+
+def sign(header: Header, events: list[bytes], key: HostKey) -> Record:
+    header.hashes = b"".join([sha256(event).digest() for event in events])
+    encoded = msgpack.encode(header)
+    return Record(encoded, key.sign(Purpose.RECORD, encoded), list(events))
+
+
+def verify(record: Record, header: Header, key: bytes) -> None:
+    where = f"record {header.seq} of {header.stream}"
+    if not is_signed(key, Purpose.RECORD, record.header, record.signature):
+        raise PeerFault(f"{where} is badly signed")
+    if not record.events or len(header.hashes) != len(record.events) * HASH_BYTES:
+        raise PeerFault(f"{where} has the wrong number of events")
+    for position, event in enumerate(record.events):
+        if event is not None and not header.hashes.startswith(
+            sha256(event).digest(), position * HASH_BYTES
+        ):
+            raise PeerFault(f"{where} holds an event that its host did not sign")

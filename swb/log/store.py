@@ -1,0 +1,332 @@
+"""The log of one host: appends its own events, accepts other hosts' records, and folds both.
+
+A host writes only to its own streams, and opens a new one at every start. So a host restored from
+a backup never reuses a sequence number, and gets the records that it lost back from its peers.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from msgspec import json
+
+from swb.log import records
+from swb.log.keys import HostKey, base32
+from swb.log.projection import Event, Origin, Projections
+from swb.log.records import Header, Heads, Record, read_header
+from swb.log.world import World
+from swb.protocol.ids import host_of
+
+T = TypeVar("T")
+_encode = json.Encoder().encode
+NO_LIMIT = 2**62
+
+
+@dataclass
+class Changes:
+    """What one transaction did."""
+
+    records: list[tuple[Header, Record]] = field(default_factory=list)
+    events: list[tuple[Event, Origin]] = field(default_factory=list)
+    pruned: bool = False
+
+
+@dataclass
+class _Draft:
+    """The record that local events are going into."""
+
+    header: Header
+    first_id: int
+    elapsed_ms: int
+    rows: list[tuple[int, str | None, bytes]] = field(default_factory=list)
+    stored_rows: int = 0
+
+
+class Log:
+    projections: Projections
+
+    def __init__(self, db: sqlite3.Connection, key: HostKey, world: World) -> None:
+        # The connection to use now. `Writer` swaps in a reading one while a commit is syncing.
+        self.db = db
+        self.key = key
+        self.world = world
+        self.changes = Changes()
+        self._draft: _Draft | None = None
+        self._load()
+        newest = db.execute("SELECT stored_elapsed_ms FROM records ORDER BY id DESC LIMIT 1")
+        elapsed_ms = max([self.local("elapsed_ms", int) or 0, *(newest.fetchone() or ())])
+        self._elapsed_offset_ms: float = elapsed_ms - world.steady_ms()
+
+    def _load(self) -> None:
+        self.stream = f"{self.key.host}-{base32(self.world.random_bytes(5))}"
+        self.heads: Heads = {}
+        self.floors: Heads = dict(self.db.execute("SELECT stream, floor FROM streams WHERE floor"))
+        self.clock = self.local("clock", int) or 0
+        self._next_id = 1
+        for first_id, encoded in self.db.execute(
+            "SELECT id, header FROM streams s CROSS JOIN records r ON r.stream = s.stream "
+            "AND r.seq = (SELECT max(seq) FROM records WHERE stream = s.stream)"
+        ):
+            self._advance(read_header(encoded), first_id)
+
+    def open(self, projections: Projections) -> None:
+        """Make the tables match this version's folds, which after an upgrade means refolding."""
+        self.projections = projections
+        if self.local("fingerprint", str) != projections.fingerprint():
+            self.begin()
+            self.refold()
+            self.db.commit()
+        projections.reload()
+
+    def elapsed_ms(self) -> int:
+        """The time that this log has spent open. Unlike the wall clock, it can't jump."""
+        return int(self.world.steady_ms() + self._elapsed_offset_ms)
+
+    def observe_clock(self, clock: int) -> None:
+        # A draft's events have consecutive clocks, so it can't span the jump.
+        self.seal()
+        self.clock = max(self.clock, clock)
+
+    # Values that stay on this host
+
+    def local(self, key: str, kind: type[T]) -> T | None:
+        row = self.db.execute("SELECT value FROM local WHERE key = ?", (key,)).fetchone()
+        return json.decode(row[0], type=kind) if row else None
+
+    def set_local(self, key: str, value: object) -> None:
+        """Keep a value that is neither replicated nor rebuilt. None deletes it."""
+        if value is None:
+            self.db.execute("DELETE FROM local WHERE key = ?", (key,))
+        else:
+            self.db.execute("REPLACE INTO local VALUES (?, ?)", (key, _encode(value)))
+
+    # Writing
+
+    def begin(self) -> None:
+        self.db.execute("BEGIN IMMEDIATE")
+        self.changes = Changes()
+
+    def roll_back(self, *, commit_failed: bool = False) -> None:
+        stream = self.stream
+        self.db.rollback()
+        self._draft = None
+        self._load()
+        # A failed commit may yet have reached a backup, so its numbers must never be reused.
+        if not commit_failed:
+            self.stream = stream
+        self.projections.reload()
+
+    def append(self, event: Event) -> Origin:
+        """Log and fold one of this host's events."""
+        draft = self._draft or self._start_draft()
+        self.clock += 1
+        origin = Origin(
+            self.stream,
+            draft.header.seq,
+            self.clock,
+            draft.header.wall_ms,
+            draft.first_id + len(draft.rows),
+            draft.elapsed_ms,
+        )
+        draft.rows.append((origin.local_id, event.topic, _encode(event)))
+        self.changes.events.append((event, origin))
+        self.projections.fold(event, origin)
+        return origin
+
+    def _start_draft(self) -> _Draft:
+        assert self.db.in_transaction, "events are logged inside Node.write"
+        seq = self.heads.get(self.stream, 0) + 1
+        follows = self._unfollowed_heads() if seq == 1 else {}
+        header = Header(self.stream, seq, self.clock + 1, self.world.wall_ms(), follows, b"")
+        self._draft = _Draft(header, self._next_id, self.elapsed_ms())
+        return self._draft
+
+    def _unfollowed_heads(self) -> Heads:
+        return {
+            stream: self.heads[stream]
+            for stream, followed in self.db.execute("SELECT stream, followed FROM streams")
+            if host_of(stream) == self.key.host and self.heads.get(stream, 0) > followed
+        }
+
+    def seal(self) -> None:
+        """Sign and store the events appended so far as one record."""
+        if draft := self._draft:
+            self._flush_draft()
+            self._draft = None
+            record = records.sign(draft.header, [body for _, _, body in draft.rows], self.key)
+            self._store(draft.header, record, draft.elapsed_ms)
+
+    def _flush_draft(self) -> None:
+        # Rows are inserted in bulk when the record is sealed, unless something reads them sooner.
+        if (draft := self._draft) and draft.stored_rows < len(draft.rows):
+            self._store_events(draft.rows[draft.stored_rows :])
+            draft.stored_rows = len(draft.rows)
+
+    def accept(self, record: Record, header: Header, key: bytes) -> bool:
+        """Store and fold another run's record. False if what must come before it is missing."""
+        self.seal()
+        if header.seq <= self.heads.get(header.stream, 0):
+            return True
+        records.verify(record, header, key)
+        earlier = {**header.follows, header.stream: header.seq - 1}
+        if not all(self.holds(stream, seq) for stream, seq in earlier.items()):
+            return False
+        events = self._surviving(header, record)
+        if events is None:
+            return False
+        first_id, elapsed_ms = self._next_id, self.elapsed_ms()
+        rows, known = [], []
+        for position, body in events:
+            event = self.projections.decode(body)
+            rows.append((first_id + position, event.topic if event else None, body))
+            if event:
+                known.append((event, _origin(header, first_id, position, elapsed_ms)))
+        self._store_events(rows)
+        self._store(header, record, elapsed_ms)
+        self.changes.events += known
+        for event, origin in known:
+            self.projections.fold(event, origin)
+        return True
+
+    def holds(self, stream: str, seq: int) -> bool:
+        """Whether nothing of a stream is still to come, up to `seq`."""
+        if seq <= self.heads.get(stream, 0):
+            return True
+        awaited = "SELECT 1 FROM awaited WHERE stream = ? AND seq <= ? LIMIT 1"
+        return (
+            seq <= self.floors.get(stream, 0)
+            and not self.db.execute(awaited, (stream, seq)).fetchone()
+        )
+
+    def _surviving(self, header: Header, record: Record) -> list[tuple[int, bytes]] | None:
+        """The record's events that count here, by position. None if the sender lacks any."""
+        positions: Iterable[int] = range(header.size)
+        where = (header.stream, header.seq)
+        below_floor = header.seq <= self.floors.get(header.stream, 0)
+        if below_floor:
+            rows = self.db.execute("SELECT position FROM awaited WHERE (stream, seq) = (?, ?)", where)
+            positions = [position for (position,) in rows if position < header.size]
+        events = []
+        for position in positions:
+            if (body := record.events[position]) is None:
+                return None
+            events.append((position, body))
+        if below_floor:
+            self.db.execute("DELETE FROM awaited WHERE (stream, seq) = (?, ?)", where)
+        return events
+
+    def _store_events(self, rows: list[tuple[int, str | None, bytes]]) -> None:
+        self.db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+
+    def _store(self, header: Header, record: Record, elapsed_ms: int) -> None:
+        if header.stream not in self.heads:
+            self.db.execute("INSERT OR IGNORE INTO streams (stream) VALUES (?)", (header.stream,))
+        for stream, seq in header.follows.items():
+            if host_of(stream) == host_of(header.stream):
+                self.db.execute(
+                    "UPDATE streams SET followed = max(followed, ?) WHERE stream = ?", (seq, stream)
+                )
+        place = (self._next_id, header.stream, header.seq, header.size)
+        self.db.execute(
+            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (*place, record.header, record.signature, self.world.wall_ms(), elapsed_ms),
+        )
+        self._advance(header, self._next_id)
+        self.changes.records.append((header, record))
+
+    def _advance(self, header: Header, first_id: int) -> None:
+        self.heads[header.stream] = header.seq
+        self.clock = max(self.clock, header.clock + header.size - 1)
+        self._next_id = max(self._next_id, first_id + header.size)
+
+    def refold(self) -> None:
+        """Rebuild every table from the events."""
+        self.projections.recreate_tables(self.db)
+        self.projections.reload()
+        after = 0
+        while page := list(self._stored_events("e.id > ? ORDER BY e.id LIMIT 1000", after)):
+            for body, topic, origin in page:
+                event = self.projections.decode(body)
+                if (found := event.topic if event else None) != topic:
+                    self.db.execute(
+                        "UPDATE events SET topic = ? WHERE id = ?", (found, origin.local_id)
+                    )
+                if event:
+                    self.projections.fold(event, origin)
+                after = origin.local_id
+        self.set_local("fingerprint", self.projections.fingerprint())
+
+    # Reading
+
+    def event(self, local_id: int, kind: type[T]) -> T:
+        """An event by its `local_id`. Tables point here so that long texts are stored once."""
+        self._flush_draft()
+        (body,) = self.db.execute("SELECT body FROM events WHERE id = ?", (local_id,)).fetchone()
+        return json.decode(body, type=kind)
+
+    def newest_id(self) -> int:
+        return int(self.db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
+
+    def events_after(self, local_id: int, limit: int) -> list[tuple[Event, Origin]]:
+        return self._decoded("e.id > ? AND +topic NOT NULL ORDER BY e.id LIMIT ?", local_id, limit)
+
+    def events_of(self, topic: str) -> list[tuple[Event, Origin]]:
+        return self._decoded("topic = ? ORDER BY e.id", topic)
+
+    def _decoded(self, condition: str, *values: Any) -> list[tuple[Event, Origin]]:
+        self._flush_draft()
+        return [
+            (event, origin)
+            for body, _, origin in self._stored_events(condition, *values)
+            if (event := self.projections.decode(body))
+        ]
+
+    def _stored_events(self, condition: str, *values: Any) -> Iterator[tuple[bytes, str, Origin]]:
+        query = f"SELECT e.id, topic, body FROM events e WHERE {condition}"
+        for local_id, topic, body in self.db.execute(query, values).fetchall():
+            yield body, topic, self.origin(local_id)
+
+    def origin(self, local_id: int) -> Origin:
+        if (draft := self._draft) and local_id >= draft.first_id:
+            return _origin(draft.header, draft.first_id, local_id - draft.first_id, draft.elapsed_ms)
+        first_id, header, elapsed_ms = self.db.execute(
+            "SELECT id, header, stored_elapsed_ms FROM records WHERE id <= ? ORDER BY id DESC LIMIT 1",
+            (local_id,),
+        ).fetchone()
+        return _origin(read_header(header), first_id, local_id - first_id, elapsed_ms)
+
+    def read(self, after: Heads, max_bytes: int) -> tuple[str, int, list[Record]]:
+        """The next records of some streams, in the order in which this host stored them.
+
+        Gives a run from one stream, as that stream, the run's last number, and the run.
+        """
+        next_id = "SELECT id FROM records WHERE stream = ? AND seq > ? ORDER BY seq LIMIT 1"
+        starts = sorted(
+            (self.db.execute(next_id, place).fetchone()[0], place[0]) for place in after.items()
+        )
+        stream = starts[0][1]
+        stop_id = starts[1][0] if len(starts) > 1 else NO_LIMIT
+        run, last_seq = [], after[stream]
+        for first_id, seq, size, header, signature in self.db.execute(
+            "SELECT id, seq, size, header, signature FROM records "
+            "WHERE stream = ? AND seq > ? ORDER BY seq",
+            (stream, last_seq),
+        ):
+            if first_id > stop_id or max_bytes <= 0:
+                break
+            events: list[bytes | None] = [None] * size
+            for local_id, body in self.db.execute(
+                "SELECT id, body FROM events WHERE id >= ? AND id < ?", (first_id, first_id + size)
+            ):
+                events[local_id - first_id] = body
+                max_bytes -= len(body)
+            max_bytes -= len(header)
+            run.append(Record(header, signature, events))
+            last_seq = seq
+        return stream, last_seq, run
+
+
+def _origin(header: Header, first_id: int, position: int, elapsed_ms: int) -> Origin:
+    clock = header.clock + position
+    return Origin(header.stream, header.seq, clock, header.wall_ms, first_id + position, elapsed_ms)

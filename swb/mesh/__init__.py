@@ -1,0 +1,1 @@
+"""How hosts find each other, prove who they are, and exchange the log."""

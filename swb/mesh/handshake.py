@@ -1,0 +1,210 @@
+"""How two hosts prove who they are: TLS 1.3 with a pinned server key, then a signed challenge.
+
+The dialer signs the server key that it saw in TLS, so its answer is useless to any other server.
+"""
+
+import asyncio
+import datetime
+import ssl
+import tempfile
+from base64 import b32decode
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from msgspec import Meta, Struct, msgpack
+
+from swb.log.keys import HostKey, Purpose, base32, is_signed
+from swb.log.records import Count, PublicKey
+from swb.mesh import frames
+from swb.mesh.members import Profile
+from swb.protocol.errors import InvalidArgument, PeerFault
+from swb.settings import split_address
+
+# The oldest and newest versions of the protocol that this code speaks.
+VERSIONS = (1, 1)
+HANDSHAKE_BYTES = 8192
+HANDSHAKE_S = 5
+# Short, because a fresh attempt gets through a restored network sooner than TCP's retries do.
+CONNECT_S = 2
+
+
+class Refused(Exception):
+    """The other host understood, and said no. The message is for a person."""
+
+
+class Invite(Struct, array_like=True):
+    key: PublicKey
+    secret: bytes
+    profile: Profile
+
+    def code(self) -> str:
+        return "swb1" + base32(msgpack.encode(self))
+
+    @classmethod
+    def parse(cls, code: str) -> "Invite":
+        # Terminals wrap long lines, and people copy the quotes.
+        text = "".join(code.split()).strip("\"'").upper()
+        try:
+            digits = text.removeprefix("SWB1")
+            return msgpack.decode(b32decode(digits + "=" * (-len(digits) % 8)), type=cls)
+        except (ValueError, RecursionError):
+            raise InvalidArgument(
+                "That is not a whole invite code. Copy all of it from `swb invite`; "
+                "it starts with 'swb1'."
+            ) from None
+
+
+class Voucher(Struct, array_like=True):
+    """An inviter's word for a joiner, for members that haven't yet heard of the join."""
+
+    inviter: PublicKey
+    signature: bytes
+
+
+class Challenge(frames.Message):
+    nonce: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    versions: tuple[int, int]
+
+
+class Hello(frames.Message):
+    key: PublicKey
+    run: str  # New at each start of the daemon.
+    profile: Profile
+    voucher: Voucher | None = None
+    secret: bytes | None = None  # From an invite: this connection is a request to join.
+    versions: tuple[int, int] = VERSIONS
+    signature: bytes = b""
+
+
+class Welcome(frames.Message):
+    run: str
+    clock: Count
+    voucher: Voucher | None = None
+
+
+class Refusal(frames.Message):
+    reason: Annotated[str, Meta(max_length=1000)]
+
+
+class TlsChannel:
+    """Frames over TLS, each behind its length in four bytes."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self.address: str = writer.get_extra_info("peername")[0]
+
+    async def send(self, frame: bytes) -> None:
+        self._writer.write(len(frame).to_bytes(4) + frame)
+        await self._writer.drain()
+
+    async def receive(self, max_bytes: int = frames.MAX_FRAME_BYTES) -> bytes:
+        try:
+            size = int.from_bytes(await self._reader.readexactly(4))
+            if size > max_bytes:
+                raise PeerFault(f"it sent a frame of {size:,} bytes, over the limit of {max_bytes:,}")
+            return await self._reader.readexactly(size)
+        except asyncio.IncompleteReadError:
+            raise ConnectionResetError("it closed the connection") from None
+
+    async def expect(self, kind: Any) -> Any:
+        return frames.decode(await self.receive(HANDSHAKE_BYTES), msgpack.Decoder(kind))
+
+    def server_key(self) -> bytes | None:
+        certificate = self._writer.get_extra_info("ssl_object").getpeercert(binary_form=True)
+        key = x509.load_der_x509_certificate(certificate).public_key()
+        return key.public_bytes_raw() if isinstance(key, Ed25519PublicKey) else None
+
+    def close(self) -> None:
+        # A polite TLS shutdown would wait for a peer that may never answer.
+        self._writer.transport.abort()
+
+
+def server_context(key: HostKey, private_folder: Path) -> ssl.SSLContext:
+    # Dialers check only the key, so the certificate names nobody and its dates mean nothing.
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "swb")])
+    dates = datetime.datetime(2000, 1, 1), datetime.datetime(2999, 1, 1)
+    builder = x509.CertificateBuilder(name, name, key.private.public_key(), 1, *dates)
+    pem = serialization.Encoding.PEM
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.num_tickets = 0
+    # The ssl module reads keys only from files.
+    with tempfile.NamedTemporaryFile(dir=private_folder) as file:
+        file.write(builder.sign(key.private, None).public_bytes(pem))
+        file.write(
+            key.private.private_bytes(
+                pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+            )
+        )
+        file.flush()
+        context.load_cert_chain(file.name)
+    return context
+
+
+def _client_context() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE  # `connect` pins the key instead.
+    return context
+
+
+async def connect(address: str, server_key: bytes) -> TlsChannel:
+    """Open a channel to the holder of a key. Nothing is sent to anyone else."""
+    host, port = split_address(address)
+    async with asyncio.timeout(CONNECT_S):
+        reader, writer = await asyncio.open_connection(host, port)
+    try:
+        await writer.start_tls(_client_context(), ssl_handshake_timeout=HANDSHAKE_S)
+        channel = TlsChannel(reader, writer)
+        if channel.server_key() != server_key:
+            raise PeerFault("a different host answers there")
+    except BaseException:
+        writer.transport.abort()
+        raise
+    return channel
+
+
+async def greet(channel: TlsChannel, key: HostKey, server_key: bytes, hello: Hello) -> Welcome:
+    """The dialer's side."""
+    async with asyncio.timeout(HANDSHAKE_S):
+        challenge = await channel.expect(Challenge)
+        _check_versions(challenge.versions, "it", "this host")
+        hello.signature = key.sign(Purpose.HELLO, challenge.nonce + server_key + key.public)
+        await channel.send(frames.encode(hello))
+        answer: Welcome | Refusal = await channel.expect(Welcome | Refusal)
+    if isinstance(answer, Refusal):
+        raise Refused(answer.reason)
+    return answer
+
+
+async def challenge(
+    channel: TlsChannel, key: HostKey, nonce: bytes, admit: Callable[[Hello], Awaitable[Welcome]]
+) -> Hello:
+    """The listener's side. `admit` raises Refused to turn a proven key away."""
+    async with asyncio.timeout(HANDSHAKE_S):
+        await channel.send(frames.encode(Challenge(nonce, VERSIONS)))
+        hello: Hello = await channel.expect(Hello)
+        if not is_signed(hello.key, Purpose.HELLO, nonce + key.public + hello.key, hello.signature):
+            raise PeerFault("its hello is badly signed")
+        try:
+            _check_versions(hello.versions, "your host", "the other")
+            welcome = await admit(hello)
+        except Refused as refusal:
+            await channel.send(frames.encode(Refusal(str(refusal))))
+            raise
+        await channel.send(frames.encode(welcome))
+    return hello
+
+
+def _check_versions(theirs: tuple[int, int], them: str, us: str) -> None:
+    if max(theirs[0], VERSIONS[0]) > min(theirs[1], VERSIONS[1]):
+        raise Refused(
+            f"{them} speaks protocol versions {theirs[0]} to {theirs[1]}, and {us} speaks "
+            f"{VERSIONS[0]} to {VERSIONS[1]}; upgrade swb on the older one"
+        )

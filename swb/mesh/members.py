@@ -1,0 +1,167 @@
+"""Who belongs to the mesh, folded from the log.
+
+A host trusts itself, and every key that a host it trusts has vouched for. An inviter vouches for
+its joiner and the joiner for its inviter, so trust spreads both ways and no host is the root.
+
+Removal is permanent. Each member that hears of one logs the heads that it holds for the removed
+host, and nothing beyond the highest of those cuts counts. As a member's own cut covers all that it
+has stored, it never has to unfold anything.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, json
+
+from swb.log.keys import host_id
+from swb.log.projection import Event, Origin, Projection, folds
+from swb.log.records import Heads, HostId, PublicKey
+from swb.log.store import Log
+from swb.protocol.ids import Name, host_of
+
+Addresses = Annotated[tuple[Annotated[str, Meta(max_length=300)], ...], Meta(max_length=16)]
+
+
+class Profile(Struct, frozen=True, omit_defaults=True):
+    name: Name
+    addresses: Addresses = ()  # Each is host:port, where the host may be a DNS name.
+    version: Annotated[str, Meta(max_length=64)] = ""
+
+
+class MemberEvent(Event):
+    @property
+    def topic(self) -> str:
+        return "host:"
+
+
+class Vouched(MemberEvent, tag="host.vouched"):
+    key: PublicKey
+    profile: Profile
+
+
+class Described(MemberEvent, tag="host.described"):
+    profile: Profile
+
+
+class Removed(MemberEvent, tag="host.removed"):
+    host: HostId
+
+
+class Cut(MemberEvent, tag="host.cut"):
+    host: HostId
+    heads: Heads
+
+
+class Member(Struct):
+    id: str
+    key: bytes
+    profile: Profile
+
+
+class Members(Projection):
+    schema = (
+        "CREATE TABLE host_keys (host TEXT PRIMARY KEY, key BLOB NOT NULL) WITHOUT ROWID",
+        """CREATE TABLE host_profiles (
+            host TEXT PRIMARY KEY, rank TEXT NOT NULL, profile BLOB NOT NULL
+        ) WITHOUT ROWID""",
+        """CREATE TABLE removals (
+            host TEXT PRIMARY KEY, stamp TEXT NOT NULL, remover TEXT NOT NULL
+        ) WITHOUT ROWID""",
+        """CREATE TABLE cuts (
+            host TEXT, witness TEXT, stream TEXT, seq INTEGER NOT NULL,
+            PRIMARY KEY (host, witness, stream)
+        ) WITHOUT ROWID""",
+    )
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self.me = log.key.host
+        # Rises with every change, so that others can tell when to look again.
+        self.revision = 0
+
+    def reload(self) -> None:
+        db = self._log.db
+        keys = {self.me: self._log.key.public, **dict(db.execute("SELECT * FROM host_keys"))}
+        profiles = dict(db.execute("SELECT host, profile FROM host_profiles"))
+        # Everyone who ever belonged, by id.
+        self.all = {
+            host: Member(host, key, json.decode(profiles[host], type=Profile))
+            if host in profiles
+            else Member(host, key, Profile(host))
+            for host, key in keys.items()
+        }
+        # Each removed host, with the host that removed it first.
+        self.removed: dict[str, str] = dict(db.execute("SELECT host, remover FROM removals"))
+        self._cuts: Heads = dict(db.execute("SELECT stream, max(seq) FROM cuts GROUP BY stream"))
+        witnessed = db.execute("SELECT host FROM cuts WHERE witness = ?", (self.me,)).fetchall()
+        self._uncut = [h for h in self.removed if (h,) not in witnessed and h != self.me]
+        self.revision += 1
+
+    def is_member(self, host: str) -> bool:
+        return host in self.all and host not in self.removed
+
+    def others(self) -> list[Member]:
+        """The present members, without this host."""
+        return [m for m in self.all.values() if m.id != self.me and m.id not in self.removed]
+
+    def name(self, host: str) -> str:
+        return self.all[host].profile.name if host in self.all else host
+
+    def named(self, name: str) -> list[Member]:
+        """Present members of that name: more than one only if they joined while apart."""
+        return [
+            member
+            for member in self.all.values()
+            if member.id not in self.removed and name.lower() in (self.name(member.id).lower(), member.id)
+        ]
+
+    def counts(self, stream: str, seq: int) -> bool:
+        host = host_of(stream)
+        return host in self.all and (host not in self.removed or seq <= self._cuts.get(stream, 0))
+
+    def settle(self) -> None:
+        for host in list(self._uncut):
+            self._log.seal()
+            heads = {s: seq for s, seq in self._log.heads.items() if host_of(s) == host}
+            self._log.append(Cut(host, heads))
+
+    @folds
+    def _vouched(self, event: Vouched, origin: Origin) -> None:
+        # Both keys, so that a host's own key is in its table just as it is in everyone else's.
+        for key in (event.key, self.all[origin.host].key):
+            self._log.db.execute("REPLACE INTO host_keys VALUES (?, ?)", (host_id(key), key))
+        self._set_profile(host_id(event.key), f"0{origin.stamp}", event.profile)
+
+    @folds
+    def _described(self, event: Described, origin: Origin) -> None:
+        # A host's own word outranks any voucher's.
+        self._set_profile(origin.host, f"1{origin.stamp}", event.profile)
+
+    def _set_profile(self, host: str, rank: str, profile: Profile) -> None:
+        self._log.db.execute(
+            "INSERT INTO host_profiles VALUES (?, ?, ?) ON CONFLICT DO UPDATE "
+            "SET rank = excluded.rank, profile = excluded.profile WHERE excluded.rank > rank",
+            (host, rank, json.encode(profile)),
+        )
+        self.reload()
+
+    @folds
+    def _removed(self, event: Removed, origin: Origin) -> None:
+        self._log.db.execute(
+            "INSERT INTO removals VALUES (?, ?, ?) ON CONFLICT DO UPDATE "
+            "SET stamp = excluded.stamp, remover = excluded.remover WHERE excluded.stamp < stamp",
+            (event.host, origin.stamp, origin.host),
+        )
+        self.reload()
+
+    @folds
+    def _cut(self, event: Cut, origin: Origin) -> None:
+        if event.host == origin.host:
+            return
+        heads = {s: seq for s, seq in event.heads.items() if host_of(s) == event.host}
+        # The row with no stream marks that this witness has made its cut, even an empty one.
+        self._log.db.executemany(
+            "INSERT INTO cuts VALUES (?, ?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET seq = max(seq, excluded.seq)",
+            [(event.host, origin.host, stream, seq) for stream, seq in {"": 0, **heads}.items()],
+        )
+        self.reload()

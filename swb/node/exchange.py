@@ -1,0 +1,187 @@
+"""Runs the sync core over open channels, and stores what comes in."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+from swb.log import pruning
+from swb.log.records import Header, Heads, Record, read_header
+from swb.log.store import Changes
+from swb.mesh import frames
+from swb.mesh.sync import SILENCE_MS, Sync
+from swb.protocol.errors import PeerFault, StorageFull
+from swb.protocol.ids import host_of
+
+if TYPE_CHECKING:
+    from swb.node.node import Node
+
+# A link stops reading at this much unstored input, and TCP then slows the sender.
+MAX_UNSTORED_BYTES = 256 * 1024
+
+
+class Channel(Protocol):
+    """An authenticated, ordered pipe of frames. Its methods raise OSError once it has closed."""
+
+    async def send(self, frame: bytes) -> None: ...
+    async def receive(self) -> bytes: ...
+
+
+@dataclass
+class _Connection:
+    ended: "asyncio.Future[str]"
+    has_output: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def end(self, reason: str) -> None:
+        if not self.ended.done():
+            self.ended.set_result(reason)
+
+
+class Exchange:
+    def __init__(self, node: "Node") -> None:
+        self._node = node
+        self._log = node.log
+        self._connections: dict[str, _Connection] = {}
+        self._members_revision = -1
+        self._flush_due = False
+        self.read: Callable[[Heads, int], tuple[str, int, list[Record]]] = node.log.read
+        self.is_member: Callable[[str], bool] = node.members.is_member
+        self.counts: Callable[[str, int], bool] = node.members.counts
+        self.sync = Sync(node.host, node.log.heads, self)
+        self.records_received = 0
+        self.records_stored = 0
+
+    def describe_floors(self) -> list[pruning.Floor]:
+        return pruning.describe_floors(self._log)
+
+    def floor(self, stream: str) -> int:
+        return self._log.floors.get(stream, 0)
+
+    async def serve(self, peer: str, channel: Channel) -> str:
+        """Exchange the log with a neighbour until the link ends. Gives the reason that it did."""
+        self.close(peer, "a newer link replaced it")
+        connection = _Connection(asyncio.get_running_loop().create_future())
+        self._connections[peer] = connection
+        self.sync.connect(peer, self._log.world.steady_ms())
+        self.flush()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                pumps = [
+                    tasks.create_task(self._pump(pump, peer, channel, connection))
+                    for pump in (self._send_forever, self._receive_forever)
+                ]
+                reason = await connection.ended
+                for task in pumps:
+                    task.cancel()
+            return reason
+        finally:
+            if self._connections.get(peer) is connection:
+                del self._connections[peer]
+                self.sync.disconnect(peer)
+                self.flush()
+
+    def close(self, peer: str, reason: str) -> None:
+        if connection := self._connections.get(peer):
+            connection.end(reason)
+
+    def committed(self, changes: Changes) -> None:
+        self.sync.committed(changes.records, pruned=changes.pruned)
+        if self._members_revision != self._node.members.revision:
+            self._members_revision = self._node.members.revision
+            self.sync.members_changed()
+            for peer in self._node.members.removed:
+                self.close(peer, "it was removed from the mesh")
+        self.flush()
+
+    def tick(self) -> None:
+        for peer in self.sync.tick(self._log.world.steady_ms()):
+            self.close(peer, f"it was silent for {SILENCE_MS // 1000} s")
+        self.flush()
+
+    def flush(self) -> None:
+        """Wake the links that have something to send."""
+        self._flush_due = False
+        routes = self.sync.routes
+        for peer in self.sync.take_ready():
+            self._connections[peer].has_output.set()
+        if self.sync.routes is not routes:
+            self._node.wake("routes")
+
+    async def _pump(
+        self, pump: Callable[..., Any], peer: str, channel: Channel, connection: _Connection
+    ) -> None:
+        try:
+            await pump(peer, channel, connection)
+        except Exception as error:
+            self._fail(connection, error)
+
+    def _fail(self, connection: _Connection, error: BaseException) -> None:
+        if not isinstance(error, OSError | PeerFault | StorageFull):
+            self._node.report(error)
+        connection.end(str(error) or type(error).__name__)
+
+    async def _send_forever(self, peer: str, channel: Channel, connection: _Connection) -> None:
+        while not connection.ended.done():
+            frame = self.sync.next_frame(peer, self._log.world.steady_ms())
+            if frame is None:
+                connection.has_output.clear()
+                await connection.has_output.wait()
+                continue
+            await channel.send(frames.encode(frame))
+            if isinstance(frame, frames.Records):
+                # A fast network never makes `send` wait, and a long catch-up must not hog the loop.
+                await asyncio.sleep(0)
+
+    async def _receive_forever(self, peer: str, channel: Channel, connection: _Connection) -> None:
+        world = self._log.world
+        unstored_bytes = 0
+        while True:
+            data = await channel.receive()
+            if connection.ended.done():
+                return
+            frame = frames.decode(data)
+            writes: list[Callable[[], None]] = []
+            match self.sync.receive(peer, frame, world.steady_ms(), world.wall_ms()):
+                case frames.Records(records):
+                    self.records_received += len(records)
+                    writes = [partial(self._accept, r, read_header(r.header)) for r in records]
+                case frames.Floors(floors):
+                    writes = [partial(pruning.adopt_floors, self._log, floors)]
+                case frames.Signal() as signal:
+                    self._node.hear(signal.source, signal.body)
+                case frames.Presence():
+                    self._node.wake("presence")
+            if not writes:
+                self._flush_soon()
+                continue
+            stored = [self._node.write(write) for write in writes]
+            for answer in stored:
+                answer.add_done_callback(partial(self._check_stored, connection))
+            unstored_bytes += len(data)
+            if unstored_bytes > MAX_UNSTORED_BYTES:
+                await asyncio.wait(stored[-1:])
+                unstored_bytes = 0
+
+    def _flush_soon(self) -> None:
+        # Once for all the frames of one loop turn, because planning is the costly part.
+        if not self._flush_due:
+            self._flush_due = True
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def _check_stored(self, connection: _Connection, answer: "asyncio.Future[None]") -> None:
+        if not answer.cancelled() and (error := answer.exception()):
+            self._fail(connection, error)
+
+    def _accept(self, record: Record, header: Header) -> None:
+        members, host = self._node.members, host_of(header.stream)
+        if header.seq <= self._log.heads.get(header.stream, 0):
+            return
+        if header.stream == self._log.stream:
+            raise PeerFault("it sent a record of this run's own stream")
+        if members.counts(header.stream, header.seq) and self._log.accept(
+            record, header, members.all[host].key
+        ):
+            self.records_stored += 1
+        else:
+            self.sync.refused(host)

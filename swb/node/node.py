@@ -1,0 +1,244 @@
+"""One host: its log, its links' exchange and its features. agentd and the simulator both run it."""
+
+import asyncio
+import sqlite3
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from msgspec import Raw, json
+
+from swb.log import pruning
+from swb.log.database import is_corruption
+from swb.log.keys import HostKey
+from swb.log.projection import Event, Origin, Projections, decoder_of, marked
+from swb.log.store import Changes, Log
+from swb.log.world import World
+from swb.mesh import frames
+from swb.mesh.members import Members
+from swb.node.exchange import Exchange
+from swb.node.feature import Feature, Signal
+from swb.node.operations import Answer, Operation, Request
+from swb.node.writer import Writer
+from swb.protocol.errors import StorageFull
+from swb.protocol.limits import HOUR_MS
+from swb.settings import Settings
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Feature)
+Handler = Callable[[Any], Awaitable[Answer]]
+
+TICK_S = 1.0
+PRUNE_EVERY_MS = HOUR_MS
+
+
+class Node:
+    def __init__(
+        self,
+        settings: Settings,
+        key: HostKey,
+        db: sqlite3.Connection,
+        reader: sqlite3.Connection,
+        world: World,
+        features: Sequence[type[Feature]],
+    ) -> None:
+        self.settings = settings
+        self.world = world
+        self.host = key.host
+        self.name = settings.host
+        self.log = Log(db, key, world)
+        self.members = Members(self.log)
+        self.exchange = Exchange(self)
+        # Called after each commit, on the way to answering it. They must be quick.
+        self.on_commit: list[Callable[[Changes], None]] = []
+        self._writer = Writer(self.log, reader, self._committed)
+        self._waiters: dict[Hashable, list[asyncio.Future[None]]] = {}
+        self._changed: dict[Hashable, None] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._presence: dict[str, Raw] = {}
+        self._heard: dict[tuple[str, str], tuple[bytes, Any]] = {}
+
+        self._features: dict[type[Feature], Feature] = {}
+        for kind in features:
+            self._features[kind] = kind(self)
+        built = list(self._features.values())
+        self.operations: dict[str, tuple[Operation, Handler]] = {
+            op.name: (op, method) for each in built for method, op in marked(each, "operation")
+        }
+        self._ears = {kind: method for each in built for method, kind in marked(each, "hears")}
+        self.log.open(Projections([self.members, *built]))
+
+    def feature(self, kind: type[F]) -> F:
+        found = self._features[kind]
+        assert isinstance(found, kind)
+        return found
+
+    async def call(self, name: str, request: Request) -> Answer:
+        return await self.operations[name][1](request)
+
+    # Lifetime
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with asyncio.TaskGroup() as self._group:
+            self.spawn(self._writer.run(), vital=True)
+            try:
+                for feature in self._features.values():
+                    await feature.start()
+                self.spawn(self._tick_forever(), vital=True)
+                yield
+            finally:
+                for task in self._tasks:
+                    task.cancel()
+
+    def spawn(self, work: Coroutine[Any, Any, Any], *, vital: bool = False) -> "asyncio.Task[Any]":
+        """Run `work` until the host stops. Its failure is reported, or if vital stops the host."""
+        task = self._group.create_task(work if vital else self._reporting(work))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
+        return task
+
+    async def _reporting(self, work: Awaitable[Any]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self.report(error)
+
+    def report(self, error: BaseException) -> None:
+        """Note a failure that has no caller to tell. A corrupt database stops the host."""
+        if is_corruption(error):
+            self.spawn(_raise(error), vital=True)
+        elif not isinstance(error, StorageFull):  # Callers hear of that, and background work retries.
+            self.world.report(error)
+
+    async def _tick_forever(self) -> None:
+        prune_at_ms = self.world.steady_ms()
+        while True:
+            await asyncio.sleep(TICK_S)
+            self.exchange.tick()
+            for feature in self._features.values():
+                await self._reporting(feature.tick())
+            if self.world.steady_ms() >= prune_at_ms:
+                prune_at_ms = self.world.steady_ms() + PRUNE_EVERY_MS
+                self.spawn(self.prune())
+
+    async def prune(self) -> None:
+        after_id: int | None = 0
+        while after_id is not None:
+            after_id = await self.write(partial(pruning.prune_slice, self.log, after_id))
+
+    # Writing
+
+    def write(self, decide: Callable[[], T]) -> "asyncio.Future[T]":
+        """Run `decide` in a transaction, where it may read and `emit`. Answers once it's durable.
+
+        It is all or nothing. `decide` may run twice, if another write spoils their transaction.
+        """
+        return self._writer.write(decide)
+
+    def write_soon(self, decide: Callable[[], T]) -> "asyncio.Future[T]":
+        """A write that nobody needs to wait for."""
+        answer = self.write(decide)
+        answer.add_done_callback(self._report_failure)
+        return answer
+
+    def _report_failure(self, answer: "asyncio.Future[Any]") -> None:
+        if not answer.cancelled() and (error := answer.exception()):
+            self.report(error)
+
+    def emit(self, event: Event) -> Origin:
+        return self.log.append(event)
+
+    def _committed(self, changes: Changes) -> None:
+        self.exchange.committed(changes)
+        changed, self._changed = self._changed, {}
+        for key in changed:
+            self.wake(key)
+        if changes.records:
+            self.wake("log")
+        for listener in self.on_commit:
+            listener(changes)
+
+    # Waiting. The node itself wakes the keys "log", "routes" and "presence".
+
+    def changed(self, key: Hashable) -> None:
+        """From a fold: wake those who wait for `key`, once this transaction is committed."""
+        self._changed[key] = None
+
+    def wake(self, key: Hashable) -> None:
+        for waiter in self._waiters.pop(key, ()):
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait_for(
+        self, keys: Sequence[Hashable], check: Callable[[], T], timeout_s: float | None
+    ) -> T:
+        """Give the first truthy `check()`, tried now and whenever a key wakes, or else the last."""
+        found = check()
+        if found or timeout_s == 0:
+            return found
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not found:
+                    await self.wait_woken(keys)
+                    found = check()
+        except TimeoutError:
+            return check()
+        return found
+
+    async def wait_woken(self, keys: Sequence[Hashable]) -> None:
+        waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        for key in keys:
+            self._waiters.setdefault(key, []).append(waiter)
+        try:
+            await waiter
+        finally:
+            for key in keys:
+                if waiter in (waiters := self._waiters.get(key, [])):
+                    waiters.remove(waiter)
+                    if not waiters:
+                        del self._waiters[key]
+
+    # Other hosts
+
+    def reaches(self, host: str) -> bool:
+        return host == self.host or host in self.exchange.sync.routes
+
+    def signal(self, host: str, signal: Signal) -> bool:
+        """False if the host is known to be out of reach. True promises nothing."""
+        sent = self.exchange.sync.route_signal(
+            frames.Signal(self.host, host, 0, json.encode(signal))
+        )
+        self.exchange.flush()
+        return sent
+
+    def hear(self, host: str, body: bytes) -> None:
+        if signal := decoder_of(tuple(self._ears))(body):
+            self._ears[type(signal)](signal, host)
+
+    def announce(self, name: str, state: object) -> None:
+        """Set one part of this host's presence, which reaches the others without being logged."""
+        self._presence[name] = Raw(json.encode(state))
+        self.exchange.sync.set_presence(self.host, json.encode(self._presence))
+        self.exchange.flush()
+        self.wake("presence")
+
+    def presence(self, host: str, name: str, kind: type[T]) -> T | None:
+        """What a host last announced under `name`, even if it has since gone out of reach."""
+        state = self.exchange.sync.presence.get(host)
+        if state is None:
+            return None
+        decoded_from, part = self._heard.get((host, name), (None, None))
+        if decoded_from is not state:
+            try:
+                part = json.decode(json.decode(state, type=dict[str, Raw])[name], type=kind)
+            except (KeyError, ValueError, RecursionError):
+                part = None  # Another version may announce other things.
+            self._heard[host, name] = (state, part)
+        return part
+
+
+async def _raise(error: BaseException) -> None:
+    raise error

@@ -1,0 +1,156 @@
+"""An operation is declared once, as a feature's method. Every interface is generated from that.
+
+    @operation(verb=Verb("ack", "swb ack MSG_ID", arguments=["msg_id"]), tools="mail")
+    async def ack(self, request: Ack) -> Acked:
+        '''One line of help.'''
+
+gives `POST /v1/ack`, the MCP tool `ack`, `swb ack`, and their entries in schemas/ and the docs.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, get_type_hints
+
+import msgspec
+from msgspec import Meta, Struct
+
+from swb.log.projection import Method, marked
+from swb.protocol import limits
+from swb.protocol.errors import InvalidArgument, InvalidJson
+from swb.protocol.text import one_line, suggestion
+from swb.protocol.view import Block, Line
+
+# The fields that name the acting session. The CLI and `swb channel` fill them in.
+CALLER_FIELDS = ("me", "from")
+
+
+def doc(description: str) -> Meta:
+    """Help for one field: `Annotated[int, doc("...")]`."""
+    return Meta(description=description)
+
+
+WaitSeconds = Annotated[float, Meta(ge=0, le=limits.WAIT_SECONDS)]
+
+
+class Request(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Answer(Struct, omit_defaults=True):
+    def view(self) -> Iterable[Block]:
+        """How a terminal shows it. By default, a line for each field."""
+        for name, value in msgspec.to_builtins(self).items():
+            yield Line(f"{name}: {value}")
+
+    def exit_code(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class Verb:
+    """An operation's place on the command line. Fields that aren't arguments become options."""
+
+    words: str  # Such as "send" or "task list".
+    example: str
+    arguments: Sequence[str] = ()
+    flags: Mapping[str, Sequence[str]] = field(default_factory=dict)  # In place of --field-name.
+    stdin: str | None = None  # The field that standard input fills, if no flag does.
+    hidden: Sequence[str] = ()
+    # Whether agentd may run it for the thin client. Never for a verb that changes membership
+    # or starts a process.
+    thin: bool = False
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    help: str
+    request: type[Request]
+    answer: type[Answer]
+    verb: Verb | None
+    tools: str | None  # The group of tools in which a session gets it, if any.
+    tool_fields: Sequence[str] | None  # A model pays for each field that it's shown. None: all.
+    read_only: bool  # Also served by GET.
+
+    @cached_property
+    def fields(self) -> dict[str, msgspec.inspect.Field]:
+        info = msgspec.inspect.type_info(self.request)
+        assert isinstance(info, msgspec.inspect.StructType)
+        return {item.encode_name: item for item in info.fields}
+
+    @cached_property
+    def caller_field(self) -> str | None:
+        return next((name for name in CALLER_FIELDS if name in self.fields), None)
+
+    @cached_property
+    def _decoder(self) -> "msgspec.json.Decoder[Request]":
+        return msgspec.json.Decoder(self.request)
+
+    def from_json(self, body: bytes) -> Request:
+        try:
+            return self._decoder.decode(body or b"{}")
+        except msgspec.ValidationError as error:
+            raise self._invalid(error) from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise InvalidJson(f"Send one JSON object, in UTF-8. {error}.") from None
+
+    def from_fields(self, fields: Mapping[str, Any], *, from_text: bool = False) -> Request:
+        """Check fields that are already parsed. With `from_text`, "5" will do for 5."""
+        try:
+            if from_text:
+                return msgspec.convert(fields, self.request, strict=False)
+            # By way of JSON, which alone rejects text that isn't valid Unicode.
+            return self.from_json(msgspec.json.encode(fields))
+        except msgspec.ValidationError as error:
+            raise self._invalid(error) from None
+        except (UnicodeEncodeError, RecursionError) as error:
+            raise InvalidJson(f"Send text in UTF-8, without deep nesting. {error}.") from None
+
+    def _invalid(self, error: msgspec.ValidationError) -> InvalidArgument:
+        problem, _, path = one_line(str(error), 400).partition(" - at `$.")
+        if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
+            remedy = "" if path else suggestion(unknown[1], self.fields)
+            return InvalidArgument(f"`{self.name}` has no field `{unknown[1]}`.{remedy}")
+        if not path:
+            return InvalidArgument(f"{problem}. `{self.name}` takes: {', '.join(self.fields)}.")
+        path = path.rstrip("`")
+        problem = re.sub(r"Expected `str` matching regex.*", "Not of the right form", problem)
+        meaning = description(self.fields[path]) if path in self.fields else ""
+        return InvalidArgument(f"`{path}`: {problem}. {meaning}".rstrip())
+
+
+def description(item: msgspec.inspect.Field) -> str:
+    extra = item.type.extra_json_schema if isinstance(item.type, msgspec.inspect.Metadata) else {}
+    return str((extra or {}).get("description", ""))
+
+
+def operation(
+    *,
+    name: str | None = None,
+    verb: Verb | None = None,
+    tools: str | None = None,
+    tool_fields: Sequence[str] | None = None,
+    read_only: bool = False,
+) -> Callable[[Method], Method]:
+    def declare(method: Method) -> Method:
+        hints = get_type_hints(method)
+        summary = (method.__doc__ or "").strip().partition("\n")[0]
+        method.__dict__["operation"] = Operation(
+            name or method.__name__,
+            summary,
+            hints["request"],
+            hints["return"],
+            verb,
+            tools,
+            tool_fields,
+            read_only,
+        )
+        return method
+
+    return declare
+
+
+def operations_of(features: Iterable[type]) -> dict[str, Operation]:
+    return {op.name: op for feature in features for _, op in marked(feature, "operation")}

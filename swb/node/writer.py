@@ -1,0 +1,131 @@
+"""Group commit: many writes share one transaction, one signature and one sync."""
+
+import asyncio
+import sqlite3
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from swb.log.database import explained, is_corruption
+from swb.log.store import Changes, Log
+
+T = TypeVar("T")
+
+# Writes that come over the next few loop turns join the commit. It doubles throughput.
+GATHER_TURNS = 8
+# A transaction stops taking writes here, so that nothing else waits long for the loop.
+BATCH_EVENTS = 128
+BATCH_WRITES = 64
+
+
+class Write(NamedTuple):
+    decide: Callable[[], Any]
+    answer: "asyncio.Future[Any]"
+
+
+class Writer:
+    def __init__(
+        self, log: Log, reader: sqlite3.Connection, on_commit: Callable[[Changes], None]
+    ) -> None:
+        self._log = log
+        self._reader = reader
+        self._on_commit = on_commit
+        self._queue: deque[Write] = deque()
+        self._wanted = asyncio.Event()
+
+    def write(self, decide: Callable[[], T]) -> "asyncio.Future[T]":
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queue.append(Write(decide, answer))
+        self._wanted.set()
+        return answer
+
+    async def run(self) -> None:
+        try:
+            while True:
+                if not self._queue:
+                    self._wanted.clear()
+                    await self._wanted.wait()
+                for _ in range(GATHER_TURNS):
+                    queued = len(self._queue)
+                    await asyncio.sleep(0)
+                    if len(self._queue) == queued:
+                        break
+                await self._commit_batch()
+        finally:
+            for write in self._queue:
+                write.answer.cancel()
+
+    async def _commit_batch(self) -> None:
+        log = self._log
+        batch: list[tuple[Write, Any, Exception | None]] = []
+        try:
+            if not self._decide(batch):
+                return
+            await self._commit()
+        except Exception as error:
+            if not batch:
+                batch = [(write, None, None) for write in self._queue]
+                self._queue.clear()
+            for write, _, _ in batch:
+                _answer(write, None, explained(error))
+            if is_corruption(error):
+                raise
+            log.roll_back(commit_failed=True)
+            return
+        self._on_commit(log.changes)
+        for outcome in batch:
+            _answer(*outcome)
+
+    def _decide(self, batch: list[tuple[Write, Any, Exception | None]]) -> bool:
+        """Run queued writes in a new transaction. False if it had to be abandoned."""
+        log, db = self._log, self._log.db
+        log.begin()
+        events = log.changes.events
+        while self._queue and len(events) < BATCH_EVENTS and len(batch) < BATCH_WRITES:
+            write = self._queue.popleft()
+            if write.answer.cancelled():
+                continue
+            before = (len(events), db.total_changes)
+            try:
+                batch.append((write, write.decide(), None))
+            except Exception as error:
+                if isinstance(error, sqlite3.OperationalError) or is_corruption(error):
+                    batch.append((write, None, None))
+                    raise
+                if before == (len(events), db.total_changes):
+                    # A refusal may rest on an earlier write, so it too waits for the commit.
+                    batch.append((write, None, error))
+                    continue
+                # It failed half-way. That is rare enough to undo by starting again without it,
+                # which spares every other write the cost of a savepoint.
+                _answer(write, None, error)
+                self._queue.extendleft(earlier for earlier, _, _ in reversed(batch))
+                batch.clear()
+                log.roll_back()
+                return False
+        settled = -1
+        while settled != len(events):
+            settled = len(events)
+            for projection in log.projections.all:
+                projection.settle()
+        log.seal()
+        return True
+
+    async def _commit(self) -> None:
+        # A laptop's disk takes 5 to 20 ms to sync. Meanwhile the loop goes on serving reads, from
+        # a second connection that sees only what is already durable.
+        log, writer = self._log, self._log.db
+        log.db = self._reader
+        try:
+            await log.world.off_loop(writer.commit)
+        finally:
+            log.db = writer
+
+
+def _answer(write: Write, result: Any, error: Exception | None) -> None:
+    if write.answer.done():
+        return
+    if error:
+        write.answer.set_exception(error)
+    else:
+        write.answer.set_result(result)

@@ -1,0 +1,23 @@
+"""Cleaning and shortening text that came from a user or a peer."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def without_controls(text: str) -> str:
+    """Drop control characters other than newline and tab."""
+    return text if text.isprintable() else _CONTROLS.sub("", text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    line = " ".join(without_controls(text).split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence that names the closest known word, with a space in front, or nothing."""
+    closest = get_close_matches(typed.lower(), list(known), n=1, cutoff=0.4)
+    return f" Closest match: {closest[0]!r}." if closest else ""

@@ -1,0 +1,118 @@
+"""Settings: a flag, then the environment, then config.toml in the state folder, then a default."""
+
+import os
+import re
+import socket
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from swb.protocol.errors import InvalidArgument
+from swb.protocol.ids import Name
+from swb.protocol.text import suggestion
+from swb.thin.connection import state_dir
+
+S = TypeVar("S", bound=Struct)
+
+
+class Settings(Struct):
+    """A field `some_name` is `SWB_SOME_NAME` in the environment and `some_name` in config.toml."""
+
+    state_dir: Path
+    host: Name = "unnamed"
+    listen: str | None = None
+    mesh_listen: str | None = None
+    mesh_allow_public: bool = False
+    db_path: Path | None = None
+    discovery: str = "zeroconf,tailnet"
+    metrics_listen: str | None = None
+    metrics_url: str | None = None
+    mcp_allowed_hosts: str = "localhost,127.0.0.1,[::1]"
+    broker_url: str | None = None
+    token: str | None = None
+    send_burst: Annotated[int, Meta(ge=0)] = 200
+    send_refill_per_minute: Annotated[float, Meta(gt=0)] = 600
+    # The tables of config.toml and the environment, from which `section` reads.
+    tables: dict[str, Any] = {}
+    environ: dict[str, str] = {}
+
+    @property
+    def database(self) -> Path:
+        return self.db_path or self.state_dir / "swb.db"
+
+    def section(self, name: str, kind: type[S]) -> S:
+        """A feature's own settings: `[name]` in config.toml, and `SWB_NAME_FIELD`."""
+        prefix = f"SWB_{name.upper()}_"
+        return _convert(kind, self.tables.get(name, {}), self.environ, prefix, {})
+
+
+def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
+    flags = {name: value for name, value in flags.items() if value is not None}
+    folder = Path(str(flags.get("state_dir") or state_dir(environ))).expanduser().absolute()
+    config = _read_config(folder / "config.toml")
+    tables = {name: config.pop(name) for name in list(config) if isinstance(config[name], dict)}
+    ours = {name: value for name, value in environ.items() if name.startswith("SWB_")}
+    fixed = {**flags, "state_dir": folder, "tables": tables, "environ": ours}
+    return _convert(Settings, {"host": _host_name(folder), **config}, ours, "SWB_", fixed)
+
+
+def _host_name(folder: Path) -> str:
+    stored = folder / "name"
+    if stored.exists():
+        return stored.read_text().strip()
+    return re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0], flags=re.ASCII).lower()
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(f"{path} can't be read as TOML in UTF-8: {error}.") from None
+
+
+def _convert(
+    kind: type[S],
+    config: Mapping[str, Any],
+    environ: Mapping[str, str],
+    prefix: str,
+    flags: Mapping[str, object],
+) -> S:
+    names = kind.__struct_fields__
+    values = {}
+    for key, value in config.items():
+        name = key.lower().replace("-", "_")
+        if name not in names:
+            raise InvalidArgument(f"config.toml: no setting `{key}`.{suggestion(name, names)}")
+        values[name] = value
+    for name in names:
+        if value := environ.get(prefix + name.upper(), "").strip():
+            values[name] = value
+    try:
+        return msgspec.convert({**values, **flags}, kind, strict=False, dec_hook=_path)
+    except msgspec.ValidationError as error:
+        problem, _, name = str(error).rstrip("`").partition(" - at `$.")
+        raise InvalidArgument(
+            f"Setting `{name}`: {problem}. Correct {prefix}{name.upper()} or config.toml."
+        ) from None
+
+
+def _path(_kind: type, value: Any) -> Path:
+    return Path(value).expanduser().absolute()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Read `host:port`, `[v6]:port`, `:port` or `port`. A missing host is the empty string."""
+    host, _, port = address.strip().rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
+        raise InvalidArgument(f"{address!r} is not an address. Write it like 127.0.0.1:7780.")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
