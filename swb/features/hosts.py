@@ -103,7 +103,7 @@ class Hosts(Feature):
     async def start(self) -> None:
         if self.links:
             await self.node.write(self._recall_members)
-            if self.members.others() or self.node.log.local("invites", dict[str, Ticket]):
+            if self.members.others() or self._tickets():
                 self.links.listen()
         await self.node.write(self._describe)
 
@@ -112,7 +112,7 @@ class Hosts(Feature):
         if self._ticks % DESCRIBE_EVERY_TICKS == 0 and self._is_misdescribed():
             await self.node.write(self._describe)
 
-    @operation(verb=Verb("invite", "swb invite --minutes 10"))
+    @operation(verb=Verb("invite", "swb invite --minutes 10"), mcp=False)
     async def invite(self, request: MakeInvite) -> Invitation:
         """Make a single-use code with which another host can join."""
         if self.links:
@@ -136,7 +136,7 @@ class Hosts(Feature):
             "Whoever joins will see the whole log: every message, claim and task.",
         )
 
-    @operation(verb=Verb("join", "swb join swb1...", arguments=["code"]))
+    @operation(verb=Verb("join", "swb join swb1...", arguments=["code"]), mcp=False)
     async def join(self, request: Join) -> HostList:
         """Join the mesh of the host that made an invite."""
         invite = Invite.parse(request.code)
@@ -174,7 +174,9 @@ class Hosts(Feature):
         others = sorted(self.members.others(), key=lambda member: member.profile.name)
         return HostList(rows + [self._row(member) for member in others])
 
-    @operation(verb=Verb("hosts remove", "swb hosts remove old-laptop", arguments=["name"]))
+    @operation(
+        verb=Verb("hosts remove", "swb hosts remove old-laptop", arguments=["name"]), mcp=False
+    )
     async def host_remove(self, request: RemoveHost) -> HostList:
         """Remove a host from the mesh, for good."""
 
@@ -182,7 +184,9 @@ class Hosts(Feature):
             found = self.members.named(request.name)
             if not found:
                 names = [member.profile.name for member in self.members.others()]
-                raise NotFound(f"No host is called {request.name!r}.{suggestion(request.name, names)}")
+                raise NotFound(
+                    f"No host is called {request.name!r}.{suggestion(request.name, names)}"
+                )
             if len(found) > 1:
                 ids = " or ".join(member.id for member in found)
                 raise Conflict(f"Several hosts are called {request.name!r}. Use an id: {ids}.")
@@ -256,7 +260,8 @@ class Hosts(Feature):
         if ticket.used_by == host:
             return  # Our answer was lost, and this is a retry.
         if ticket.used_by:
-            raise Refused(f"that invite was already used by {self.members.name(ticket.used_by)}; {again}")
+            user = self.members.name(ticket.used_by)
+            raise Refused(f"that invite was already used by {user}; {again}")
         if self.node.world.wall_ms() > ticket.expires_ms:
             raise Refused(f"that invite has expired; {again}")
         if any(member.id != host for member in self.members.named(name)):

@@ -205,7 +205,9 @@ class Log:
         where = (header.stream, header.seq)
         below_floor = header.seq <= self.floors.get(header.stream, 0)
         if below_floor:
-            rows = self.db.execute("SELECT position FROM awaited WHERE (stream, seq) = (?, ?)", where)
+            rows = self.db.execute(
+                "SELECT position FROM awaited WHERE (stream, seq) = (?, ?)", where
+            )
             positions = [position for (position,) in rows if position < header.size]
         events = []
         for position in positions:
@@ -289,9 +291,12 @@ class Log:
 
     def origin(self, local_id: int) -> Origin:
         if (draft := self._draft) and local_id >= draft.first_id:
-            return _origin(draft.header, draft.first_id, local_id - draft.first_id, draft.elapsed_ms)
+            return _origin(
+                draft.header, draft.first_id, local_id - draft.first_id, draft.elapsed_ms
+            )
         first_id, header, elapsed_ms = self.db.execute(
-            "SELECT id, header, stored_elapsed_ms FROM records WHERE id <= ? ORDER BY id DESC LIMIT 1",
+            "SELECT id, header, stored_elapsed_ms FROM records "
+            "WHERE id <= ? ORDER BY id DESC LIMIT 1",
             (local_id,),
         ).fetchone()
         return _origin(read_header(header), first_id, local_id - first_id, elapsed_ms)

@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import os
+import sqlite3
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
 
 from ulid import ULID
-
-T = TypeVar("T")
 
 # Timers must count through suspend. macOS has no CLOCK_BOOTTIME, but its CLOCK_MONOTONIC does.
 _STEADY_CLOCK: int = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 class World:
+    def __init__(self) -> None:
+        # A thread of its own, because slow DNS lookups can fill asyncio's.
+        self._committer = ThreadPoolExecutor(1, "commit")
+
     def wall_ms(self) -> int:
         """For display. It may be wrong, and may jump either way."""
         return time.time_ns() // 1_000_000
@@ -30,8 +32,12 @@ class World:
     def ulid(self) -> str:
         return str(ULID())
 
-    async def off_loop(self, blocking: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(None, blocking)
+    async def commit(self, db: sqlite3.Connection) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._committer, db.commit)
+
+    def close(self) -> None:
+        """Wait for a commit that is still syncing."""
+        self._committer.shutdown()
 
     def report(self, error: BaseException) -> None:
         """A failure in background work, which has no caller to tell."""

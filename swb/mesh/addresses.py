@@ -20,6 +20,8 @@ def bind(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     listener = socket.create_server((host, port), family=family, dualstack_ipv6=both, backlog=1024)
     listener.setblocking(False)
+    # Accepted sockets inherit this. Without it a small frame can wait 40 ms for a delayed ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 

@@ -106,7 +106,9 @@ class TlsChannel:
         try:
             size = int.from_bytes(await self._reader.readexactly(4))
             if size > max_bytes:
-                raise PeerFault(f"it sent a frame of {size:,} bytes, over the limit of {max_bytes:,}")
+                raise PeerFault(
+                    f"it sent a frame of {size:,} bytes, over the limit of {max_bytes:,}"
+                )
             return await self._reader.readexactly(size)
         except asyncio.IncompleteReadError:
             raise ConnectionResetError("it closed the connection") from None

@@ -75,7 +75,9 @@ class Links:
         configured, folder = self._settings.mesh_listen, self._settings.state_dir
         if self.port is None and configured != "off":
             default = f":{DEFAULT_PORT}"
-            listener = addresses.listen("SWB_MESH_LISTEN", configured, default, folder / "mesh.port")
+            listener = addresses.listen(
+                "SWB_MESH_LISTEN", configured, default, folder / "mesh.port"
+            )
             self.port = listener.getsockname()[1]
             self._host.spawn(self._accept_forever(listener))
 

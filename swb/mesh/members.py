@@ -111,7 +111,8 @@ class Members(Projection):
         return [
             member
             for member in self.all.values()
-            if member.id not in self.removed and name.lower() in (self.name(member.id).lower(), member.id)
+            if member.id not in self.removed
+            and name.lower() in (self.name(member.id).lower(), member.id)
         ]
 
     def counts(self, stream: str, seq: int) -> bool:

@@ -141,7 +141,9 @@ class Sync:
         for host in sorted(self._refused):
             self._choose(host, None)
         self._refused.clear()
-        self._stalled_ticks = {host: self._stalled_ticks.get(host, 0) + 1 for host in self._offers()}
+        self._stalled_ticks = {
+            host: self._stalled_ticks.get(host, 0) + 1 for host in self._offers()
+        }
         self._choose_sources()
         return [peer for peer, link in self.links.items() if now_ms - link.heard_ms > SILENCE_MS]
 

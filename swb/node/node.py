@@ -62,7 +62,7 @@ class Node:
         self._features: dict[type[Feature], Feature] = {}
         for kind in features:
             self._features[kind] = kind(self)
-        built = list(self._features.values())
+        built = self.features = list(self._features.values())
         self.operations: dict[str, tuple[Operation, Handler]] = {
             op.name: (op, method) for each in built for method, op in marked(each, "operation")
         }
@@ -84,7 +84,7 @@ class Node:
         async with asyncio.TaskGroup() as self._group:
             self.spawn(self._writer.run(), vital=True)
             try:
-                for feature in self._features.values():
+                for feature in self.features:
                     await feature.start()
                 self.spawn(self._tick_forever(), vital=True)
                 yield
@@ -110,7 +110,9 @@ class Node:
         """Note a failure that has no caller to tell. A corrupt database stops the host."""
         if is_corruption(error):
             self.spawn(_raise(error), vital=True)
-        elif not isinstance(error, StorageFull):  # Callers hear of that, and background work retries.
+        elif not isinstance(
+            error, StorageFull
+        ):  # Callers hear of that, and background work retries.
             self.world.report(error)
 
     async def _tick_forever(self) -> None:
@@ -118,7 +120,7 @@ class Node:
         while True:
             await asyncio.sleep(TICK_S)
             self.exchange.tick()
-            for feature in self._features.values():
+            for feature in self.features:
                 await self._reporting(feature.tick())
             if self.world.steady_ms() >= prune_at_ms:
                 prune_at_ms = self.world.steady_ms() + PRUNE_EVERY_MS

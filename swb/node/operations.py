@@ -50,13 +50,17 @@ class Answer(Struct, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Verb:
-    """An operation's place on the command line. Fields that aren't arguments become options."""
+    """An operation's place on the command line. Fields that aren't arguments become options.
+
+    The CLI fills in `me` or `from`, `cwd` and `caller` from the shell that it runs in.
+    """
 
     words: str  # Such as "send" or "task list".
     example: str
     arguments: Sequence[str] = ()
     flags: Mapping[str, Sequence[str]] = field(default_factory=dict)  # In place of --field-name.
     stdin: str | None = None  # The field that standard input fills, if no flag does.
+    stdin_verbatim: bool = False  # Keep the final newline.
     hidden: Sequence[str] = ()
     # Whether agentd may run it for the thin client. Never for a verb that changes membership
     # or starts a process.
@@ -73,6 +77,7 @@ class Operation:
     tools: str | None  # The group of tools in which a session gets it, if any.
     tool_fields: Sequence[str] | None  # A model pays for each field that it's shown. None: all.
     read_only: bool  # Also served by GET.
+    mcp: bool  # False keeps it from models altogether.
 
     @cached_property
     def fields(self) -> dict[str, msgspec.inspect.Field]:
@@ -126,6 +131,14 @@ def description(item: msgspec.inspect.Field) -> str:
     return str((extra or {}).get("description", ""))
 
 
+def plain_type(item: msgspec.inspect.Field) -> msgspec.inspect.Type:
+    """A field's type without its description, and without `| None`."""
+    kind = item.type
+    while isinstance(kind, msgspec.inspect.Metadata | msgspec.inspect.UnionType):
+        kind = kind.type if isinstance(kind, msgspec.inspect.Metadata) else kind.types[0]
+    return kind
+
+
 def operation(
     *,
     name: str | None = None,
@@ -133,6 +146,7 @@ def operation(
     tools: str | None = None,
     tool_fields: Sequence[str] | None = None,
     read_only: bool = False,
+    mcp: bool = True,
 ) -> Callable[[Method], Method]:
     def declare(method: Method) -> Method:
         hints = get_type_hints(method)
@@ -146,6 +160,7 @@ def operation(
             tools,
             tool_fields,
             read_only,
+            mcp,
         )
         return method
 

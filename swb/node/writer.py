@@ -117,7 +117,7 @@ class Writer:
         log, writer = self._log, self._log.db
         log.db = self._reader
         try:
-            await log.world.off_loop(writer.commit)
+            await log.world.commit(writer)
         finally:
             log.db = writer
 

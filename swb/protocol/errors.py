@@ -75,9 +75,11 @@ class DaemonFailed(SwbError):
     code, status = "daemon_failed", 503
 
 
+ERRORS = {SwbError.code: SwbError} | {kind.code: kind for kind in SwbError.__subclasses__()}
+
+
 def error_from_json(answer: dict[str, str]) -> SwbError:
-    kinds = {kind.code: kind for kind in SwbError.__subclasses__()}
-    return kinds.get(answer["code"], SwbError)(answer["error"])
+    return ERRORS.get(answer["code"], SwbError)(answer["error"])
 
 
 class PeerFault(Exception):

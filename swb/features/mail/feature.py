@@ -122,7 +122,9 @@ class Mail(Feature):
         return await self.node.write(ack)
 
     @operation(
-        verb=Verb("status", "swb status 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["msg_id"], thin=True),
+        verb=Verb(
+            "status", "swb status 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["msg_id"], thin=True
+        ),
         tools="mail",
         read_only=True,
     )
@@ -133,7 +135,9 @@ class Mail(Feature):
         return Status(sent.envelope.msg_id, self.inboxes.state(sent))
 
     @operation(
-        verb=Verb("thread", "swb thread 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["thread_id"], thin=True),
+        verb=Verb(
+            "thread", "swb thread 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["thread_id"], thin=True
+        ),
         tools="mail",
         tool_fields=["thread_id", "after_seq"],
     )
@@ -152,7 +156,9 @@ class Mail(Feature):
                 break
             page += [local_id for _, local_id in same_seq]
         if not page and not self._last_seq(thread_id):
-            raise NotFound(f"No thread {thread_id} has reached this host. Use a message's thread_id.")
+            raise NotFound(
+                f"No thread {thread_id} has reached this host. Use a message's thread_id."
+            )
         self.inboxes.mark_shown(me.id, self.letters_among(me, page))
         messages = [self.node.log.event(local_id, Sent).envelope for local_id in page]
         messages.sort(key=lambda message: (message.seq, message.msg_id))
@@ -309,7 +315,9 @@ class Mail(Feature):
         raise NotFound(f"No message {msg_id} has reached this host. Check the id.")
 
     def _ack(self, me: Mailbox, messages: list[Sent]) -> bool:
-        mine = [s for s in messages if me.id in s.recipients or me.id in self.inboxes.steps(s.topic)]
+        mine = [
+            s for s in messages if me.id in s.recipients or me.id in self.inboxes.steps(s.topic)
+        ]
         for sent in mine:
             self.inboxes.advance(sent.topic, me.id, Step.ACKED)
         return bool(mine)

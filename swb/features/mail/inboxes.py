@@ -19,7 +19,10 @@ from swb.protocol.ids import host_of
 State = Literal["stored", "arrived", "shown", "acked", "expired"]
 EXPIRE_AT_ONCE = 50
 
-_INBOX = "SELECT local_id, shown, wakes FROM local_inbox WHERE mailbox = ?1 AND local_id > ?2"
+_INBOX = (
+    "SELECT local_id, shown, wakes FROM local_inbox "
+    "WHERE mailbox = ?1 AND local_id > ?2 AND wakes >= ?3"
+)
 _UNSHOWN = f"{_INBOX} AND shown = 0 ORDER BY 1"
 # SQLite merges the two halves as it goes, so a page costs the same in any size of inbox.
 _UNACKED = f"{_INBOX} AND shown = 0 UNION ALL {_INBOX} AND shown = 1 ORDER BY 1"
@@ -121,12 +124,18 @@ class Inboxes(Feature):
     # Reading
 
     def waiting(
-        self, mailbox: str, *, unshown: bool = False, after: int = 0, limit: int = 100
+        self,
+        mailbox: str,
+        *,
+        unshown: bool = False,
+        waking: bool = False,
+        after: int = 0,
+        limit: int = 100,
     ) -> list[Letter]:
         """A mailbox's unacked mail, oldest first. The key ("inbox", mailbox) wakes on a change."""
         letters = []
         query = _UNSHOWN if unshown else _UNACKED
-        for local_id, shown, wakes in self.db.execute(query, (mailbox, after)):
+        for local_id, shown, wakes in self.db.execute(query, (mailbox, after, waking)):
             if not (unshown and (mailbox, local_id) in self._showing):
                 letters.append(self._letter(mailbox, local_id, shown, wakes))
                 if len(letters) == limit:
@@ -143,7 +152,9 @@ class Inboxes(Feature):
 
     def _letter(self, mailbox: str, local_id: int, shown: int, wakes: int) -> Letter:
         sent = self.node.log.event(local_id, Sent)
-        return Letter(local_id, sent, bool(shown) or (mailbox, local_id) in self._showing, bool(wakes))
+        return Letter(
+            local_id, sent, bool(shown) or (mailbox, local_id) in self._showing, bool(wakes)
+        )
 
     def count(self, mailbox: str, *, unshown: bool = False, at_most: int = 1000) -> int:
         rows = self.db.execute(
@@ -226,7 +237,10 @@ class Inboxes(Feature):
             return
         for letter in self.waiting(mailbox_id, unshown=True, limit=-1):
             topic = letter.sent.topic
-            if letter.sent.to_name and mailbox.heir not in (*self.steps(topic), *letter.sent.recipients):
+            if letter.sent.to_name and mailbox.heir not in (
+                *self.steps(topic),
+                *letter.sent.recipients,
+            ):
                 self.advance(topic, mailbox.heir, Step.INHERITED)
                 self.advance(topic, mailbox_id, Step.PASSED_ON)
 

@@ -21,10 +21,10 @@ class Send(Request):
     to: Annotated[Who, doc("A name, name@host, agent id or #room.")]
     body: Annotated[str, doc("The text, up to 16,384 bytes.")]
     ticket: Annotated[Ticket, doc("A tracker key such as ENG-7 or #123, or 'none'.")] = "none"
-    in_reply_to: Annotated[Ulid | None, doc("The id of the message that this answers and acks.")] = None
-    wait_seconds: Annotated[
-        float, Meta(ge=0, le=3600), doc("Wait this long for the reply.")
-    ] = 0
+    in_reply_to: Annotated[
+        Ulid | None, doc("The id of the message that this answers and acks.")
+    ] = None
+    wait_seconds: Annotated[float, Meta(ge=0, le=3600), doc("Wait this long for the reply.")] = 0
     thread_id: Annotated[Ulid | None, doc("The ULID of a thread to continue.")] = None
     msg_id: Annotated[Ulid | None, doc("A ULID of your own, which makes a retry safe.")] = None
     operator_directed: Annotated[bool, doc("Claim that a person ordered this.")] = False
@@ -106,6 +106,8 @@ def _view_messages(messages: list[Envelope], names: dict[str, str]) -> Iterable[
         yield Line("  ".join(filter(None, heading)), "bold")
         yield Line(f"id {message.msg_id}  thread {message.thread_id}", "dim")
         if message.operator_directed:
-            yield Line(f"Says that an operator ordered it (unverified): {message.ruling!r}", "yellow")
+            yield Line(
+                f"Says that an operator ordered it (unverified): {message.ruling!r}", "yellow"
+            )
         # Indented, so that no body can pass for the heading of another message.
         yield "\n".join(f"  {line}" for line in message.body.splitlines()) + "\n"

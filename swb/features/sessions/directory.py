@@ -139,7 +139,9 @@ class Directory(Feature):
 
     def own(self, who: str) -> Mailbox:
         """The mailbox that a caller on this host says it is."""
-        found = self.by_agent_id(who) or self.holder_of(who, self.node.host) or self._find(who, None)
+        found = (
+            self.by_agent_id(who) or self.holder_of(who, self.node.host) or self._find(who, None)
+        )
         if found:
             if found.host == self.node.host:
                 return found
@@ -244,7 +246,9 @@ class Directory(Feature):
         self.db.execute("DELETE FROM mailboxes WHERE id = ?", (mailbox,))
         self._unlist(mailbox)
         self.stamps.pop(mailbox, None)
-        gone = self.db.execute("DELETE FROM agent_ids WHERE mailbox = ? RETURNING agent_id", (mailbox,))
+        gone = self.db.execute(
+            "DELETE FROM agent_ids WHERE mailbox = ? RETURNING agent_id", (mailbox,)
+        )
         for (agent_id,) in gone.fetchall():
             harness, _, _, session_id = agent_id.split(":")
             session = (host_of(mailbox), harness, session_id)

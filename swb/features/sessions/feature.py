@@ -226,7 +226,9 @@ class Sessions(Feature):
 
     def _take_name(self, mailbox: Mailbox, name: str) -> Mailbox:
         if mailbox.is_operator:
-            raise InvalidArgument("The operator's name is fixed. Register a session to have another.")
+            raise InvalidArgument(
+                "The operator's name is fixed. Register a session to have another."
+            )
         holder = self.directory.holder_of(name, self.node.host)
         if holder and holder.id != mailbox.id:
             if not self._is_over(holder):

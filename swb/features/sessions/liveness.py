@@ -82,7 +82,9 @@ class Liveness(Feature):
             self._announce_due.set()
 
     def has_died(self, mailbox: Mailbox) -> bool:
-        return mailbox.process is not None and not processes.is_running(mailbox.pid, mailbox.process)
+        return mailbox.process is not None and not processes.is_running(
+            mailbox.pid, mailbox.process
+        )
 
     async def tick(self) -> None:
         self._ticks += 1

@@ -22,4 +22,6 @@ def started(pid: int) -> Started | None:
 
 def is_running(pid: int, then: Started) -> bool:
     now = started(pid)
-    return now is not None and any(abs(a - b) < _TOLERANCE_S for a, b in zip(now, then, strict=True))
+    return now is not None and any(
+        abs(a - b) < _TOLERANCE_S for a, b in zip(now, then, strict=True)
+    )

@@ -123,4 +123,4 @@ class Roster(Answer):
 def _state_in_words(peer: Peer) -> str:
     if peer.state != "live":
         return peer.state
-    return ", ".join(filter(None, ["live", peer.activity, peer.wakeable and "wakeable"]))
+    return ", ".join(filter(None, ["live", peer.activity, "wakeable" if peer.wakeable else None]))

@@ -1,0 +1,5 @@
+import sys
+
+from swb.thin.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The daemon: a node behind a Unix socket and a TCP listener."""

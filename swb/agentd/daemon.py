@@ -1,0 +1,181 @@
+"""Starts agentd, and stops it cleanly."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sqlite3
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from aiohttp import web
+
+from swb import state
+from swb.agentd import (
+    a2a,
+    audit,
+    dashboard,
+    discovery,
+    events,
+    hooks,
+    mcp,
+    metrics,
+    rest,
+    thin_cli,
+    tracing,
+    upgrade,
+)
+from swb.agentd.server import Agentd
+from swb.catalog import FEATURES
+from swb.features.hosts import Hosts
+from swb.files import write_atomically
+from swb.log import database
+from swb.log.world import World
+from swb.mesh import addresses
+from swb.node.node import Node
+from swb.protocol.errors import DaemonFailed, StorageFull, SwbError
+from swb.settings import Settings, join_address
+from swb.thin.connection import MAX_SOCKET_PATH
+
+PARTS = [
+    rest,
+    events,
+    mcp,
+    thin_cli,
+    hooks,
+    dashboard,
+    a2a,
+    metrics,
+    audit,
+    tracing,
+    discovery,
+    upgrade,
+]
+# Time for a write under way to be answered. Long polls are then cut.
+SHUTDOWN_S = 0.25
+
+log = logging.getLogger("swb")
+
+
+def serve(settings: Settings, world: World | None = None) -> None:
+    """Run until SIGTERM or SIGINT."""
+    os.umask(0o077)
+    _raise_descriptor_limit()
+    try:
+        with state.locked(settings.state_dir):
+            (settings.state_dir / "down").unlink(missing_ok=True)
+            try:
+                restart = _run(settings, world or World())
+            except* sqlite3.DatabaseError as group:
+                if not any(map(database.is_corruption, group.exceptions)):
+                    raise DaemonFailed(
+                        f"Can't use {settings.database}: {group.exceptions[0]}."
+                    ) from None
+                _set_aside(settings.database)
+                restart = True
+    except* (OSError, SwbError) as group:
+        error = group.exceptions[0]
+        raise (
+            error if isinstance(error, SwbError) else DaemonFailed(f"agentd failed: {error}.")
+        ) from None
+    if restart:
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _run(settings: Settings, world: World) -> bool:
+    key = state.host_key(settings.state_dir)
+    settings.database.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        closing(database.open_writer(settings.database)) as db,
+        closing(database.open_reader(settings.database)) as reader,
+        closing(world),
+    ):
+        node = Node(settings, key, db, reader, world, FEATURES)
+        name = settings.state_dir / "name"
+        if not name.exists() or name.read_text().strip() != settings.host:
+            write_atomically(name, f"{settings.host}\n".encode())
+        return asyncio.run(_serve(Agentd(node, state.token(settings.state_dir))))
+
+
+async def _serve(agentd: Agentd) -> bool:
+    node, settings = agentd.node, agentd.settings
+    for stop_signal in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(stop_signal, agentd.stopping.set)
+    node.feature(Hosts).use_network()
+    async with node.running():
+        async with AsyncExitStack() as listeners:
+            for part in PARTS:
+                part.install(agentd)
+            if settings.listen != "off":
+                memo = settings.state_dir / "http.port"
+                listener = addresses.listen("SWB_LISTEN", settings.listen, "127.0.0.1:7780", memo)
+                agentd.url = _url_of(listener)
+                await _listen(listeners, agentd.tcp_app(), listener)
+            # The socket opens once the rest is ready, because clients take it as the sign.
+            local = listeners.enter_context(_unix_listener(settings.state_dir))
+            await _listen(listeners, agentd.socket_app(), local)
+            if settings.metrics_listen not in (None, "off"):
+                memo = settings.state_dir / "metrics.port"
+                listener = addresses.listen("SWB_METRICS_LISTEN", settings.metrics_listen, "", memo)
+                await _listen(listeners, agentd.monitoring_app(), listener)
+            # What start-up made lives for good, and collecting it again would only add pauses.
+            gc.freeze()
+            log.info("agentd %s is ready: %s", node.name, agentd.url or "socket only")
+            await agentd.stopping.wait()
+        with suppress(StorageFull):
+            await node.write(lambda: node.log.set_local("elapsed_ms", node.log.elapsed_ms()))
+    return agentd.restart
+
+
+async def _listen(stack: AsyncExitStack, app: web.Application, listener: socket.socket) -> None:
+    # Cancelling a handler whose client has left is what ends an abandoned long poll.
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_S
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.SockSite(runner, listener, backlog=1024).start()
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://{join_address('127.0.0.1' if host in ('0.0.0.0', '::') else host, port)}"
+
+
+@contextmanager
+def _unix_listener(folder: Path) -> Iterator[socket.socket]:
+    public = path = folder / "agentd.sock"
+    public.unlink(missing_ok=True)
+    with ExitStack() as cleanup:
+        if len(bytes(public)) > MAX_SOCKET_PATH:
+            short = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="swb-", dir="/tmp"))
+            path = Path(short) / "agentd.sock"
+            public.symlink_to(path)
+        cleanup.callback(public.unlink, missing_ok=True)
+        listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(path))
+        yield listener
+
+
+def _set_aside(path: Path) -> None:
+    """Keep a corrupt database for whoever wants to salvage it. Peers will refill a new one."""
+    kept = f"{path}.corrupt-{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}"
+    for suffix in ("-wal", "-shm", ""):
+        with suppress(FileNotFoundError):
+            Path(f"{path}{suffix}").rename(kept + suffix)
+    log.error("the database was corrupt, and is now %s; refilling a new one from peers", kept)
+
+
+def _raise_descriptor_limit() -> None:
+    # Each waiting session holds a connection, and macOS starts processes at 256 descriptors.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 10_240)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,164 @@
+"""agentd's HTTP side: its routes, and the guard on the TCP listener."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from msgspec import json
+
+from swb.log.database import is_corruption
+from swb.node.node import Node
+from swb.node.operations import Answer, Request
+from swb.protocol import limits
+from swb.protocol.errors import Forbidden, NotFound, SwbError, TooLarge, Unauthorized
+from swb.protocol.text import one_line, suggestion
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_encode = json.Encoder().encode
+_JSON = {"Content-Type": "application/json"}
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=_encode(value), status=status, headers=_JSON)
+
+
+class Agentd:
+    """What each part of the daemon is handed in its `install(agentd)`."""
+
+    def __init__(self, node: Node, token: str) -> None:
+        self.node = node
+        self.settings = node.settings
+        self.token = token
+        self.url: str | None = None  # Of the TCP listener, once it is open.
+        self.stopping = asyncio.Event()
+        self.restart = False  # Whether to run the installed swb again after stopping.
+        # Each may vouch for a TCP request that has no token, as by its cookie.
+        self.authenticators: list[Callable[[web.Request], bool]] = []
+        # Told of each operation: its name, its error code or "ok", and the seconds it took.
+        self.on_call: list[Callable[[str, str, float], None]] = []
+        self._routes: list[tuple[str, str, Handler, bool]] = []
+        self._monitoring: list[tuple[str, str, Handler, bool]] = []
+
+    def route(
+        self,
+        method: str,
+        path: str,
+        handler: Handler,
+        *,
+        public: bool = False,
+        monitoring: bool = False,
+    ) -> None:
+        """A `public` route needs no token. A `monitoring` one is on the metrics listener too."""
+        self._routes.append((method, path, handler, public))
+        if monitoring:
+            self._monitoring.append((method, path, handler, True))
+
+    async def call(self, name: str, request: Request) -> Answer:
+        """Run an operation. Every interface comes through here."""
+        clock = asyncio.get_running_loop().time
+        started, outcome = clock(), "cancelled"
+        try:
+            answer = await self.node.operations[name][1](request)
+            outcome = "ok"
+        except Exception as error:
+            refusal = self.explain(error)
+            outcome = refusal.code
+            raise refusal from None
+        finally:
+            for listener in self.on_call:
+                listener(name, outcome, clock() - started)
+        return answer
+
+    def explain(self, error: Exception) -> SwbError:
+        if isinstance(error, SwbError):
+            return error
+        if isinstance(error, web.HTTPRequestEntityTooLarge):
+            return TooLarge(f"A request may be {limits.REQUEST_BYTES:,} bytes at most. Send less.")
+        self.node.report(error)
+        if is_corruption(error):
+            return SwbError(
+                "The database is corrupt. agentd is setting it aside; try again shortly."
+            )
+        return SwbError(f"agentd failed ({type(error).__name__}). Its log has the details.")
+
+    def socket_app(self) -> web.Application:
+        """Reaching the socket, in its private folder, is proof enough."""
+        return self._app(self._routes, guarded=False)
+
+    def tcp_app(self) -> web.Application:
+        return self._app(self._routes, guarded=True)
+
+    def monitoring_app(self) -> web.Application:
+        return self._app(self._monitoring, guarded=False)
+
+    def _app(
+        self, routes: list[tuple[str, str, Handler, bool]], *, guarded: bool
+    ) -> web.Application:
+        async def unknown(request: web.Request) -> web.StreamResponse:
+            methods = [method for method, path, _, _ in routes if path == request.path]
+            if methods:
+                error = NotFound(f"{request.path} takes {' or '.join(methods)}.").as_json()
+                return web.json_response(error, status=405, headers={"Allow": ", ".join(methods)})
+            path = one_line(request.path, 100)
+            raise NotFound(f"There is no {path}.{suggestion(path, [route[1] for route in routes])}")
+
+        app = web.Application(client_max_size=limits.REQUEST_BYTES, logger=logging.getLogger("swb"))
+        for method, path, handler, public in [*routes, ("*", "/{rest:.*}", unknown, False)]:
+            app.router.add_route(method, path, self._wrap(handler, guarded=guarded, public=public))
+        return app
+
+    def _wrap(self, handler: Handler, *, guarded: bool, public: bool) -> Handler:
+        # Not a middleware, which would cost the hottest routes a tenth of their time.
+        async def handle(request: web.Request) -> web.StreamResponse:
+            try:
+                if guarded:
+                    self._guard(request, public=public)
+                if (request.content_length or 0) > limits.REQUEST_BYTES:
+                    raise web.HTTPRequestEntityTooLarge(limits.REQUEST_BYTES, 0)
+                return await handler(request)
+            except (web.HTTPRedirection, ConnectionError):
+                raise
+            except Exception as error:
+                refusal = self.explain(error)
+                return json_response(refusal.as_json(), refusal.status)
+
+        return handle
+
+    def _guard(self, request: web.Request, *, public: bool) -> None:
+        # Loopback proves nothing: a web page can reach it, and so can a userspace tailnet's peers.
+        host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
+        if not self._is_allowed(f"//{host}"):
+            raise Forbidden(
+                f"Host {one_line(ascii(host))} is not allowed. Add it to SWB_MCP_ALLOWED_HOSTS."
+            )
+        if origin is not None and not self._is_allowed(origin):
+            raise Forbidden(f"Pages from {one_line(ascii(origin))} may not call agentd.")
+        if not (
+            public or self._has_token(request) or any(ok(request) for ok in self.authenticators)
+        ):
+            raise Unauthorized(
+                "Send the header `Authorization: Bearer <token>`. "
+                "The token is the file `token` in swb's state folder."
+            )
+
+    def _is_allowed(self, url: str) -> bool:
+        try:
+            parts = urlsplit(url.lower())
+            names = {parts.netloc, parts.hostname, f"[{parts.hostname}]"}
+        except ValueError:
+            return False
+        allowed = self.settings.mcp_allowed_hosts.lower().replace(",", " ").split()
+        return any(entry.removesuffix(":*") in names for entry in allowed)
+
+    def _has_token(self, request: web.Request) -> bool:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        offered = given.strip().encode(errors="replace")
+        return scheme.lower() == "bearer" and any(
+            hmac.compare_digest(offered, token.encode())
+            for token in (self.token, self.settings.token)
+            if token
+        )

@@ -1,0 +1,5 @@
+from swb.agentd.server import Agentd
+
+
+def install(agentd: Agentd) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""`swb bench`: measures real daemons in a throwaway folder."""

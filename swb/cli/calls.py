@@ -1,0 +1,79 @@
+"""How commands call agentd and print what it says."""
+
+import os
+import shutil
+import sys
+from typing import Any
+
+import typer
+from msgspec import json
+
+from swb.catalog import OPERATIONS
+from swb.node.operations import Answer
+from swb.protocol.caller import Caller, ThinRequest
+from swb.protocol.errors import DaemonFailed, error_from_json
+from swb.protocol.view import Block
+from swb.thin import connection
+from swb.thin.connection import MAX_STDIN_BYTES
+from swb.verbs import render
+from swb.verbs.tree import Invocation
+
+
+def call(name: str, /, **fields: Any) -> Any:
+    """Run an operation, starting agentd if need be, and give its typed answer."""
+    op = OPERATIONS[name]
+    body = json.encode(op.from_fields(fields))
+    try:
+        daemon = connection.connect_or_start(os.environ)
+        status, answer = daemon.request("POST", f"/v1/{name}", body)
+        daemon.close()
+        if status != 200:
+            raise error_from_json(json.decode(answer))
+        return json.decode(answer, type=op.answer)
+    except connection.NoDaemon as error:
+        raise DaemonFailed(str(error)) from None
+    except ValueError as error:
+        raise DaemonFailed(f"agentd's answer can't be read: {error}. Run `swb doctor`.") from None
+
+
+def caller() -> Caller:
+    return ThinRequest.parse(connection.describe([], os.environ, None)).caller
+
+
+def me() -> str:
+    """The agent id of the session that this shell belongs to."""
+    return str(call("whoami", caller=caller()).agent_id)
+
+
+def screen(as_json: bool = False) -> render.Screen:
+    if as_json or not sys.stdout.isatty():
+        return render.Screen(0)
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return render.Screen(shutil.get_terminal_size().columns, colour=not plain)
+
+
+def say(*blocks: Block) -> None:
+    """Print text for a person, with no colour if it is piped."""
+    target = screen() if sys.stdout.isatty() else render.Screen(200, colour=False)
+    print(render.draw(blocks, target), end="", flush=True)
+
+
+def emit(outcome: render.Outcome) -> int:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(outcome.stdout)
+    sys.stdout.flush()
+    sys.stderr.buffer.write(outcome.stderr)
+    return outcome.exit_code
+
+
+def show(answer: Answer, as_json: bool = False) -> None:
+    """Print an answer, and exit with its code if that isn't 0."""
+    if code := emit(render.answered(answer, screen(as_json))):
+        raise typer.Exit(code)
+
+
+def run_verb(invocation: Invocation) -> None:
+    if invocation.needs_stdin:
+        invocation.give_stdin(sys.stdin.buffer.read(MAX_STDIN_BYTES + 1))
+    fields = invocation.completed(caller(), me() if invocation.needs_identity else None)
+    show(call(invocation.operation.name, **fields), invocation.json)

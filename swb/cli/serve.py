@@ -1,0 +1,66 @@
+"""`swb serve` and `swb version`."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swb import __version__, settings, state
+from swb.cli import calls
+from swb.log.database import FORMAT
+from swb.mesh.handshake import VERSIONS
+from swb.node.operations import Answer
+from swb.protocol.view import Block
+from swb.verbs.tree import Commands, JsonFlag
+
+
+class Version(Answer):
+    version: str
+    format: int
+    protocol: tuple[int, int]
+
+    def view(self) -> Iterable[Block]:
+        yield f"swb {self.version}"
+
+
+def add(commands: Commands) -> None:
+    example = "swb serve --host bravo --listen off"
+
+    @commands.add("agentd", example, hidden=True)
+    @commands.add("serve", example)
+    def serve(
+        state_dir: Annotated[Path | None, typer.Option(help="The state folder.")] = None,
+        db_path: Annotated[Path | None, typer.Option(help="The database file.")] = None,
+        host: Annotated[str | None, typer.Option(help="This host's name in the mesh.")] = None,
+        listen: Annotated[str | None, typer.Option(help="For REST and MCP, or 'off'.")] = None,
+        mesh_listen: Annotated[str | None, typer.Option(help="For other hosts.")] = None,
+        metrics_listen: Annotated[str | None, typer.Option(help="For /metrics.")] = None,
+        discovery: Annotated[str | None, typer.Option(help="zeroconf,tailnet or off.")] = None,
+        unless_running: Annotated[bool, typer.Option(hidden=True)] = False,
+    ) -> None:
+        """Run agentd in the foreground."""
+        chosen = settings.load(
+            state_dir=state_dir,
+            db_path=db_path,
+            host=host,
+            listen=listen,
+            mesh_listen=mesh_listen,
+            metrics_listen=metrics_listen,
+            discovery=discovery,
+        )
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("swb").setLevel(logging.INFO)
+        from swb.agentd import daemon  # aiohttp takes 300 ms to load, and only agentd needs it.
+
+        try:
+            daemon.serve(chosen)
+        except state.AlreadyRunning:
+            if not unless_running:
+                raise
+
+    @commands.add("version", "swb version")
+    def version(as_json: JsonFlag = False) -> None:
+        """Print swb's version."""
+        calls.show(Version(__version__, FORMAT, VERSIONS), as_json)

@@ -1,0 +1,5 @@
+from swb.verbs.tree import Commands
+
+
+def add(commands: Commands) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""`swb demo`: three real daemons, and a narrated exchange between their sessions."""

@@ -1,0 +1,5 @@
+from swb.demo.stage import Stage
+
+
+def show(stage: Stage) -> None:
+    pass

@@ -1,0 +1,3 @@
+from swb.node.feature import Feature
+
+FEATURES: list[type[Feature]] = []

@@ -1,0 +1,1 @@
+"""How swb appears inside each coding harness."""

@@ -1,0 +1,66 @@
+"""The state folder: its lock, and the secrets that are made at the first start."""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from swb.files import write_atomically
+from swb.log.keys import HostKey
+from swb.protocol.errors import DaemonFailed
+
+
+class AlreadyRunning(DaemonFailed):
+    pass
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder for this process. The kernel lets go if the process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    with (folder / "agentd.lock").open("a+") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise AlreadyRunning(
+                f"An agentd is already running in {folder}. Stop it with `swb down`."
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield
+
+
+def running_pid(folder: Path) -> int | None:
+    """The pid of the process that holds the folder, asked from any other process."""
+    try:
+        with (folder / "agentd.lock").open("r+") as lock:
+            try:
+                os.lockf(lock.fileno(), os.F_TEST, 0)
+            except OSError:
+                return int(lock.read())
+    except (FileNotFoundError, ValueError):
+        pass
+    return None
+
+
+def host_key(folder: Path) -> HostKey:
+    try:
+        return HostKey(bytes.fromhex(_secret(folder / "key", secrets.token_hex)))
+    except ValueError:
+        raise DaemonFailed(
+            f"{folder / 'key'} is damaged. Put back a copy, or start from a new state folder and "
+            "join the mesh again."
+        ) from None
+
+
+def token(folder: Path) -> str:
+    return _secret(folder / "token", secrets.token_hex)
+
+
+def _secret(path: Path, make: Callable[[int], str]) -> str:
+    if not path.exists():
+        write_atomically(path, f"{make(32)}\n".encode())
+    return path.read_text(encoding="utf-8-sig").strip()

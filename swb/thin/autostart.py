@@ -1,0 +1,57 @@
+"""Starts agentd for a client that finds none. If clients race, agentd's lock leaves one."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from swb.thin.connection import Connection, NoDaemon, NotRunning, state_dir
+
+# Long enough to rebuild a large store's tables after an upgrade.
+START_S = 120
+# agentd's exit code when another one holds the lock is 0 only with this flag.
+SERVE = [sys.executable, "-P", "-m", "swb", "serve", "--unless-running"]
+# agentd outlives the session that happened to start it, and must not pass for that session.
+_SESSION_VARIABLES = ("CLAUDE", "CODEX_", "SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION", "SWB_PROC")
+
+
+def spawn(environ: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    """Start agentd in the background, without waiting for it."""
+    folder = os.path.abspath(state_dir(environ))
+    if os.path.exists(f"{folder}/down"):
+        raise NoDaemon("agentd was stopped with `swb down`. Start it with `swb up`.")
+    kept = {k: v for k, v in environ.items() if not k.startswith(_SESSION_VARIABLES)}
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        with open(f"{folder}/agentd.log", "ab") as log:
+            return subprocess.Popen(
+                SERVE,
+                env={**kept, "SWB_STATE_DIR": folder},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise NoDaemon(f"Can't start agentd: {error}. Check SWB_STATE_DIR.") from None
+
+
+def start(environ: Mapping[str, str], timeout_s: float | None) -> Connection:
+    process, deadline = spawn(environ), time.monotonic() + START_S
+    log = f"{state_dir(environ)}/agentd.log"
+    look_again_at = time.monotonic() + 3
+    while time.monotonic() < deadline:
+        try:
+            return Connection(environ, timeout_s)
+        except NotRunning:
+            time.sleep(0.02)
+        if process.poll():
+            with open(log, errors="replace") as file:
+                reason = file.read()[-2000:].strip().rpartition("\n")[2]
+            raise NoDaemon(f"agentd failed to start: {reason.removeprefix('swb: ')} (see {log})")
+        # The one that held the lock may have been on its way out.
+        if process.returncode == 0 and time.monotonic() > look_again_at:
+            process, look_again_at = spawn(environ), time.monotonic() + 3
+    raise NoDaemon(f"agentd did not start within {START_S} s. See {log}.")

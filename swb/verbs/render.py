@@ -1,0 +1,88 @@
+"""What a command prints: tables and colour on a terminal, and one line of JSON elsewhere."""
+
+import io
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from msgspec import json
+
+from swb.node.operations import Answer
+from swb.protocol import view
+from swb.protocol.errors import DaemonFailed, SwbError
+from swb.protocol.text import one_line, without_controls
+
+_COLOURS = {
+    "green": "live connected direct acked completed confirmed active",
+    "yellow": "idle provisional orphaned pending blocked stored offered",
+    "cyan": "assigned in_progress",
+    "red": "unreachable failed expired refused",
+    "dim": "gone cancelled skipped released lapsed",
+}
+_STYLES = {word: style for style, words in _COLOURS.items() for word in words.split()}
+
+
+class Screen(NamedTuple):
+    columns: int  # 0 asks for JSON.
+    colour: bool = True
+
+
+class Outcome(NamedTuple):
+    exit_code: int
+    stdout: bytes
+    stderr: bytes = b""
+
+
+def answered(answer: Answer, screen: Screen) -> Outcome:
+    text = draw(answer.view(), screen).encode() if screen.columns else json.encode(answer) + b"\n"
+    return Outcome(answer.exit_code(), text)
+
+
+def failed(error: SwbError, screen: Screen) -> Outcome:
+    code = 1 if type(error) in (SwbError, DaemonFailed) else 3
+    stdout = b"" if screen.columns else json.encode(error.as_json()) + b"\n"
+    return Outcome(code, stdout, f"swb: {without_controls(str(error))}\n".encode(errors="replace"))
+
+
+def draw(blocks: Iterable[view.Block], screen: Screen) -> str:
+    """Peers wrote much of this text, so none of it is read as markup or reaches a terminal raw."""
+    # Imported here so that agentd loads rich only if a person uses a terminal.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    output = io.StringIO()
+    console = Console(
+        file=output,
+        width=max(screen.columns, 20),
+        color_system="standard" if screen.colour else None,
+    )
+    for block in blocks:
+        if isinstance(block, view.Table) and block.rows:
+            table = Table(box=None, header_style="dim", pad_edge=False)
+            for column in block.columns:
+                table.add_column(column.upper(), overflow="fold")
+            for row in block.rows:
+                cells = [_cell(value) for value in row]
+                table.add_row(*(Text(c, _STYLES.get(c.partition(",")[0], "")) for c in cells))
+            console.print(table)
+        elif isinstance(block, view.Table):
+            console.print(Text(block.when_empty, "dim"))
+        else:
+            line = block if isinstance(block, view.Line) else view.Line(block)
+            console.print(Text(without_controls(line.text), line.style), soft_wrap=True)
+    return output.getvalue()
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        seconds = (datetime.now(UTC) - value).total_seconds()
+        return f"{duration(seconds)} ago" if seconds > -1 else f"in {duration(-seconds)}"
+    return "" if value is None else one_line(str(value), 500)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"

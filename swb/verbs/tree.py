@@ -1,0 +1,176 @@
+"""Builds typer commands, by hand or from an operation's declaration."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import typer
+from msgspec import inspect as types
+
+from swb.node.operations import CALLER_FIELDS, Operation, Verb, description, plain_type
+from swb.protocol.caller import Caller
+from swb.protocol.errors import InvalidArgument, TooLarge
+from swb.thin.connection import MAX_STDIN_BYTES
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, as when piped.")]
+
+GROUPS = {
+    "room": "Talk in rooms.",
+    "doc": "Pin and read shared documents.",
+    "task": "Post, take and follow tasks.",
+    "team": "Lead a team of workers.",
+}
+_SCALARS: dict[type, type] = {
+    types.StrType: str,
+    types.LiteralType: str,
+    types.DateTimeType: str,
+    types.IntType: int,
+    types.FloatType: float,
+    types.BoolType: bool,
+}
+
+
+@dataclass
+class Invocation:
+    """A parsed command line."""
+
+    operation: Operation
+    verb: Verb
+    fields: dict[str, Any]
+    json: bool
+
+    @property
+    def needs_stdin(self) -> bool:
+        return self.verb.stdin is not None and self.verb.stdin not in self.fields
+
+    @property
+    def needs_identity(self) -> bool:
+        return self.operation.caller_field not in (None, *self.fields)
+
+    def give_stdin(self, stdin: bytes) -> None:
+        assert self.verb.stdin
+        if len(stdin) > MAX_STDIN_BYTES:
+            raise TooLarge(f"Standard input is over {MAX_STDIN_BYTES:,} bytes. Send less.")
+        try:
+            text = stdin.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InvalidArgument(f"Standard input must be UTF-8 text: {error}.") from None
+        self.fields[self.verb.stdin] = text if self.verb.stdin_verbatim else text.rstrip("\r\n")
+
+    def completed(self, caller: Caller, me: str | None) -> dict[str, Any]:
+        """The request's fields, with those that come from the calling shell."""
+        known = {"cwd": caller.cwd, "caller": caller, self.operation.caller_field: me}
+        filled = {k: value for k, value in known.items() if value and k in self.operation.fields}
+        return {**filled, **self.fields}
+
+
+class Commands:
+    """A typer app whose commands are named by words, such as "task list"."""
+
+    def __init__(self, app: typer.Typer) -> None:
+        self.app = app
+        self._commands: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {}
+
+    def add(self, words: str, example: str, **options: Any) -> Callable[[Command], Command]:
+        """Declare a command. A later one of the same words replaces an earlier."""
+
+        def declare(command: Command) -> Command:
+            self._commands[words] = (command, {"epilog": f"Example: {example}", **options})
+            return command
+
+        return declare
+
+    def add_verbs(self, operations: Iterable[Operation], run: Callable[[Invocation], Any]) -> None:
+        for op in operations:
+            if op.verb:
+                self.add(op.verb.words, op.verb.example, help=op.help)(_command(op, op.verb, run))
+
+    def build(self) -> typer.Typer:
+        groups: dict[str, typer.Typer] = {}
+        for words, (command, options) in self._commands.items():
+            name, _, subcommand = words.partition(" ")
+            if subcommand:
+                if name not in groups:
+                    groups[name] = self._group(name, options["epilog"])
+                    self.app.add_typer(groups[name], name=name)
+                groups[name].command(subcommand, **options)(command)
+        for words, (command, options) in self._commands.items():
+            if " " not in words and words not in groups:
+                self.app.command(words, **options)(command)
+        return self.app
+
+    def _group(self, name: str, epilog: str) -> typer.Typer:
+        if name not in self._commands:
+            return typer.Typer(help=GROUPS.get(name), epilog=epilog, no_args_is_help=True)
+        # Such as `swb hosts`, which is a command and also has `swb hosts remove`.
+        command, options = self._commands[name]
+
+        def alone(context: typer.Context, **values: Any) -> Any:
+            return None if context.invoked_subcommand else command(**values)
+
+        context = inspect.Parameter(
+            "context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context
+        )
+        own = inspect.signature(command, eval_str=True).parameters.values()
+        _sign(alone, [context, *(each.replace(kind=context.kind) for each in own)])
+        group = typer.Typer()
+        group.callback(invoke_without_command=True, **{"help": command.__doc__, **options})(alone)
+        return group
+
+
+def _command(op: Operation, verb: Verb, run: Callable[[Invocation], Any]) -> Callable[..., Any]:
+    def command(*, as_json: bool, **values: Any) -> Any:
+        given = {item.encode_name: values.get(item.name) for item in op.fields.values()}
+        fields = {name: value for name, value in given.items() if value not in (None, [], ())}
+        return run(Invocation(op, verb, fields, as_json))
+
+    names = [*verb.arguments, *(name for name in op.fields if name not in verb.arguments)]
+    parameters = [_parameter(op.fields[name], verb) for name in names if name not in verb.hidden]
+    as_json = inspect.Parameter(
+        "as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=JsonFlag
+    )
+    _sign(command, [*filter(None, parameters), as_json])
+    return command
+
+
+def _sign(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> None:
+    # typer reads a command's options from its signature.
+    function.__dict__["__signature__"] = inspect.Signature(parameters)
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+
+
+def _parameter(item: types.Field, verb: Verb) -> inspect.Parameter | None:
+    name, kind, help_text = item.encode_name, plain_type(item), description(item)
+    python_type: Any = _SCALARS.get(type(kind))
+    if isinstance(kind, types.ListType):
+        inner = plain_type(msgspec.structs.replace(item, type=kind.item_type))
+        python_type = list[str] if _SCALARS.get(type(inner)) is str else None
+    if python_type is None:
+        return None  # Nested values have no place on a command line.
+    if isinstance(kind, types.LiteralType):
+        help_text += f" One of: {', '.join(map(str, kind.values))}."
+    if name in CALLER_FIELDS:
+        help_text = "Act as this session, not as the one that this shell belongs to."
+    elif name == verb.stdin:
+        help_text += " Read from standard input if not given."
+    shown: Any = (
+        str(item.default) if item.default and item.default is not msgspec.NODEFAULT else False
+    )
+    if name in verb.arguments:
+        info = typer.Argument(help=help_text, metavar=name.upper(), show_default=shown)
+    else:
+        flags = verb.flags.get(name, [f"--{name.removesuffix('_seconds').replace('_', '-')}"])
+        if item.default is True:
+            flags = [f"{flags[0]}/--no-{flags[0][2:]}"]
+        metavar = "SECONDS" if name.endswith("_seconds") else None
+        info = typer.Option(*flags, help=help_text, metavar=metavar, show_default=shown)
+    required = item.required and name not in (*CALLER_FIELDS, verb.stdin, "cwd")
+    return inspect.Parameter(
+        item.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if required else None,
+        annotation=Annotated[python_type if required else python_type | None, info],
+    )

@@ -1,0 +1,37 @@
+"""Fixtures over real daemons. Each daemon gets a scratch home and none of our environment."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from swb.scratch import Mesh
+
+
+@contextmanager
+def checked_mesh():
+    """A mesh that fails the test if any daemon logged a traceback."""
+    with Mesh() as mesh:
+        yield mesh
+        for host in mesh.hosts:
+            log = host.log.read_text() if host.log.exists() else ""
+            assert "Traceback" not in log, f"{host.name}:\n{log[-4000:]}"
+
+
+@pytest.fixture
+def mesh():
+    with checked_mesh() as mesh:
+        yield mesh
+
+
+@pytest.fixture(scope="module")
+def solo():
+    """One host, shared by a module's tests: a daemon takes most of a second to start."""
+    with checked_mesh() as mesh:
+        yield mesh.add("solo").start()
+
+
+@pytest.fixture(scope="module")
+def trio():
+    """alpha, bravo and charlie, linked and shared by a module's tests. Don't kill them."""
+    with checked_mesh() as mesh:
+        yield mesh.joined("alpha", "bravo", "charlie")
