@@ -1,7 +1,107 @@
+"""Message latency and throughput, over REST and through the command line."""
+
+import selectors
+import time
 from collections.abc import Iterator
 
-from swb.bench.measure import Row, Scale
+from msgspec import json
+
+from swb.bench.measure import (
+    SWB_SCRIPT,
+    UNLIMITED,
+    Caller,
+    Row,
+    Scale,
+    against_bare_python,
+    latency,
+)
+from swb.protocol.errors import SwbError
+from swb.scratch import Host, Mesh, wait_until
+
+SENDERS = 16
 
 
 def measure(scale: Scale) -> Iterator[Row]:
-    yield from ()
+    with Mesh() as mesh:
+        alone = mesh.add("alone", **UNLIMITED).start()
+        yield latency("send to a waiting receiver, one host", deliveries(alone, alone, scale))
+        yield from commands(alone, scale)
+        alone.stop()
+        alpha, bravo = mesh.joined("alpha", "bravo", **UNLIMITED)
+        yield latency("send to a waiting receiver, two hosts", deliveries(alpha, bravo, scale))
+        yield throughput(alpha, bravo, scale.of(30_000, 500), scale.body)
+
+
+def pair(source: Host, target: Host, label: str) -> tuple[str, str]:
+    label = f"{label}-{time.monotonic_ns()}"
+    sender, reader = source.register(f"from-{label}"), target.register(f"to-{label}")
+    source.wait_to_know(reader)
+    return sender, reader
+
+
+def deliveries(source: Host, target: Host, scale: Scale, rounds: int = 500) -> list[float]:
+    """Milliseconds from the start of a send until a waiting long poll has the message."""
+    sender, reader = pair(source, target, "latency")
+    sending, reading = Caller(source), Caller(target)
+    samples = []
+    for _ in range(scale.of(rounds, 20)):
+        reading.start("inbox", me=reader, wait_seconds=30)
+        time.sleep(0.003)
+        started = time.perf_counter()
+        sending.start("send", from_=sender, to=reader, body=scale.body)
+        (message,) = reading.finish()["messages"]
+        samples.append((time.perf_counter() - started) * 1000)
+        sending.finish()
+        reading("ack", me=reader, msg_id=message["msg_id"])
+    return samples
+
+
+def flood(source: Host, pairs: list[tuple[str, str]], count: int, body: str) -> str:
+    """Each pair keeps one send in flight until `count` are answered. Gives the last one's id."""
+    waiting = selectors.DefaultSelector()
+    for sender, reader in pairs:
+        connection = Caller(source).connection
+        request = json.encode({"from": sender, "to": reader, "body": body})
+        waiting.register(connection.socket, selectors.EVENT_READ, (connection, request))
+        connection.send("POST", "/v1/send", request)
+    unsent, answer = count - len(pairs), b""
+    while waiting.get_map():
+        for key, _ in waiting.select():
+            connection, request = key.data
+            status, answer = connection.response()
+            if status != 200:
+                raise SwbError(f"A send failed: {answer!r}")
+            if unsent > 0:
+                unsent -= 1
+                connection.send("POST", "/v1/send", request)
+            else:
+                waiting.unregister(key.fileobj)
+                connection.close()
+    return str(json.decode(answer)["msg_id"])
+
+
+def throughput(source: Host, target: Host, count: int, body: str) -> Row:
+    pairs = [pair(source, target, f"flood{number}") for number in range(SENDERS)]
+    started = time.perf_counter()
+    last = flood(source, pairs, count, body)
+    wait_until(lambda: source.call("status", msg_id=last)["state"] == "arrived", "replication")
+    rate = count / (time.perf_counter() - started)
+    return Row(f"durable sends, {SENDERS} senders", rate, "/s", note="until the peer has them all")
+
+
+def commands(host: Host, scale: Scale) -> Iterator[Row]:
+    sender, reader = pair(host, host, "cli")
+    runs, body = scale.of(60, 3), scale.body
+    unacked = [host.call("send", from_=sender, to=reader, body=body)["msg_id"] for _ in range(runs)]
+    for verb, me, arguments in [
+        ("inbox", reader, list),
+        ("ack", reader, lambda: [unacked.pop()]),
+        ("send", sender, lambda: [reader, "-m", body]),
+        ("peers", sender, list),
+    ]:
+        yield against_bare_python(
+            f"swb {verb}, whole process",
+            lambda: [SWB_SCRIPT, verb, *arguments()],  # noqa: B023
+            {**host.env, "SWB_AGENT_ID": me},
+            runs,
+        )

@@ -55,7 +55,7 @@ class Node:
         self._writer = Writer(self.log, reader, self._committed)
         self._waiters: dict[Hashable, list[asyncio.Future[None]]] = {}
         self._changed: dict[Hashable, None] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], None] = {}
         self._presence: dict[str, Raw] = {}
         self._heard: dict[tuple[str, str], tuple[bytes, Any]] = {}
 
@@ -95,8 +95,8 @@ class Node:
     def spawn(self, work: Coroutine[Any, Any, Any], *, vital: bool = False) -> "asyncio.Task[Any]":
         """Run `work` until the host stops. Its failure is reported, or if vital stops the host."""
         task = self._group.create_task(work if vital else self._reporting(work))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
         task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
         return task
 

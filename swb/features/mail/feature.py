@@ -82,7 +82,7 @@ class Mail(Feature):
         """Send a message to another session, and optionally wait for its reply."""
         sender = self.sessions.caller(request.from_)
         _tidy(request)
-        posted = await self.node.write(lambda: self._post(sender, request))
+        posted = await self.node.write(lambda: self.post(sender, request))
         if request.wait_seconds:
             await self._wait_for_reply(sender, posted, request.wait_seconds)
         return posted
@@ -204,7 +204,8 @@ class Mail(Feature):
 
     # Sending
 
-    def _post(self, sender: Mailbox, request: Send) -> Posted:
+    def post(self, sender: Mailbox, request: Send) -> Posted:
+        """Inside a write: send a message."""
         recipient = None
         if audience_of := self.audiences.get(request.to[0]):
             audience = audience_of(sender, request)

@@ -1,0 +1,213 @@
+"""A real node and database, with the simulator for its clock, randomness and power supply."""
+
+import asyncio
+import shutil
+import sqlite3
+from contextlib import closing
+
+from ulid import ULID
+
+from swb.catalog import REPLICATED
+from swb.log import database
+from swb.log.keys import HostKey
+from swb.log.projection import Event, Origin, folded_tables, folds
+from swb.log.world import World
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.errors import SwbError
+from swb.settings import Settings
+
+EPOCH_MS = 1_800_000_000_000
+
+
+class HostDown(Exception):
+    """The host was off, or died during the call, which may or may not have taken effect."""
+
+
+class Invented(Event, tag="novelty.invented"):
+    word: str
+
+    @property
+    def topic(self):
+        return f"novelty:{self.word}"
+
+
+class Novelty(Feature):
+    """Stands for a later version's feature, whose events older hosts must keep and relay."""
+
+    schema = ("CREATE TABLE novelties (word TEXT PRIMARY KEY)",)
+
+    @folds
+    def _invented(self, event: Invented, origin: Origin):
+        self.db.execute("INSERT OR IGNORE INTO novelties VALUES (?)", (event.word,))
+
+
+class SimulatedWorld(World):
+    def __init__(self, host):
+        self.host, self.sim = host, host.sim
+
+    def wall_ms(self):
+        return int(EPOCH_MS + self.steady_ms() + self.host.clock_error_ms)
+
+    def steady_ms(self):
+        return self.sim.now_ms() + self.host.slept_ms
+
+    def random_bytes(self, count):
+        return self.sim.random.randbytes(count)
+
+    def ulid(self):
+        return str(ULID(self.wall_ms().to_bytes(6) + self.random_bytes(10)))
+
+    async def commit(self, db):
+        await self._sync_or_crash("before a commit")
+        if self.host.disk_full and self.host.node.log.changes.records:
+            self.sim.fired["full disk"] += 1
+            error = sqlite3.OperationalError("database or disk is full")
+            error.sqlite_errorcode = sqlite3.SQLITE_FULL
+            raise error
+        db.commit()
+        self.host.note_durable()
+        await self._sync_or_crash("after a commit")
+
+    async def _sync_or_crash(self, moment):
+        if self.host.crash_at == moment and self.host.node.log.changes.records:
+            self.sim.fired[f"crash {moment}"] += 1
+            self.host.power_off()
+            await asyncio.Future()
+        await asyncio.sleep(self.sim.random.random() * 0.005)
+
+    def report(self, error):
+        self.sim.failures.append(error)
+
+
+class SimulatedHost:
+    def __init__(self, sim, name):
+        self.sim, self.name = sim, name
+        self.key = HostKey(sim.random.randbytes(32))
+        self.id = self.key.host
+        self.path = sim.folder / f"{name}.db"
+        self.node = None  # While it is up.
+        self.sessions = []  # Agent ids, for any workload to use.
+        self.heads = {}  # What is on its disk, whether it is up or not.
+        self.clock_error_ms = self.slept_ms = 0
+        self.crash_at = None
+        self.disk_full = False
+        self.upgraded = False
+        self.restores = 0
+        self._backup = None
+        self._life = None
+
+    def __repr__(self):
+        return self.name
+
+    @property
+    def up(self):
+        return self.node is not None and self._started.is_set() and not self._off.is_set()
+
+    async def start(self):
+        if self._life and not self._off.is_set():
+            return await self._started.wait()
+        await self.stop()
+        self.crash_at, self.disk_full = None, False
+        self._started, self._off = asyncio.Event(), asyncio.Event()
+        self._life = asyncio.create_task(self._live())
+        return await self._started.wait()
+
+    async def _live(self):
+        settings = Settings(self.sim.folder, host=self.name, send_burst=0)
+        features = [*REPLICATED, Novelty] if self.upgraded else REPLICATED
+        try:
+            with (
+                closing(database.open_writer(self.path)) as db,
+                closing(database.open_reader(self.path)) as reader,
+            ):
+                # The simulator decides what a crash loses, so real syncs would only cost time.
+                db.execute("PRAGMA synchronous = OFF")
+                self.node = Node(settings, self.key, db, reader, SimulatedWorld(self), features)
+                async with self.node.running():
+                    self._started.set()
+                    await self._off.wait()
+        except Exception as error:
+            self.sim.failures.append(error)
+        finally:
+            self.node = None
+            self._started.set()
+            self._off.set()
+
+    def power_off(self):
+        self.crash_at = None
+        if self._life:
+            self._off.set()
+
+    async def stop(self):
+        """Like kill -9: nothing that isn't committed survives."""
+        self.power_off()
+        if self._life:
+            await asyncio.shield(self._life)
+
+    def note_durable(self):
+        self.heads = dict(self.node.log.heads)
+        for event, origin in self.node.log.changes.events:
+            if origin.stream == self.node.log.stream:
+                self.sim.logged.append((event, origin))
+                self.sim.born.setdefault(origin.stamp, self.sim.now_ms())
+
+    async def run(self, work):
+        """Run `work(node)` on the host, where a crash ends it."""
+        if not self.up:
+            raise HostDown
+
+        outcome = asyncio.Future()
+
+        async def on_host(node):
+            try:
+                outcome.set_result(await work(node))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        await asyncio.wait([self.node.spawn(on_host(self.node))])
+        if not outcome.done():
+            raise HostDown
+        return outcome.result()
+
+    async def call(self, name, /, **fields):
+        """Run an operation and give its typed answer. Raises its SwbError, or HostDown."""
+        fields = {key.removesuffix("_"): value for key, value in fields.items()}
+        try:
+            answer = await self.run(
+                lambda node: node.call(name, node.operations[name][0].from_fields(fields))
+            )
+        except (SwbError, HostDown) as error:
+            self.sim.trace(self, name, fields, "->", repr(error))
+            raise
+        self.sim.trace(self, name, fields, "->", answer)
+        return answer
+
+    def back_up(self):
+        with closing(sqlite3.connect(self.path)) as source:
+            with closing(sqlite3.connect(f"{self.path}.backup")) as copy:
+                source.backup(copy)
+        self._backup = dict(self.heads)
+
+    async def restore(self):
+        if self._backup is None:
+            return False
+        await self.stop()
+        if self.node:  # Something started it again meanwhile.
+            return False
+        for suffix in ("-wal", "-shm"):
+            self.path.with_name(self.path.name + suffix).unlink(missing_ok=True)
+        shutil.copy(f"{self.path}.backup", self.path)
+        self.heads = dict(self._backup)
+        self.restores += 1
+        return True
+
+    def tables(self, *, local=False):
+        """Every folded table. With `local`, also what may differ between hosts."""
+        db, tables = self.node.log.db, {}
+        for _, table in folded_tables(db):
+            if local or not table.startswith("local_"):
+                names = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
+                shown = [f'"{name}"' for name in names if local or not name.startswith("local_")]
+                tables[table] = set(db.execute(f"SELECT {', '.join(shown)} FROM {table}"))
+        return tables

@@ -1,0 +1,155 @@
+"""Mail's promises: each answered send reaches its inbox once and in order, and an ack is final."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from swb.features.mail import Inboxes, Sent
+from swb.features.mail.inboxes import Receipt, Step
+from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS
+from tests.simulator.hosts import HostDown, SimulatedHost
+from tests.simulator.workload import Workload
+
+
+@dataclass
+class Message:
+    msg_id: str
+    source: SimulatedHost
+    sender: str
+    target: SimulatedHost
+    reader: str  # An agent id, or the name that a series of sessions in one folder share.
+    begun_ms: float
+    begun: int  # These two count steps, to tell which sends came before which.
+    answered: int | None = None
+    seen_ms: float | None = None
+    acked_by: dict[str, float] = field(default_factory=dict)
+
+
+class Mail(Workload):
+    def __init__(self, sim):
+        super().__init__(sim)
+        self.messages = {}
+        self.shifts = {}  # By host: the sessions that have in turn been called "desk".
+        self.step = 0
+
+    def actions(self):
+        return {self.send: 24, self.read: 14, self.change_shift: 2}
+
+    def _next_step(self):
+        self.step += 1
+        return self.step
+
+    async def send(self, in_reply_to=None, source=None, sender=None):
+        if source is None:
+            source, sender = self.sim.any_session()
+        target, reader = self.sim.any_session()
+        if target in self.shifts and self.random.random() < 0.3:
+            reader = f"desk@{target.name}"
+        if not source.up:
+            return
+        msg_id = source.node.world.ulid()
+        message = Message(
+            msg_id, source, sender, target, reader, self.sim.now_ms(), self._next_step()
+        )
+        self.messages[msg_id] = message
+        fields = {"from_": sender, "to": reader, "body": msg_id, "msg_id": msg_id}
+        if self.random.random() < 0.05:
+            fields["ttl_hours"] = 1 / 3600
+        for _ in range(3):
+            if self.sim.now_ms() - message.begun_ms > DAY_MS:
+                return  # A retry is recognised only for as long as the message is kept.
+            try:
+                await source.call("send", in_reply_to=in_reply_to, **fields)
+            except HostDown:
+                await asyncio.sleep(1.5)  # Then retry, as a client that got no answer would.
+            else:
+                message.answered = self._next_step()
+                return
+
+    async def change_shift(self):
+        """End the session called "desk", and start a fresh one that inherits its mail."""
+        host = self.sim.any_host()
+        if host in self.shifts:
+            await self.attempt(host.call("end", me="desk"))
+            await asyncio.sleep(self.random.random())
+        session_id = self.random.randbytes(4).hex()
+        fields = {"harness": "sim", "pid": 0, "name": "desk", "cwd": "/nowhere/desk"}
+        session = await host.call("register", session_id=session_id, **fields)
+        self.shifts.setdefault(host, []).append(session.agent_id)
+
+    async def read(self):
+        host, me = self.sim.any_session()
+        if host in self.shifts and self.random.random() < 0.2:
+            me = self.shifts[host][-1]
+        for message in await self._read(host, me):
+            choice = self.random.random()
+            if choice < 0.2:
+                await self.send(message.msg_id, host, me)
+            elif choice < 0.8:
+                await host.call("ack", me=me, msg_id=message.msg_id)
+                message.acked_by.setdefault(me, self.sim.now_ms())
+
+    async def _read(self, host, me):
+        asked_ms, found, after = self.sim.now_ms(), [], 0
+        while (page := await host.call("inbox", me=me, limit=100, after=after)).messages:
+            found += [self.messages[m.msg_id] for m in page.messages if m.msg_id in self.messages]
+            after = page.next_after
+        assert len({m.msg_id for m in found}) == len(found), f"{me} has a message twice"
+        for message in found:
+            assert message.target is host, f"{message} reached {host}"
+            acked_ms = message.acked_by.get(me, asked_ms)
+            assert acked_ms >= asked_ms or host.restores, f"{message} came back after its ack"
+            message.seen_ms = message.seen_ms or self.sim.now_ms()
+        self._check_order(found)
+        return found
+
+    def _check_order(self, inbox):
+        for place, early in enumerate(inbox):
+            for late in inbox[place + 1 :]:
+                swapped = late.answered and late.answered < early.begun
+                # What a restore later recovers may come late.
+                if swapped and late.sender == early.sender and not late.source.restores:
+                    raise AssertionError(f"{early} overtook {late}")
+
+    async def check_healed(self):
+        left = {}
+        for host in self.sim.members:
+            for me in [*host.sessions, *self.shifts.get(host, ())]:
+                left[me] = await self.attempt(self._read(host, me)) or []
+        # Sessions that registered without hearing the answer can have mail too.
+        for host in self.sim.members:
+            for peer in (await host.call("peers", all=True, host=host.name)).peers:
+                if peer.agent_id not in left:
+                    await self._read(host, peer.agent_id)
+        sent, receipts = {}, {}
+        for event, origin in self.sim.logged:
+            if isinstance(event, Sent):
+                sent.setdefault(event.envelope.msg_id, []).append((event, origin))
+            elif isinstance(event, Receipt):
+                receipts.setdefault(event.message.split(":")[1], []).append((event, origin))
+        for message in self.messages.values():
+            if message.source in self.sim.members and message.target in self.sim.members:
+                self._check(message, sent.get(message.msg_id, []), receipts.get(message.msg_id, []))
+
+    def _check(self, message, sent, receipts):
+        kept = [event for event, origin in receipts if not self.sim.was_discarded(origin)]
+        if acks := [event for event in kept if event.step == Step.ACKED]:
+            for host in self.sim.members:
+                inboxes = host.node.feature(Inboxes)
+                for _, held in inboxes.find(message.msg_id):
+                    steps = inboxes.steps(held.topic)
+                    twice = len(sent) > 1  # A restored host's retry can outlive the first's ack.
+                    assert steps.get(acks[0].mailbox) == Step.ACKED or twice, f"{host}: {message}"
+        if message.acked_by:
+            assert any(event.step == Step.ACKED for event, _ in receipts), f"{message}: no ack"
+        if not message.answered or message.seen_ms:
+            return
+        assert sent, f"{message} was answered and never committed"
+        expired = any(event.step == Step.EXPIRED for event, _ in receipts)
+        abandoned = self.sim.now_ms() - message.begun_ms > KEEP_ABANDONED_DAYS * DAY_MS
+        discarded = all(self.sim.was_discarded(origin) for _, origin in sent)
+        # The restore may have discarded the very session that it was addressed to.
+        orphaned = "desk" in message.reader and message.target.restores
+        assert expired or abandoned or discarded or orphaned, f"{message} was lost"
+
+
+WORKLOAD = Mail
