@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from swb.features.checkouts import find_checkout
+from swb.features.checkouts import Checkout, find_checkout
 from swb.features.sessions import processes
 from swb.features.sessions.directory import OPERATOR, Bound, Directory, Mailbox
 from swb.features.sessions.liveness import LIVE_MS, Liveness
@@ -139,6 +139,13 @@ class Sessions(Feature):
         cursor = page[request.limit - 1][0] if len(page) > request.limit else None
         return Roster([self.describe(m) for _, m in page[: request.limit]], cursor)
 
+    async def close(self, mailbox: Mailbox) -> None:
+        await self.end(End(mailbox.agent_id))
+
+    def move(self, mailbox: Mailbox, checkout: Checkout | None) -> None:
+        """Inside a write: note that a session's folder is on another branch, or repository."""
+        self.save(replace(self.directory.mailboxes[mailbox.id], checkout=checkout))
+
     def registered(self, mailbox: Mailbox) -> Registered:
         return Registered(mailbox.agent_id, mailbox.name, self.node.name, LIVE_MS // 1000)
 
@@ -159,6 +166,7 @@ class Sessions(Feature):
         )
         if pulse and peer.state in ("live", "idle"):
             peer.activity, peer.wakeable = pulse.activity, pulse.wakeable
+            peer.not_wakeable_because = pulse.obstacle
         for add_details in self.on_describe:
             add_details(mailbox, peer)
         return peer

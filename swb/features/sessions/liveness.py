@@ -28,6 +28,7 @@ class Pulse(Struct, array_like=True, gc=False):
     lease_idle: bool = False
     activity: Activity | None = None
     wakeable: bool | None = None
+    obstacle: str | None = None  # Why a session that could be woken can't be, just now.
 
 
 class Liveness(Feature):
@@ -71,14 +72,20 @@ class Liveness(Feature):
         return pulse
 
     def report(
-        self, mailbox: Mailbox, *, activity: Activity | None = None, wakeable: bool | None = None
+        self,
+        mailbox: Mailbox,
+        *,
+        activity: Activity | None = None,
+        wakeable: bool | None = None,
+        obstacle: str | None = None,
     ) -> None:
         """Note what a session's harness says of it."""
         pulse = self._pulses.get(mailbox.id) or self.touch(mailbox)
-        before = (pulse.activity, pulse.wakeable)
+        before = (pulse.activity, pulse.wakeable, pulse.obstacle)
         pulse.activity = activity or pulse.activity
-        pulse.wakeable = pulse.wakeable if wakeable is None else wakeable
-        if before != (pulse.activity, pulse.wakeable):
+        if wakeable is not None:
+            pulse.wakeable, pulse.obstacle = wakeable, obstacle
+        if before != (pulse.activity, pulse.wakeable, pulse.obstacle):
             self._announce_due.set()
 
     def has_died(self, mailbox: Mailbox) -> bool:

@@ -88,6 +88,7 @@ class Peer(Struct, omit_defaults=True, gc=False):
     last_seen: datetime | None
     activity: Activity | None = None
     wakeable: bool | None = None
+    not_wakeable_because: str | None = None
     project: str | None = None
     branch: str | None = None
     summary: str | None = None
