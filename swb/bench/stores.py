@@ -28,7 +28,10 @@ SESSIONS = 1000
 PER_RECORD = 16  # As when 16 sessions send at once.
 UNREAD_SHARE = 0.02
 
-_COMMON = ["the", "a", "to", "is", "in", "of", "and", "test", "tests", "build", "main", "branch", "schema", "deploy", "failing", "green", "fix", "merge", "review", "api", "auth", "login", "token", "cache", "index", "query", "migration", "endpoint", "orders", "timeout", "retry", "staging", "lint"]
+_COMMON = (
+    "the a to is in of and test tests build main branch schema deploy failing green fix merge "
+    "review api auth login token cache index query migration endpoint orders timeout retry"
+)
 
 
 def filled(mesh: Mesh, name: str, messages: int, **env: str) -> Host:
@@ -71,7 +74,7 @@ def offline(folder: Path, name: str, work: Callable[[Node], Awaitable[object]]) 
 async def _fill(node: Node, messages: int) -> None:
     random = Random(0)
     syllables = [c + v for c in "bdfgklmnprstvz" for v in "aeiou"]
-    words = _COMMON + ["".join(random.choices(syllables, k=3)) for _ in range(20_000)]
+    words = _COMMON.split() + ["".join(random.choices(syllables, k=3)) for _ in range(20_000)]
     zipf = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
     sessions, mail, inboxes = node.feature(Sessions), node.feature(Mail), node.feature(Inboxes)
     names = [f"s{number}" for number in range(SESSIONS)]

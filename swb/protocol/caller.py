@@ -8,6 +8,7 @@ from swb.protocol.errors import InvalidArgument
 class Caller(Struct):
     pid: int = 0
     cwd: str = ""
+    space: str = ""  # Where `pid` means something. It differs from agentd's in a container.
     env: dict[str, str] = {}  # Only the variables that bear on identity.
 
 
@@ -36,6 +37,8 @@ class ThinRequest(Struct):
                         request.caller.env[variable] = text
                     case "cwd":
                         request.caller.cwd = value
+                    case "space":
+                        request.caller.space = value
                     case "pid":
                         request.caller.pid = int(value)
                     case "columns":

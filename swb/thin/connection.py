@@ -1,6 +1,7 @@
 """Just enough HTTP/1.1 to talk to agentd, over its socket or over TCP."""
 
 import _socket
+import posix
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -67,17 +68,24 @@ def broker(environ: "Mapping[str, str]") -> "tuple[str, str] | None":
     return url.rstrip("/"), token or _read(f"{folder}/token").decode(errors="replace").strip()
 
 
+def process_space() -> str:
+    """Equal for two processes if a pid means the same to both."""
+    try:
+        return f"{posix.uname().nodename} {posix.readlink('/proc/self/ns/pid')}"
+    except OSError:  # macOS has no pid namespaces.
+        return posix.uname().nodename
+
+
 def describe(
     args: "list[str]", environ: "Mapping[str, str]", stdin: "bytes | None", *extra: str
 ) -> bytes:
     """The body that `ThinRequest.parse` reads. No secret goes unless in `extra`."""
-    import posix
-
     try:
         cwd = posix.getcwd()
     except OSError:  # The folder was deleted.
         cwd = ""
-    fields = [f"pid={posix.getpid()}", f"cwd={cwd}", *extra, *(f"arg={arg}" for arg in args)]
+    fields = [f"pid={posix.getpid()}", f"space={process_space()}", f"cwd={cwd}", *extra]
+    fields += [f"arg={arg}" for arg in args]
     for name in environ:
         if name.startswith(_IDENTITY_PREFIXES) and not any(w in name for w in _SECRET_WORDS):
             fields.append(f"env={name}={environ[name]}")

@@ -1,4 +1,4 @@
-"""An event loop whose clock jumps to the next timer, so waiting costs nothing and replays exactly."""
+"""An event loop whose clock jumps to the next timer, so waiting is free and replays exactly."""
 
 import asyncio
 import selectors

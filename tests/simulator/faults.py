@@ -1,4 +1,4 @@
-"""What goes wrong. Each fault counts itself in `sim.fired`, so tests can show that it really did."""
+"""What goes wrong. Each fault counts itself in `sim.fired`, to show that it really happened."""
 
 import asyncio
 

@@ -184,9 +184,9 @@ class SimulatedHost:
         return answer
 
     def back_up(self):
-        with closing(sqlite3.connect(self.path)) as source:
-            with closing(sqlite3.connect(f"{self.path}.backup")) as copy:
-                source.backup(copy)
+        copy_path = f"{self.path}.backup"
+        with closing(sqlite3.connect(self.path)) as db, closing(sqlite3.connect(copy_path)) as copy:
+            db.backup(copy)
         self._backup = dict(self.heads)
 
     async def restore(self):
