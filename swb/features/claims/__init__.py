@@ -1,3 +1,13 @@
-from swb.node.feature import Feature
+"""Advisory claims on tickets, tokens and paths, and handing them from one session to another."""
 
-FEATURES: list[type[Feature]] = []
+from swb.features.claims.contests import Contests
+from swb.features.claims.edits import EditAdvice, Edits
+from swb.features.claims.feature import Claims
+from swb.features.claims.handoffs import Handoffs
+from swb.features.claims.leases import Leases
+from swb.features.claims.ledger import Ledger
+from swb.features.claims.rounds import Rounds
+
+FEATURES = (Ledger, Rounds, Leases, Contests, Handoffs, Edits, Claims)
+
+__all__ = ["FEATURES", "Claims", "EditAdvice", "Ledger"]

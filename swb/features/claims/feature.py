@@ -1,0 +1,327 @@
+"""The claim operations, and what the roster, recaps and hooks learn from claims."""
+
+import asyncio
+import posixpath
+import re
+from collections.abc import Callable
+from heapq import nlargest
+from typing import TypeVar
+
+from swb.features.sessions import Mailbox, Sessions
+from swb.features.sessions.shapes import Peer
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound, Unregistered
+from swb.protocol.limits import HOUR_MS
+from swb.protocol.text import one_line, without_controls
+
+from swb.features.checkouts import find_checkout
+from swb.features.claims.answers import Answers
+from swb.features.claims.contests import Contests
+from swb.features.claims.edits import EditAdvice, Edits
+from swb.features.claims.events import Claim, Forced, Handoff
+from swb.features.claims.handoffs import Handoffs
+from swb.features.claims.index import SubjectIndex
+from swb.features.claims.ledger import Ledger
+from swb.features.claims.rounds import Rounds
+from swb.features.claims.shapes import (
+    ListClaims,
+    Listing,
+    Offer,
+    Offered,
+    Release,
+    Released,
+    TakeClaim,
+    Taken,
+)
+from swb.features.claims.subjects import Subject, file_subject, parse_subject
+
+T = TypeVar("T")
+
+# Rosters and recaps are read by models, which pay for every line.
+MAX_OWN = 10
+
+_CLAIM_ID = re.compile(r"[0-7][0-9A-Za-z]{25}")
+
+
+class Claims(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.ledger = node.feature(Ledger)
+        self.answers = Answers(node)
+        self._sessions = node.feature(Sessions)
+        self._directory = self._sessions.directory
+        self._rounds = node.feature(Rounds)
+        self._contests = node.feature(Contests)
+        self._handoffs = node.feature(Handoffs)
+        self._edits = node.feature(Edits)
+        self._sessions.on_describe.append(self._add_to_roster)
+
+    @operation(
+        verb=Verb(
+            "claim",
+            "swb claim ENG-7 --exclusive --note 'fixing the login test'",
+            arguments=["subject"],
+            flags={"handoff_id": ["--handoff"], "note": ["--note", "-m"]},
+            hidden=["cwd"],
+            thin=True,
+        ),
+        tools="claims",
+        tool_fields=["subject", "exclusive", "lease_hours", "note", "handoff_id"],
+    )
+    async def claim(self, request: TakeClaim) -> Taken:
+        """Tell other sessions what you are working on. Claim again to renew."""
+        me = self._sessions.caller(request.me)
+        if me.ended in ("ended", "crashed"):
+            raise Unregistered(f"{me.agent_id} has ended. Call `register` to resume it.")
+        if request.handoff_id and not request.subject:
+            return await self._accept(me, request.handoff_id)
+        if request.handoff_id or not request.subject:
+            raise InvalidArgument("Give a `subject` to claim, or else a `handoff_id` to accept.")
+        wanted = Claim(
+            self.node.world.ulid(),
+            me.id,
+            _subject(request.subject, me, request.cwd),
+            "held",
+            lease_ms=max(1, round(request.lease_hours * HOUR_MS)) if request.lease_hours else 0,
+            note=without_controls(request.note),
+            certainty="provisional" if request.exclusive else None,
+        )
+        outcome, claim, others = await self._contests.take(wanted)
+        if outcome == "refused":
+            return self.answers.not_taken("refused", claim, others)
+        return self.answers.taken(outcome, claim, others)
+
+    @operation(
+        verb=Verb(
+            "release",
+            "swb release ENG-7",
+            arguments=["claim_id"],
+            flags={"handoff_id": ["--handoff"], "note": ["--note", "-m"]},
+            hidden=["cwd"],
+            thin=True,
+        ),
+        tools="claims",
+        tool_fields=["claim_id", "handoff_id", "note"],
+    )
+    async def release(self, request: Release) -> Released:
+        """Give up a claim, or call off a handoff."""
+        me = self._sessions.caller(request.me)
+        if request.handoff_id and not request.claim_id:
+            offer = await self._offer(request.handoff_id)
+            reason = without_controls(request.note)
+            offer = await self.node.write(lambda: self._handoffs.call_off(me, offer, reason))
+            state = "declined" if offer.state == "declining" else offer.state
+            return Released(offer.claim_id, self.answers.offered(offer).subject, state, offer.id)
+        if request.handoff_id or not request.claim_id:
+            raise InvalidArgument(
+                "Give a `claim_id` to release, or else a `handoff_id` to call off."
+            )
+        if request.force and not me.is_operator:
+            raise Forbidden(
+                "Only the operator can `force` a release, from a shell outside any session. "
+                "Ask the holder to release it or hand it over."
+            )
+        claims = await self._named(request.claim_id, me, request.cwd, anyones=request.force)
+        released = await self.node.write(
+            lambda: [self._release(me, claim, force=request.force) for claim in claims]
+        )
+        return released[0]
+
+    @operation(
+        verb=Verb(
+            "handoff",
+            "swb handoff ENG-7 api@bravo --note 'The fix is in; the tests remain.'",
+            arguments=["claim_id", "to"],
+            flags={"note": ["--note", "-m"]},
+            hidden=["cwd"],
+            thin=True,
+        ),
+        tools="claims",
+        tool_fields=["claim_id", "to", "note"],
+    )
+    async def handoff(self, request: Offer) -> Offered:
+        """Offer a claim to another session. It stays yours until they accept."""
+        me = self._sessions.caller(request.me)
+        named, *_ = await self._named(request.claim_id, me, request.cwd)
+        receiver = self._directory.recipient(request.to, near=me)
+
+        def offer() -> Handoff:
+            claim = self._own(me, named)
+            if not self.ledger.is_held(claim):
+                raise Conflict(f"Your claim on {claim.subject} is over. Claim it again first.")
+            return self._handoffs.offer(claim, receiver, without_controls(request.note))
+
+        offered = self.answers.offered(await self.node.write(offer))
+        offered.recipient_state = self._sessions.liveness.state(receiver)
+        return offered
+
+    @operation(
+        verb=Verb(
+            "claims", "swb claims --subject 'api:src/**'", hidden=["cwd", "files"], thin=True
+        ),
+        tools="claims",
+        tool_fields=["subject", "holder", "all", "cursor"],
+        read_only=True,
+    )
+    async def claims(self, request: ListClaims) -> Listing:
+        """List who has claimed what, newest first, and the open offers."""
+        me = self._sessions.caller(request.me) if request.me else None
+        subject = _subject(request.subject, me, request.cwd) if request.subject else None
+        holder = self._directory.recipient(request.holder, near=me) if request.holder else None
+        offers = list(self.ledger.offers.values())
+        if request.files is not None:
+            claims = await self._on_files(request.files, me, request.cwd)
+        elif request.all:
+            claims, offers = self.ledger.recent()
+            claims = _overlapping(claims, subject) if subject else claims
+        else:
+            found = self.ledger.overlapping(subject) if subject else self.ledger.open.values()
+            claims = self.ledger.held(found)
+        if holder:
+            # What is on offer to a session is its business too.
+            offers = [offer for offer in offers if holder.id in (offer.giver, offer.receiver)]
+        by_id = {claim.id: claim for claim in claims}
+        offers = sorted((o for o in offers if o.claim_id in by_id), key=lambda offer: offer.id)
+        wanted = [
+            claim_id
+            for claim_id, claim in by_id.items()
+            if (not holder or claim.holder == holder.id)
+            and (not request.cursor or claim_id < request.cursor.upper())
+        ]
+        page = nlargest(request.limit, wanted)
+        return Listing(
+            [self.answers.listed(by_id[claim_id]) for claim_id in page],
+            []
+            if request.cursor
+            else [self.answers.offered(offer) for offer in offers[-request.limit :]],
+            page[-1] if len(wanted) > len(page) else None,
+        )
+
+    # For other features
+
+    def before_edit(
+        self, session: Mailbox, paths: list[str], viewer: str | None = None
+    ) -> EditAdvice:
+        """What to tell a session, or its subagent `viewer`, that is about to edit some files."""
+        return self._edits.advise(session, paths, viewer)
+
+    def recap(self, session: Mailbox) -> list[str]:
+        held = self.ledger.held(self.ledger.of_holder(session.id))
+        lines = [f"You hold claim {claim.id} on {_brief(claim)}." for claim in held[-MAX_OWN:]]
+        if len(held) > MAX_OWN:
+            lines.append(f"You hold {len(held) - MAX_OWN} more claims.")
+        offers = [o for o in self.ledger.offers.values() if session.id in (o.giver, o.receiver)]
+        for offer in map(self.answers.offered, offers[-MAX_OWN:]):
+            lines.append(
+                f"Handoff {offer.handoff_id} of {offer.subject}, from {offer.giver} to "
+                f"{offer.receiver}, is open."
+            )
+        return lines
+
+    def _add_to_roster(self, mailbox: Mailbox, peer: Peer) -> None:
+        newest = self.ledger.held(self.ledger.of_holder(mailbox.id)[-MAX_OWN:])
+        peer.claims = [str(claim.subject) for claim in newest]
+
+    # Finding what a request names
+
+    async def _find(self, look: Callable[[], T]) -> T:
+        """An id or a claim may be known to a caller a moment before it reaches this host."""
+        if found := look():
+            return found
+        await self._rounds.run()
+        return look()
+
+    async def _offer(self, handoff_id: str) -> Handoff:
+        if offer := await self._find(lambda: self.ledger.handoff(handoff_id.upper())):
+            return offer
+        raise NotFound(f"No handoff {handoff_id} has reached this host. `claims` lists them.")
+
+    async def _named(
+        self, text: str, me: Mailbox, cwd: str | None, *, anyones: bool = False
+    ) -> list[Claim]:
+        def look() -> list[Claim]:
+            if _CLAIM_ID.fullmatch(text) and (claim := self.ledger.claim(text.upper())):
+                return [] if claim.state in ("requested", "void") else [claim]
+            subject = _subject(text, me, cwd)
+            same = [c for c in self.ledger.overlapping(subject) if c.subject.is_same(subject)]
+            return self.ledger.held(c for c in same if anyones or c.holder == me.id)
+
+        if claims := await self._find(look):
+            return claims
+        whose = "" if anyones else " of yours"
+        raise NotFound(f"No claim{whose} has the id or subject {one_line(text)!r}. See `claims`.")
+
+    def _own(self, me: Mailbox, named: Claim) -> Claim:
+        claim = self.ledger.claim(named.id) or named
+        if claim.holder != me.id:
+            raise Forbidden(
+                f"The claim on {claim.subject} belongs to {self.ledger.label(claim.holder)}. Ask "
+                "them, or as the operator run `swb release --force`."
+            )
+        return claim
+
+    async def _on_files(self, paths: list[str], me: Mailbox | None, cwd: str | None) -> list[Claim]:
+        folder = cwd or (me and me.cwd) or ""
+        claims: list[Claim] = []
+        for path in paths:
+            if file := file_subject(posixpath.join(folder, path)):
+                claims += self.ledger.covering(file)
+            await asyncio.sleep(0)  # A commit may stage thousands, and hooks must not wait.
+        return [claim for claim in claims if not me or claim.holder != me.id]
+
+    # Releasing and accepting
+
+    def _release(self, me: Mailbox, named: Claim, *, force: bool) -> Released:
+        claim = (self.ledger.claim(named.id) or named) if force else self._own(me, named)
+        if self.ledger.stands(claim):
+            if claim.holder == me.id:
+                claim = self.ledger.save(claim, state="released")
+            else:
+                self.node.emit(Forced(claim.id, self._directory.label(me)))
+        return Released(claim.id, str(claim.subject), self.answers.state(claim))
+
+    async def _accept(self, me: Mailbox, handoff_id: str) -> Taken:
+        offer = await self._handoffs.accept(me, await self._offer(handoff_id))
+        claim = await self._find(lambda: self.ledger.claim(offer.claim_id))
+        if claim is None:
+            raise NotFound(f"The claim of handoff {offer.id} has not reached this host. Try again.")
+        holders = self.ledger.held([claim])
+        if offer.state == "accepted" and holders and claim.holder == me.id:
+            taken = self.answers.taken(
+                "recorded", claim, self.ledger.held(self.ledger.rivals(claim))
+            )
+            taken.note = claim.note
+        elif offer.state == "accepting":
+            taken = self.answers.not_taken("pending", claim, holders)
+            taken.warning = (
+                f"{self.ledger.label(offer.giver)} holds it until its host hears that you accept. "
+                "You will be told the outcome."
+            )
+        else:
+            taken = self.answers.not_taken("refused", claim, holders)
+            state = {"accepted": "taken up before", "declining": "declined"}.get(offer.state)
+            taken.warning = f"The offer was {state or offer.state}. {offer.reason}".strip()
+        return taken
+
+
+def _subject(text: str, me: Mailbox | None, shell_cwd: str | None) -> Subject:
+    """Plain paths start from the caller's shell, unless that has left the session's repository."""
+    if me and me.checkout and shell_cwd and text.partition("/")[0] not in (".", ".."):
+        here = find_checkout(shell_cwd)
+        shell_cwd = shell_cwd if here and here.repo == me.checkout.repo else None
+    return parse_subject(text, shell_cwd or (me.cwd if me else None))
+
+
+def _overlapping(claims: list[Claim], subject: Subject) -> list[Claim]:
+    index = SubjectIndex()
+    for claim in claims:
+        index.add(claim.id, claim.subject)
+    found = index.overlapping(subject)
+    return [claim for claim in claims if claim.id in found]
+
+
+def _brief(claim: Claim) -> str:
+    kind = f" (exclusive, {claim.certainty})" if claim.exclusive else ""
+    return one_line(f"{claim.subject}{kind}{': ' if claim.note else ''}{claim.note}")

@@ -1,0 +1,263 @@
+"""Every claim and handoff in the mesh, folded from the log. The open ones are also in memory."""
+
+from collections.abc import Callable, Iterable
+
+from msgspec import json
+from msgspec.structs import replace
+from swb.features.mail import Mail
+from swb.features.sessions import Directory
+from swb.log.projection import Origin, folds
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.errors import InvalidArgument
+from swb.protocol.ids import host_of
+from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
+from swb.protocol.text import one_line
+
+from swb.features.claims.events import (
+    Claim,
+    ClaimChanged,
+    Forced,
+    HandedOver,
+    Handoff,
+    HandoffChanged,
+)
+from swb.features.claims.index import SubjectIndex
+from swb.features.claims.patterns import parse_pattern
+from swb.features.claims.subjects import Subject
+
+# Woken by every commit that changes a claim or a handoff.
+CHANGED = "claims"
+
+_decode_claim = json.Decoder(Claim).decode
+_decode_handoff = json.Decoder(Handoff).decode
+
+
+class Ledger(Feature):
+    schema = (
+        """CREATE TABLE claims (
+            id TEXT PRIMARY KEY, version TEXT NOT NULL, open INTEGER NOT NULL,
+            changed_ms INTEGER NOT NULL, claim BLOB NOT NULL
+        ) WITHOUT ROWID""",
+        "CREATE INDEX open_claims ON claims (id) WHERE open",
+        """CREATE TABLE handoffs (
+            claim_id TEXT, id TEXT, version TEXT NOT NULL, open INTEGER NOT NULL,
+            changed_ms INTEGER NOT NULL, handoff BLOB NOT NULL, PRIMARY KEY (id, claim_id)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX handoffs_by_claim ON handoffs (claim_id)",
+        "CREATE TABLE forced_claims (id TEXT PRIMARY KEY, operator TEXT NOT NULL) WITHOUT ROWID",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._directory = node.feature(Directory)
+        self._mail = node.feature(Mail)
+        # Called from the fold: with a claim's last open version and its new one, and a handoff.
+        self.on_claim: list[Callable[[Claim | None, Claim], None]] = []
+        self.on_handoff: list[Callable[[Handoff], None]] = []
+
+    def reload(self) -> None:
+        self.open: dict[str, Claim] = {}
+        self._by_holder: dict[str, dict[str, Claim]] = {}
+        self._index = SubjectIndex()
+        self.forced: dict[str, str] = dict(self.db.execute("SELECT * FROM forced_claims"))
+        for (claim,) in self.db.execute("SELECT claim FROM claims WHERE open").fetchall():
+            self._remember(_decode_claim(claim))
+        offers = self.db.execute("SELECT id, handoff FROM handoffs WHERE open")
+        self.offers = {handoff_id: _decode_handoff(handoff) for handoff_id, handoff in offers}
+
+    # Questions
+
+    def stands(self, claim: Claim) -> bool:
+        """Whether no logged event has ended it."""
+        removed = claim.host in self.node.members.removed and claim.host != self.node.host
+        return claim.is_open and claim.id not in self.forced and not removed
+
+    def is_held(self, claim: Claim) -> bool:
+        """Whether it stands, and by this host's clock its time has not run out."""
+        # Only a holder's own host can know that it has not resumed during its grace.
+        until_ms = claim.lapses_ms if claim.host == self.node.host else claim.expires_ms
+        return claim.state == "held" and self.node.world.wall_ms() < until_ms and self.stands(claim)
+
+    def held(self, claims: Iterable[Claim]) -> list[Claim]:
+        return [claim for claim in claims if self.is_held(claim)]
+
+    def of_holder(self, mailbox: str) -> list[Claim]:
+        return list(self._by_holder.get(mailbox, {}).values())
+
+    def of_this_host(self) -> list[Claim]:
+        return [claim for claim in self.open.values() if claim.host == self.node.host]
+
+    def held_on(self, mailbox: str, subject: Subject) -> list[Claim]:
+        """A session's claims on just this subject. A handoff can leave it more than one."""
+        near = self.overlapping(subject)
+        return self.held(c for c in near if c.holder == mailbox and c.subject.is_same(subject))
+
+    def overlapping(self, subject: Subject) -> list[Claim]:
+        """The standing claims and requests that overlap a subject, the strongest first."""
+        return self._standing(self._index.overlapping(subject))
+
+    def covering(self, file: Subject) -> list[Claim]:
+        return self.held(self._standing(self._index.covering(file)))
+
+    def rivals(self, claim: Claim) -> list[Claim]:
+        return [other for other in self.overlapping(claim.subject) if other.holder != claim.holder]
+
+    def _standing(self, claim_ids: Iterable[str]) -> list[Claim]:
+        claims = filter(self.stands, (self.open[claim_id] for claim_id in claim_ids))
+        return sorted(claims, key=lambda claim: (not claim.exclusive, claim.precedence))
+
+    def claim(self, claim_id: str) -> Claim | None:
+        row = self.db.execute("SELECT claim FROM claims WHERE id = ?", (claim_id,)).fetchone()
+        return _decode_claim(row[0]) if row else None
+
+    def handoff(self, handoff_id: str) -> Handoff | None:
+        row = self.db.execute("SELECT handoff FROM handoffs WHERE id = ?", (handoff_id,)).fetchone()
+        return _decode_handoff(row[0]) if row else None
+
+    def recent(self) -> tuple[list[Claim], list[Handoff]]:
+        """The claims and handoffs that are open or finished in the last week."""
+        since_ms = self.node.world.wall_ms() - KEEP_FINISHED_DAYS * DAY_MS
+        rows = self.db.execute(
+            "SELECT claim FROM claims WHERE NOT open AND changed_ms > ?", (since_ms,)
+        )
+        finished = [_decode_claim(claim) for (claim,) in rows]
+        unfinished = [claim for claim in self.open.values() if claim.expires_ms > since_ms]
+        rows = self.db.execute(
+            "SELECT handoff FROM handoffs WHERE changed_ms > ? OR open", (since_ms,)
+        )
+        return (
+            [claim for claim in finished + unfinished if claim.state not in ("requested", "void")],
+            [_decode_handoff(handoff) for (handoff,) in rows],
+        )
+
+    def label(self, mailbox_id: str) -> str:
+        if mailbox := self._directory.mailboxes.get(mailbox_id):
+            return self._directory.label(mailbox)
+        return f"unknown@{self.node.members.name(host_of(mailbox_id))}"
+
+    def summary(self, claim: Claim) -> str:
+        """A few words for a notice: who holds what, and why."""
+        kind = "an exclusive claim" if claim.exclusive else "a claim"
+        note = f" ({one_line(claim.note)})" if claim.note else ""
+        return f"{self.label(claim.holder)} has {kind} on {claim.subject}{note}"
+
+    # Inside a write
+
+    def save(self, claim: Claim, **changes: object) -> Claim:
+        claim = replace(claim, **changes)
+        self.node.emit(ClaimChanged(claim))
+        return self.open.get(claim.id, claim)
+
+    def tell(self, mailbox_id: str, text: str, *, wakes: bool) -> None:
+        if mailbox := self._directory.mailboxes.get(mailbox_id):
+            self._mail.notify(mailbox, text, wakes=wakes)
+
+    # The fold
+
+    @folds
+    def _changed(self, event: ClaimChanged, origin: Origin) -> None:
+        if event.claim.host == origin.host:
+            self._fold_claim(event.claim, origin)
+
+    @folds
+    def _handed_over(self, event: HandedOver, origin: Origin) -> None:
+        claim, handoff = event.claim, event.handoff
+        agreed = (claim.id, claim.holder) == (handoff.claim_id, handoff.receiver)
+        if agreed and host_of(handoff.giver) == origin.host:
+            self._fold_claim(claim, origin)
+            self._fold_handoff(handoff, origin)
+
+    @folds
+    def _handoff_changed(self, event: HandoffChanged, origin: Origin) -> None:
+        handoff = event.handoff
+        if host_of(handoff.receiver if handoff.is_reply else handoff.giver) == origin.host:
+            self._fold_handoff(handoff, origin)
+
+    @folds
+    def _forced(self, event: Forced, origin: Origin) -> None:
+        operator = min(event.by, self.forced.get(event.claim_id, event.by))
+        self.forced[event.claim_id] = operator
+        self.db.execute("REPLACE INTO forced_claims VALUES (?, ?)", (event.claim_id, operator))
+        if claim := self.open.get(event.claim_id):
+            self._announce(claim, claim)
+
+    def _fold_claim(self, claim: Claim, origin: Origin) -> None:
+        try:
+            parse_pattern(claim.subject.pattern)
+        except InvalidArgument:
+            return
+        if not claim.rank:
+            claim = replace(claim, rank=origin.stamp)
+        is_newer = self.db.execute(
+            "INSERT INTO claims VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE "
+            "SET (version, open, changed_ms, claim) = (?2, ?3, ?4, ?5) WHERE ?2 > version",
+            (
+                claim.id,
+                claim.progress + origin.stamp,
+                claim.is_open,
+                origin.wall_ms,
+                json.encode(claim),
+            ),
+        ).rowcount
+        if is_newer:
+            before = self._unlist(claim.id)
+            if claim.is_open:
+                self._remember(claim)
+            else:
+                self._index.discard(claim.id)
+            self._announce(before, claim)
+
+    def _fold_handoff(self, handoff: Handoff, origin: Origin) -> None:
+        version = handoff.progress + origin.stamp
+        is_newer = self.db.execute(
+            "INSERT INTO handoffs VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE "
+            "SET (version, open, changed_ms, handoff) = (?3, ?4, ?5, ?6) WHERE ?3 > version",
+            (
+                handoff.claim_id,
+                handoff.id,
+                version,
+                handoff.is_open,
+                origin.wall_ms,
+                json.encode(handoff),
+            ),
+        ).rowcount
+        if is_newer:
+            self.offers.pop(handoff.id, None)
+            if handoff.is_open:
+                self.offers[handoff.id] = handoff
+            self.node.changed(CHANGED)
+            for listener in self.on_handoff:
+                listener(handoff)
+
+    def _announce(self, before: Claim | None, claim: Claim) -> None:
+        self.node.changed(CHANGED)
+        for listener in self.on_claim:
+            listener(before, claim)
+
+    def _remember(self, claim: Claim) -> None:
+        self.open[claim.id] = self._by_holder.setdefault(claim.holder, {})[claim.id] = claim
+        self._index.add(claim.id, claim.subject)
+
+    def _unlist(self, claim_id: str) -> Claim | None:
+        if claim := self.open.pop(claim_id, None):
+            del self._by_holder[claim.holder][claim_id]
+            if not self._by_holder[claim.holder]:
+                del self._by_holder[claim.holder]
+        return claim
+
+    def kept_days(self, topic: str) -> int:
+        # A lease lasts a day at most, so a claim still open after a month's silence is over too.
+        claim = self.open.get(topic.removeprefix("claim:"))
+        return KEEP_ABANDONED_DAYS if claim else KEEP_FINISHED_DAYS
+
+    def forget(self, topic: str) -> None:
+        claim_id = topic.removeprefix("claim:")
+        self.db.execute("DELETE FROM claims WHERE id = ?", (claim_id,))
+        self.db.execute("DELETE FROM forced_claims WHERE id = ?", (claim_id,))
+        gone = self.db.execute("DELETE FROM handoffs WHERE claim_id = ? RETURNING id", (claim_id,))
+        for (handoff_id,) in gone.fetchall():
+            self.offers.pop(handoff_id, None)
+        self.forced.pop(claim_id, None)
+        self._unlist(claim_id)
+        self._index.discard(claim_id)
