@@ -45,10 +45,10 @@ def listed(host, subject, **fields):
 
 
 def wait_listed(hosts, subject, expected, **fields):
-    for host in hosts:
-        wait_until(
-            lambda: listed(host, subject, **fields) == expected, f"{expected} at {host.name}"
-        )  # noqa: B023
+    def agree():
+        return all(listed(host, subject, **fields) == expected for host in hosts)
+
+    wait_until(agree, f"every host to list {expected}")
 
 
 @pytest.fixture
