@@ -2,14 +2,13 @@
 
 from typing import Literal
 
+from swb.features.claims.events import Claim, Handoff
+from swb.features.claims.ledger import Ledger
+from swb.features.claims.shapes import Listed, ListedState, Offered, Taken
 from swb.features.sessions import Directory
 from swb.node.node import Node
 from swb.protocol.envelope import time_at
 from swb.protocol.text import one_line
-
-from swb.features.claims.events import Claim, Handoff
-from swb.features.claims.ledger import Ledger
-from swb.features.claims.shapes import Listed, ListedState, Offered, Taken
 
 # A wide glob can overlap thousands of claims, and a model pays for each that it is shown.
 MAX_OTHERS = 50

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
-from swb.node.feature import Feature
-from swb.node.node import Node
 
 from swb.features.claims.events import Claim
 from swb.features.claims.leases import CLAIMS_PER_WRITE, Leases
 from swb.features.claims.ledger import CHANGED, Ledger
 from swb.features.claims.rounds import ASK_AGAIN_S, ASKS, Round, Rounds
+from swb.node.feature import Feature
+from swb.node.node import Node
 
 # Longer than a round, so that an earlier request that waits on a silent host gets its verdict.
 WAIT_FOR_EARLIER_S = ASK_AGAIN_S * ASKS + 1

@@ -7,6 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
+
+from swb.features.claims.events import Claim
+from swb.features.claims.ledger import Ledger
+from swb.features.claims.subjects import Subject, file_subject, same_repo
 from swb.features.sessions import Directory, Mailbox
 from swb.node.feature import Feature, Signal, hears
 from swb.node.node import Node
@@ -14,10 +18,6 @@ from swb.protocol.framing import quote
 from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS
 from swb.protocol.text import one_line
-
-from swb.features.claims.events import Claim
-from swb.features.claims.ledger import Ledger
-from swb.features.claims.subjects import Subject, file_subject, same_repo
 
 RECENT_MS = 5 * MINUTE_MS
 MAX_RECENT_FILES = 10_000

@@ -8,12 +8,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
+
+from swb.features.claims.subjects import Subject
 from swb.log.projection import Event
 from swb.log.records import Count, HostId, WallMs
 from swb.protocol.ids import Ulid, host_of
 from swb.protocol.limits import HOUR_MS
-
-from swb.features.claims.subjects import Subject
 
 DEFAULT_LEASE_MS = 4 * HOUR_MS
 # Even at four bytes each, a note fits in the mail that offers it.

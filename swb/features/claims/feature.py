@@ -7,15 +7,6 @@ from collections.abc import Callable
 from heapq import nlargest
 from typing import TypeVar
 
-from swb.features.sessions import Mailbox, Sessions
-from swb.features.sessions.shapes import Peer
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
-from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound, Unregistered
-from swb.protocol.limits import HOUR_MS
-from swb.protocol.text import one_line, without_controls
-
 from swb.features.checkouts import find_checkout
 from swb.features.claims.answers import Answers
 from swb.features.claims.contests import Contests
@@ -36,6 +27,14 @@ from swb.features.claims.shapes import (
     Taken,
 )
 from swb.features.claims.subjects import Subject, file_subject, parse_subject
+from swb.features.sessions import Mailbox, Sessions
+from swb.features.sessions.shapes import Peer
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound, Unregistered
+from swb.protocol.limits import HOUR_MS
+from swb.protocol.text import one_line, without_controls
 
 T = TypeVar("T")
 

@@ -1,14 +1,14 @@
 """Passing a claim to another session. The giver's host alone decides how each offer ends."""
 
 from msgspec.structs import replace
+
+from swb.features.claims.events import Claim, HandedOver, Handoff, HandoffChanged, HandoffState
+from swb.features.claims.ledger import CHANGED, Ledger
 from swb.features.sessions import Directory, Mailbox
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument
 from swb.protocol.ids import host_of
-
-from swb.features.claims.events import Claim, HandedOver, Handoff, HandoffChanged, HandoffState
-from swb.features.claims.ledger import CHANGED, Ledger
 
 WAIT_FOR_GIVER_S = 3.0
 

@@ -4,13 +4,13 @@ import math
 from itertools import islice
 
 from msgspec.structs import replace
+
+from swb.features.claims.events import Claim
+from swb.features.claims.ledger import Ledger
 from swb.features.sessions import Directory, Mailbox
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.limits import MINUTE_MS
-
-from swb.features.claims.events import Claim
-from swb.features.claims.ledger import Ledger
 
 GRACE_MS = 15 * MINUTE_MS
 # A session may hold thousands of claims. A write changes this many, so that hooks needn't wait.

@@ -4,15 +4,6 @@ from collections.abc import Callable, Iterable
 
 from msgspec import json
 from msgspec.structs import replace
-from swb.features.mail import Mail
-from swb.features.sessions import Directory
-from swb.log.projection import Origin, folds
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.protocol.errors import InvalidArgument
-from swb.protocol.ids import host_of
-from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
-from swb.protocol.text import one_line
 
 from swb.features.claims.events import (
     Claim,
@@ -25,6 +16,15 @@ from swb.features.claims.events import (
 from swb.features.claims.index import SubjectIndex
 from swb.features.claims.patterns import parse_pattern
 from swb.features.claims.subjects import Subject
+from swb.features.mail import Mail
+from swb.features.sessions import Directory
+from swb.log.projection import Origin, folds
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.errors import InvalidArgument
+from swb.protocol.ids import host_of
+from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
+from swb.protocol.text import one_line
 
 # Woken by every commit that changes a claim or a handoff.
 CHANGED = "claims"

@@ -5,15 +5,15 @@ from datetime import datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+from swb.features.claims.events import Certainty, HandoffState, Note
+from swb.features.claims.subjects import MAX_SUBJECT_CHARS
 from swb.features.sessions import Me
 from swb.features.sessions.shapes import State
 from swb.node.operations import Answer, Request, doc
 from swb.protocol.ids import Ulid, Who
 from swb.protocol.text import one_line
 from swb.protocol.view import Block, Line, Table
-
-from swb.features.claims.events import Certainty, HandoffState, Note
-from swb.features.claims.subjects import MAX_SUBJECT_CHARS
 
 EXIT_CLAIMED = 3
 EXIT_EXCLUSIVE = 4

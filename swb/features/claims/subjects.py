@@ -8,10 +8,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
-from swb.protocol.errors import InvalidArgument
 
 from swb.features.checkouts import Checkout, find_checkout
 from swb.features.claims.patterns import MAX_EXPANDED_CHARS, has_wildcards, parse_pattern
+from swb.protocol.errors import InvalidArgument
 
 MAX_SUBJECT_CHARS = 512
 
