@@ -1,0 +1,257 @@
+"""Claims' promises, checked by replaying every host's events in the order they were committed:
+
+two confirmed exclusive claims never overlap, and only a release, a lapse, a handoff, a forced
+release or its host's removal ends one.
+"""
+
+import asyncio
+from itertools import combinations
+
+from msgspec.structs import replace
+
+from swb.features.claims import Ledger
+from swb.features.claims.events import ClaimChanged, Forced, HandedOver, HandoffChanged
+from swb.features.mail import Sent
+from swb.features.sessions import Sessions
+from swb.features.sessions.directory import Bound
+from swb.mesh.members import Removed
+from swb.protocol.ids import host_of
+from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS
+from tests.simulator.workload import Workload
+
+# What each subject covers. The two halves don't overlap, and each overlaps the third.
+COVERS = {
+    "ENG-1": {"ticket"},
+    "api:src/**": {"src/a.py", "src/b.md"},
+    "api:docs/**": {"docs/a.py"},
+    "api:**/*.py": {"src/a.py", "docs/a.py"},
+    "api:src/b.md": {"src/b.md"},
+}
+
+
+def conflict(a, b):
+    return a.holder != b.holder and COVERS[str(a.subject)] & COVERS[str(b.subject)]
+
+
+class Claims(Workload):
+    def __init__(self, sim):
+        super().__init__(sim)
+        self.granted = []
+        self.releasing = set()
+
+    def actions(self):
+        return {
+            self.claim: 8,
+            self.race: 4,
+            self.release: 8,
+            self.hand_over: 5,
+            self.force: 1,
+            self.claim_and_leave: 1,
+        }
+
+    async def claim(self, host=None, me=None, subject=None):
+        if host is None:
+            host, me = self.sim.any_session()
+        answer = await host.call(
+            "claim",
+            me=me,
+            subject=subject or self.random.choice(list(COVERS)),
+            exclusive=self.random.random() < 0.9,
+            lease_hours=self.random.choice([None, None, 24, 2 / 3600]),
+        )
+        assert bool(answer.held_by) == (answer.outcome == "refused")
+        if answer.certainty:
+            self.granted.append(answer)
+            self.sim.fired[f"{answer.certainty} claim"] += 1
+            if self.random.random() < 0.5:
+                await asyncio.sleep(self.random.random())
+                await self._release(host, me, answer.claim_id)
+
+    async def race(self):
+        subject = self.random.choice([None, *COVERS])
+        racers = [self.sim.any_session() for _ in range(3)]
+        await asyncio.gather(*(self.attempt(self.claim(*racer, subject)) for racer in racers))
+
+    async def _any_claim(self):
+        host = self.sim.any_host()
+        own = [c for c in (await host.call("claims")).claims if c.holder in host.sessions]
+        return host, self.random.choice(own) if own else None
+
+    async def release(self):
+        host, claim = await self._any_claim()
+        if claim:
+            await self._release(host, claim.holder, claim.claim_id)
+
+    async def _release(self, host, me, claim_id):
+        self.releasing.add(claim_id)
+        await host.call("release", me=me, claim_id=claim_id)
+
+    async def force(self):
+        _, claim = await self._any_claim()
+        if claim:
+            fields = {"me": "operator", "claim_id": claim.claim_id, "force": True}
+            await self.sim.any_host().call("release", **fields)
+
+    async def hand_over(self):
+        host, claim = await self._any_claim()
+        if not claim:
+            return
+        target, receiver = self.sim.any_session()
+        note = self.random.randbytes(4).hex()
+        fields = {"me": claim.holder, "claim_id": claim.claim_id, "to": receiver, "note": note}
+        offer = await host.call("handoff", **fields)
+
+        async def maybe(chance, host, operation, me):
+            await asyncio.sleep(self.random.choice([0, 0.01, 0.3]))
+            if self.random.random() < chance:
+                return await self.attempt(host.call(operation, me=me, handoff_id=offer.handoff_id))
+            return None
+
+        taken, _, withdrawn = await asyncio.gather(
+            maybe(0.9, target, "claim", receiver),
+            maybe(0.1, target, "release", receiver),
+            maybe(0.3, host, "release", claim.holder),
+        )
+        if taken and taken.outcome == "recorded":
+            self.sim.fired["handoff"] += 1
+            assert not withdrawn or host.restores, f"{offer} was both accepted and withdrawn"
+
+    async def claim_and_leave(self):
+        host, session_id = self.sim.any_host(), self.random.randbytes(4).hex()
+        fields = {"harness": "temp", "pid": 0, "session_id": session_id, "name": f"t{session_id}"}
+        me = (await host.call("register", **fields)).agent_id
+        await self.claim(host, me)
+
+        def leave(node):
+            sessions = node.feature(Sessions)
+            ended = self.random.choice(["ended", "crashed"])
+            return node.write(
+                lambda: sessions.save(replace(sessions.directory.own(me), ended=ended))
+            )
+
+        await host.run(leave)
+
+    # Checks
+
+    async def check_healed(self):
+        self._replay()
+        await asyncio.sleep(3)  # Provisional claims are looked at again once a tick.
+        await self.sim.settle()
+        self._replay()
+        self._check_answers()
+        for host in self.sim.members:
+            ledger = host.node.feature(Ledger)
+            held = ledger.held(ledger.open.values())
+            for a, b in combinations([claim for claim in held if claim.exclusive], 2):
+                # Where clocks disagree, one host may take a lease to be over and another not.
+                skewed = any(each.clock_error_ms for each in self.sim.members)
+                assert skewed or not conflict(a, b), f"{host} still has both {a} and {b}"
+            for claim in filter(ledger.stands, ledger.of_this_host()):
+                assert claim.state == "held", f"{claim} was never decided"
+                doubted = any(rival.beats(claim) for rival in ledger.rivals(claim))
+                assert claim.certainty != "provisional" or doubted, f"{claim} was never confirmed"
+
+    def _counted(self):
+        """The events that the mesh kept: not lost in a restore, nor past a removed host's cut."""
+        heads = self.sim.members[0].heads
+        return [(e, o) for e, o in self.sim.logged if o.seq <= heads.get(o.stream, 0)]
+
+    def _replay(self):
+        claims, born, forced, removed, ended, accepted, doubtful = (
+            {},
+            {},
+            set(),
+            set(),
+            set(),
+            {},
+            set(),
+        )
+        hosts = {host.id: host for host in self.sim.hosts}
+        for event, origin in self._counted():
+            now_ms = self.sim.born[origin.stamp]
+            match event:
+                case Removed():
+                    removed.add(event.host)
+                case Forced():
+                    forced.add(event.claim_id)
+                case Bound() if event.mailbox.ended == "ended":
+                    ended.add(event.mailbox.id)
+                case HandoffChanged() if event.handoff.state == "accepting":
+                    accepted[event.handoff.id] = event.handoff
+            if not isinstance(event, ClaimChanged):
+                continue
+            claim, before = event.claim, claims.get(event.claim.id)
+            # A restored host acts on a past state until its peers bring it up to date.
+            if before and self._acts_on_the_past(hosts[origin.host], origin, claim.id):
+                doubtful.add(claim.id)
+            claims[claim.id], born[claim.id] = claim, now_ms
+            if claim.id in doubtful:
+                continue
+            rivals = [
+                other
+                for other in claims.values()
+                if other.certainty == "confirmed" and conflict(claim, other)
+            ]
+            if isinstance(event, HandedOver):
+                reply = accepted[event.handoff.id]
+                assert (before.holder, before.state) == (reply.giver, "held")
+                assert (claim.holder, claim.note) == (reply.receiver, reply.note)
+                assert (claim.rank, claim.certainty) == (
+                    before.rank,
+                    before.certainty,
+                ) or not before.rank
+            elif before:
+                assert before.is_open, f"{before} was over, and came back as {claim}"
+                assert before.holder == claim.holder and claim.host == origin.host
+            if before and before.certainty == "confirmed":
+                assert {
+                    "held": claim.certainty == "confirmed",
+                    "released": claim.id in self.releasing or claim.holder in ended,
+                    "lapsed": origin.wall_ms + 1 >= before.lapses_ms,
+                    "forced": claim.id in forced,
+                    "lost": any(other.id in doubtful for other in rivals),
+                }[claim.state], f"{before} became {claim}"
+
+            def is_in_force(claim, now_ms=now_ms):
+                pruned = now_ms - born[claim.id] > KEEP_ABANDONED_DAYS * DAY_MS
+                over = claim.id in forced or claim.id in doubtful or claim.host in removed
+                return (claim.state, claim.certainty) == ("held", "confirmed") and not (
+                    over or pruned
+                )
+
+            if is_in_force(claim):
+                assert not (both := list(filter(is_in_force, rivals))), f"{claim} overlaps {both}"
+
+    def _acts_on_the_past(self, host, origin, claim_id):
+        if not host.restores:
+            return False
+        earlier = [
+            (self.sim.born[o.stamp], o)
+            for e, o in self.sim.logged
+            if e.topic == f"claim:{claim_id}" and o.stream != origin.stream
+        ]
+        return any(self.sim.restored_since(host, at_ms) for at_ms, _ in earlier)
+
+    def _check_answers(self):
+        logged = {
+            (event.claim.id, event.claim.certainty)
+            for event, _ in self.sim.logged
+            if isinstance(event, ClaimChanged) and event.claim.state == "held"
+        }
+        for answer in self.granted:
+            assert (answer.claim_id, answer.certainty) in logged, f"{answer} was never committed"
+        told = {
+            (origin.stream, origin.seq, recipient)
+            for event, origin in self.sim.logged
+            if isinstance(event, Sent)
+            for recipient in event.recipients
+        }
+        for event, origin in self.sim.logged:
+            if isinstance(event, ClaimChanged) and event.claim.state in ("lost", "forced"):
+                self.sim.fired[f"{event.claim.state} claim"] += 1
+                assert host_of(event.claim.holder) == origin.host
+                notice = (origin.stream, origin.seq, event.claim.holder)
+                assert notice in told, f"nobody was told of {event.claim}"
+
+
+WORKLOAD = Claims
