@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from typing import Any
+from typing import Any, TypeVar
 
 import typer
 from msgspec import json
@@ -18,18 +18,23 @@ from swb.thin.connection import MAX_STDIN_BYTES
 from swb.verbs import render
 from swb.verbs.tree import Invocation
 
+A = TypeVar("A", bound=Answer)
+
 
 def call(name: str, /, **fields: Any) -> Any:
     """Run an operation, starting agentd if need be, and give its typed answer."""
     op = OPERATIONS[name]
-    body = json.encode(op.from_fields(fields))
+    return post(f"/v1/{name}", json.encode(op.from_fields(fields)), op.answer)
+
+
+def post(path: str, body: bytes, kind: type[A]) -> A:
     try:
         daemon = connection.connect_or_start(os.environ)
-        status, answer = daemon.request("POST", f"/v1/{name}", body)
+        status, answer = daemon.request("POST", path, body)
         daemon.close()
         if status != 200:
             raise error_from_json(json.decode(answer))
-        return json.decode(answer, type=op.answer)
+        return json.decode(answer, type=kind)
     except connection.NoDaemon as error:
         raise DaemonFailed(str(error)) from None
     except ValueError as error:

@@ -39,7 +39,7 @@ def answered(answer: Answer, screen: Screen) -> Outcome:
 
 
 def failed(error: SwbError, screen: Screen) -> Outcome:
-    code = 1 if type(error) in (SwbError, DaemonFailed) else 3
+    code = 1 if error.code in (SwbError.code, DaemonFailed.code) else 3
     stdout = b"" if screen.columns else json.encode(error.as_json()) + b"\n"
     return Outcome(code, stdout, f"swb: {without_controls(str(error))}\n".encode(errors="replace"))
 
