@@ -160,7 +160,7 @@ class Mail(Feature):
                 f"No thread {thread_id} has reached this host. Use a message's thread_id."
             )
         self.inboxes.mark_shown(me.id, self.letters_among(me, page))
-        messages = [self.node.log.event(local_id, Sent).envelope for local_id in page]
+        messages = [self.inboxes.read(local_id).envelope for local_id in page]
         messages.sort(key=lambda message: (message.seq, message.msg_id))
         return Messages(messages, self.names(messages), max(page, default=request.after))
 

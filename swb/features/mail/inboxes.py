@@ -151,10 +151,19 @@ class Inboxes(Feature):
         return self._letter(mailbox, local_id, *row) if row else None
 
     def _letter(self, mailbox: str, local_id: int, shown: int, wakes: int) -> Letter:
-        sent = self.node.log.event(local_id, Sent)
+        sent = self.read(local_id)
         return Letter(
             local_id, sent, bool(shown) or (mailbox, local_id) in self._showing, bool(wakes)
         )
+
+    def read(self, local_id: int) -> Sent:
+        """A message. If its `from` names another member's host, that becomes the true one."""
+        sent, members = self.node.log.event(local_id, Sent), self.node.members
+        harness, claimed, rest = sent.envelope.from_.split(":", 2)
+        if claimed != (signer := members.name(host_of(sent.sender))) and members.named(claimed):
+            sent.envelope.from_ = f"{harness}:{signer}:{rest}"
+            sent.envelope.reply_to = f"ag:{sent.envelope.from_}"
+        return sent
 
     def count(self, mailbox: str, *, unshown: bool = False, at_most: int = 1000) -> int:
         rows = self.db.execute(
