@@ -45,8 +45,9 @@ def filled(mesh: Mesh, name: str, messages: int, **env: str) -> Host:
         offline(draft, name, partial(_fill, messages=messages))
         draft.rename(master)
     host = mesh.add(name, **env)
-    shutil.copytree(master, host.state_dir)
-    offline(host.state_dir, name, lambda _: asyncio.sleep(0))  # Any refolding happens here.
+    with state.locked(master):
+        offline(master, name, lambda _: asyncio.sleep(0))  # Refolds a store that was kept.
+        shutil.copytree(master, host.state_dir)
     return host.start()
 
 

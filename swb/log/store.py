@@ -5,7 +5,7 @@ a backup never reuses a sequence number, and gets the records that it lost back 
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -246,17 +246,19 @@ class Log:
         """Rebuild every table from the events."""
         self.projections.recreate_tables(self.db)
         self.projections.reload()
-        after = 0
-        while page := list(self._stored_events("e.id > ? ORDER BY e.id LIMIT 1000", after)):
-            for body, topic, origin in page:
-                event = self.projections.decode(body)
-                if (found := event.topic if event else None) != topic:
-                    self.db.execute(
-                        "UPDATE events SET topic = ? WHERE id = ?", (found, origin.local_id)
-                    )
-                if event:
-                    self.projections.fold(event, origin)
-                after = origin.local_id
+        header, header_id = None, 0
+        for local_id, topic, body, first_id, encoded, elapsed_ms in self.db.execute(
+            "SELECT e.id, topic, body, r.id, header, stored_elapsed_ms FROM records r "
+            "CROSS JOIN events e ON e.id >= r.id AND e.id < r.id + r.size ORDER BY r.id"
+        ):
+            if header is None or first_id != header_id:
+                header, header_id = read_header(encoded), first_id
+            event = self.projections.decode(body)
+            if (found := event.topic if event else None) != topic:
+                self.db.execute("UPDATE events SET topic = ? WHERE id = ?", (found, local_id))
+            if event:
+                origin = _origin(header, first_id, local_id - first_id, elapsed_ms)
+                self.projections.fold(event, origin)
         self.set_local("fingerprint", self.projections.fingerprint())
 
     # Reading
@@ -271,23 +273,19 @@ class Log:
         return int(self.db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
 
     def events_after(self, local_id: int, limit: int) -> list[tuple[Event, Origin]]:
-        return self._decoded("e.id > ? AND +topic NOT NULL ORDER BY e.id LIMIT ?", local_id, limit)
+        return self._decoded("id > ? AND +topic NOT NULL ORDER BY id LIMIT ?", local_id, limit)
 
     def events_of(self, topic: str) -> list[tuple[Event, Origin]]:
-        return self._decoded("topic = ? ORDER BY e.id", topic)
+        return self._decoded("topic = ? ORDER BY id", topic)
 
     def _decoded(self, condition: str, *values: Any) -> list[tuple[Event, Origin]]:
         self._flush_draft()
+        rows = self.db.execute(f"SELECT id, body FROM events WHERE {condition}", values)
         return [
-            (event, origin)
-            for body, _, origin in self._stored_events(condition, *values)
+            (event, self.origin(local_id))
+            for local_id, body in rows.fetchall()
             if (event := self.projections.decode(body))
         ]
-
-    def _stored_events(self, condition: str, *values: Any) -> Iterator[tuple[bytes, str, Origin]]:
-        query = f"SELECT e.id, topic, body FROM events e WHERE {condition}"
-        for local_id, topic, body in self.db.execute(query, values).fetchall():
-            yield body, topic, self.origin(local_id)
 
     def origin(self, local_id: int) -> Origin:
         if (draft := self._draft) and local_id >= draft.first_id:

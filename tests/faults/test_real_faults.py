@@ -1,0 +1,152 @@
+"""Real daemons on a bad day."""
+
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+
+import psutil
+import pytest
+
+from swb.bench.mail import flood
+from swb.bench.measure import Caller
+from swb.protocol.errors import StorageFull, SwbError
+from swb.scratch import wait_linked, wait_until
+from tests.core.helpers import bodies, query, wait_for_state, wait_to_agree
+from tests.core.test_crashes import two_sessions
+from tests.faults.ordeals import kill_and_freeze
+
+
+def megabytes(host):
+    return psutil.Process(host.process.pid).memory_info().rss / 1e6
+
+
+def descriptors(host):
+    return psutil.Process(host.process.pid).num_fds()
+
+
+def test_kill_9_and_sigstop_under_load(mesh):
+    assert kill_and_freeze(mesh, rounds=6) > 0
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    mounting = ["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", tmp_path]
+    if subprocess.run(mounting, capture_output=True).returncode:
+        pytest.skip("mounting a small tmpfs needs root on Linux")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk_refuses_clearly_and_recovers_without_a_restart(small_disk, mesh):
+    alpha = mesh.add("alpha", SWB_SEND_BURST="0", SWB_STATE_DIR=str(small_disk))
+    alpha.state_dir = small_disk
+    bravo = mesh.add("bravo").start()
+    bravo.call("join", code=alpha.start().call("invite")["code"])
+    wait_linked(alpha, bravo)
+    with suppress(OSError), (small_disk / "filler").open("wb", buffering=0) as filler:
+        while filler.write(bytes(4096)):
+            pass
+    answered = []
+    with pytest.raises(StorageFull, match="Free some disk space"):
+        for number in range(1000):
+            body = f"{number} " + "x" * 16_000
+            alpha.call("send", from_="operator", to="operator@bravo", body=body)
+            answered.append(body)
+    incoming = bravo.call("send", from_="operator", to="operator@alpha", body="y" * 16_000)
+    assert alpha.call("peers")["peers"] == []
+
+    (small_disk / "filler").unlink()
+    last = alpha.call("send", from_="operator", to="operator@bravo", body="room again")
+    wait_for_state(alpha, last["msg_id"], "arrived")
+    wait_for_state(bravo, incoming["msg_id"], "arrived")
+    assert bodies(bravo, "operator") == [*answered, "room again"]
+    assert query(alpha, "PRAGMA integrity_check") == [("ok",)]
+    wait_to_agree(alpha, bravo)
+
+
+@pytest.mark.parametrize("damaged", ["header", "events"])
+def test_a_corrupt_database_is_set_aside_and_refilled_from_peers(mesh, damaged):
+    alpha, bravo = two_sessions(mesh)
+    sent = [f"{number} " + "x" * 2000 for number in range(20)]
+    for body in sent:
+        alpha.call("send", from_="web", to="api", body=body)
+    wait_to_agree(alpha, bravo)
+    bravo.stop()
+    path = bravo.state_dir / "swb.db"
+    # Damage to a page of old events goes unseen at start, and is met while serving.
+    place = 0 if damaged == "header" else path.read_bytes().index(b'"body":"3 xxx') // 4096 * 4096
+    with path.open("r+b") as file:
+        file.seek(place)
+        file.write(b"\xff" * 4096)
+    bravo.start()
+
+    def has_its_mail():
+        with suppress(SwbError):
+            return bodies(bravo, "api") == sent
+
+    wait_until(has_its_mail, "the mail to come back")
+    (kept,) = [p for p in bravo.state_dir.glob("swb.db.corrupt-*") if p.name[-4] != "-"]
+    assert kept.read_bytes()[place : place + 4096] == b"\xff" * 4096
+    wait_to_agree(alpha, bravo)
+
+
+def test_a_cloned_state_folder_is_reported_and_loses_nothing(mesh):
+    alpha, bravo = two_sessions(mesh)
+    bravo.stop()
+    clone = mesh.add("bravo")
+    shutil.copytree(bravo.state_dir, clone.state_dir)
+    bravo.start(), clone.start()
+    wait_until(lambda: "share the key of bravo" in str(alpha.call("hosts")), "the report")
+    bravo.call("send", from_="api", to="web", body="from the original")
+    clone.call("send", from_="api", to="web", body="from the copy")
+    bravo.stop()
+    wait_until(lambda: "from the copy" in bodies(alpha, "web"))
+    clone.stop()
+    bravo.start()
+    wait_until(lambda: len(bodies(alpha, "web")) == 2)
+    wait_to_agree(alpha, bravo)
+
+
+def test_a_peer_that_stops_reading_costs_no_memory_and_catches_up(mesh):
+    alpha, bravo = two_sessions(mesh)
+    senders, body = [("web", "api")] * 4, "x" * 16_000
+    bravo.process.send_signal(signal.SIGSTOP)
+    flood(alpha, senders, 500, body)
+    before = megabytes(alpha)
+    last = flood(alpha, senders, 2000, body)  # 32 MB.
+    assert megabytes(alpha) < before + 15
+    bravo.process.send_signal(signal.SIGCONT)
+    wait_for_state(alpha, last, "arrived")
+    assert query(bravo, "SELECT count(*) FROM messages") == [(2500,)]
+
+
+def test_a_thousand_long_polls_each_wake_for_their_own_mail_or_end_with_their_client(mesh):
+    host = mesh.add("busy").start()
+    readers = [host.register(f"reader-{number}") for number in range(10)]
+    before = descriptors(host)
+    polls = [Caller(host) for _ in range(1000)]
+    for number, poll in enumerate(polls):
+        poll.start("inbox", me=readers[number % 10], wait_seconds=55)
+    host.call("send", from_="operator", to=readers[3], body="for three")
+    assert [poll.finish()["messages"][0]["body"] for poll in polls[3::10]] == ["for three"] * 100
+    for poll in polls:
+        poll.connection.close()
+    wait_until(lambda: descriptors(host) <= before + 2, "the descriptors to be closed", 30)
+
+
+def test_hundreds_of_connections_that_never_authenticate_keep_no_member_out(mesh):
+    alpha, bravo = two_sessions(mesh)
+    before = descriptors(alpha)
+    port = int((alpha.state_dir / "mesh.port").read_text())
+    with ExitStack() as strangers:
+        for number in range(400):
+            stranger = strangers.enter_context(socket.create_connection(("127.0.0.1", port)))
+            if number % 2:
+                stranger.sendall(b"\x16\x03\x01")  # The start of a TLS hello, and no more.
+        bravo.kill()
+        sent = bravo.start().call("send", from_="api", to="web", body="let me in")
+        wait_for_state(bravo, sent["msg_id"], "arrived")
+        assert descriptors(alpha) < before + 100
+        wait_until(lambda: descriptors(alpha) <= before + 2, "the strangers to be dropped")

@@ -1,0 +1,36 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulator.faults import EXPECTED
+from tests.simulator.simulation import simulate
+
+SEEDS = int(os.environ.get("SWB_TEST_SEEDS", "100"))
+PER_TEST = 50
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, PER_TEST))
+def test_seeds_heal_with_every_promise_kept_and_every_fault_fired(first):
+    fired = sum((simulate(seed).fired for seed in range(first, first + PER_TEST)), Counter())
+    assert [fault for fault in EXPECTED if not fired[fault]] == []
+
+
+def test_twenty_hosts():
+    assert len(simulate(1, size=20).members) >= 19
+
+
+def test_a_seed_replays_exactly():
+    def digest(seed, hash_seed):
+        return subprocess.run(
+            [sys.executable, "-m", "tests.simulator", "--first", str(seed)],
+            env={**os.environ, "PYTHONHASHSEED": hash_seed},
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            check=True,
+        ).stdout.splitlines()[0]
+
+    assert digest(7, "1") == digest(7, "2") != digest(8, "1")
