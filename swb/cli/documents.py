@@ -1,5 +1,70 @@
-from swb.verbs.tree import Commands
+"""The document commands that read or write a file's exact text."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swb.catalog import OPERATIONS
+from swb.cli import calls
+from swb.features.documents.feature import MAX_BYTES
+from swb.protocol.errors import Conflict, InvalidArgument, NotFound
+from swb.protocol.text import without_controls
+from swb.verbs.tree import Commands, Invocation, JsonFlag
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="name, or project:name.")]
 
 
 def add(commands: Commands) -> None:
-    pass
+    operation = OPERATIONS["doc_put"]
+    assert operation.verb
+    verb = operation.verb
+
+    @commands.add("doc put", verb.example, help=operation.help)
+    def put(
+        name: Name,
+        file: Annotated[
+            Path | None,
+            typer.Argument(metavar="[FILE]", help="UTF-8 text. Standard input if not given."),
+        ] = None,
+        text: Annotated[str | None, typer.Option("--text", "-m", help="The text itself.")] = None,
+        base: Annotated[
+            list[str] | None,
+            typer.Option(help="A version that this replaces. By default, what you last saw."),
+        ] = None,
+        me: Annotated[str | None, typer.Option(help="Act as this session.")] = None,
+        as_json: JsonFlag = False,
+    ) -> None:
+        if file and text is not None:
+            raise typer.BadParameter("Give FILE or --text, not both.")
+        if file and file != Path("-"):
+            text = _read(file)
+        given = {"name": name, "text": text, "base": base or None, "me": me}
+        fields = {field: value for field, value in given.items() if value is not None}
+        calls.run_verb(Invocation(operation, verb, fields, as_json))
+
+    @commands.add("doc cat", "swb doc cat plan > PLAN.md")
+    def cat(
+        name: Name,
+        version: Annotated[str | None, typer.Option(help="An older one, such as 2.")] = None,
+    ) -> None:
+        """Print a document's text and nothing else."""
+        where = {"me": calls.me(), "cwd": calls.caller().cwd or None}
+        document = calls.call("doc_get", name=name, version=version, **where)
+        if document.text is None:
+            raise NotFound(f"Version {document.version} is a deletion. Choose an earlier one.")
+        if document.conflict and not version:
+            raise Conflict(f"{document.warning} `--version` prints one of them.")
+        text = without_controls(document.text) if sys.stdout.isatty() else document.text
+        sys.stdout.buffer.write(text.encode())
+
+
+def _read(file: Path) -> str:
+    try:
+        with file.open(encoding="utf-8-sig", newline="") as opened:
+            return opened.read(MAX_BYTES + 1)  # Enough for agentd to refuse it.
+    except OSError as error:
+        raise InvalidArgument(f"Can't read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{file} isn't UTF-8 text. Save it as UTF-8.") from None

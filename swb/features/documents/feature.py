@@ -1,0 +1,268 @@
+"""Pinning, reading and deleting documents."""
+
+import unicodedata
+
+from msgspec.structs import astuple
+
+from swb.features import projects
+from swb.features.documents.shapes import (
+    DeleteDoc,
+    DocList,
+    Document,
+    GetDoc,
+    ListDocs,
+    ListVersions,
+    PutDoc,
+    VersionInfo,
+    VersionList,
+)
+from swb.features.documents.versions import Pinned, Version, Versions, topic_of
+from swb.features.mail import Mail
+from swb.features.projects import SHARED, Written, project_of
+from swb.features.sessions import Mailbox, Sessions
+from swb.log.keys import base32
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol.envelope import time_at
+from swb.protocol.errors import InvalidArgument, NotFound, TooLarge
+from swb.protocol.limits import MIB
+from swb.protocol.text import one_line, suggestion
+
+MAX_BYTES = MIB
+MAX_NAME_LENGTH = 200
+
+
+class Documents(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._sessions = node.feature(Sessions)
+        self._directory = self._sessions.directory
+        self._directory.on_change.append(self._mailbox_changed)
+        self._mail = node.feature(Mail)
+        self.versions = node.feature(Versions)
+        self.versions.on_conflict.append(lambda topic: self._new_conflicts.append(topic))
+        # By mailbox and topic: the versions that a session last read or wrote. Models can't be
+        # relied on to pass `base`, and without it a stale edit would pass for a fresh one.
+        self._seen: dict[str, dict[str, list[str]]] = {}
+
+    def reload(self) -> None:
+        self._new_conflicts: list[str] = []
+
+    @operation(
+        verb=Verb(
+            "doc put",
+            "swb doc put plan PLAN.md",
+            arguments=["name"],
+            flags={"text": ["--text", "-m"]},
+            stdin="text",
+            stdin_verbatim=True,
+        ),
+        tools="rooms",
+        tool_fields=["name", "text"],
+    )
+    async def doc_put(self, request: PutDoc) -> Document:
+        """Pin a shared document, or a new version of one."""
+        me = self._sessions.caller(request.me)
+        here, written = project_of(me, request.cwd), _parse(request.name)
+        if not 0 < len(written.name) <= MAX_NAME_LENGTH or not written.name.isprintable():
+            raise InvalidArgument(f"`name` takes 1 to {MAX_NAME_LENGTH} printable characters.")
+        if len(request.text.encode()) > MAX_BYTES:
+            raise TooLarge(
+                f"`text` is over the limit of {MAX_BYTES:,} bytes. "
+                "Split it, or commit it and pin its path."
+            )
+
+        def put() -> Version:
+            project = self._project_to_write(me, written, here)
+            topic = topic_of(project, written.name)
+            base = self._base(me, topic, request.base)
+            current = self.versions.current(topic)
+            if len(current) == 1 and self.versions.text(current[0]) == request.text:
+                return current[0]
+            return self._pin(me, project, written.name, base, request.text)
+
+        pinned = await self.node.write(put)
+        self._saw(me, pinned.topic, [pinned.id])
+        return self._describe(pinned, here)
+
+    @operation(
+        verb=Verb("doc get", "swb doc get plan --version 2", arguments=["name"]),
+        tools="rooms",
+        tool_fields=["name"],
+        read_only=True,
+    )
+    async def doc_get(self, request: GetDoc) -> Document:
+        """Read a shared document."""
+        me, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        if request.version:
+            topic = self.find(request.name, here, deleted_too=True)
+            shown = [self._one_called(topic, request.version)]
+        else:
+            topic = self.find(request.name, here)
+            shown = self.versions.current(topic)
+            if me:
+                self._saw(me, topic, [version.id for version in shown])
+        return self._describe(shown[0], here, with_text=True)
+
+    @operation(
+        verb=Verb("doc list", "swb doc list --all"), tools="rooms", tool_fields=[], read_only=True
+    )
+    async def docs(self, request: ListDocs) -> DocList:
+        """List shared documents."""
+        _, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        newest = {version.topic: version for version in reversed(self.versions.all_current())}
+        return DocList(
+            [
+                self._describe(version, here)
+                for version in sorted(newest.values(), key=lambda v: (v.project != here, v.topic))
+                if request.all or here == SHARED or version.project in (here, SHARED)
+            ]
+        )
+
+    @operation(verb=Verb("doc history", "swb doc history plan", arguments=["name"]), read_only=True)
+    async def doc_history(self, request: ListVersions) -> VersionList:
+        """List a document's versions, newest first."""
+        _, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        topic = self.find(request.name, here, deleted_too=True)
+        versions = self.versions.history(topic, request.limit)
+        current = [version.id for version in self.versions.current(topic)]
+        return VersionList(self.label(versions[0], here), list(map(_info, versions)), current)
+
+    @operation(verb=Verb("doc delete", "swb doc delete plan", arguments=["name"]))
+    async def doc_delete(self, request: DeleteDoc) -> Document:
+        """Delete a document. Its versions can still be read for 7 days."""
+        me = self._sessions.caller(request.me)
+        here = project_of(me, request.cwd)
+
+        def delete() -> Document:
+            current = self.versions.current(self.find(request.name, here, anywhere=False))
+            deletion = self._pin(me, current[0].project, current[0].name, current, None)
+            return self._describe(deletion, here)
+
+        return await self.node.write(delete)
+
+    # Names
+
+    def find(
+        self, name: str, here: str, *, anywhere: bool = True, deleted_too: bool = False
+    ) -> str:
+        """The topic of the document that someone in project `here` means."""
+        written = _parse(name)
+        owners = self.versions.owners(written.name, deleted_too=deleted_too)
+        if (project := written.owner(here, owners, anywhere=anywhere)) is None:
+            known = [self.label(version, here) for version in self.versions.all_current()[:500]]
+            raise NotFound(
+                f"There is no document {one_line(name)!r} here."
+                f"{suggestion(one_line(name), known)} `docs` lists them."
+            )
+        return topic_of(project, written.name)
+
+    def reference(self, name: str, near: Mailbox) -> str:
+        """A name for what `near` calls `name` that means the same to every session, for good."""
+        version = self.versions.current(self.find(name, project_of(near)))[0]
+        return f"{version.project}:{version.name}"
+
+    def label(self, version: Version, here: str) -> str:
+        owners = self.versions.owners(version.name, deleted_too=True)
+        return projects.label(version.project, version.name, here, owners)
+
+    def _project_to_write(self, me: Mailbox, written: Written, here: str) -> str:
+        owners = self.versions.owners(written.name)
+        if written.project is None:
+            # One who is in no project overwrites a project's document only after reading it.
+            seen = self._seen.get(me.id, {})
+            owners = {p for p in owners if p in (here, SHARED) or topic_of(p, written.name) in seen}
+        if (project := written.owner(here, owners)) is not None:
+            return project
+        known = {mailbox.repo for mailbox in self._directory.mailboxes.values() if mailbox.repo}
+        return written.home(here, known)
+
+    def _one_called(self, topic: str, name: str) -> Version:
+        found = self.versions.called(topic, name)
+        if len(found) > 1:
+            options = " or ".join(version.id for version in found)
+            raise InvalidArgument(f"Version {name} could be {options}. Say which.")
+        if not found:
+            raise NotFound(f"No version {name} has reached this host. `doc_history` lists them.")
+        return found[0]
+
+    # Writing
+
+    def _base(self, me: Mailbox, topic: str, named: list[str] | None) -> list[Version]:
+        """The versions that a session's edit replaces."""
+        if named is not None:
+            return [self._one_called(topic, name) for name in named]
+        seen = self._seen.get(me.id, {}).get(topic, [])
+        found = [version for name in seen for version in self.versions.called(topic, name)]
+        # One who never looked means to overwrite it, but can't have meant to settle a conflict.
+        return found or self.versions.current(topic)[:1]
+
+    def _pin(
+        self, me: Mailbox, project: str, name: str, base: list[Version], text: str | None
+    ) -> Version:
+        topic = topic_of(project, name)
+        number = max((last.number for last in self.versions.history(topic, 1)), default=0) + 1
+        version = f"{number}-{base32(self.node.world.random_bytes(4))[:6]}"
+        deletions = [head for head in self.versions.heads(topic) if head.size is None]
+        replaces = sorted({each.id for each in (*base, *deletions)})
+        author = self._directory.label(me)
+        self.node.emit(Pinned(project, name, version, replaces, me.id, author, text))
+        return self._one_called(topic, version)
+
+    def _saw(self, me: Mailbox, topic: str, versions: list[str]) -> None:
+        self._seen.setdefault(me.id, {})[topic] = versions
+
+    def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
+        if mailbox.heir:
+            self._seen.pop(mailbox.id, None)
+
+    # Conflicts
+
+    def settle(self) -> None:
+        """Tell this host's authors of a conflict. Each other host tells its own."""
+        while self._new_conflicts:
+            topic = self._new_conflicts.pop()
+            current = self.versions.current(topic) if self.versions.in_conflict(topic) else []
+            for author in dict.fromkeys(version.author for version in current):
+                mailbox = self._directory.mailboxes.get(author)
+                if mailbox and mailbox.host == self.node.host and not mailbox.heir:
+                    name = self.label(current[0], project_of(mailbox))
+                    self._mail.notify(mailbox, _conflict_in_words(name, current), wakes=False)
+
+    def _describe(self, version: Version, here: str, *, with_text: bool = False) -> Document:
+        """`conflicts` has the other current versions, if this is one of them."""
+        current, name = self.versions.current(version.topic), self.label(version, here)
+        others = [each for each in current if each != version] if version in current else []
+
+        def info(each: Version) -> VersionInfo:
+            has_text = with_text and each.size is not None
+            return _info(each, self.versions.text(each) if has_text else None)
+
+        return Document(
+            *astuple(info(version)),
+            doc=name,
+            name=version.name,
+            project=projects.short_name(version.project),
+            conflict=len(current) > 1,
+            conflicts=[info(each) for each in others],
+            warning=_conflict_in_words(name, current) if others else None,
+        )
+
+
+def _parse(text: str) -> Written:
+    project, name = Written.parse(text)
+    return Written(project, unicodedata.normalize("NFC", name))
+
+
+def _info(version: Version, text: str | None = None) -> VersionInfo:
+    at = time_at(version.wall_ms)
+    return VersionInfo(version.id, version.author_name, at, version.size, text)
+
+
+def _conflict_in_words(name: str, current: list[Version]) -> str:
+    versions = " and ".join(f"{version.id} by {version.author_name}" for version in current)
+    return (
+        f"Document {name!r} was edited concurrently, and each version is kept: {versions}. "
+        "To settle it, read them with `doc_get`, then `doc_put` the merged text."
+    )

@@ -1,0 +1,158 @@
+"""The documents' event and tables.
+
+Each version names those that it replaces, as a commit names its parents. The versions that none
+replaces are the document's heads, and two heads with text are a conflict.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from swb.log.projection import Event, Origin, folds
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.ids import host_of, whole
+from swb.protocol.limits import KEEP_FINISHED_DAYS
+
+# One more than the highest number that its host had seen, then random letters: "3-k7f2qa".
+VersionId = Annotated[str, Meta(pattern=whole("[1-9][0-9]{0,14}-[a-z0-9]{1,16}"))]
+
+_COLUMNS = "topic, id, project, name, author, author_name, wall_ms, size, local_id"
+
+
+def topic_of(project: str, name: str) -> str:
+    return f"doc:{project}:{name.casefold()}"
+
+
+class Pinned(Event, tag="doc.pinned"):
+    project: str
+    name: str
+    version: VersionId
+    replaces: list[VersionId]
+    author: str
+    author_name: str  # A document outlives its author's mailbox.
+    text: str | None  # None deletes the document.
+
+    @property
+    def topic(self) -> str:
+        return topic_of(self.project, self.name)
+
+
+class Version(NamedTuple):
+    topic: str
+    id: str
+    project: str
+    name: str
+    author: str
+    author_name: str
+    wall_ms: int
+    size: int | None  # In bytes. None for a deletion.
+    local_id: int
+
+    @property
+    def number(self) -> int:
+        return _number(self.id)
+
+
+class Versions(Feature):
+    schema = (
+        # The text stays in the log, where `local_id` points.
+        """CREATE TABLE doc_versions (
+            topic TEXT, id TEXT, project TEXT NOT NULL, name TEXT NOT NULL, author TEXT NOT NULL,
+            author_name TEXT NOT NULL, wall_ms INTEGER NOT NULL, size INTEGER,
+            local_id INTEGER NOT NULL, number INTEGER NOT NULL, stamp TEXT NOT NULL,
+            folded_name TEXT NOT NULL, is_head INTEGER NOT NULL, PRIMARY KEY (topic, id)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX doc_history ON doc_versions (topic, number, stamp)",
+        "CREATE INDEX doc_heads ON doc_versions (topic) WHERE is_head",
+        "CREATE INDEX doc_names ON doc_versions (folded_name) WHERE is_head",
+        # A version can arrive after the one that replaces it.
+        """CREATE TABLE doc_replaced (
+            topic TEXT, id TEXT, is_awaited INTEGER NOT NULL, PRIMARY KEY (topic, id)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX doc_gaps ON doc_replaced (topic) WHERE is_awaited",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        # Called from the fold with a document's topic, when a conflict begins.
+        self.on_conflict: list[Callable[[str], None]] = []
+
+    def heads(self, topic: str) -> list[Version]:
+        """Newest first, and deletions too."""
+        return self._select("INDEXED BY doc_heads WHERE topic = ? AND is_head", topic)
+
+    def current(self, topic: str) -> list[Version]:
+        """The heads that have text, newest first."""
+        return [head for head in self.heads(topic) if head.size is not None]
+
+    def all_current(self) -> list[Version]:
+        return self._select("INDEXED BY doc_heads WHERE is_head AND size NOT NULL")
+
+    def history(self, topic: str, limit: int) -> list[Version]:
+        return self._select("WHERE topic = ?", topic, limit=limit)
+
+    def called(self, topic: str, version: str) -> list[Version]:
+        """By its id, or by a number, which concurrent versions share."""
+        column = "id" if "-" in version else "number"
+        return self._select(f"WHERE topic = ? AND {column} = ?", topic, version)
+
+    def owners(self, name: str, *, deleted_too: bool = False) -> set[str]:
+        """The projects that have a document of this name."""
+        heads = self._select("WHERE folded_name = ? AND is_head", name.casefold())
+        return {head.project for head in heads if deleted_too or head.size is not None}
+
+    def text(self, version: Version) -> str:
+        return self.node.log.event(version.local_id, Pinned).text or ""
+
+    def _select(self, condition: str, *values: str, limit: int = -1) -> list[Version]:
+        rows = self.db.execute(
+            f"SELECT {_COLUMNS} FROM doc_versions {condition} "
+            "ORDER BY number DESC, stamp DESC LIMIT ?",
+            (*values, limit),
+        )
+        return [Version(*row) for row in rows]
+
+    def in_conflict(self, topic: str) -> bool:
+        # While a version is still on its way, the one before it only looks like a head.
+        gap = "SELECT 1 FROM doc_replaced WHERE topic = ? AND is_awaited"
+        return len(self.current(topic)) > 1 and not self.db.execute(gap, (topic,)).fetchone()
+
+    # The fold
+
+    @folds
+    def _pinned(self, event: Pinned, origin: Origin) -> None:
+        if host_of(event.author) != origin.host:
+            return
+        topic, where = event.topic, "WHERE topic = ? AND id = ?"
+        was_in_conflict = self.in_conflict(topic)
+        came_late = self.db.execute(
+            f"UPDATE doc_replaced SET is_awaited = 0 {where}", (topic, event.version)
+        ).rowcount
+        size = None if event.text is None else len(event.text.encode())
+        row = (topic, event.version, event.project, event.name, event.author, event.author_name)
+        place = (origin.local_id, _number(event.version), origin.stamp, event.name.casefold())
+        self.db.execute(
+            "INSERT OR IGNORE INTO doc_versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*row, origin.wall_ms, size, *place, not came_late),
+        )
+        for old in event.replaces:
+            held = self.db.execute(f"UPDATE doc_versions SET is_head = 0 {where}", (topic, old))
+            self.db.execute(
+                "REPLACE INTO doc_replaced VALUES (?, ?, ?)", (topic, old, not held.rowcount)
+            )
+        if not was_in_conflict and self.in_conflict(topic):
+            for listener in self.on_conflict:
+                listener(topic)
+
+    def kept_days(self, topic: str) -> int | None:
+        return None if self.current(topic) else KEEP_FINISHED_DAYS
+
+    def forget(self, topic: str) -> None:
+        self.db.execute("DELETE FROM doc_versions WHERE topic = ?", (topic,))
+        self.db.execute("DELETE FROM doc_replaced WHERE topic = ?", (topic,))
+
+
+def _number(version_id: str) -> int:
+    return int(version_id.partition("-")[0])

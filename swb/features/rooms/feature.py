@@ -1,0 +1,218 @@
+"""Creating, joining, listing and reading rooms, and who hears a post."""
+
+import re
+import unicodedata
+
+from swb.features import projects
+from swb.features.mail import Audience, Mail, Sent
+from swb.features.mail.shapes import Send
+from swb.features.projects import SHARED, Written, project_of, short_name
+from swb.features.rooms.mentions import mentions
+from swb.features.rooms.register import NAME, Opened, Room, RoomRegister, Seated
+from swb.features.rooms.shapes import (
+    ChangeSeat,
+    CreateRoom,
+    History,
+    ListRooms,
+    ReadHistory,
+    RoomList,
+    RoomState,
+)
+from swb.features.sessions import Mailbox, Sessions
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol.envelope import time_at
+from swb.protocol.errors import (
+    AmbiguousRecipient,
+    Forbidden,
+    InvalidArgument,
+    UnknownRecipient,
+)
+from swb.protocol.text import one_line, suggestion
+
+EVERYONE = "all"
+
+
+class Rooms(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._sessions = node.feature(Sessions)
+        self._directory = self._sessions.directory
+        self._mail = node.feature(Mail)
+        self._mail.audiences["#"] = self._audience
+        self.register = node.feature(RoomRegister)
+
+    @operation(
+        verb=Verb("room create", "swb room create design --about 'API shape'", arguments=["room"]),
+        tools="rooms",
+        tool_fields=["room"],
+    )
+    async def room_create(self, request: CreateRoom) -> RoomState:
+        """Create a room in your project, and join it."""
+        me = self._sessions.caller(request.me)
+        here, written = project_of(me, request.cwd), _parse(request.room)
+        project = written.home(here, self.register.residents())
+        if not re.fullmatch(NAME, written.name):
+            raise InvalidArgument(
+                "`room` takes up to 100 letters, digits, '.', '_' and '-', as in #design."
+            )
+        room, about = Room(project, written.name), one_line(request.about or "") or None
+        return await self.node.write(lambda: self._join(me, room, here, about))
+
+    @operation(
+        verb=Verb("room join", "swb room join design", arguments=["room"]),
+        tools="rooms",
+        tool_fields=["room"],
+    )
+    async def room_join(self, request: ChangeSeat) -> RoomState:
+        """Get a room's posts as mail. Post with send to #name; @name wakes."""
+        me = self._sessions.caller(request.me)
+        here = project_of(me, request.cwd)
+        return await self.node.write(lambda: self._join(me, self.find(request.room, here), here))
+
+    @operation(
+        verb=Verb("room leave", "swb room leave design", arguments=["room"]),
+        tools="rooms",
+        tool_fields=["room"],
+    )
+    async def room_leave(self, request: ChangeSeat) -> RoomState:
+        """Leave a room."""
+        me = self._sessions.caller(request.me)
+        here = project_of(me, request.cwd)
+
+        def leave() -> RoomState:
+            room = self.find(request.room, here)
+            if self.register.is_member(room, me):
+                self.node.emit(Seated(room.id, me.id, joined=False))
+            return self._describe(room, me, here)
+
+        return await self.node.write(leave)
+
+    @operation(
+        verb=Verb("room list", "swb room list --all"), tools="rooms", tool_fields=[], read_only=True
+    )
+    async def rooms(self, request: ListRooms) -> RoomList:
+        """List rooms."""
+        me, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        found = [
+            self._describe(room, me, here)
+            for room in sorted(self.register.all(here), key=lambda r: (r.project != here, r))
+            if request.all
+            or here == SHARED
+            or room.project in (here, SHARED)
+            or (me and self.register.is_member(room, me))
+        ]
+        return RoomList(found)
+
+    @operation(
+        verb=Verb("room history", "swb room history design --limit 50", arguments=["room"]),
+        tools="rooms",
+        tool_fields=["room", "before"],
+        read_only=True,
+    )
+    async def room_history(self, request: ReadHistory) -> History:
+        """Read any room's latest posts."""
+        me, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        room = self.find(request.room, here)
+        posts = self.register.posts(room.id, before=request.before, limit=request.limit + 1)
+        page = [local_id for _, local_id in reversed(posts[: request.limit])]
+        if me:
+            self._mail.inboxes.mark_shown(me.id, self._mail.letters_among(me, page))
+        messages = [self.node.log.event(local_id, Sent).envelope for local_id in page]
+        next_before = posts[-2][0] if len(posts) > request.limit else None
+        return History(self.label(room, here), messages, self._mail.names(messages), next_before)
+
+    # Names
+
+    def find(self, text: str, here: str) -> Room:
+        """The room that someone in project `here` means."""
+        written = _parse(text)
+        owners = self.register.owners(written.name, here)
+        project = written.owner(here, owners)
+        if project is None:
+            # A project's own room needs no qualifying: its name says whose it is.
+            own = [each for each in owners if Room(each, written.name).is_projects_own]
+            project = written.owner(here, own, anywhere=True)
+        if project is None:
+            known = [self.label(room, here) for room in self.register.all(here)]
+            typed = "#" + one_line(text).lstrip("#")
+            raise UnknownRecipient(
+                f"There is no room {typed!r} here.{suggestion(typed, known)} "
+                "`rooms` lists them, and `room_create` makes one."
+            )
+        return Room(project, written.name)
+
+    def label(self, room: Room, here: str) -> str:
+        owners = self.register.owners(room.name, here)
+        if room.is_projects_own and owners <= {room.project}:
+            return f"#{room.name}"
+        return "#" + projects.label(*room, here, owners)
+
+    def _describe(self, room: Room, me: Mailbox | None, here: str) -> RoomState:
+        last = self.register.posts(room.id, before=None, limit=1)
+        return RoomState(
+            room=self.label(room, here),
+            name=room.name,
+            project=short_name(room.project),
+            about=self.register.about(room),
+            joined=me is not None and self.register.is_member(room, me),
+            members=sorted(map(self._directory.label, self.register.members(room))),
+            last_post_at=time_at(self.node.log.origin(last[0][1]).wall_ms) if last else None,
+        )
+
+    def _join(self, me: Mailbox, room: Room, here: str, about: str | None = None) -> RoomState:
+        # Another host may be pruning a deserted room just now, and a new event outlives that.
+        deserted = all(member.ended for member in self.register.members(room))
+        if deserted or not self.register.by_id(room.id):
+            self.node.emit(Opened(*room, self.register.about(room) or about))
+        if not self.register.is_member(room, me):
+            self.node.emit(Seated(room.id, me.id, joined=True))
+        return self._describe(room, me, here)
+
+    # Posting
+
+    def _audience(self, sender: Mailbox, request: Send) -> Audience:
+        here = project_of(sender)
+        room = self.find(request.to, here)
+        if not self.register.is_member(room, sender):
+            name = self.label(room, here)
+            raise Forbidden(
+                f"Only members post in {name}. Call `room_join`, or run `swb room join '{name}'`."
+            )
+        members = self.register.members(room)
+        readers = [member.id for member in members if member.id != sender.id]
+        # The envelope names the room as every member can pass it back to `send`.
+        labels = {self.label(room, each) for each in {here, *map(project_of, members)}}
+        name = max(labels, key=len)
+        mentioned = {
+            member.id
+            for mention in mentions(request.body)
+            for member in self._mentioned(mention, members, name)
+        }
+        if not self.register.by_id(room.id):
+            self.node.emit(Opened(*room))
+        return Audience(room.id, name, readers, [r for r in readers if r in mentioned], name)
+
+    def _mentioned(self, mention: str, members: list[Mailbox], room: str) -> list[Mailbox]:
+        if mention == EVERYONE:
+            return members
+        label = self._directory.label
+        found = [m for m in members if mention in (m.name.lower(), label(m).lower())]
+        found = [member for member in found if not member.ended] or found
+        if len(found) > 1:
+            options = " or ".join(sorted(f"@{label(member)}" for member in found))
+            raise AmbiguousRecipient(f"@{mention} could be {options}. Say which.")
+        if not found:
+            names = [f"@{label(m) if '@' in mention else m.name}" for m in members]
+            typed = one_line(f"@{mention}", 80)
+            raise UnknownRecipient(
+                f"No member of {room} is called {typed}, so nothing was posted."
+                f"{suggestion(typed, names)} If it isn't a mention, put it in backticks."
+            )
+        return found
+
+
+def _parse(text: str) -> Written:
+    project, name = Written.parse(text.strip().removeprefix("#"))
+    return Written(project, unicodedata.normalize("NFC", name).lower())

@@ -1,0 +1,199 @@
+"""The rooms' events and tables: which rooms there are, who is in them, and what was posted."""
+
+from functools import lru_cache
+from hashlib import sha256
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from swb.features.mail import Sent
+from swb.features.projects import short_name
+from swb.features.sessions import Directory, Mailbox
+from swb.log.keys import base32
+from swb.log.projection import Event, Origin, folds
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.ids import agent_id, host_of, whole
+from swb.protocol.limits import KEEP_ABANDONED_DAYS
+
+NAME = r"[\w.-]{1,100}"
+
+
+class Room(NamedTuple):
+    project: str
+    name: str
+
+    @property
+    def id(self) -> str:
+        """The agent id that its posts are addressed to. Every host derives the same one."""
+        return _room_id(*self)
+
+    @property
+    def is_projects_own(self) -> bool:
+        """Named after its project, whose sessions are members without joining."""
+        return self.name == short_name(self.project)
+
+
+@lru_cache(1024)
+def _room_id(project: str, name: str) -> str:
+    digest = base32(sha256(f"{project}:{name}".encode()).digest())
+    return agent_id("room", "mesh", 0, digest[:20])
+
+
+class Opened(Event, tag="room.opened"):
+    """Hosts that are apart may both open a room. It is one room, and the first `about` stands."""
+
+    project: str
+    name: Annotated[str, Meta(pattern=whole(NAME))]
+    about: str | None = None
+
+    @property
+    def topic(self) -> str:
+        return f"room:{Room(self.project, self.name).id}"
+
+
+class Seated(Event, tag="seat.set"):
+    """A session joined or left. The highest stamp wins."""
+
+    room: str
+    mailbox: str
+    joined: bool
+
+    @property
+    def topic(self) -> str:
+        return f"seat:{self.room}/{self.mailbox}"
+
+
+class RoomRegister(Feature):
+    schema = (
+        """CREATE TABLE rooms (
+            id TEXT PRIMARY KEY, project TEXT NOT NULL, name TEXT NOT NULL, about TEXT,
+            stamp TEXT NOT NULL
+        ) WITHOUT ROWID""",
+        "CREATE INDEX rooms_by_name ON rooms (name)",
+        """CREATE TABLE seats (
+            room TEXT, mailbox TEXT, joined INTEGER NOT NULL, stamp TEXT NOT NULL,
+            PRIMARY KEY (room, mailbox)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE posts (
+            topic TEXT PRIMARY KEY, room TEXT NOT NULL, stamp TEXT NOT NULL,
+            local_id INTEGER NOT NULL
+        ) WITHOUT ROWID""",
+        "CREATE INDEX posts_by_room ON posts (room, stamp)",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._directory = node.feature(Directory)
+        self._directory.on_change.append(self._mailbox_changed)
+
+    def reload(self) -> None:
+        self._residents: dict[str, list[str]] | None = None
+
+    # Reading
+
+    def by_id(self, room_id: str) -> Room | None:
+        row = self.db.execute("SELECT project, name FROM rooms WHERE id = ?", (room_id,)).fetchone()
+        return Room(*row) if row else None
+
+    def about(self, room: Room) -> str | None:
+        row = self.db.execute("SELECT about FROM rooms WHERE id = ?", (room.id,)).fetchone()
+        return row[0] if row else None
+
+    def all(self, here: str) -> set[Room]:
+        """Every room. A project's own exists without being opened, even if only `here` knows it."""
+        own = {Room(each, name) for each in (*self.residents(), here) if (name := short_name(each))}
+        return own | {Room(*row) for row in self.db.execute("SELECT project, name FROM rooms")}
+
+    def owners(self, name: str, here: str) -> set[str]:
+        """The projects that have a room of this name."""
+        rows = self.db.execute("SELECT project FROM rooms WHERE name = ?", (name,))
+        own = {project for project in (*self.residents(), here) if short_name(project) == name}
+        return own | {project for (project,) in rows}
+
+    def residents(self) -> dict[str, list[str]]:
+        """The mailboxes of the sessions that have not ended, by project."""
+        if self._residents is None:
+            self._residents = {}
+            for mailbox in self._directory.mailboxes.values():
+                if mailbox.repo and not mailbox.ended:
+                    self._residents.setdefault(mailbox.repo, []).append(mailbox.id)
+        return self._residents
+
+    def members(self, room: Room) -> list[Mailbox]:
+        """One that joined stays a member after it ends, until another session takes its name."""
+        residents = self.residents().get(room.project, []) if room.is_projects_own else []
+        seats = dict.fromkeys(residents, True)
+        seats.update(
+            self.db.execute("SELECT mailbox, joined FROM seats WHERE room = ?", (room.id,))
+        )
+        found = (self._directory.mailboxes.get(each) for each, joined in seats.items() if joined)
+        return [m for m in found if m and not m.heir and m.host not in self.node.members.removed]
+
+    def is_member(self, room: Room, mailbox: Mailbox) -> bool:
+        seat = self.db.execute(
+            "SELECT joined FROM seats WHERE room = ? AND mailbox = ?", (room.id, mailbox.id)
+        ).fetchone()
+        return bool(seat[0]) if seat else room.is_projects_own and mailbox.repo == room.project
+
+    def posts(self, room_id: str, *, before: str | None, limit: int) -> list[tuple[str, int]]:
+        """The stamp and `local_id` of a room's latest posts, newest first."""
+        return self.db.execute(
+            "SELECT stamp, local_id FROM posts WHERE room = ? AND stamp < ? "
+            "ORDER BY stamp DESC LIMIT ?",
+            (room_id, before or "~", limit),
+        ).fetchall()
+
+    # The fold
+
+    def _mailbox_changed(self, before: Mailbox | None, mailbox: Mailbox) -> None:
+        if not before or (before.repo, before.ended) != (mailbox.repo, mailbox.ended):
+            self._residents = None
+
+    @folds
+    def _opened(self, event: Opened, origin: Origin) -> None:
+        room = Room(event.project, event.name)
+        self.db.execute(
+            "INSERT INTO rooms VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
+            "SET about = excluded.about, stamp = excluded.stamp WHERE excluded.stamp < stamp",
+            (room.id, *room, event.about, origin.stamp),
+        )
+
+    @folds
+    def _seated(self, event: Seated, origin: Origin) -> None:
+        if host_of(event.mailbox) == origin.host:
+            self.db.execute(
+                "INSERT INTO seats VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
+                "SET joined = excluded.joined, stamp = excluded.stamp WHERE excluded.stamp > stamp",
+                (event.room, event.mailbox, event.joined, origin.stamp),
+            )
+
+    @folds
+    def _posted(self, event: Sent, origin: Origin) -> None:
+        if event.envelope.room and host_of(event.sender) == origin.host:
+            # Of a post and its retry from a restored host, the first stands, as in the inboxes.
+            self.db.execute(
+                "INSERT INTO posts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
+                "SET room = excluded.room, stamp = excluded.stamp, local_id = excluded.local_id "
+                "WHERE excluded.stamp < stamp",
+                (event.topic, event.envelope.to, origin.stamp, origin.local_id),
+            )
+
+    def kept_days(self, topic: str) -> int | None:
+        kind, _, key = topic.partition(":")
+        if kind == "seat":
+            in_use = key.partition("/")[2] in self._directory.mailboxes
+        else:
+            seated = self.db.execute("SELECT 1 FROM seats WHERE room = ? AND joined", (key,))
+            in_use = bool(seated.fetchone() or self.posts(key, before=None, limit=1))
+        return None if in_use else KEEP_ABANDONED_DAYS
+
+    def forget(self, topic: str) -> None:
+        kind, _, key = topic.partition(":")
+        if kind == "mail":
+            self.db.execute("DELETE FROM posts WHERE topic = ?", (topic,))
+        elif kind == "seat":
+            room, _, mailbox = key.partition("/")
+            self.db.execute("DELETE FROM seats WHERE room = ? AND mailbox = ?", (room, mailbox))
+        else:
+            self.db.execute("DELETE FROM rooms WHERE id = ?", (key,))
