@@ -179,7 +179,8 @@ class _Handler(BaseHTTPRequestHandler):
         if failure.status == 0:
             self.close_connection = True
             return
-        kind = "rate_limit_error" if failure.status == 429 else "api_error"
+        kinds = {400: "invalid_request_error", 401: "authentication_error", 429: "rate_limit_error"}
+        kind = kinds.get(failure.status, "api_error")
         error = {"type": kind, "code": failure.status, "message": failure.message}
         self.send(failure.status, {"type": "error", "error": error}, failure.headers)
 

@@ -1,17 +1,111 @@
-"""`swb hook HARNESS EVENT`: passes the payload to agentd unparsed, and prints the answer."""
+"""`swb hook HARNESS EVENT`: passes the payload to agentd unparsed, and prints the answer.
 
-import os
+Whatever happens it exits 0, in under 2 s, and prints nothing but agentd's answer.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import posix
 import sys
 
-from swb.thin.connection import Connection, NoDaemon, describe
+if __name__ == "__main__":  # Harnesses run this file with `python -I -S`, which finds no packages.
+    sys.path.append(__file__.rsplit("/", 3)[0])
+
+from swb.thin.connection import Connection, NoDaemon, NotRunning, describe, state_dir
+
+DEADLINE_S = 1.6
+# The one event without that deadline. It runs beside an idle harness until there is mail.
+WAIT = "Wait"
+LONGEST_WAIT_S = 7 * 24 * 3600
+RESTART_S = 30
+FAILURE_FILE = "hook-failure"
 
 
 def main(args: list[str]) -> int:
+    environ = {
+        name.decode(errors="surrogateescape"): value.decode(errors="surrogateescape")
+        for name, value in posix.environ.items()
+    }
+    _signal.signal(_signal.SIGALRM, _give_up)
+    _signal.setitimer(_signal.ITIMER_REAL, DEADLINE_S)
     try:
-        body = describe(args, os.environ, sys.stdin.buffer.read())
-        status, answer = Connection(os.environ, timeout_s=1.5).request("POST", "/thin/hook", body)
-    except NoDaemon:
-        return 0
-    if status == 200:
-        sys.stdout.buffer.write(answer)
+        try:
+            _run(args, environ)
+        finally:
+            _signal.setitimer(_signal.ITIMER_REAL, 0)
+    except BaseException as error:
+        leave_trace(environ, args, error)
     return 0
+
+
+def _give_up(*_: object) -> None:
+    raise NoDaemon(f"agentd or the harness did not answer within {DEADLINE_S} s.")
+
+
+def _run(args: list[str], environ: dict[str, str]) -> None:
+    body = describe(args, environ, sys.stdin.buffer.read())
+    try:
+        connection = Connection(environ)
+    except NotRunning:
+        if args[1:] != ["SessionStart"]:
+            raise
+        from swb.thin.autostart import start
+
+        connection = start(environ, None)
+    if args[1:] == [WAIT]:
+        connection.request("GET", "/healthz")  # Nothing may wait for an agentd that hangs.
+        _signal.setitimer(_signal.ITIMER_REAL, 0)
+        connection, (receipt, output) = _wait(connection, environ, body)
+        _signal.setitimer(_signal.ITIMER_REAL, DEADLINE_S)
+    else:
+        receipt, output = ask(connection, body)
+    while output:
+        output = output[posix.write(1, output) :]
+    confirm(connection, receipt)
+
+
+def _wait(
+    connection: Connection, environ: dict[str, str], body: bytes
+) -> tuple[Connection, tuple[bytes, bytes]]:
+    import time
+
+    while True:
+        try:
+            return connection, ask(connection, body)
+        except NoDaemon:
+            for seconds_left in reversed(range(RESTART_S)):
+                time.sleep(1)
+                try:
+                    connection = Connection(environ)
+                    break
+                except NotRunning:
+                    if not seconds_left:
+                        raise
+
+
+def ask(connection: Connection, body: bytes) -> tuple[bytes, bytes]:
+    """Gives the receipt to send back, and the hook's output."""
+    status, answer = connection.request("POST", "/thin/hook", body)
+    if status != 200:
+        raise ValueError(answer.decode(errors="replace"))
+    receipt, _, output = answer.partition(b"\0")
+    return receipt, output
+
+
+def confirm(connection: Connection, receipt: bytes) -> None:
+    """Mail counts as shown only now that the harness has it."""
+    if receipt:
+        connection.request("POST", "/thin/receipt", b"arg=%s\0\0" % receipt)
+
+
+def leave_trace(environ: dict[str, str], args: list[str], error: BaseException) -> None:
+    """`swb doctor` reports it."""
+    try:
+        with open(f"{state_dir(environ)}/{FAILURE_FILE}", "w", errors="replace") as file:
+            file.write(f"{' '.join(args)}: {error}"[:1000])
+    except OSError:
+        pass
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
+    posix._exit(0)  # Everything is written, and shutting Python down takes a tenth of the time.

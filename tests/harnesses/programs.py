@@ -94,24 +94,53 @@ max_context_size = 200000
 @dataclass
 class Program:
     configure: Callable
+    interactive: list[str]  # With leave to run shell commands.
     headless: list[str]  # The prompt goes last.
     ready: str  # What the screen shows once the program takes input.
     shell_tool: str
     shell_argument: str = "command"
 
+    tool_prefix: str = "mcp__swb__"
+
     def shell(self, command):
         return Call(self.shell_tool, {self.shell_argument: command})
 
+    def tool(self, name, **arguments):
+        if not self.tool_prefix:
+            return Call(name, arguments, namespace="mcp__swb")
+        return Call(self.tool_prefix + name, arguments)
+
 
 PROGRAMS = {
-    "claude": Program(_claude, ["claude", "-p"], "for shortcuts", "Bash"),
-    "codex": Program(
-        _codex, ["codex", "exec", "--skip-git-repo-check"], "for shortcuts", "exec_command", "cmd"
+    "claude": Program(
+        _claude,
+        ["claude", "--permission-mode", "default", "--allowedTools", "Bash,Write"],
+        ["claude", "--permission-mode", "default", "-p"],
+        "for shortcuts",
+        "Bash",
     ),
-    "opencode": Program(_opencode, ["opencode", "run"], "Ask anything", "bash"),
-    "pi": Program(_pi, ["pi", "-p"], "/project", "bash"),
-    "gemini": Program(_gemini, ["gemini", "-p"], "Type your message", "run_shell_command"),
-    "kimi": Program(_kimi, ["kimi", "-p"], "context:", "Bash"),
+    "codex": Program(
+        _codex,
+        ["codex"],
+        ["codex", "exec", "--skip-git-repo-check", "--dangerously-bypass-hook-trust"],
+        "for shortcuts",
+        "exec_command",
+        "cmd",
+        tool_prefix="",
+    ),
+    "opencode": Program(
+        _opencode, ["opencode"], ["opencode", "run"], "Ask anything", "bash", tool_prefix="swb_"
+    ),
+    "pi": Program(_pi, ["pi"], ["pi", "-p"], "/project", "bash"),
+    "gemini": Program(
+        _gemini,
+        ["gemini", "--allowed-tools", "run_shell_command,write_file"],
+        ["gemini", "-p"],
+        "Type your message",
+        "run_shell_command",
+        tool_prefix="mcp_swb_",
+    ),
+    "kimi": Program(_kimi, ["kimi", "--yolo"], ["kimi", "-p"], "context:", "Bash"),
 }
 
 

@@ -23,6 +23,7 @@ test, listener = socket.socket(fileno=0), socket.create_server(("127.0.0.1", 0))
 socket.send_fds(test, [b"."], [listener.fileno()])
 test.recv(1)
 """
+PATIENCE_S = 60
 AS_ROOT = os.geteuid() == 0
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 UNSHARE += [] if AS_ROOT else ["--map-root-user"]
@@ -37,7 +38,7 @@ def why_unavailable(*programs):
     return None
 
 
-def until(condition, describe, timeout=60):
+def until(condition, describe, timeout=PATIENCE_S):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, describe() if callable(describe) else describe

@@ -99,8 +99,8 @@ class Directory(Feature):
         self.mailboxes: dict[str, Mailbox] = {}
         self.stamps: dict[str, str] = {}
         self._by_name: dict[str, dict[str, None]] = {}
-        # Every agent id that was ever bound, with its latest stamp and mailbox.
-        self._by_agent_id: dict[str, tuple[str, str]] = {}
+        # Every agent id that was ever bound, with its latest stamp and mailbox on each host.
+        self._by_agent_id: dict[str, dict[str, tuple[str, str]]] = {}
         self._by_session: dict[tuple[str, str, str], tuple[str, str]] = {}
         for stamp, state in self.db.execute("SELECT stamp, state FROM mailboxes").fetchall():
             self._remember(json.decode(state, type=Mailbox), stamp)
@@ -114,7 +114,11 @@ class Directory(Feature):
         return [mailbox for mailbox in self.mailboxes.values() if mailbox.host == self.node.host]
 
     def by_agent_id(self, agent_id: str) -> Mailbox | None:
-        _, found = self._by_agent_id.get(agent_id, ("", ""))
+        if not (by_host := self._by_agent_id.get(agent_id)):
+            return None
+        # Any host can log any id, but only the host that an id names may answer to it.
+        hosts = [member.id for member in self.node.members.named(agent_id.split(":")[1])] or by_host
+        _, found = max((by_host[host] for host in hosts if host in by_host), default=("", ""))
         return self.mailboxes.get(found)
 
     def by_session(self, harness: str, session_id: str) -> Mailbox | None:
@@ -225,7 +229,8 @@ class Directory(Feature):
     def _remember_agent_id(self, mailbox: str, agent_id: str, stamp: str) -> None:
         harness, _, _, session_id = agent_id.split(":")
         session, entry = (host_of(mailbox), harness, session_id), (stamp, mailbox)
-        self._by_agent_id[agent_id] = max(entry, self._by_agent_id.get(agent_id, entry))
+        by_host = self._by_agent_id.setdefault(agent_id, {})
+        by_host[host_of(mailbox)] = max(entry, by_host.get(host_of(mailbox), entry))
         self._by_session[session] = max(entry, self._by_session.get(session, entry))
 
     def _unlist(self, mailbox_id: str) -> Mailbox | None:
@@ -252,7 +257,10 @@ class Directory(Feature):
         for (agent_id,) in gone.fetchall():
             harness, _, _, session_id = agent_id.split(":")
             session = (host_of(mailbox), harness, session_id)
-            if self._by_agent_id.get(agent_id, ("", ""))[1] == mailbox:
-                del self._by_agent_id[agent_id]
+            by_host = self._by_agent_id.get(agent_id, {})
+            if by_host.get(host_of(mailbox), ("", ""))[1] == mailbox:
+                del by_host[host_of(mailbox)]
+                if not by_host:
+                    del self._by_agent_id[agent_id]
             if self._by_session.get(session, ("", ""))[1] == mailbox:
                 del self._by_session[session]

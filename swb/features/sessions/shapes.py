@@ -124,4 +124,5 @@ class Roster(Answer):
 def _state_in_words(peer: Peer) -> str:
     if peer.state != "live":
         return peer.state
-    return ", ".join(filter(None, ["live", peer.activity, "wakeable" if peer.wakeable else None]))
+    waking = "wakeable" if peer.wakeable else peer.not_wakeable_because
+    return ", ".join(filter(None, ["live", peer.activity, waking]))

@@ -1,0 +1,109 @@
+// The client that the OpenCode plugin and the Pi extension share. `swb install` joins it to each.
+import { readFileSync, readlinkSync, realpathSync } from "node:fs";
+import { request } from "node:http";
+import { homedir, hostname } from "node:os";
+import { join } from "node:path";
+
+const HOOK_TIMEOUT_MS = 1500;
+const RETRY_MS = 1000;
+const IDENTITY = /^SWB_(AGENT_ID|SESSION_ID|SESSION_PID|PROC_START)$/;
+
+function processSpace() {
+  try {
+    return `${hostname()} ${readlinkSync("/proc/self/ns/pid")}`;
+  } catch {
+    return hostname(); // macOS has no pid namespaces.
+  }
+}
+
+function post(path, args, payload, signal) {
+  const env = { ...process.env, ...INSTALLED_ENV };
+  const stateDir = env.SWB_STATE_DIR || join(homedir(), ".local/state/swb");
+  const fields = [
+    `pid=${process.pid}`,
+    `space=${processSpace()}`,
+    `env=SWB_HARNESS_PID=${process.pid}`,
+    ...Object.keys(env).flatMap((name) => (IDENTITY.test(name) ? `env=${name}=${env[name]}` : [])),
+    ...args.map((arg) => `arg=${arg}`),
+    "stdin=",
+  ];
+  const options = { method: "POST", path, signal, headers: {} };
+  if (env.SWB_BROKER_URL) {
+    const url = new URL(env.SWB_BROKER_URL);
+    const token = env.SWB_TOKEN || readFileSync(join(stateDir, "token"), "utf8").trim();
+    Object.assign(options, { hostname: url.hostname, port: url.port });
+    options.headers.authorization = `Bearer ${token}`;
+  } else {
+    options.socketPath = realpathSync(join(stateDir, "agentd.sock"));
+    options.headers.host = "localhost";
+  }
+  return new Promise((resolve, reject) => {
+    request(options, (response) => {
+      const chunks = [];
+      response.on("data", (chunk) => chunks.push(chunk)).on("error", reject);
+      response.on("end", () => {
+        if (response.statusCode !== 200) return reject(new Error(`agentd: ${response.statusCode}`));
+        const [receipt, output] = Buffer.concat(chunks).toString().split("\0");
+        resolve({ receipt, output });
+      });
+    })
+      .on("error", reject)
+      .end(`${fields.join("\0")}\0\0${JSON.stringify(payload)}`);
+  });
+}
+
+// One session's hooks, in Claude Code's words. Whatever goes wrong, the harness carries on.
+class Session {
+  #waiting;
+
+  constructor(harness, payload) {
+    this.harness = harness;
+    this.payload = payload;
+    this.id = payload.session_id;
+  }
+
+  #hook(event, fields, signal) {
+    return post("/thin/hook", [this.harness, event], { ...this.payload, ...fields }, signal);
+  }
+
+  #confirm(receipt) {
+    return post("/thin/receipt", [receipt], {}, AbortSignal.timeout(HOOK_TIMEOUT_MS));
+  }
+
+  // Calls `show` with any text for the model. Gives the reason, if a tool must not run.
+  async tell(event, fields, show) {
+    if (event === "UserPromptSubmit") this.#waiting?.abort();
+    try {
+      const answer = await this.#hook(event, fields, AbortSignal.timeout(HOOK_TIMEOUT_MS));
+      const said = JSON.parse(answer.output || "{}").hookSpecificOutput ?? {};
+      if (said.additionalContext && show) {
+        show(said.additionalContext);
+        await this.#confirm(answer.receipt);
+      }
+      return said.permissionDecisionReason;
+    } catch {
+      return undefined;
+    }
+  }
+
+  // Calls `wake` once with the next mail, unless a prompt comes first. Outlasts agentd's restarts.
+  async wait(wake) {
+    this.#waiting?.abort();
+    const { signal } = (this.#waiting = new AbortController());
+    while (!signal.aborted) {
+      try {
+        const { receipt, output } = await this.#hook("Wait", {}, signal);
+        if (!output) return;
+        await wake(output);
+        return await this.#confirm(receipt).catch(() => {});
+      } catch {
+        await new Promise((resolve) => setTimeout(resolve, RETRY_MS).unref());
+      }
+    }
+  }
+
+  end(reason) {
+    this.#waiting?.abort();
+    return this.tell("SessionEnd", { reason });
+  }
+}

@@ -1,0 +1,87 @@
+// OpenCode plugin. One process holds many sessions, and a subagent's session has a parent.
+export const Swb = async ({ client, directory }) => {
+  // These commands exit, or belong to an editor, so nobody would see a turn that mail started.
+  const headless = process.argv.slice(2).some((word) => word === "run" || word === "acp");
+  const known = new Map(); // Session id -> promise of { session, agent_id }.
+  const lastPrompt = new Map(); // Session -> the agent and model that its user last chose.
+
+  async function meet(id) {
+    const info = (await client.session.get({ path: { id } })).data;
+    if (info?.parentID) return { session: (await find(info.parentID)).session, agent_id: id };
+    const session = new Session("opencode", { session_id: id, cwd: info?.directory ?? directory });
+    await session.tell("SessionStart", { source: created.delete(id) ? "startup" : "resume" });
+    return { session };
+  }
+  const created = new Set();
+  const find = (id) => known.get(id) ?? known.set(id, meet(id)).get(id);
+
+  async function tell(id, event, fields, show) {
+    const { session, agent_id } = await find(id);
+    return session.tell(event, { ...fields, agent_id }, show);
+  }
+
+  async function rest(id) {
+    const { session, agent_id } = await find(id);
+    if (agent_id) return;
+    await session.tell("Stop");
+    // Without the agent, a session in plan mode would take its turn in build mode.
+    if (headless || !lastPrompt.has(session)) return;
+    session.wait(async (text) => {
+      const body = { ...lastPrompt.get(session), parts: [{ type: "text", text }] };
+      await client.session.promptAsync({ path: { id }, body, throwOnError: true });
+    });
+  }
+
+  async function end(id) {
+    const { session, agent_id } = await known.get(id);
+    known.delete(id);
+    if (!agent_id) await session.end("exit");
+  }
+
+  return {
+    async event({ event: { type, properties } }) {
+      const id = properties?.sessionID;
+      if (type === "session.created") created.add(id);
+      if (!known.has(id)) return;
+      if (type === "session.idle") await rest(id);
+      if (type === "session.compacted") await tell(id, "SessionStart", { source: "compact" });
+      if (type === "session.deleted") await end(id);
+    },
+
+    async "chat.message"({ sessionID, variant }, { message, parts }) {
+      const { session, agent_id } = await find(sessionID);
+      if (agent_id) return;
+      lastPrompt.set(session, { agent: message.agent, model: message.model, variant });
+      const prompt = parts.map((part) => part.text ?? "").join("\n");
+      await session.tell("UserPromptSubmit", { prompt }, (text) => {
+        const id = `${parts.at(-1).id}swb`; // Parts are kept in the order of their ids.
+        parts.push({ id, sessionID, messageID: message.id, type: "text", text, synthetic: true });
+      });
+    },
+
+    async "tool.execute.before"({ tool, sessionID }, { args }) {
+      if (tool.startsWith("swb_")) args.swb_session = (await find(sessionID)).session.id;
+      if (!["edit", "write", "apply_patch"].includes(tool)) return;
+      const tool_input = { file_path: args.filePath, command: args.patchText };
+      const refusal = await tell(sessionID, "PreToolUse", { tool_name: tool, tool_input });
+      if (refusal) throw new Error(refusal);
+    },
+
+    async "tool.execute.after"({ sessionID }, output) {
+      if (!output) return;
+      await tell(sessionID, "PostToolUse", {}, (text) => {
+        // An MCP result is shortened after this hook, from its end.
+        if (Array.isArray(output.content)) output.content.unshift({ type: "text", text });
+        else output.output += `\n\n${text}`;
+      });
+    },
+
+    async "shell.env"({ sessionID }, { env }) {
+      if (sessionID) env.OPENCODE_SESSION_ID = (await find(sessionID)).session.id;
+    },
+
+    async dispose() {
+      await Promise.all([...known.keys()].map(end));
+    },
+  };
+};

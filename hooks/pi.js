@@ -1,0 +1,50 @@
+// Pi extension.
+export default function swb(pi) {
+  let session;
+  const message = (content) => ({ customType: "swb", content, display: true });
+
+  function rest(ctx) {
+    if (ctx.mode !== "tui") return; // A headless run must be free to exit.
+    session.wait((text) => pi.sendMessage(message(text), { triggerTurn: true, deliverAs: "steer" }));
+  }
+
+  pi.on("session_start", async ({ reason }, ctx) => {
+    session = new Session("pi", { session_id: ctx.sessionManager.getSessionId(), cwd: ctx.cwd });
+    const hasHistory = ctx.sessionManager.getEntries().some((entry) => entry.type === "message");
+    const source = reason === "new" ? "clear" : hasHistory ? "resume" : "startup";
+    await session.tell("SessionStart", { source });
+    rest(ctx);
+  });
+
+  pi.on("before_agent_start", async ({ messageType, prompt }) => {
+    if (messageType !== "user") return;
+    let result;
+    await session.tell("UserPromptSubmit", { prompt }, (text) => {
+      result = { message: message(text) };
+    });
+    return result;
+  });
+
+  pi.on("tool_call", async ({ toolName, input }) => {
+    if (toolName !== "edit" && toolName !== "write") return;
+    const reason = await session.tell("PreToolUse", { tool_input: { path: input.path } });
+    if (reason) return { block: true, reason };
+  });
+
+  pi.on("tool_result", async ({ content, parentToolCallId }) => {
+    if (parentToolCallId) return; // A script gets this result, and the model doesn't.
+    let result;
+    await session.tell("PostToolUse", {}, (text) => {
+      result = { content: [...content, { type: "text", text }] };
+    });
+    return result;
+  });
+
+  pi.on("agent_settled", async (_event, ctx) => {
+    await session.tell("Stop");
+    rest(ctx);
+  });
+
+  pi.on("session_compact", () => session.tell("SessionStart", { source: "compact" }));
+  pi.on("session_shutdown", ({ reason }) => session?.end(reason === "quit" ? "exit" : "clear"));
+}

@@ -1,0 +1,134 @@
+"""`swb install` and `swb uninstall`: plan the changes to a harness's files, then make them."""
+
+import codecs
+import difflib
+import json
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from swb.files import write_atomically
+from swb.harnesses.install.files import Untouchable
+from swb.harnesses.install.wiring import WIRINGS, File, Launch, Wiring
+from swb.protocol.errors import InvalidArgument
+from swb.protocol.text import suggestion
+from swb.thin.connection import state_dir
+
+_BOM = codecs.BOM_UTF8.decode()
+
+
+@dataclass
+class Change:
+    path: Path
+    before: str | None  # None: there is no such file.
+    after: str | None
+    found: list[str]  # What was there before swb's first visit, and so stays after its last.
+
+    def diff(self) -> str:
+        # No lines of context: a neighbouring line may hold an API key.
+        sides = [(text or "").splitlines() for text in (self.before, self.after)]
+        return "\n".join(
+            difflib.unified_diff(
+                sides[0], sides[1], str(self.path), str(self.path), n=0, lineterm=""
+            )
+        )
+
+
+class Installer:
+    def __init__(self, folder: Path, environ: Mapping[str, str] = os.environ) -> None:
+        self.environ = environ
+        usual = folder == Path(state_dir({"HOME": str(Path.home())}))
+        self._launch = Launch({} if usual else {"SWB_STATE_DIR": str(folder)})
+        self._ledger_path = folder / "installed.json"
+        self._ledger: dict[str, list[str]] = {}
+        with suppress(FileNotFoundError, ValueError):
+            self._ledger = json.loads(self._ledger_path.read_bytes())
+
+    def choose(self, names: Iterable[str]) -> list[Wiring]:
+        """The harnesses that are named, or else those that are on this machine."""
+        words = [name.lower().removesuffix("-code").removesuffix("-cli") for name in names]
+        for word in words:
+            if word not in WIRINGS:
+                known = f"swb knows {', '.join(WIRINGS)}.{suggestion(word, WIRINGS)}"
+                raise InvalidArgument(f"No harness is called {word!r}: {known}")
+        return [WIRINGS[word] for word in dict.fromkeys(words)] or [
+            wiring
+            for wiring in WIRINGS.values()
+            if wiring.folder(self.environ).is_dir()
+            or shutil.which(wiring.name, path=self.environ.get("PATH"))
+        ]
+
+    def plan(self, wiring: Wiring, *, remove: bool = False) -> tuple[list[Change], list[str]]:
+        """The changes to make, and a sentence for each file that has to be left alone.
+
+        Half a wiring would fail inside the harness, so one such file stops an install.
+        """
+        changes, problems = [], []
+        for file in wiring.files(self.environ, self._launch):
+            try:
+                change = self._change(file, remove)
+            except Untouchable as error:
+                problems.append(f"{file.path} was left untouched: {error} and run this again.")
+            else:
+                changes += [change] if change.after != change.before else []
+        return (changes if remove or not problems else []), problems
+
+    def is_wired(self, wiring: Wiring) -> bool:
+        """Whether any of swb's entries are there, current or not."""
+        return bool(self.plan(wiring, remove=True)[0])
+
+    def apply(self, change: Change, *, remove: bool = False) -> None:
+        if not remove:
+            self._ledger[str(change.path)] = change.found
+            self._save_ledger()
+        if change.after is not None:
+            target = change.path.resolve()  # A link into the user's dotfiles stays a link.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o600
+            write_atomically(target, change.after.encode(), mode)
+        else:
+            change.path.resolve().unlink()
+            with suppress(OSError):  # A folder that holds anything else stays.
+                for folder in change.path.parents:
+                    if str(folder) in change.found or folder == Path.home():
+                        break
+                    folder.rmdir()
+        if remove and self._ledger.pop(str(change.path), None) is not None:
+            self._save_ledger()
+
+    def _change(self, file: File, remove: bool) -> Change:
+        before = _read(file.path)
+        text = (before or "").removeprefix(_BOM)
+        found = self._ledger.get(str(file.path))
+        if remove:
+            found = [str(file.path)] * file.path.is_symlink() if found is None else found
+            after = None if before is None else file.uninstalled(text, found)
+        else:
+            after = file.installed(text)
+            if found is None:
+                nearest = next(path for path in (file.path, *file.path.parents) if path.exists())
+                found = [str(nearest), *file.found(text)]
+        if after is not None and (before or "").startswith(_BOM):
+            after = _BOM + after
+        if after != before and before is not None and not file.path.stat().st_mode & 0o200:
+            raise Untouchable("it is read-only. Make it writable")
+        return Change(file.path, before, after, found)
+
+    def _save_ledger(self) -> None:
+        self._ledger_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(self._ledger_path, json.dumps(self._ledger, indent=2).encode())
+
+
+def _read(path: Path) -> str | None:
+    try:
+        return path.read_bytes().decode()
+    except FileNotFoundError:
+        return None
+    except UnicodeDecodeError:
+        raise Untouchable("it is not UTF-8. Save it as UTF-8") from None
+    except OSError as error:
+        raise Untouchable(f"it can't be read ({error.strerror}). Correct that") from None

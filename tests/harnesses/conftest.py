@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+
+from swb.scratch import Host
+from tests.harnesses.programs import PROGRAMS, is_aside
+from tests.harnesses.sandbox import Account, Sandbox, Terminal, until, why_unavailable
+from tests.mock_models import MockModels
+
+
+class Desk:
+    """A person's machine in a sandbox: agentd in its usual place, and a peer to write from."""
+
+    def __init__(self, sandbox, models, name, **settings):
+        self.models = models
+        self.account = Account(sandbox, name)
+        state_dir = self.account.home / ".local/state/swb"
+        self.host = Host(name, sandbox.root / f"{name}-agentd", **settings)
+        self.host.state_dir = state_dir
+        self.host.env |= {"HOME": str(self.account.home), "SWB_STATE_DIR": str(state_dir)}
+        self.host.command = [*sandbox.enter("/"), *self.host.command]
+        self.host.launch()
+        subprocess.run(["git", "init", "-qb", "main", self.account.project], env=self.account.env)
+
+    def install(self, harness):
+        if reason := why_unavailable("tmux", harness):
+            pytest.skip(reason)
+        PROGRAMS[harness].configure(self.account, self.models.url)
+        self.account.run(sys.executable, "-m", "swb", "install", harness)
+        self.host.start()
+        self.peer = self.host.register("peer", harness="script")
+        return PROGRAMS[harness]
+
+    def open(self, harness, *command):
+        program = PROGRAMS[harness]
+        terminal = Terminal(self.account, *(command or program.interactive))
+        if harness == "codex" and "trusted_hash" not in self.read(".codex/config.toml"):
+            terminal.wait_for("Trust all")
+            time.sleep(0.5)  # It ignores keys that come with the dialog.
+            terminal.press("Down")
+            terminal.wait_for("› 2. Trust all")  # noqa: RUF001
+            terminal.press("Enter")
+        terminal.wait_for(program.ready)
+        return terminal
+
+    def read(self, path):
+        return (self.account.home / path).read_text()
+
+    def roster(self):
+        return [p for p in self.host.call("peers")["peers"] if p["harness"] != "script"]
+
+    def session(self, **wanted):
+        """The one session on the roster whose entry has these values, once there is one."""
+
+        def find():
+            found = [p for p in self.roster() if wanted.items() <= p.items()]
+            return found[0] if len(found) == 1 else None
+
+        return until(find, lambda: f"not one session has {wanted}: {json.dumps(self.roster())}")
+
+    def send(self, body, to="project"):
+        return self.host.call("send", from_=self.peer, to=to, body=body)
+
+    def wait_for_state(self, message, state):
+        def current():
+            return self.host.call("status", msg_id=message["msg_id"])["state"]
+
+        until(lambda: current() == state, lambda: f"the message is {current()}, not {state}")
+
+    def peer_inbox(self):
+        return self.host.call("inbox", me=self.peer, wait_seconds=55)["messages"]
+
+
+@pytest.fixture
+def desks():
+    if reason := why_unavailable("git"):
+        pytest.skip(reason)
+    made = []
+    with Sandbox() as sandbox, MockModels(listener=sandbox.listener, is_aside=is_aside) as models:
+
+        def add(name, **settings):
+            made.append(Desk(sandbox, models, name, **settings))
+            return made[-1]
+
+        yield add
+        logs = [desk.host.log.read_text() for desk in made]
+    for desk in made:
+        desk.host.process.wait()
+    assert not any("Traceback" in log for log in logs), "\n".join(logs)[-4000:]
+
+
+@pytest.fixture
+def desk(desks):
+    return desks("alpha")
