@@ -4,8 +4,8 @@ A host trusts itself, and every key that a host it trusts has vouched for. An in
 its joiner and the joiner for its inviter, so trust spreads both ways and no host is the root.
 
 Removal is permanent. Each member that hears of one logs the heads that it holds for the removed
-host, and nothing beyond the highest of those cuts counts. As a member's own cut covers all that it
-has stored, it never has to unfold anything.
+host, unless a cut covers them already, and nothing beyond the highest cut counts. As the cuts cover
+all that a member has stored, it never has to unfold anything.
 """
 
 from typing import Annotated
@@ -66,10 +66,7 @@ class Members(Projection):
         """CREATE TABLE removals (
             host TEXT PRIMARY KEY, stamp TEXT NOT NULL, remover TEXT NOT NULL
         ) WITHOUT ROWID""",
-        """CREATE TABLE cuts (
-            host TEXT, witness TEXT, stream TEXT, seq INTEGER NOT NULL,
-            PRIMARY KEY (host, witness, stream)
-        ) WITHOUT ROWID""",
+        "CREATE TABLE cuts (stream TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID",
     )
 
     def __init__(self, log: Log) -> None:
@@ -91,9 +88,9 @@ class Members(Projection):
         }
         # Each removed host, with the host that removed it first.
         self.removed: dict[str, str] = dict(db.execute("SELECT host, remover FROM removals"))
-        self._cuts: Heads = dict(db.execute("SELECT stream, max(seq) FROM cuts GROUP BY stream"))
-        witnessed = db.execute("SELECT host FROM cuts WHERE witness = ?", (self.me,)).fetchall()
-        self._uncut = [h for h in self.removed if (h,) not in witnessed and h != self.me]
+        self._cuts: Heads = dict(db.execute("SELECT stream, seq FROM cuts"))
+        beyond = {host_of(s) for s, seq in self._log.heads.items() if not self.counts(s, seq)}
+        self._uncut = [host for host in self.removed if host in beyond and host != self.me]
         self.revision += 1
 
     def is_member(self, host: str) -> bool:
@@ -158,11 +155,8 @@ class Members(Projection):
     def _cut(self, event: Cut, origin: Origin) -> None:
         if event.host == origin.host:
             return
-        heads = {s: seq for s, seq in event.heads.items() if host_of(s) == event.host}
-        # The row with no stream marks that this witness has made its cut, even an empty one.
         self._log.db.executemany(
-            "INSERT INTO cuts VALUES (?, ?, ?, ?) "
-            "ON CONFLICT DO UPDATE SET seq = max(seq, excluded.seq)",
-            [(event.host, origin.host, stream, seq) for stream, seq in {"": 0, **heads}.items()],
+            "INSERT INTO cuts VALUES (?, ?) ON CONFLICT DO UPDATE SET seq = max(seq, excluded.seq)",
+            [(stream, seq) for stream, seq in event.heads.items() if host_of(stream) == event.host],
         )
         self.reload()
