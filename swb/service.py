@@ -31,9 +31,9 @@ class Service:
     name: str
     description: str
     command: Sequence[str]
-    #: Holds the service's log, where the manager has no journal, and its pid file.
+    # Holds the service's log, where the manager has no journal, and its pid file.
     folder: Path
-    #: A service manager passes on nothing of the caller's environment, not even PATH.
+    # A service manager passes on nothing of the caller's environment, not even PATH.
     environment: Mapping[str, str] = field(default_factory=dict)
     working_dir: Path | None = None
 
@@ -239,6 +239,8 @@ def systemd_unit(service: Service) -> str:
             "[Service]",
             f"ExecStart={command}",
             *settings,
+            # The service ends its own children. Workers that agentd started outlive its restart.
+            "KillMode=process",
             "Restart=on-failure",
             f"RestartSec={RESTART_DELAY_S}",
             f"TimeoutStopSec={STOP_TIMEOUT_S}",

@@ -14,34 +14,35 @@ import functools
 import json
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
+from swb.scratch import wait_until
+
 TAILNET_SUFFIX = "tail0000.ts.net"
 MAGIC_DNS = "100.100.100.100"
 WIREGUARD_PORT = 41641
+_NETCAT = """
+import os, select, socket, sys
+with socket.create_connection((sys.argv[2], int(sys.argv[3]))) as far:
+    onward = {0: far.sendall, far.fileno(): lambda data: os.write(1, data)}
+    while data := os.read(source := select.select(onward, [], [])[0][0], 65536):
+        onward[source](data)
+"""
 
 
 def require(*programs):
     """Skip the test unless all these programs are installed."""
     if missing := [program for program in programs if not shutil.which(program)]:
         pytest.skip(f"needs {', '.join(missing)} on PATH")
-
-
-def wait_until(condition, timeout_s=30.0):
-    """Return the first true result of `condition()`."""
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"{condition} was still false after {timeout_s} s"
-        time.sleep(0.02)
-    return result
 
 
 def _run(*command, **options):
@@ -213,7 +214,7 @@ class Tailnet:
                     *("allowed-ips", f"{self.addresses[peer]}/32"),
                 )
             self._serve_names(host)
-            self.report(host)
+            install_tailscale(host.bin, self._status(host))
 
     def _serve_names(self, host):
         if old := self._resolvers.get(host):
@@ -230,9 +231,19 @@ class Tailnet:
         )
         wait_until(lambda: f"{MAGIC_DNS}:53" in host.run("ss", "-Hlun"))
 
-    def report(self, host, **overrides):
-        """Set what `tailscale status --json` prints on a host, such as BackendState="Stopped"."""
-        status = {
+    def log_out(self, host):
+        """Take a host off the tailnet, until it is assigned an address again."""
+        host.ip(f"address flush dev w{host.id}")
+        install_tailscale(host.bin, {"BackendState": "NeedsLogin", "Self": None, "Peer": None})
+
+    def lend(self, host, guest):
+        """Give `guest` the place of `host` as userspace mode does: through `tailscale nc` alone."""
+        (guest.bin / "nc.py").write_text(_NETCAT)
+        netcat = [*host.prefix, sys.executable, "-S", str(guest.bin / "nc.py")]
+        install_tailscale(guest.bin, self._status(host) | {"TUN": False}, netcat)
+
+    def _status(self, host):
+        return {
             "TUN": True,
             "BackendState": "Running",
             "MagicDNSSuffix": TAILNET_SUFFIX,
@@ -242,7 +253,6 @@ class Tailnet:
                 for peer in self.addresses.keys() - {host}
             },
         }
-        install_tailscale(host.bin, status | overrides)
 
     def _describe(self, host):
         return {
@@ -253,14 +263,17 @@ class Tailnet:
         }
 
 
-def install_tailscale(folder, status):
+def install_tailscale(folder, status, netcat=("false",)):
     """Put a stand-in `tailscale` in a folder. It answers `status --json` with `status`."""
     draft = folder / "draft"
-    draft.write_text(json.dumps(status))
-    draft.replace(folder / "status.json")
-    if not (folder / "tailscale").exists():
-        draft.write_text(
-            f'#!/bin/sh\n[ "$*" = "status --json" ] && exec /bin/cat "{folder}/status.json"\n'
-        )
-        draft.chmod(0o755)
-        draft.replace(folder / "tailscale")
+    draft.write_text(
+        f"""#!/bin/sh
+        case "$*" in
+        "status --json") printf '%s\\n' {shlex.quote(json.dumps(status))} ;;
+        "nc "*) exec {shlex.join(netcat)} "$@" ;;
+        *) exit 1 ;;
+        esac
+        """
+    )
+    draft.chmod(0o755)
+    draft.replace(folder / "tailscale")

@@ -22,7 +22,6 @@ from swb.agentd import (
     a2a,
     audit,
     dashboard,
-    discovery,
     events,
     hooks,
     mcp,
@@ -55,7 +54,6 @@ PARTS = [
     metrics,
     audit,
     tracing,
-    discovery,
     upgrade,
 ]
 # Time for a write under way to be answered. Long polls are then cut.
@@ -129,6 +127,7 @@ async def _serve(agentd: Agentd) -> bool:
             gc.freeze()
             log.info("agentd %s is ready: %s", node.name, agentd.url or "socket only")
             await agentd.stopping.wait()
+        node.feature(Hosts).contacts.save()
         with suppress(StorageFull):
             await node.write(lambda: node.log.set_local("elapsed_ms", node.log.elapsed_ms()))
     return agentd.restart

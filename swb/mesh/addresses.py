@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
@@ -51,22 +52,45 @@ def listen(setting: str, address: str | None, default: str, memo: Path) -> socke
     raise AssertionError("the last candidate either binds or raises")
 
 
-def advertised(configured: str | None, port: int) -> list[str]:
-    """The addresses at which others may reach the mesh port, tailnet ones first."""
-    host = split_address(configured)[0] if configured else ""
-    if host not in _WILDCARDS:
-        return [join_address(host, port)]
-    found = [
-        ipaddress.ip_address(entry.address)
+def local() -> frozenset[str]:
+    """Every address that this machine has now."""
+    return frozenset(
+        entry.address
         for entries in psutil.net_if_addrs().values()
         for entry in entries
-        if entry.family == socket.AF_INET
-    ]
-    usable = [ip for ip in found if not (ip.is_global or ip.is_link_local)]
-    usable.sort(key=lambda ip: (ip not in _TAILNET, ip.is_loopback))
-    return [join_address(str(ip), port) for ip in usable[:8]]
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    )
+
+
+def explicit_host(configured: str | None) -> str | None:
+    """The one address that a setting confines a listener to, if it does."""
+    host = split_address(configured)[0] if configured else ""
+    return None if host in _WILDCARDS else host
+
+
+def private(hosts: Iterable[str]) -> list[str]:
+    """Those of some addresses that are worth telling another machine, tailnet ones first."""
+    found = [ipaddress.IPv4Address(host) for host in hosts if ":" not in host and is_ip(host)]
+    usable = [ip for ip in found if not (ip.is_global or ip.is_link_local or ip.is_loopback)]
+    return [str(ip) for ip in sorted(usable, key=lambda ip: (ip not in _TAILNET, ip))]
+
+
+def is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def is_on_tailnet(host: str) -> bool:
+    return is_ip(host) and ipaddress.ip_address(host) in _TAILNET
 
 
 def is_public(source: str) -> bool:
-    address = ipaddress.ip_address(source.partition("%")[0])
-    return bool((getattr(address, "ipv4_mapped", None) or address).is_global)
+    return ipaddress.ip_address(unmapped(source)).is_global
+
+
+def unmapped(host: str) -> str:
+    """A dual-stack socket writes an IPv4 address as IPv6."""
+    return host.removeprefix("::ffff:") if "." in host else host

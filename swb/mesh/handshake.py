@@ -5,21 +5,24 @@ The dialer signs the server key that it saw in TLS, so its answer is useless to 
 
 import asyncio
 import datetime
+import socket
 import ssl
 import tempfile
 from base64 import b32decode
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec import Meta, Struct, msgpack
 
 from swb.log.keys import HostKey, Purpose, base32, is_signed
 from swb.log.records import Count, PublicKey
-from swb.mesh import frames
+from swb.mesh import addresses, frames
 from swb.mesh.members import Profile
 from swb.protocol.errors import InvalidArgument, PeerFault
 from swb.settings import split_address
@@ -30,6 +33,9 @@ HANDSHAKE_BYTES = 8192
 HANDSHAKE_S = 5
 # Short, because a fresh attempt gets through a restored network sooner than TCP's retries do.
 CONNECT_S = 2
+
+# On a dead network a lookup hangs for many seconds, and must not use up asyncio's own threads.
+_RESOLVER = ThreadPoolExecutor(4, "resolver")
 
 
 class Refused(Exception):
@@ -90,13 +96,26 @@ class Refusal(frames.Message):
     reason: Annotated[str, Meta(max_length=1000)]
 
 
-class TlsChannel:
+class TlsChannel(asyncio.StreamReaderProtocol):
     """Frames over TLS, each behind its length in four bytes."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
+    def __init__(self) -> None:
+        self._reader = asyncio.StreamReader()
+        super().__init__(self._reader, self._opened)
+        # Counts part of a frame too, so that a slow link isn't taken for a dead one.
+        self.bytes_received = 0
+
+    def _opened(self, _reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
-        self.address: str = writer.get_extra_info("peername")[0]
+        # The IP addresses of the two ends, which a tunnel lacks.
+        self.local_host, self.peer_host = (
+            addresses.unmapped(end[0]) if (end := writer.get_extra_info(name)) else None
+            for name in ("sockname", "peername")
+        )
+
+    def data_received(self, data: bytes) -> None:
+        self.bytes_received += len(data)
+        super().data_received(data)
 
     async def send(self, frame: bytes) -> None:
         self._writer.write(len(frame).to_bytes(4) + frame)
@@ -117,8 +136,11 @@ class TlsChannel:
         return frames.decode(await self.receive(HANDSHAKE_BYTES), msgpack.Decoder(kind))
 
     def server_key(self) -> bytes | None:
-        certificate = self._writer.get_extra_info("ssl_object").getpeercert(binary_form=True)
-        key = x509.load_der_x509_certificate(certificate).public_key()
+        tls = self._writer.get_extra_info("ssl_object")
+        try:
+            key = x509.load_der_x509_certificate(tls.getpeercert(binary_form=True)).public_key()
+        except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+            return None
         return key.public_bytes_raw() if isinstance(key, Ed25519PublicKey) else None
 
     def close(self) -> None:
@@ -156,19 +178,50 @@ def _client_context() -> ssl.SSLContext:
     return context
 
 
-async def connect(address: str, server_key: bytes) -> TlsChannel:
-    """Open a channel to the holder of a key. Nothing is sent to anyone else."""
+async def reach(address: str) -> socket.socket:
     host, port = split_address(address)
-    async with asyncio.timeout(CONNECT_S):
-        reader, writer = await asyncio.open_connection(host, port)
+    loop = asyncio.get_running_loop()
+    if not addresses.is_ip(host):
+        async with asyncio.timeout(HANDSHAKE_S):
+            host = await loop.run_in_executor(_RESOLVER, socket.gethostbyname, host)
+    connection = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
-        await writer.start_tls(_client_context(), ssl_handshake_timeout=HANDSHAKE_S)
-        channel = TlsChannel(reader, writer)
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        async with asyncio.timeout(CONNECT_S):
+            await loop.sock_connect(connection, (host, port))
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+async def connect(
+    address: str, server_key: bytes, reach: Callable[[str], Awaitable[socket.socket]] = reach
+) -> TlsChannel:
+    """Open a channel to the holder of a key. Nothing is sent to anyone else."""
+    _, channel = await asyncio.get_running_loop().create_connection(
+        TlsChannel,
+        sock=await reach(address),
+        ssl=_client_context(),
+        server_hostname="",
+        ssl_handshake_timeout=HANDSHAKE_S,
+    )
+    try:
         if channel.server_key() != server_key:
             raise PeerFault("a different host answers there")
     except BaseException:
-        writer.transport.abort()
+        channel.close()
         raise
+    return channel
+
+
+async def accept(connection: socket.socket, context: ssl.SSLContext) -> TlsChannel:
+    # asyncio does this only for sockets that name their protocol, and ours don't.
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    _, channel = await asyncio.get_running_loop().connect_accepted_socket(
+        TlsChannel, connection, ssl=context, ssl_handshake_timeout=HANDSHAKE_S
+    )
     return channel
 
 

@@ -1,27 +1,33 @@
 """Keeps a link open to every member: listens, dials with backoff, and settles duplicates."""
 
 import asyncio
+import os
 import socket
-from collections.abc import Callable, Coroutine, Sequence
+import ssl
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Protocol
 
 from swb.log.keys import HostKey, base32, host_id
 from swb.log.world import World
 from swb.mesh import addresses, handshake
+from swb.mesh.discovery import Finder
 from swb.mesh.handshake import Hello, Invite, Refused, TlsChannel, Welcome
 from swb.mesh.members import Member
-from swb.protocol.errors import InvalidArgument, PeerFault, StorageFull
+from swb.mesh.sync import PING_EVERY_MS
+from swb.protocol.errors import DaemonFailed, InvalidArgument, PeerFault, StorageFull
 from swb.protocol.text import one_line
-from swb.settings import Settings
+from swb.settings import Settings, join_address
 
 DEFAULT_PORT = 7781
 FIRST_RETRY_S = 0.05
-# A host that was just lost is tried every second, so that mail flows as soon as the network is
-# back. One that is long gone is tried seldom: when it returns it dials us.
+# A host is tried every second for a while after it was lost, or after we had news for it, so that
+# mail flows as soon as the network is back. Then it is tried seldom: when it returns it dials us.
 EAGER_RETRY_S, EAGER_FOR_MS, PATIENT_RETRY_S = 1.0, 10 * 60_000, 15.0
+# A link that misses a ping is dialed afresh while it stays open. After a short cut, TCP's backoff
+# would leave the old connection idle for longer than the cut lasted.
+QUIET_MS = PING_EVERY_MS + 900
 # Each address gets this head start over the next.
 STAGGER_S = 0.2
 # Two links that open this close together were dialed from both ends at once.
@@ -46,16 +52,25 @@ class Host(Protocol):
 class Neighbour:
     """This host's dealings with one member."""
 
+    since_ms: float  # When the link last opened or closed.
     channel: TlsChannel | None = None
     dialer: str = ""  # The host that dialed the open link.
-    since_ms: float = 0  # When the link last opened or closed.
-    address: str | None = None  # The last one that worked.
-    hints: dict[str, None] = field(default_factory=dict)
+    heard: tuple[int, float] = (0, 0)  # The channel's count of bytes, and when it last rose.
+    address: str | None = None  # The last one at which it answered.
+    tried: Sequence[str] = ()
     problem: str | None = None
     runs: list[str] = field(default_factory=list)
     cloned: bool = False
+    link_wanted: asyncio.Event = field(default_factory=asyncio.Event)
     nudged: asyncio.Event = field(default_factory=asyncio.Event)
+    search: asyncio.Timeout | None = None
     dialing: "asyncio.Task[None] | None" = None
+
+    def start_over(self) -> None:
+        """Dial now, without waiting for old addresses to time out."""
+        self.nudged.set()
+        if self.search and not self.search.expired():
+            self.search.reschedule(0)
 
 
 class Links:
@@ -67,43 +82,85 @@ class Links:
         self._run = base32(world.random_bytes(10))
         self._members: dict[str, Member] = {}
         self._unauthenticated: dict[asyncio.Task[Any], None] = {}
+        self._news_ms = world.steady_ms()
+        self._in_use = False  # A host that has neither invited nor joined leaves the network alone.
+        self.finder = Finder(settings, key.public, self._try_new_addresses)
         self.neighbours: dict[str, Neighbour] = {}
         self.port: int | None = None
+        self.port_problem: str | None = None
 
     def listen(self) -> None:
-        """Open the mesh port, if it isn't open."""
-        configured, folder = self._settings.mesh_listen, self._settings.state_dir
-        if self.port is None and configured != "off":
-            default = f":{DEFAULT_PORT}"
-            listener = addresses.listen(
-                "SWB_MESH_LISTEN", configured, default, folder / "mesh.port"
-            )
-            self.port = listener.getsockname()[1]
-            self._host.spawn(self._accept_forever(listener))
+        """Open the mesh port. Its address may not exist yet, so `tick` retries after a failure."""
+        configured, memo = self._settings.mesh_listen, self._settings.state_dir / "mesh.port"
+        if not self._in_use:
+            self._in_use = True
+            self.finder.has_moved()
+            self._host.spawn(self.finder.watch_tailnet())
+        if self.port is not None or configured == "off":
+            return
+        try:
+            listener = addresses.listen("SWB_MESH_LISTEN", configured, f":{DEFAULT_PORT}", memo)
+        except DaemonFailed as error:
+            self.port_problem = str(error)
+            return
+        self.port, self.port_problem = listener.getsockname()[1], None
+        self._host.spawn(self._accept_forever(listener))
+        self._host.spawn(self.finder.watch_lan(listener.getsockname()[1]))
 
     def addresses(self) -> list[str]:
-        return addresses.advertised(self._settings.mesh_listen, self.port) if self.port else []
+        return self.finder.advertised(self.port) if self.port else []
+
+    def address_of(self, member: Member) -> str | None:
+        """Where a member is, as best we know."""
+        neighbour = self._neighbour(member.id)
+        known = self.finder.hints(member.key, member.profile)
+        if neighbour.channel and neighbour.dialer == member.id:
+            source = join_address(neighbour.channel.peer_host or "", 0).removesuffix("0")
+            known.sort(key=lambda address: not address.startswith(source))
+        elif neighbour.address:
+            return neighbour.address
+        return next(iter(known), None)
 
     def keep_linked(self, members: Sequence[Member]) -> None:
         """Dial these members, and no others."""
-        before, self._members = self._members, {member.id: member for member in members}
+        self._members = {member.id: member for member in members}
         for member in members:
             neighbour = self._neighbour(member.id)
             if neighbour.dialing is None or neighbour.dialing.done():
                 neighbour.dialing = self._host.spawn(self._dial_forever(member.id, neighbour))
-            elif before.get(member.id) != member:
+        self._try_new_addresses()
+
+    def hurry(self) -> None:
+        """There is news, so look eagerly again for the members that are long gone."""
+        before_ms, self._news_ms = self._news_ms, self._world.steady_ms()
+        if self._news_ms - before_ms > EAGER_FOR_MS:
+            for neighbour in self.neighbours.values():
                 neighbour.nudged.set()
 
-    def hint(self, host: str, address: str) -> None:
-        """Try an address that discovery suggests. The handshake decides who is really there."""
-        neighbour = self._neighbour(host)
-        if address not in neighbour.hints:
-            neighbour.hints = dict.fromkeys([address, *neighbour.hints][:16])
-            neighbour.nudged.set()
+    def tick(self) -> None:
+        """Call about once a second."""
+        if self.port_problem:
+            self.listen()
+        moved = self._in_use and self.finder.has_moved()
+        now_ms = self._world.steady_ms()
+        if moved:
+            self._news_ms = now_ms
+        for neighbour in self.neighbours.values():
+            if moved:
+                neighbour.start_over()
+            if not (channel := neighbour.channel):
+                continue
+            if channel.bytes_received != neighbour.heard[0]:
+                neighbour.heard = (channel.bytes_received, now_ms)
+                neighbour.link_wanted.clear()
+            stranded = moved and channel.local_host not in (None, *self.finder.local)
+            if stranded or now_ms - neighbour.heard[1] > QUIET_MS:
+                neighbour.link_wanted.set()
 
     async def introduce(self, invite: Invite, hello: Hello) -> Welcome:
         """Present an invite to the host that made it."""
-        channel, address = await self._connect(invite.profile.addresses, invite.key)
+        candidates = self.finder.hints(invite.key, invite.profile)
+        channel, address = await self._connect(invite.key, candidates)
         try:
             welcome = await handshake.greet(channel, self._key, invite.key, hello)
         finally:
@@ -112,73 +169,104 @@ class Links:
         return welcome
 
     def _neighbour(self, host: str) -> Neighbour:
-        return self.neighbours.setdefault(host, Neighbour(since_ms=self._world.steady_ms()))
+        if host not in self.neighbours:
+            self.neighbours[host] = Neighbour(since_ms=self._world.steady_ms())
+            self.neighbours[host].link_wanted.set()
+        return self.neighbours[host]
 
     # Dialing
 
+    def _try_new_addresses(self) -> None:
+        for member in self._members.values():
+            neighbour = self._neighbour(member.id)
+            if not set(self._candidates(member)) <= set(neighbour.tried):
+                neighbour.start_over()
+
+    def _candidates(self, member: Member) -> list[str]:
+        hints = self.finder.hints(member.key, member.profile)
+        # A container bridge has the same address on every machine.
+        mine = self.addresses()
+        known = dict.fromkeys([self._neighbour(member.id).address, *hints])
+        return [address for address in known if address and address not in mine]
+
     async def _dial_forever(self, host: str, neighbour: Neighbour) -> None:
-        retry_s = FIRST_RETRY_S
-        while member := self._members.get(host):
+        clock, retry_s = self._world.steady_ms, FIRST_RETRY_S
+        while True:
+            idle_from_ms = clock()
+            await neighbour.link_wanted.wait()
+            if not (member := self._members.get(host)):
+                return
+            started_ms, refused = clock(), False
+            if started_ms - idle_from_ms > 2 * CROSSING_MS:
+                retry_s = FIRST_RETRY_S
+                self.finder.look_again()
             neighbour.nudged.clear()
-            if neighbour.channel:
-                await neighbour.nudged.wait()
-                continue
-            started_ms = self._world.steady_ms()
             try:
                 await self._dial(member, neighbour)
             except LINK_ERRORS as error:
-                if not neighbour.channel:
+                refused = isinstance(error, Refused)
+                if not (neighbour.channel or neighbour.nudged.is_set()):
                     neighbour.problem = explain(error)
-            now_ms = self._world.steady_ms()
-            was_up = neighbour.since_ms - started_ms > 2 * CROSSING_MS
-            eager = now_ms - neighbour.since_ms < EAGER_FOR_MS
-            longest_s = EAGER_RETRY_S if eager else PATIENT_RETRY_S
-            retry_s = FIRST_RETRY_S if was_up else min(retry_s * 2, longest_s)
+            eager = not refused and clock() - max(neighbour.since_ms, self._news_ms) < EAGER_FOR_MS
+            retry_s = min(retry_s * 2, EAGER_RETRY_S if eager else PATIENT_RETRY_S)
             jitter = 0.5 + self._world.random_bytes(1)[0] / 512
             with suppress(TimeoutError):
-                await asyncio.wait_for(neighbour.nudged.wait(), retry_s * jitter)
+                async with asyncio.timeout(retry_s * jitter - (clock() - started_ms) / 1000):
+                    await neighbour.nudged.wait()
 
     async def _dial(self, member: Member, neighbour: Neighbour) -> None:
-        known = [neighbour.address, *neighbour.hints, *member.profile.addresses]
-        channel, address = await self._connect(list(dict.fromkeys(filter(None, known))), member.key)
+        neighbour.tried = self._candidates(member)
         try:
-            if neighbour.channel:
-                return
+            async with asyncio.timeout(None) as neighbour.search:
+                guesses = self.finder.guesses(member)
+                channel, address = await self._connect(member.key, neighbour.tried, guesses)
+        finally:
+            neighbour.search = None
+        neighbour.address = address
+        if not neighbour.link_wanted.is_set():
+            channel.close()
+            return
+        try:
             hello = self._host.hello(self._run)
             welcome = await handshake.greet(channel, self._key, member.key, hello)
-            neighbour.address = address
             self._check_run(neighbour, welcome.run, member.profile.name)
-            await self._serve(member.id, channel, dialer=self._key.host)
-        finally:
+        except BaseException:
             channel.close()
+            raise
+        self._adopt(member.id, channel, dialer=self._key.host)
 
-    async def _connect(self, candidates: Sequence[str], key: bytes) -> tuple[TlsChannel, str]:
+    async def _connect(
+        self, key: bytes, candidates: Sequence[str], guesses: Sequence[str] = ()
+    ) -> tuple[TlsChannel, str]:
         """The first of some addresses at which the key's holder answers."""
-        problems = []
+        problems: dict[str, str] = {}
+        opened: list[tuple[TlsChannel, str]] = []
 
-        async def attempt(address: str, delay_s: float) -> tuple[TlsChannel, str] | None:
+        async def attempt(address: str, delay_s: float) -> None:
             await asyncio.sleep(delay_s)
             try:
-                return await handshake.connect(address, key), address
+                channel = await handshake.connect(address, key, self.finder.reach)
+                opened.append((channel, address))
             except LINK_ERRORS as error:
-                problems.append(f"{address}: {explain(error)}")
-                return None
+                problems[address] = explain(error)
 
-        winner = None
-        async with asyncio.TaskGroup() as group:
-            attempts = [
-                group.create_task(attempt(address, min(place, 5) * STAGGER_S))
-                for place, address in enumerate(candidates)
-            ]
-            for finished in asyncio.as_completed(attempts):
-                if winner := await finished:
-                    break
-            for task in attempts:
-                if not task.cancel() and (other := task.result()) and other is not winner:
-                    other[0].close()
-        if winner is None:
-            raise ConnectionError("; ".join(problems) or "it has no address that we know of")
-        return winner
+        try:
+            async with asyncio.TaskGroup() as group:
+                attempts = pending = {
+                    group.create_task(attempt(address, min(place, 5) * STAGGER_S))
+                    for place, address in enumerate(dict.fromkeys([*candidates, *guesses]))
+                }
+                while pending and not opened:
+                    _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                for task in attempts:
+                    task.cancel()
+            if opened:
+                return opened.pop(0)
+        finally:
+            for channel, _address in opened:
+                channel.close()
+        reasons = "; ".join(f"{address}: {problems[address]}" for address in candidates)
+        raise ConnectionError(reasons or "it has no address that can be dialed from here")
 
     # Listening
 
@@ -194,38 +282,30 @@ class Links:
                     continue
                 if addresses.is_public(source) and not self._settings.mesh_allow_public:
                     connection.close()
-                    continue
-                if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
-                    oldest = next(iter(self._unauthenticated))
-                    del self._unauthenticated[oldest]
-                    oldest.cancel()
-                task = self._host.spawn(self._answer(connection, context))
-                self._unauthenticated[task] = None
-                task.add_done_callback(lambda done: self._unauthenticated.pop(done, None))
+                else:
+                    self._make_room()
+                    task = self._host.spawn(self._answer(connection, context))
+                    self._unauthenticated[task] = None
+                    task.add_done_callback(lambda done: self._unauthenticated.pop(done, None))
                 await asyncio.sleep(0)
 
-    async def _answer(self, connection: socket.socket, context: Any) -> None:
-        loop = asyncio.get_running_loop()
-        reader = asyncio.StreamReader()
-        protocol: Callable[[], asyncio.StreamReaderProtocol] = partial(
-            asyncio.StreamReaderProtocol, reader
-        )
+    def _make_room(self) -> None:
+        if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+            oldest = next(iter(self._unauthenticated))
+            del self._unauthenticated[oldest]
+            oldest.cancel()
+
+    async def _answer(self, connection: socket.socket, context: ssl.SSLContext) -> None:
         with suppress(*LINK_ERRORS):
-            transport, stream = await loop.connect_accepted_socket(
-                protocol, connection, ssl=context, ssl_handshake_timeout=handshake.HANDSHAKE_S
-            )
+            channel, adopted = await handshake.accept(connection, context), False
             try:
-                channel = TlsChannel(reader, asyncio.StreamWriter(transport, stream, reader, loop))
                 nonce = self._world.random_bytes(32)
                 hello = await handshake.challenge(channel, self._key, nonce, self._admit)
-                task = asyncio.current_task()
-                assert task
-                self._unauthenticated.pop(task, None)
-                if hello.secret is None:
-                    await self._serve(host_id(hello.key), channel, dialer=host_id(hello.key))
+                if adopted := hello.secret is None:
+                    self._adopt(host_id(hello.key), channel, dialer=host_id(hello.key))
             finally:
-                transport.close()
-                loop.call_later(1, transport.abort)  # After a refusal has had time to leave.
+                if not adopted:  # An answer to a join, or a refusal, needs time to leave.
+                    asyncio.get_running_loop().call_later(1, channel.close)
 
     async def _admit(self, hello: Hello) -> Welcome:
         welcome = await self._host.admit(hello, self._run)
@@ -245,13 +325,18 @@ class Links:
         elif run != neighbour.runs[-1] and neighbour.channel:
             raise Refused(cloned(name))
 
-    async def _serve(self, host: str, channel: TlsChannel, *, dialer: str) -> None:
+    def _adopt(self, host: str, channel: TlsChannel, *, dialer: str) -> None:
         neighbour, now_ms = self._neighbour(host), self._world.steady_ms()
-        crossed = neighbour.channel and now_ms - neighbour.since_ms < CROSSING_MS
+        crossed = not neighbour.link_wanted.is_set() and now_ms - neighbour.since_ms < CROSSING_MS
         if crossed and neighbour.dialer < dialer:
-            return  # Both ends keep the link that the lower id dialed.
+            channel.close()  # Both ends keep the link that the lower id dialed.
+            return
         neighbour.channel, neighbour.dialer, neighbour.since_ms = channel, dialer, now_ms
-        neighbour.problem = None
+        neighbour.heard, neighbour.problem = (channel.bytes_received, now_ms), None
+        neighbour.link_wanted.clear()
+        self._host.spawn(self._serve(host, neighbour, channel))
+
+    async def _serve(self, host: str, neighbour: Neighbour, channel: TlsChannel) -> None:
         reason = None
         try:
             reason = await self._host.exchange(host, channel)
@@ -260,7 +345,7 @@ class Links:
             if neighbour.channel is channel:
                 neighbour.channel, neighbour.since_ms = None, self._world.steady_ms()
                 neighbour.problem = reason
-                neighbour.nudged.set()
+                neighbour.link_wanted.set()
 
 
 def cloned(name: str) -> str:
@@ -273,6 +358,8 @@ def cloned(name: str) -> str:
 def explain(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "no answer"
-    if isinstance(error, ConnectionRefusedError):
-        return "connection refused"
-    return one_line(getattr(error, "strerror", None) or str(error) or type(error).__name__, 1000)
+    if isinstance(error, socket.gaierror):
+        return "no such name"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError):
+        return os.strerror(error.errno).lower()
+    return one_line(str(error) or type(error).__name__, 1000)

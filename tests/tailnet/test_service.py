@@ -8,7 +8,8 @@ import pytest
 
 from swb.protocol.errors import SwbError
 from swb.service import Detached, Service, launchd_plist, systemd_unit
-from tests.netns import require, wait_until
+from swb.scratch import wait_until
+from tests.netns import require
 
 AWKWARD = 'a "b" \\ 100% $HOME ; \n[Service]'
 REPORT = "import os, time; print(os.getpid(), os.environ['WORD'], flush=True); time.sleep(120)"

@@ -1,15 +1,25 @@
-"""Inviting, joining, listing and removing hosts."""
+"""The host operations, and the decision of who may link."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine
 from contextlib import suppress
-from datetime import datetime
 from hashlib import sha256
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct, json
+from msgspec import Struct, json
 
 from swb import __version__
+from swb.features.hosts.contacts import Contacts, Echo, Echoed
+from swb.features.hosts.shapes import (
+    HostList,
+    HostRow,
+    Invitation,
+    Join,
+    Leave,
+    ListHosts,
+    MakeInvite,
+    RemoveHost,
+)
 from swb.files import write_atomically
 from swb.log.keys import Purpose, host_id, is_signed
 from swb.log.store import Changes
@@ -17,65 +27,18 @@ from swb.mesh.handshake import Hello, Invite, Refused, Voucher, Welcome
 from swb.mesh.links import LINK_ERRORS, Links, cloned, explain
 from swb.mesh.members import Described, Member, Profile, Removed, Vouched
 from swb.node.exchange import Channel
-from swb.node.feature import Feature
+from swb.node.feature import Feature, hears
 from swb.node.node import Node
-from swb.node.operations import Answer, Request, Verb, doc, operation
+from swb.node.operations import Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import Conflict, Forbidden, NotFound, Unreachable
-from swb.protocol.ids import Name
 from swb.protocol.limits import DAY_MS, MINUTE_MS
 from swb.protocol.text import suggestion
-from swb.protocol.view import Block, Line, Table
 
-DESCRIBE_EVERY_TICKS = 5
 FIRST_SYNC_S = 10
-
-
-class MakeInvite(Request):
-    minutes: Annotated[float, Meta(gt=0, le=7 * 24 * 60), doc("How long it is valid.")] = 60
-
-
-class Invitation(Answer):
-    code: str
-    expires_at: datetime
-    warning: str
-
-    def view(self) -> Iterable[Block]:
-        yield "On the other host, run:\n"
-        yield Line(f"  swb up --join {self.code}\n", "bold")
-        yield f"It works once, until {self.expires_at.astimezone():%b %d %H:%M}. {self.warning}"
-
-
-class Join(Request):
-    code: Annotated[str, Meta(max_length=4096), doc("From `swb invite` on any member.")]
-
-
-class ListHosts(Request):
-    pass
-
-
-class RemoveHost(Request):
-    name: Annotated[Name, doc("The host's name, or its id.")]
-
-
-class HostRow(Struct, omit_defaults=True):
-    name: str
-    connected: bool
-    id: str
-    route: str | None = None
-    address: str | None = None
-    round_trip_ms: float | None = None
-    version: str | None = None
-    problem: str | None = None
-
-
-class HostList(Answer):
-    hosts: list[HostRow]
-
-    def view(self) -> Iterable[Block]:
-        rows = [(h.name, h.route or "unreachable", h.address, h.version) for h in self.hosts]
-        yield Table(["host", "route", "address", "version"], rows, "")
-        yield from (Line(f"{h.name}: {h.problem}", "yellow") for h in self.hosts if h.problem)
+FAREWELL_S = 10
+WORRYING_SKEW_MS = MINUTE_MS
+OUT_FOR_GOOD = "it can join a mesh again only from a new state folder"
 
 
 class Ticket(Struct):
@@ -92,7 +55,7 @@ class Hosts(Feature):
         # None in the simulator, which has a network of its own.
         self.links: Links | None = None
         self._revision = -1
-        self._ticks = 0
+        self.contacts = Contacts(node)
         self._saved = b""
         self._joining = asyncio.Lock()
 
@@ -102,23 +65,30 @@ class Hosts(Feature):
 
     async def start(self) -> None:
         if self.links:
+            self.contacts.load()
             await self.node.write(self._recall_members)
+            self.links.finder.remember(self.members.all[self.node.host].profile)
             if self.members.others() or self._tickets():
                 self.links.listen()
         await self.node.write(self._describe)
 
     async def tick(self) -> None:
-        self._ticks += 1
-        if self._ticks % DESCRIBE_EVERY_TICKS == 0 and self._is_misdescribed():
+        if self.links:
+            self.links.tick()
+            self.contacts.tick()
+        if self._is_misdescribed():
             await self.node.write(self._describe)
 
     @operation(verb=Verb("invite", "swb invite --minutes 10"), mcp=False)
     async def invite(self, request: MakeInvite) -> Invitation:
         """Make a single-use code with which another host can join."""
+        self._require_membership()
         if self.links:
             self.links.listen()
+            await self.links.finder.refresh()
             if not self.links.addresses():
-                raise Conflict("SWB_MESH_LISTEN is off, so nobody could use an invite from here.")
+                off = "SWB_MESH_LISTEN is off, so nobody could use an invite from here."
+                raise Conflict(self.links.port_problem or off)
         secret, now_ms = self.node.world.random_bytes(16), self.node.world.wall_ms()
         ticket = Ticket(now_ms + round(request.minutes * MINUTE_MS))
 
@@ -142,6 +112,7 @@ class Hosts(Feature):
         invite = Invite.parse(request.code)
         inviter, name = host_id(invite.key), invite.profile.name
         assert self.links
+        self._require_membership()
         async with self._joining:
             if inviter == self.node.host:
                 raise Conflict("This host made that invite. Use it on the host that is to join.")
@@ -151,6 +122,7 @@ class Hosts(Feature):
                     "set SWB_STATE_DIR to a new folder."
                 )
             self.links.listen()
+            await self.links.finder.refresh()
             hello = Hello(self.node.log.key.public, "", self._profile(), secret=invite.secret)
             try:
                 welcome = await self.links.introduce(invite, hello)
@@ -168,11 +140,11 @@ class Hosts(Feature):
     @operation(verb=Verb("hosts", "swb hosts"), read_only=True)
     async def hosts(self, request: ListHosts) -> HostList:
         """List the hosts of the mesh, and how this one reaches each."""
-        me = self._profile()
-        address = next(iter(me.addresses), None)
-        rows = [HostRow(me.name, True, self.node.host, "this host", address, None, me.version)]
+        if how := self._how_it_went_out():
+            return HostList([self._own_row(f"this host {how}")])
+        me = self._own_row(self.links.port_problem if self.links else None)
         others = sorted(self.members.others(), key=lambda member: member.profile.name)
-        return HostList(rows + [self._row(member) for member in others])
+        return HostList([me, *map(self._row, others)], self._broken_links())
 
     @operation(
         verb=Verb("hosts remove", "swb hosts remove old-laptop", arguments=["name"]), mcp=False
@@ -180,33 +152,90 @@ class Hosts(Feature):
     async def host_remove(self, request: RemoveHost) -> HostList:
         """Remove a host from the mesh, for good."""
 
-        def remove() -> None:
-            found = self.members.named(request.name)
-            if not found:
-                names = [member.profile.name for member in self.members.others()]
-                raise NotFound(
-                    f"No host is called {request.name!r}.{suggestion(request.name, names)}"
-                )
-            if len(found) > 1:
-                ids = " or ".join(member.id for member in found)
-                raise Conflict(f"Several hosts are called {request.name!r}. Use an id: {ids}.")
-            self.node.emit(Removed(found[0].id))
-
-        await self.node.write(remove)
+        self._require_membership()
+        found = self.members.named(request.name)
+        if not found:
+            names = [member.profile.name for member in self.members.others()]
+            raise NotFound(f"No host is called {request.name!r}.{suggestion(request.name, names)}")
+        if len(found) > 1:
+            ids = " or ".join(member.id for member in found)
+            raise Conflict(f"Several hosts are called {request.name!r}. Use an id: {ids}.")
+        if found[0].id == self.node.host:
+            return await self.host_leave(Leave())
+        await self.node.write(lambda: self.node.emit(Removed(found[0].id)))
         return await self.hosts(ListHosts())
 
+    @operation(verb=Verb("hosts leave", "swb hosts leave"), mcp=False)
+    async def host_leave(self, request: Leave) -> HostList:
+        """Take this host out of the mesh, for good."""
+        self._require_membership()
+        sync, instead = self.node.exchange.sync, f"`swb hosts remove {self.node.name}` on a member"
+        if not self.members.others():
+            raise Conflict("This host is in no mesh, so there is nothing to leave.")
+        if not sync.links:
+            raise Unreachable(f"No member is in reach to hear of it. Run {instead}.")
+        await self.node.write(lambda: self.node.emit(Removed(self.node.host)))
+        # A member that has stored the removal closes its link.
+        if not await self.node.wait_for(["routes"], lambda: not sync.links, FAREWELL_S):
+            raise Unreachable(f"This host has left, but no member has confirmed it. Run {instead}.")
+        return await self.hosts(ListHosts())
+
+    def _require_membership(self) -> None:
+        if how := self._how_it_went_out():
+            raise Conflict(f"This host {how}.")
+
+    def _how_it_went_out(self) -> str | None:
+        remover = self.members.removed.get(self.node.host)
+        if remover == self.node.host:
+            return f"has left its mesh; {OUT_FOR_GOOD}"
+        return remover and f"was removed by {self.members.name(remover)}; {OUT_FOR_GOOD}"
+
+    # What `hosts` shows
+
+    def _own_row(self, problem: str | None) -> HostRow:
+        me = self._profile()
+        address = next(iter(me.addresses), None)
+        return HostRow(
+            me.name, True, self.node.host, "this host", address, version=me.version, problem=problem
+        )
+
     def _row(self, member: Member) -> HostRow:
-        sync = self.node.exchange.sync
         row = HostRow(member.profile.name, self.node.reaches(member.id), member.id)
         row.version = member.profile.version or None
-        if route := sync.routes.get(member.id):
+        if route := self.node.exchange.sync.routes.get(member.id):
             row.route = "direct" if route.hops == 1 else f"via {self.members.name(route.via)}"
-        if (link := sync.links.get(member.id)) and link.round_trip_ms is not None:
-            row.round_trip_ms = round(link.round_trip_ms, 1)
+        if contact := self.contacts.of(member.id):
+            row.last_contact, row.lag = time_at(contact.wall_ms), self.contacts.lag(contact)
+            if route and contact.round_trip_ms is not None:
+                row.round_trip_ms = round(contact.round_trip_ms, 1)
+            if contact.clock_skew_ms is not None:
+                row.clock_skew_ms = round(contact.clock_skew_ms)
         if self.links and (neighbour := self.links.neighbours.get(member.id)):
-            row.address = neighbour.address or next(iter(member.profile.addresses), None)
+            row.address = self.links.address_of(member)
             row.problem = cloned(row.name) if neighbour.cloned else neighbour.problem
+        if not row.problem and abs(skew_ms := row.clock_skew_ms or 0) > WORRYING_SKEW_MS:
+            way = "ahead of" if skew_ms > 0 else "behind"
+            row.problem = f"its clock is {abs(skew_ms) // 1000:,} s {way} this host's"
         return row
+
+    def _broken_links(self) -> list[tuple[str, str]]:
+        sync = self.node.exchange.sync
+        views = {self.node.host: sync.routes} | {p: link.routes for p, link in sync.links.items()}
+        pairs = [
+            sorted([self.members.name(host), self.members.name(other)])
+            for host, routes in views.items()
+            for other, route in routes.items()
+            if route.hops > 1 and self.node.reaches(other)
+        ]
+        return sorted({(one, other) for one, other in pairs})
+
+    @hears
+    def _echo(self, signal: Echo, host: str) -> None:
+        self.contacts.answer(signal, host)
+
+    @hears
+    def _echoed(self, signal: Echoed, host: str) -> None:
+        self.contacts.measure(signal, host)
 
     def _caught_up(self, host: str) -> bool:
         link = self.node.exchange.sync.links.get(host)
@@ -224,16 +253,19 @@ class Hosts(Feature):
         if host == self.node.host:
             raise Refused(cloned(self.node.name))
         if host in self.members.removed:
-            raise Refused(
-                f"{hello.profile.name} was removed from this mesh; it can join again only from a "
-                "new state folder"
-            )
+            raise Refused(f"{hello.profile.name} was removed from this mesh; {OUT_FOR_GOOD}")
         if secret := hello.secret:
             await self.node.write(lambda: self._redeem(hello, secret))
             voucher = Voucher(key.public, key.sign(Purpose.VOUCHER, hello.key))
             return Welcome(run, self.node.log.clock, voucher)
-        if not (self.members.is_member(host) or self._is_vouched_for(hello)):
-            raise Refused(f"{self.node.name} doesn't know {hello.profile.name} as a member")
+        if not self.members.is_member(host):
+            if not self._is_vouched_for(hello):
+                raise Refused(
+                    f"{self.node.name} doesn't know {hello.profile.name} as a member; "
+                    "run `swb invite` there and `swb join` here"
+                )
+            # An inviter that was restored from before the join would never hear of it otherwise.
+            await self.node.write(lambda: self.node.emit(Vouched(hello.key, hello.profile)))
         return Welcome(run, self.node.log.clock)
 
     async def exchange(self, peer: str, channel: Channel) -> str:
@@ -266,8 +298,8 @@ class Hosts(Feature):
             raise Refused(f"that invite has expired; {again}")
         if any(member.id != host for member in self.members.named(name)):
             raise Refused(
-                f"the name {name!r} is taken in that mesh; run `swb down`, set SWB_HOST to another "
-                "name, run `swb up`, and use the same code again"
+                f"the name {name!r} is taken in that mesh; choose another with `swb up --host NAME "
+                f"--join CODE`, or if that host is dead, run `swb hosts remove {name}` on a member"
             )
         ticket.used_by = host
         self.node.log.set_local("invites", tickets)
@@ -297,7 +329,9 @@ class Hosts(Feature):
         if self._is_misdescribed():
             self.node.emit(Described(self._profile()))
 
-    def _follow_members(self, _changes: Changes) -> None:
+    def _follow_members(self, changes: Changes) -> None:
+        if self.links and changes.records:
+            self.links.hurry()
         if self.links and self._revision != self.members.revision:
             self._revision = self.members.revision
             others = self.members.others() if self.members.is_member(self.node.host) else []

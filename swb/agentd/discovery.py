@@ -1,5 +1,0 @@
-from swb.agentd.server import Agentd
-
-
-def install(agentd: Agentd) -> None:
-    pass

@@ -1,0 +1,82 @@
+"""The requests and answers of the host operations."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from swb.node.operations import Answer, Request, doc
+from swb.protocol.ids import Name
+from swb.protocol.view import Block, Line, Table
+
+
+class MakeInvite(Request):
+    minutes: Annotated[float, Meta(gt=0, le=7 * 24 * 60), doc("How long it is valid.")] = 60
+
+
+class Invitation(Answer):
+    code: str
+    expires_at: datetime
+    warning: str
+
+    def view(self) -> Iterable[Block]:
+        yield "On the other host, run:\n"
+        yield Line(f"  swb up --join {self.code}\n", "bold")
+        yield f"It works once, until {self.expires_at.astimezone():%b %d %H:%M}. {self.warning}"
+
+
+class Join(Request):
+    code: Annotated[str, Meta(max_length=4096), doc("From `swb invite` on any member.")]
+
+
+class ListHosts(Request):
+    pass
+
+
+class RemoveHost(Request):
+    name: Annotated[Name, doc("The host's name, or its id.")]
+
+
+class Leave(Request):
+    pass
+
+
+class HostRow(Struct, omit_defaults=True):
+    name: str
+    connected: bool
+    id: str
+    route: Annotated[str | None, doc("'this host', 'direct' or 'via NAME'.")] = None
+    address: str | None = None
+    round_trip_ms: float | None = None
+    lag: Annotated[int | None, doc("How many records it lacked of ours, when last heard.")] = None
+    clock_skew_ms: Annotated[int | None, doc("How far its clock is ahead of ours.")] = None
+    version: str | None = None
+    last_contact: datetime | None = None
+    problem: str | None = None
+
+    def cells(self) -> tuple[object, ...]:
+        return (
+            self.name,
+            self.route or "unreachable",
+            self.address,
+            None if self.round_trip_ms is None else f"{self.round_trip_ms:.1f} ms",
+            self.lag,
+            None if self.clock_skew_ms is None else f"{self.clock_skew_ms / 1000:+z.1f} s",
+            self.version,
+            self.last_contact,
+        )
+
+
+class HostList(Answer):
+    hosts: Annotated[list[HostRow], doc("This host first.")]
+    broken_links: Annotated[
+        list[tuple[str, str]], doc("Pairs of reachable hosts that have no link between them.")
+    ] = []
+
+    def view(self) -> Iterable[Block]:
+        columns = ["host", "route", "address", "rtt", "lag", "skew", "version", "heard"]
+        yield Table(columns, [host.cells() for host in self.hosts], "")
+        for one, other in self.broken_links:
+            yield Line(f"No link between {one} and {other}: their traffic is relayed.", "yellow")
+        yield from (Line(f"{h.name}: {h.problem}", "yellow") for h in self.hosts if h.problem)
