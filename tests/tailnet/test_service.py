@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from swb.protocol.errors import SwbError
-from swb.service import Detached, Service, launchd_plist, systemd_unit
 from swb.scratch import wait_until
+from swb.service import Detached, Service, launchd_plist, systemd_unit
 from tests.netns import require
 
 AWKWARD = 'a "b" \\ 100% $HOME ; \n[Service]'

@@ -269,6 +269,8 @@ class Hosts(Feature):
         return Welcome(run, self.node.log.clock)
 
     async def exchange(self, peer: str, channel: Channel) -> str:
+        if peer in self.members.removed:  # While the handshake was under way.
+            return "it was removed from the mesh"
         return await self.node.exchange.serve(peer, channel)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from swb.node.operations import Answer, Request, doc
 from swb.protocol.ids import Name
@@ -72,7 +72,7 @@ class HostList(Answer):
     hosts: Annotated[list[HostRow], doc("This host first.")]
     broken_links: Annotated[
         list[tuple[str, str]], doc("Pairs of reachable hosts that have no link between them.")
-    ] = []
+    ] = field(default_factory=list)
 
     def view(self) -> Iterable[Block]:
         columns = ["host", "route", "address", "rtt", "lag", "skew", "version", "heard"]
