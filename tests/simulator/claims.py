@@ -146,9 +146,11 @@ class Claims(Workload):
                 # Where clocks disagree, one host may take a lease to be over and another not.
                 skewed = any(each.clock_error_ms for each in self.sim.members)
                 assert skewed or not conflict(a, b), f"{host} still has both {a} and {b}"
+            # A joiner that died half-way is a member that never answers.
+            absent = not all(host.node.reaches(member.id) for member in host.node.members.others())
             for claim in filter(ledger.stands, ledger.of_this_host()):
                 assert claim.state == "held", f"{claim} was never decided"
-                doubted = any(rival.beats(claim) for rival in ledger.rivals(claim))
+                doubted = absent or any(rival.beats(claim) for rival in ledger.rivals(claim))
                 assert claim.certainty != "provisional" or doubted, f"{claim} was never confirmed"
 
     def _counted(self):

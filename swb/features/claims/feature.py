@@ -265,7 +265,10 @@ class Claims(Feature):
         folder = cwd or (me and me.cwd) or ""
         claims: list[Claim] = []
         for path in paths:
-            if file := file_subject(posixpath.join(folder, path)):
+            whole = posixpath.join(folder, path)
+            if posixpath.isdir(whole) and find_checkout(whole):
+                claims += self.ledger.held(self.ledger.overlapping(parse_subject(whole, None)))
+            elif file := file_subject(whole):
                 claims += self.ledger.covering(file)
             await asyncio.sleep(0)  # A commit may stage thousands, and hooks must not wait.
         return [claim for claim in claims if not me or claim.holder != me.id]
