@@ -1,7 +1,120 @@
-"""The tags by which work finds a session."""
+"""The tags by which work finds a session: those that it declares, and those of its model."""
 
-from collections.abc import Iterable
+import re
+from functools import lru_cache
+from typing import NamedTuple
 
 
-def tags_of(model: str | None, declared: Iterable[str]) -> frozenset[str]:
-    return frozenset(tag.lower() for tag in declared)
+class Family(NamedTuple):
+    name: str
+    pattern: str  # Searched for in the model's name.
+    maker: str  # The provider, unless the model's name comes with another.
+    # Patterns with their tiers. The first that matches wins, and the size decides if none does.
+    tiers: tuple[tuple[str, str], ...] = ()
+
+
+FAST, BALANCED, FRONTIER = "fast", "balanced", "frontier"
+
+# The first match wins, so a distilled or derived model comes before the one that it is named for.
+FAMILIES = (
+    Family(
+        "claude",
+        r"claude|^(haiku|sonnet|opus)\b",
+        "anthropic",
+        (("haiku", FAST), ("sonnet", BALANCED), ("opus", FRONTIER)),
+    ),
+    Family("gpt-oss", r"gpt-oss", "openai"),
+    Family(
+        "gpt",
+        r"^(chat)?gpt-|^o\d\b|^codex",
+        "openai",
+        (
+            (r"nano|gpt-3|gpt-4o-mini", FAST),
+            (r"mini|gpt-4", BALANCED),
+            (r"gpt-[5-9]|^o\d", FRONTIER),
+        ),
+    ),
+    Family(
+        "gemini", "gemini", "google", (("lite", FAST), ("flash", BALANCED), ("pro|ultra", FRONTIER))
+    ),
+    Family("gemma", "gemma", "google"),
+    Family("deepseek", "deepseek", "deepseek"),
+    Family("qwen", r"qwen|qwq", "alibaba"),
+    Family("nemotron", "nemotron", "nvidia"),
+    Family("llama", "llama", "meta"),
+    Family("mistral", r"(mis|mix|code?s|devs|magis|minis|pix)tral", "mistral"),
+    Family("kimi", r"kimi|moonshot", "moonshot"),
+    Family("glm", r"\b(chat)?glm", "zai"),
+    Family("minimax", "minimax", "minimax"),
+    Family("phi", r"\bphi-?(\d|$)", "microsoft"),
+    Family("granite", "granite", "ibm"),
+    Family("smollm", "smollm", "huggingface"),
+    Family("grok", "grok", "xai"),
+)
+
+# In PROVIDER:NAME, the providers whose tag is spelled differently.
+PROVIDERS = {
+    "openai-chat": "openai",
+    "openai-responses": "openai",
+    "google-gla": "google",
+    "google-vertex": "google",
+    "google-cloud": "google",
+    "moonshotai": "moonshot",
+}
+# Tells Ollama's `mistral:7b` from a provider's `mistral:mistral-large`.
+_OLLAMA_TAG = re.compile(r"latest|cloud|instruct|chat|text|code|mini|v?\d.*|e\d.*|q\d.*")
+_SIZE = re.compile(r"(?<![a-z\d.])(?:e|(\d+)x)?(\d+(?:\.\d+)?)([mbt])(?![a-z\d])")
+_BILLIONS = {"m": 0.001, "b": 1, "t": 1000}
+# Billions of parameters, up to which an open model is of each tier.
+_TIERS_BY_SIZE = ((15, FAST), (200, BALANCED), (float("inf"), FRONTIER))
+
+
+@lru_cache(maxsize=4096)
+def tags_of(model: str | None, declared: tuple[str, ...]) -> frozenset[str]:
+    """A declared `tier:`, `family:` and so on replaces the one that the model would give."""
+    own = {tag.lower() for tag in declared}
+    kinds = {tag.partition(":")[0] for tag in own if ":" in tag}
+    derived = model_tags(model) if model else {}
+    return frozenset(own | {f"{kind}:{tag}" for kind, tag in derived.items() if kind not in kinds})
+
+
+def model_tags(model: str) -> dict[str, str]:
+    """For names such as `claude-opus-4-1`, `openai:gpt-5-mini`, `qwen3:8b` or `ollama:gemma3`."""
+    # Claude Code marks a long context as in `claude-sonnet-4-5[1m]`.
+    provider, name = _split(re.sub(r"\[.*\]$", "", re.sub(r"[\s,]+", "-", model.strip().lower())))
+    bare = name.rpartition("/")[2]
+    family = next((each for each in FAMILIES if re.search(each.pattern, bare)), None)
+    size = _SIZE.search(bare.partition(":")[2]) or _SIZE.search(bare)
+    tags = {
+        "model": name,
+        "family": family and family.name,
+        "provider": provider or (family and family.maker),
+        "tier": _tier(family, bare, size),
+    }
+    if provider == "ollama":
+        tags["size"] = size and size[0]
+        tags["host"] = "cloud" if re.search(r"[:-]cloud$", name) else "local"
+    return {kind: tag for kind, tag in tags.items() if tag}
+
+
+def _split(model: str) -> tuple[str | None, str]:
+    first, colon, rest = model.partition(":")
+    if model.startswith("ollama/"):
+        return "ollama", model.removeprefix("ollama/")
+    if not colon:
+        return None, model
+    if re.search(r"-v\d+$", first) and rest.isdigit():
+        return None, model  # Bedrock's ids end like `-v1:0`.
+    if first != "ollama" and (_OLLAMA_TAG.fullmatch(rest) or re.search(r"[\d/]", first)):
+        return "ollama", model
+    return PROVIDERS.get(first, first), rest
+
+
+def _tier(family: Family | None, name: str, size: re.Match[str] | None) -> str | None:
+    for pattern, tier in family.tiers if family else ():
+        if re.search(pattern, name):
+            return tier
+    if size is None:
+        return None
+    billions = int(size[1] or 1) * float(size[2]) * _BILLIONS[size[3]]
+    return next(tier for most, tier in _TIERS_BY_SIZE if billions <= most)

@@ -1,0 +1,360 @@
+"""The fold: every task in a table, and the open ones in memory too."""
+
+from collections.abc import Callable
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from swb.features.tasks.events import (
+    TOPIC,
+    Amended,
+    Carried,
+    Deleted,
+    Granted,
+    Noted,
+    Opened,
+    Reported,
+    Spec,
+    Stopped,
+)
+from swb.features.tasks.model import OPEN, OUTCOME_RANK, READY, SATISFIED, Attempt, Task
+from swb.features.tasks.queues import Queues
+from swb.features.tasks.rollcall import RollCall
+from swb.log.projection import Origin, folds
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.errors import InvalidArgument, NotFound
+from swb.protocol.ids import host_of
+from swb.protocol.limits import KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
+from swb.protocol.text import one_line
+
+ID_LENGTH = 26
+# People and models may give just the end of an id, which is random.
+SHORT_ID_LENGTH = 6
+
+_NO_SPEC = Spec("", "", "", "", "")
+_encode = msgpack.Encoder().encode
+decode_task = msgpack.Decoder(Task).decode
+
+
+def short(task_id: str) -> str:
+    return task_id[-SHORT_ID_LENGTH:]
+
+
+class Board(Feature):
+    """Wakes the keys "tasks" for any change, ("task", id) for one's, and "work" for a ready one."""
+
+    schema = (
+        """CREATE TABLE tasks (
+            local_id INTEGER PRIMARY KEY,  -- the first of its events to arrive
+            id TEXT NOT NULL UNIQUE,
+            plan TEXT NOT NULL,
+            parent TEXT,
+            creator TEXT NOT NULL,
+            status TEXT NOT NULL,          -- also 'deleted', and 'unknown' until it is opened
+            assignee TEXT,                 -- whoever holds it or finished it, or else its assignee
+            local_changed_id INTEGER NOT NULL,
+            local_task BLOB NOT NULL
+        )""",
+        "CREATE INDEX tasks_by_plan ON tasks (plan)",
+        "CREATE INDEX tasks_by_parent ON tasks (parent) WHERE parent NOT NULL",
+        "CREATE INDEX tasks_by_status ON tasks (status)",
+        """CREATE TABLE task_dependencies (
+            dependency TEXT, task TEXT, PRIMARY KEY (dependency, task)
+        ) WITHOUT ROWID""",
+    )
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._roll_call = node.feature(RollCall)
+        # Called from the fold with a task, and its status and round before, if either has changed.
+        self.on_change: list[Callable[[Task, str, int], None]] = []
+        # Called with a task that is about to be pruned, while its events can still be read.
+        self.on_forget: list[Callable[[Task], None]] = []
+
+    def reload(self) -> None:
+        self.queues = Queues()
+        self.open = self.queues.open
+        # By open task: the dependencies that it still waits for.
+        self.unmet: dict[str, set[str]] = {}
+        statuses = ", ".join(f"'{status}'" for status in sorted(OPEN))
+        for task in self.select(f"status IN ({statuses}) ORDER BY local_id"):
+            self._track(task)
+            if task.status in READY:
+                self.queues.offer(task)
+
+    # Reading
+
+    def get(self, task_id: str) -> Task | None:
+        """Its newest state, which outside a write may not be committed yet."""
+        return self.open.get(task_id) or self.stored(task_id)
+
+    def stored(self, task_id: str) -> Task | None:
+        row = self.db.execute("SELECT local_task FROM tasks WHERE id = ?", (task_id,)).fetchone()
+        return decode_task(row[0]) if row else None
+
+    def select(self, condition: str, *values: object) -> list[Task]:
+        rows = self.db.execute(f"SELECT local_task FROM tasks WHERE {condition}", values)
+        return [decode_task(task) for (task,) in rows]
+
+    def full_id(self, typed: str) -> str:
+        typed = typed.strip().upper()
+        if len(typed) == ID_LENGTH or len(typed) < SHORT_ID_LENGTH:
+            return typed
+        query = "SELECT id FROM tasks WHERE substr(id, ?) = ? LIMIT 2"
+        found = [task_id for (task_id,) in self.db.execute(query, (-len(typed), typed))]
+        if len(found) > 1:
+            raise InvalidArgument(f"{typed} could be {' or '.join(found)}. Give the whole id.")
+        return str(found[0]) if found else typed
+
+    def find(self, typed: str, *, committed: bool = False) -> Task:
+        """The task that a caller means."""
+        task_id = self.full_id(typed)
+        task = self.stored(task_id) if committed else self.get(task_id)
+        if task is None or task.status == "unknown":
+            raise NotFound(
+                f"No task {one_line(typed, 40)!r} has reached this host. `tasks` lists them."
+            )
+        if task.deleted:
+            raise NotFound(f"Task {task.id} was deleted.")
+        return task
+
+    def all_dependants(self, task_id: str) -> list[Task]:
+        return self.select(
+            "id IN (SELECT task FROM task_dependencies WHERE dependency = ?)", task_id
+        )
+
+    def children(self, task_id: str) -> list[Task]:
+        return self.select("parent = ? AND status != 'deleted'", task_id)
+
+    def latest(self, task: Task) -> Attempt | None:
+        return task.latest(self.node.members.removed)
+
+    def running(self, task: Task) -> Attempt | None:
+        return self.latest(task) if task.status == "in_progress" else None
+
+    def deciding(self, task: Task) -> Attempt | None:
+        """The attempt that the task's status and result come from, if any."""
+        return None if task.status in READY or task.status == "blocked" else self.latest(task)
+
+    def result(self, attempt: Attempt | None) -> str | None:
+        if attempt is None or attempt.local_result_id is None:
+            return None
+        return self.node.log.event(attempt.local_result_id, Reported).result
+
+    def heir(self, home: str) -> str:
+        """The host that grants a home's tasks: itself, or whoever removed it."""
+        removed = self.node.members.removed
+        for _ in removed:
+            home = removed.get(home, home)
+        if home not in removed:
+            return home
+        # They removed each other, and what they left goes to the first member.
+        return min((host for host in self.node.members.all if host not in removed), default=home)
+
+    # The fold
+
+    @folds
+    def _opened(self, event: Opened, origin: Origin) -> None:
+        if not event.round and host_of(event.spec.creator) != origin.host:
+            return
+        task, stamp = self._task(event.task), origin.stamp
+        if not task.stamp or stamp < task.stamp:
+            if task.stamp:
+                self._unlink(task)
+            task.spec = _amend(event.spec, task.spec) if task.amended_stamp else event.spec
+            task.stamp, task.created_on, task.created_ms = stamp, origin.host, origin.wall_ms
+            task.local_opened_id = origin.local_id
+            task.has_brief = bool(event.description or event.options)
+            if needs := event.spec.depends_on:
+                rows = [(dependency, task.id) for dependency in needs]
+                self.db.executemany("INSERT OR IGNORE INTO task_dependencies VALUES (?, ?)", rows)
+            self._save(task, origin, event.round, placed=True)
+        else:
+            self._save(task, origin, event.round)
+
+    @folds
+    def _amended(self, event: Amended, origin: Origin) -> None:
+        task = self._task(event.task)
+        if origin.stamp > task.amended_stamp:
+            task.spec, task.amended_stamp = _amend(task.spec, event), origin.stamp
+        self._save(task, origin)
+
+    @folds
+    def _granted(self, event: Granted, origin: Origin) -> None:
+        task = self._task(event.task)
+        attempt = task.attempt(origin.stamp, event.holder)
+        attempt.agent_id, attempt.model = event.agent_id, event.model
+        attempt.round, attempt.started_ms = event.round, origin.wall_ms
+        self._save(task, origin, event.round)
+
+    @folds
+    def _reported(self, event: Reported, origin: Origin) -> None:
+        if host_of(event.holder) != origin.host and event.outcome != "lost":
+            return
+        task, stamp = self._task(event.task), origin.stamp
+        attempt = task.attempt(event.attempt, event.holder)
+        gain = OUTCOME_RANK[event.outcome] - OUTCOME_RANK[attempt.outcome]
+        if gain > 0 or (gain == 0 and stamp < attempt.outcome_stamp):
+            attempt.outcome, attempt.outcome_stamp = event.outcome, stamp
+            attempt.finished_ms = origin.wall_ms
+            attempt.reason, attempt.summary = event.reason, event.summary
+            attempt.local_result_id = None if event.result is None else origin.local_id
+        if event.usage and stamp > attempt.usage_stamp:
+            attempt.usage, attempt.usage_stamp = event.usage, stamp
+        self._save(task, origin)
+
+    @folds
+    def _stopped(self, event: Stopped, origin: Origin) -> None:
+        task = self._task(event.task)
+        if not task.stop or (-event.round, origin.stamp) < (-task.stop.round, task.stop_stamp):
+            task.stop, task.stop_stamp, task.stopped_ms = event, origin.stamp, origin.wall_ms
+        self._save(task, origin, event.round)
+
+    @folds
+    def _noted(self, event: Noted, origin: Origin) -> None:
+        task = self._task(event.task)
+        task.local_note_ids += (origin.local_id,)
+        self._save(task, origin)
+
+    @folds
+    def _deleted(self, event: Deleted, origin: Origin) -> None:
+        task = self._task(event.task)
+        task.deleted = True
+        self._save(task, origin)
+
+    @folds
+    def _carried(self, event: Carried, origin: Origin) -> None:
+        task = self._task(event.task)
+        task.carried = {**(task.carried or {}), event.dependency: (event.status, origin.local_id)}
+        if task.id in self.unmet and self._is_met(task, event.dependency):
+            self.unmet[task.id].discard(event.dependency)
+        self._save(task, origin)
+
+    def _task(self, task_id: str) -> Task:
+        return self.get(task_id) or Task(task_id, _NO_SPEC)
+
+    def _save(self, task: Task, origin: Origin, round: int = 0, *, placed: bool = False) -> None:
+        was_satisfied = task.status in SATISFIED
+        task.updated_ms = max(task.updated_ms, origin.wall_ms)
+        task.local_changed_elapsed_ms = origin.local_elapsed_ms
+        self._derive(task, origin.local_id, round, placed=placed)
+        if was_satisfied != (task.status in SATISFIED):
+            self._tell_dependants(task.id, origin.local_id, met=not was_satisfied)
+
+    def _tell_dependants(self, task_id: str, changed_id: int, *, met: bool) -> None:
+        for dependant_id in list(self.queues.dependants.get(task_id, ())):
+            dependant, unmet = self.open[dependant_id], self.unmet[dependant_id]
+            was_blocked = bool(unmet)
+            if met or self._is_met(dependant, task_id):
+                unmet.discard(task_id)
+            else:
+                unmet.add(task_id)
+            if was_blocked != bool(unmet):
+                self._derive(dependant, changed_id)
+
+    def _derive(self, task: Task, changed_id: int, round: int = 0, *, placed: bool = False) -> None:
+        """Work out a task's status, and bring the queues and the table into line."""
+        before, before_round = task.status, task.round
+        task.round = max(round, before_round)
+        if task.stamp:
+            own = task.own_status(self.node.members.removed)
+            if own is not None and own != "in_progress":
+                self._untrack(task)
+            elif task.id not in self.open:
+                self._track(task)
+            if own is not None:
+                task.status = own
+                self.queues.withdraw(task)
+            elif self.unmet.get(task.id):
+                task.status = "blocked"
+                self.queues.withdraw(task)
+            else:
+                task.status = "assigned" if task.spec.assignee else "pending"
+                self.queues.offer(task)
+                self.node.changed("work")
+        self._store(task, changed_id, placed=placed)
+        self.node.changed("tasks")
+        self.node.changed(("task", task.id))
+        if task.stamp and (before != task.status or before_round != task.round):
+            for listener in self.on_change:
+                listener(task, before, before_round)
+
+    def _store(self, task: Task, changed_id: int, *, placed: bool) -> None:
+        is_new = not task.local_changed_id
+        task.local_changed_id = changed_id
+        spec, attempt = task.spec, self.deciding(task)
+        status = "deleted" if task.deleted else task.status
+        state = (status, attempt.holder if attempt else spec.assignee, changed_id, _encode(task))
+        place = (spec.plan, spec.parent, spec.creator)
+        if is_new:
+            row = (changed_id, task.id, *place, *state)
+            self.db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            return
+        self.db.execute(
+            "UPDATE tasks SET (status, assignee, local_changed_id, local_task) = (?, ?, ?, ?) "
+            "WHERE id = ?",
+            (*state, task.id),
+        )
+        if placed:
+            update = "UPDATE tasks SET (plan, parent, creator) = (?, ?, ?) WHERE id = ?"
+            self.db.execute(update, (*place, task.id))
+
+    def _track(self, task: Task) -> None:
+        self.queues.add(task)
+        if needs := task.spec.depends_on:
+            self.unmet[task.id] = {each for each in needs if not self._is_met(task, each)}
+
+    def _untrack(self, task: Task) -> None:
+        if task.id in self.open:
+            self.queues.remove(task)
+            self.unmet.pop(task.id, None)
+
+    def _unlink(self, task: Task) -> None:
+        self._untrack(task)
+        self.db.executemany(
+            "DELETE FROM task_dependencies WHERE dependency = ? AND task = ?",
+            [(dependency, task.id) for dependency in task.spec.depends_on],
+        )
+
+    def _is_met(self, task: Task, dependency_id: str) -> bool:
+        dependency = self.get(dependency_id)
+        if dependency and dependency.stamp:
+            return dependency.status in SATISFIED
+        return (task.carried or {}).get(dependency_id, ("", 0))[0] in SATISFIED
+
+    # Pruning
+
+    def kept_days(self, topic: str) -> int | None:
+        task = self.get(topic.removeprefix(TOPIC))
+        if task is None or not task.stamp:
+            return KEEP_ABANDONED_DAYS
+        # A host that we haven't heard since may have posted work that needs this result.
+        if task.status in OPEN or not self._roll_call.heard_all_since(
+            task.local_changed_elapsed_ms
+        ):
+            return None
+        # A failed dependant may yet be retried, and a running parent may yet read the result.
+        needed = task.spec.parent in self.open or any(
+            each.status not in SATISFIED and not each.deleted
+            for each in self.all_dependants(task.id)
+        )
+        if needed:
+            return None
+        is_done = task.status in SATISFIED or task.deleted
+        return KEEP_FINISHED_DAYS if is_done else KEEP_ABANDONED_DAYS
+
+    def forget(self, topic: str) -> None:
+        if task := self.get(topic.removeprefix(TOPIC)):
+            for listener in self.on_forget:
+                listener(task)
+            self._unlink(task)
+            self.db.execute("DELETE FROM tasks WHERE id = ?", (task.id,))
+            self._tell_dependants(task.id, self.node.log.newest_id(), met=False)
+            self.node.changed(("task", task.id))
+
+
+def _amend(spec: Spec, change: Amended | Spec) -> Spec:
+    return replace(
+        spec, assignee=change.assignee, priority=change.priority, documents=change.documents
+    )

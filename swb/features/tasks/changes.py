@@ -1,0 +1,222 @@
+"""What a session may do to a task. Every method runs inside a write, and checks before it logs."""
+
+from collections.abc import Callable, Iterable
+
+from swb.features.sessions import Directory, Mailbox
+from swb.features.tasks.board import Board, short
+from swb.features.tasks.duties import Duties
+from swb.features.tasks.events import (
+    Amended,
+    Deleted,
+    Noted,
+    Outcome,
+    Reported,
+    Stopped,
+    StopStatus,
+)
+from swb.features.tasks.model import BROKEN, OPEN, SATISFIED, Attempt, Task
+from swb.features.tasks.notices import Notices
+from swb.features.tasks.posting import FindDocument, assignee, check_size
+from swb.features.tasks.shapes import Change
+from swb.node.node import Node
+from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
+from swb.protocol.text import one_line, without_controls
+
+MOST_NOTES = 1000
+MOST_DOCUMENTS = 20
+_OUTCOMES: dict[str | None, Outcome] = {
+    "completed": "completed",
+    "failed": "failed",
+    "pending": "returned",
+}
+
+
+class Changes:
+    def __init__(self, node: Node, me: Mailbox, find_document: FindDocument) -> None:
+        self._node, self._me, self._find_document = node, me, find_document
+        self._board = node.feature(Board)
+        self._directory = node.feature(Directory)
+
+    def update(self, change: Change) -> str:
+        """Gives the task's id."""
+        # Money was spent, whatever has become of the task since.
+        only_usage = change.usage and change.attempt and not change.status
+        found = self._board.get(self._board.full_id(change.task_id)) if only_usage else None
+        task = found or self._board.find(change.task_id)
+        report, amendment = self._report(task, change), self._amendment(task, change)
+        if report is None and change.status in _OUTCOMES and change.attempt:
+            return task.id  # Its answer was lost, and this is a repeat.
+        if change.note and not change.status and len(task.local_note_ids) >= MOST_NOTES:
+            raise TooLarge(f"Task {task.id} has {MOST_NOTES:,} notes. Use a pinned document.")
+        if change.status == "cancelled":
+            self.cancel(task, change.note)
+        elif change.status == "skipped":
+            self.skip(task, change.note)
+        else:
+            self._note(task, change.note)
+        if report:
+            self._node.emit(report)
+        if amendment:
+            passed_on = task.status == "assigned" and amendment.assignee != task.spec.assignee
+            self._node.emit(amendment)
+            if passed_on:
+                self._node.feature(Notices).tell_assignee(self._board.find(task.id))
+        return task.id
+
+    def cancel(self, task: Task, note: str | None) -> list[str]:
+        self._check_authority(task, "cancel")
+        doomed = [each for each in self._family(task) if each.status in OPEN]
+        if not doomed and task.status != "cancelled":
+            raise Conflict(f"Task {task.id} is already {task.status}, so nothing was cancelled.")
+        self._note(task, note)
+        for each in doomed:
+            self._stop(each, "cancelled", note, task)
+        return [each.id for each in doomed]
+
+    def skip(self, task: Task, note: str | None) -> list[str]:
+        self._check_authority(task, "skip")
+        if task.status == "completed":
+            raise Conflict(f"Task {task.id} is already completed, so there is nothing to skip.")
+        if task.status == "skipped":
+            return []
+        self._note(task, note)
+        # A new round is what brings back the tasks that ended with it.
+        if task.status in BROKEN:
+            self._node.feature(Duties).reopen(task)
+        self._stop(self._board.find(task.id), "skipped", note, task)
+        return [task.id]
+
+    def retry(self, task: Task, note: str | None, *, redo: bool) -> list[str]:
+        self._check_authority(task, "retry")
+        if task.status in OPEN:
+            raise Conflict(f"Task {task.id} is {task.status}. Only one that has ended is retried.")
+        if task.status == "completed" and not redo:
+            raise Conflict(f"Task {task.id} completed. Set `redo` to run it again all the same.")
+        # It could only fail again while something that it depends on is broken.
+        again = _reach(task, lambda each: self._broken(each.spec.depends_on))
+        for each in again[1:]:
+            if each.deleted:
+                raise Conflict(f"It depends on {each.id}, which was deleted. Post it anew.")
+            self._check_authority(each, "retry")
+        self._note(task, note)
+        for each in again:
+            self._node.feature(Duties).reopen(each)
+        return [each.id for each in again]
+
+    def delete(self, task: Task) -> list[str]:
+        self._check_authority(task, "delete")
+        family = self._family(task)
+        ids = {each.id for each in family}
+        for each in family:
+            for dependant in self._board.queues.dependants.get(each.id, ()):
+                if dependant not in ids:
+                    raise Conflict(
+                        f"Task {dependant} depends on {each.id}. Cancel or delete that one first."
+                    )
+        for each in family:
+            if each.status in OPEN:
+                self._stop(each, "cancelled", "deleted", task)
+            self._node.emit(Deleted(each.id))
+        return [each.id for each in family]
+
+    def _report(self, task: Task, change: Change) -> Reported | None:
+        outcome = _OUTCOMES.get(change.status)
+        if change.result is not None or change.summary is not None:
+            if outcome not in ("completed", "failed"):
+                raise InvalidArgument("`result` and `summary` need `status` completed or failed.")
+            check_size("result", change.result or "")
+        if not (outcome or change.usage or change.status == "in_progress"):
+            return None
+        attempt, usage = self._own_attempt(task, change.attempt), tuple(change.usage)
+        if outcome and outcome == attempt.outcome and self._board.result(attempt) == change.result:
+            outcome = None
+        elif (outcome or change.status == "in_progress") and (
+            self._board.running(task) is not attempt
+        ):
+            ended = f"already ended as {attempt.outcome}" if attempt.outcome else "no longer counts"
+            stop = task.current_stop
+            raise Conflict(
+                f"Your attempt at task {task.id} {ended}, and nothing was changed. "
+                f"The task is {task.status}{f': {stop.reason}' if stop else ''}."
+            )
+        if outcome is None:
+            is_news = usage and usage != attempt.usage
+            return Reported(task.id, attempt.id, attempt.holder, usage=usage) if is_news else None
+        reason = one_line(change.note, 500) if change.note else None
+        summary = change.summary and without_controls(change.summary)
+        return Reported(
+            task.id, attempt.id, attempt.holder, outcome, change.result, summary, reason, usage
+        )
+
+    def _own_attempt(self, task: Task, attempt_id: str | None) -> Attempt:
+        for attempt in reversed(task.attempts):
+            if attempt.holder == self._me.id and attempt_id in (None, attempt.id):
+                return attempt
+        running = self._board.running(task)
+        holder = running and self._directory.mailboxes.get(running.holder)
+        state = f"{self._directory.label(holder)} has it" if holder else f"It is {task.status}"
+        what = f"attempt {one_line(attempt_id)!r} of task" if attempt_id else "task"
+        remedy = "`task_take` it first" if task.status in OPEN else "`task_retry` reopens it"
+        raise Forbidden(f"You don't hold {what} {task.id}. {state}. {remedy}.")
+
+    def _amendment(self, task: Task, change: Change) -> Amended | None:
+        if change.assigned_to is None and change.priority is None and not change.documents:
+            return None
+        self._check_authority(task, "change")
+        spec, assigned = task.spec, task.spec.assignee
+        if change.assigned_to is not None:
+            if task.status == "in_progress" and change.status != "pending":
+                raise Conflict(f"Task {task.id} is in progress. Cancel and retry it to move it.")
+            who = change.assigned_to.strip()
+            assigned = assignee(self._node, self._me, who, task.audience) if who else None
+        attached = [self._find_document(self._me, name) for name in change.documents]
+        documents = tuple(dict.fromkeys([*spec.documents, *attached]))
+        if len(documents) > MOST_DOCUMENTS:
+            raise TooLarge(f"A task takes {MOST_DOCUMENTS} documents at most. Merge some.")
+        priority = spec.priority if change.priority is None else change.priority
+        return Amended(task.id, assigned, priority, documents)
+
+    def _check_authority(self, task: Task, verb: str) -> None:
+        """An operator, or the creator, assignee or holder of the task or of one above it."""
+        if self._me.is_operator:
+            return
+        for each in _reach(task, lambda below: self._known([below.spec.parent])):
+            attempt = self._board.deciding(each)
+            if self._me.id in (each.spec.creator, each.spec.assignee, attempt and attempt.holder):
+                return
+        raise Forbidden(
+            f"Only its creator ({task.spec.created_by}), its assignee or an operator may {verb} "
+            f"task {task.id}. Ask one of them."
+        )
+
+    def _family(self, task: Task) -> list[Task]:
+        return _reach(task, lambda each: self._board.children(each.id))
+
+    def _known(self, ids: Iterable[str | None]) -> list[Task]:
+        return [task for each in ids if each and (task := self._board.get(each)) and task.stamp]
+
+    def _broken(self, ids: Iterable[str]) -> list[Task]:
+        return [task for task in self._known(ids) if task.status not in OPEN | SATISFIED]
+
+    def _stop(self, task: Task, status: StopStatus, note: str | None, named: Task) -> None:
+        reason = f"{status} by {self._directory.label(self._me)}"
+        if task.id != named.id:
+            reason += f", with {short(named.id)}"
+        if note:
+            reason += f": {one_line(note, 300)}"
+        self._node.emit(Stopped(task.id, status, reason, task.round, self._me.id))
+
+    def _note(self, task: Task, text: str | None) -> None:
+        if text:
+            self._node.emit(Noted(task.id, self._me.agent_id, without_controls(text)))
+
+
+def _reach(start: Task, step: Callable[[Task], Iterable[Task]]) -> list[Task]:
+    """A task, then every one that some number of steps lead to."""
+    found, seen = [start], {start.id}
+    for task in found:
+        for each in step(task):
+            if each.id not in seen:
+                seen.add(each.id)
+                found.append(each)
+    return found

@@ -1,0 +1,187 @@
+"""Tasks on a terminal. A graph is drawn as `git log --graph` is, a task to a line:
+
+    ● 4QJ8ZC  completed    Write the schema
+    ├─╮
+    │ ◐ 9XK2MB  in_progress  Build the client
+
+Each lane carries one task's result down to the tasks that still need it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import heappop, heappush
+
+from swb.features.tasks.board import short
+from swb.features.tasks.rows import TaskRow
+from swb.protocol.text import one_line
+from swb.protocol.view import Block, Line
+
+TITLE_CHARS = 44
+# A wider graph is a wall of lines, and is listed with each task's dependencies instead.
+MOST_LANES = 12
+
+_LOOKS = {
+    "blocked": ("◌", "dim"),
+    "pending": ("○", "yellow"),
+    "assigned": ("◎", "cyan"),
+    "in_progress": ("◐", "cyan"),
+    "completed": ("●", "green"),
+    "failed": ("✗", "red"),
+    "skipped": ("»", "dim"),
+    "cancelled": ("⊘", "dim"),
+}
+
+
+def graph(tasks: Sequence[TaskRow], marked: str | None = None) -> Iterator[Block]:
+    plans: dict[str, list[TaskRow]] = {}
+    for task in tasks:
+        plans.setdefault(task.plan, []).append(task)
+    ordered = _in_order([task for plan in plans.values() for task in plan])
+    gutters = _gutters(ordered)
+    depths: dict[str | None, int] = {}
+    titles = []
+    for task in ordered:
+        depth = depths[task.task_id] = min(depths.get(task.parent, -1) + 1, 6)
+        titles.append("  " * depth + one_line(task.title, TITLE_CHARS - 2 * depth))
+    title_width = max(map(len, titles), default=0)
+    width = max(map(len, gutters or "."))
+    for position, (task, title) in enumerate(zip(ordered, titles, strict=True)):
+        glyph, style = _LOOKS[task.status]
+        gutter = gutters[position].replace("*", glyph) if gutters else glyph
+        remarks = _remarks(task, with_dependencies=not gutters)
+        text = f"{gutter:{width}}  {short(task.task_id)}  {task.status:11}  {title:{title_width}}"
+        yield Line(
+            f"{text}  {remarks}".rstrip(), f"bold {style}" if task.task_id == marked else style
+        )
+
+
+def _in_order(tasks: list[TaskRow]) -> list[TaskRow]:
+    """As given, except that each comes after its dependencies and its parent."""
+    places = {task.task_id: place for place, task in enumerate(tasks)}
+    behind: dict[int, list[int]] = {}
+    waits = []
+    for place, task in enumerate(tasks):
+        ahead = [places[each] for each in task.depends_on if each in places]
+        for each in ahead:
+            behind.setdefault(each, []).append(place)
+        waits.append(len(ahead))
+    free, ordered = [place for place, count in enumerate(waits) if not count], []
+    while free:
+        ordered.append(tasks[place := heappop(free)])
+        for each in behind.get(place, ()):
+            waits[each] -= 1
+            if not waits[each]:
+                heappush(free, each)
+    return ordered
+
+
+def _gutters(tasks: list[TaskRow]) -> list[str] | None:
+    """The lines to the left of each task, with "*" for the task. None if they are too wide."""
+    needed: dict[str, int] = {}
+    for task in tasks:
+        for dependency in task.depends_on:
+            needed[dependency] = needed.get(dependency, 0) + 1
+    lanes: list[str | None] = []
+    gutters = []
+    for task in tasks:
+        before = list(lanes)
+        sources = [lane for lane, owner in enumerate(lanes) if owner in task.depends_on]
+        for lane in sources:
+            owner = before[lane] or ""
+            needed[owner] -= 1
+            if not needed[owner]:
+                lanes[lane] = None
+        spent = [lane for lane in sources if lanes[lane] is None]
+        if not spent and None not in lanes:
+            lanes.append(None)
+            before.append(None)
+        own = spent[0] if spent else lanes.index(None)
+        if len(lanes) > MOST_LANES:
+            return None
+        gutters.append(_gutter(before, own, sources, spent))
+        lanes[own] = task.task_id if task.task_id in needed else None
+        while lanes and lanes[-1] is None:
+            lanes.pop()
+    return gutters
+
+
+def _gutter(lanes: list[str | None], own: int, sources: list[int], spent: list[int]) -> str:
+    left, right = min([own, *sources]), max([own, *sources])
+    cells = []
+    for lane, owner in enumerate(lanes):
+        if lane == own:
+            cell = "*"
+        elif lane in sources:
+            ends, goes_on = ("╰", "├") if lane == left else ("╯", "┤") if lane == right else "┴┼"
+            cell = ends if lane in spent else goes_on
+        else:
+            # A lane that is only crossed stays unbroken, so that "┼" always means a join.
+            cell = "│" if owner else "─" if left < lane < right else " "
+        cells.append(cell + ("─" if left <= lane < right else " "))
+    return "".join(cells).rstrip()
+
+
+def _remarks(task: TaskRow, *, with_dependencies: bool) -> str:
+    remarks = [task.worker, _took(task), _cost(task)]
+    if task.attempts > 1:
+        remarks.append(f"attempt {task.attempts}")
+    if with_dependencies and task.depends_on:
+        more = f" +{len(task.depends_on) - 3}" if len(task.depends_on) > 3 else ""
+        remarks.append(f"after {' '.join(map(short, task.depends_on[:3]))}{more}")
+    if task.status != "blocked" and not task.caused_by:
+        remarks.append(task.waiting_because or task.reason)
+    return one_line(", ".join(filter(None, remarks)), 160)
+
+
+def _took(task: TaskRow) -> str | None:
+    if not (task.started_at and task.finished_at):
+        return None
+    seconds = max((task.finished_at - task.started_at).total_seconds(), 0)
+    return f"{seconds:.1f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+
+
+def _cost(task: TaskRow) -> str | None:
+    priced = [each.cost_usd for each in task.usage if each.cost_usd is not None]
+    tokens = sum(u.input_tokens + u.output_tokens for u in task.usage if u.cost_usd is None)
+    parts = [
+        f"${sum(priced):.4f}" if priced else "",
+        f"{tokens:,} unpriced tokens" if tokens else "",
+    ]
+    return " + ".join(filter(None, parts)) or None
+
+
+def details(task: TaskRow) -> Iterator[Block]:
+    yield Line(one_line(task.title, 500), "bold")
+    yield Line(f"{task.task_id}  {task.status}", _LOOKS[task.status][1])
+    facts = {
+        "waiting": task.waiting_because,
+        "reason": task.reason,
+        "worker": ", ".join(filter(None, [task.worker, task.model, _took(task), _cost(task)])),
+        "needs all": ", ".join(task.required_all),
+        "needs one": ", ".join(task.required_any),
+        "priority": task.priority,
+        "documents": ", ".join(task.documents),
+        "posted": f"{task.created_at.astimezone():%b %d %H:%M} by {task.created_by}",
+        "home": task.home,
+    }
+    yield from (f"{name:10} {one_line(str(fact), 500)}" for name, fact in facts.items() if fact)
+    yield from _section("Description", task.description)
+    # A taker needs its inputs. Once it has ended, they would only bury the result.
+    for each in task.dependencies if task.status == "in_progress" else ():
+        yield from _section(f"From {short(each.task_id)}, {one_line(each.title)}", each.result)
+    if len(task.history) > 1:
+        lines = [
+            ": ".join(filter(None, [f"{number}. {past.worker}", past.outcome, past.reason]))
+            for number, past in enumerate(task.history, 1)
+        ]
+        yield from _section("Attempts", "\n".join(lines))
+    for note in task.notes:
+        yield from _section(f"Note by {note.by}, {note.at.astimezone():%b %d %H:%M}", note.text)
+    yield from _section("Summary", task.summary)
+    yield from _section("Result", task.result)
+
+
+def _section(heading: str, text: str | None) -> Iterable[Block]:
+    if text:
+        yield Line(f"\n{one_line(heading, 300)}", "bold")
+        # Indented, so that no text can pass for a heading.
+        yield "\n".join(f"  {line}" for line in text.splitlines())

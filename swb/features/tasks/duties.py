@@ -1,0 +1,147 @@
+"""The decisions that a host owes without being asked, each logged with the news that calls for it.
+
+- A home ends the tasks behind a broken one, and reopens them when that one is retried or skipped.
+- A holder's host reports that the holder has died. If that host is removed, the home does.
+- Any host that must drop a result which an open task needs logs a copy first.
+"""
+
+from msgspec.structs import replace
+
+from swb.features.sessions import Directory, Mailbox
+from swb.features.tasks.board import Board, short
+from swb.features.tasks.events import Carried, Opened, Reported, Stopped
+from swb.features.tasks.model import BROKEN, OPEN, Attempt, Task
+from swb.features.tasks.rollcall import RollCall
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.ids import host_of
+from swb.protocol.text import one_line
+
+_DEATHS = {
+    "ended": "ended without finishing it",
+    "crashed": "died while working on it",
+    "lapsed": "made no call for 6 hours",
+}
+
+
+class Duties(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._board = node.feature(Board)
+        self._directory = node.feature(Directory)
+        self._roll_call = node.feature(RollCall)
+        self._board.on_change.append(self._task_changed)
+        self._board.on_forget.append(self._copy_if_needed)
+        self._directory.on_change.append(self._session_changed)
+        self._roll_call.on_resume.append(self._review_all)
+
+    def reload(self) -> None:
+        self._due: dict[str, None] = {}
+        self._copies: list[Carried] = []
+        self._review_all()
+
+    def reopen(self, task: Task) -> None:
+        """Inside a write: start a task's next round."""
+        opened = self.node.log.event(task.local_opened_id, Opened)
+        self.node.emit(replace(opened, round=task.round + 1))
+
+    def settle(self) -> None:
+        while self._copies:
+            copy = self._copies.pop()
+            dependency = self._board.get(copy.dependency)
+            if copy.task in self._board.open and not (dependency and dependency.stamp):
+                self.node.emit(copy)
+                self._due[copy.task] = None
+        if self._roll_call.paused:
+            return
+        if self._removals != len(self.node.members.removed):
+            self._review_all()
+            self.node.changed("work")
+        while self._due:
+            due, self._due = self._due, {}
+            for task_id in due:
+                if task := self._board.get(task_id):
+                    self._review(task)
+
+    def _review_all(self) -> None:
+        self._removals = len(self.node.members.removed)
+        self._due.update(dict.fromkeys(self._board.open))
+
+    def _task_changed(self, task: Task, before: str, before_round: int) -> None:
+        board, due = self._board, self._due
+        if task.status == "in_progress" or (before not in OPEN and task.status in OPEN):
+            due[task.id] = None
+        if task.status in BROKEN:
+            due.update(board.queues.dependants.get(task.id, {}))
+        if task.status == "cancelled":
+            due.update({child.id: None for child in board.children(task.id)})
+        if task.round != before_round:
+            due.update({dependant.id: None for dependant in board.all_dependants(task.id)})
+
+    def _session_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
+        if mailbox.ended and mailbox.host == self.node.host:
+            held = "SELECT id FROM tasks WHERE status = 'in_progress' AND assignee = ?"
+            self._due.update({task_id: None for (task_id,) in self.db.execute(held, (mailbox.id,))})
+
+    def _review(self, task: Task) -> None:
+        is_home = self._board.heir(task.spec.home) == self.node.host
+        if running := self._board.running(task):
+            self._review_holder(task, running, is_home=is_home)
+        if not is_home or task.deleted:
+            return
+        if task.status in OPEN:
+            if stop := self._inherited_stop(task):
+                self.node.emit(stop)
+        elif (stop := task.current_stop) and stop.cause:
+            cause_id, cause_round = stop.cause
+            if (cause := self._board.get(cause_id)) and cause.round > cause_round:
+                self.reopen(task)
+
+    def _review_holder(self, task: Task, attempt: Attempt, *, is_home: bool) -> None:
+        host, holder = host_of(attempt.holder), self._directory.mailboxes.get(attempt.holder)
+        if host == self.node.host and holder and holder.ended:
+            reason = f"{self._directory.label(holder)} {_DEATHS[holder.ended]}"
+        elif is_home and host in self.node.members.removed:
+            reason = f"its worker's host, {self.node.members.name(host)}, was removed from the mesh"
+        else:
+            return
+        self.node.emit(Reported(task.id, attempt.id, attempt.holder, "lost", reason=reason))
+
+    def _inherited_stop(self, task: Task) -> Stopped | None:
+        # A subtask that was posted while its parent was being cancelled. A retry overrules this.
+        parent = self._board.get(task.spec.parent) if task.spec.parent and not task.round else None
+        if parent and parent.status == "cancelled":
+            return Stopped(task.id, "cancelled", f"its parent, {short(parent.id)}, was cancelled")
+        unmet = self._board.unmet.get(task.id, ()) if task.status == "blocked" else ()
+        for dependency_id in sorted(unmet):
+            dependency = self._board.get(dependency_id)
+            if dependency and dependency.status in ("failed", "cancelled"):
+                verb = "failed" if dependency.status == "failed" else "was cancelled"
+                title = one_line(dependency.spec.title, 60)
+                reason = f"it depends on {short(dependency_id)} ({title}), which {verb}"
+                cause = (dependency_id, dependency.round)
+                status = "failed" if dependency.status == "failed" else "cancelled"
+                return Stopped(task.id, status, reason, task.round, cause=cause)
+        return None
+
+    def _copy_if_needed(self, forgotten: Task) -> None:
+        board = self._board
+        needs = [(each, forgotten.id) for each in board.queues.dependants.get(forgotten.id, ())]
+        # A task that was retried survives its own pruning, and may be met before its dependencies.
+        if forgotten.round and forgotten.status in OPEN:
+            needs += [(forgotten.id, each) for each in forgotten.spec.depends_on]
+        for task_id, dependency_id in needs:
+            dependency = board.get(dependency_id)
+            if dependency and dependency.status in ("completed", "skipped"):
+                attempt = board.deciding(dependency)
+                title, summary = dependency.spec.title, attempt.summary if attempt else None
+                self._copies.append(
+                    Carried(
+                        task_id,
+                        dependency_id,
+                        title,
+                        dependency.status,
+                        board.result(attempt),
+                        summary,
+                    )
+                )

@@ -1,0 +1,127 @@
+"""What the log says about tasks.
+
+A task lives in rounds. It starts in round 0, and each retry opens the next. Grants and stops name
+their round, so two hosts that retry at once open the same one, and neither undoes later work.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from swb.log.projection import Event
+from swb.log.records import Count
+
+Status = Literal[
+    "blocked", "pending", "assigned", "in_progress", "completed", "failed", "skipped", "cancelled"
+]
+StopStatus = Literal["failed", "skipped", "cancelled"]
+# "returned" was given back and doesn't count as an attempt. "lost" means that its holder died.
+Outcome = Literal["returned", "lost", "failed", "completed"]
+Priority = Annotated[int, Meta(ge=-1_000_000, le=1_000_000)]
+
+TOPIC = "task:"
+
+
+class Usage(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
+    model: Annotated[str, Meta(max_length=200)]
+    input_tokens: Count = 0
+    output_tokens: Count = 0
+    cost_usd: Annotated[float, Meta(ge=0, le=1e9)] | None = None  # None if it has no known price.
+    calls: Count = 1
+
+
+class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The part of a task that scheduling needs, which is small enough to keep in memory."""
+
+    title: str
+    creator: str  # A mailbox.
+    created_by: str  # Its agent id at the time.
+    home: str
+    plan: str  # The id of the first task of those that it belongs with.
+    key: str | None = None
+    parent: str | None = None
+    depends_on: tuple[str, ...] = ()
+    required_all: tuple[str, ...] = ()
+    required_any: tuple[str, ...] = ()
+    assignee: str | None = None  # A mailbox.
+    priority: Priority = 0
+    max_attempts: Count = 1
+    documents: tuple[str, ...] = ()
+    # Whether the creator hears when it ends, when its whole graph does, or never.
+    notify: Literal["task", "graph", "never"] = "task"
+
+
+class TaskEvent(Event):
+    task: str
+
+    @property
+    def topic(self) -> str:
+        return TOPIC + self.task
+
+
+class Opened(TaskEvent, tag="task.opened"):
+    """A new task, or a new round. A retry repeats all of it, as another host may have pruned it."""
+
+    spec: Spec
+    description: str = ""
+    options: dict[str, Any] = {}
+    round: Count = 0
+
+
+class Amended(TaskEvent, tag="task.amended"):
+    """The highest stamp wins."""
+
+    assignee: str | None
+    priority: Priority
+    documents: tuple[str, ...]
+
+
+class Granted(TaskEvent, tag="task.granted"):
+    """Logged by the task's home. Its stamp is the attempt's id."""
+
+    holder: str  # A mailbox.
+    agent_id: str
+    take: str  # The call that is waiting for it.
+    model: str | None = None
+    round: Count = 0
+
+
+class Reported(TaskEvent, tag="task.reported"):
+    """Logged by the holder's host. Only "lost" may come from another, once that one is removed."""
+
+    attempt: str
+    holder: str
+    outcome: Outcome | None = None
+    result: str | None = None
+    summary: str | None = None
+    reason: str | None = None
+    usage: tuple[Usage, ...] = ()  # The attempt's total so far.
+
+
+class Stopped(TaskEvent, tag="task.stopped"):
+    """Ends a round from outside. It gives way only to an attempt that had already completed."""
+
+    status: StopStatus
+    reason: str
+    round: Count = 0
+    by: str | None = None  # A mailbox, if a session decided it.
+    cause: tuple[str, Count] | None = None  # Or else a dependency, and the round that it ended.
+
+
+class Noted(TaskEvent, tag="task.noted"):
+    by: str  # An agent id.
+    text: str
+
+
+class Deleted(TaskEvent, tag="task.deleted"):
+    pass
+
+
+class Carried(TaskEvent, tag="task.carried"):
+    """A copy of a dependency that another host pruned before it knew that this task needs it."""
+
+    dependency: str
+    title: str
+    status: Status
+    result: str | None = None
+    summary: str | None = None

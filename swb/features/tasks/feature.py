@@ -1,0 +1,358 @@
+"""The task operations."""
+
+from collections.abc import Callable
+
+from swb.features.sessions import Mailbox, Sessions
+from swb.features.tasks import shapes
+from swb.features.tasks.answers import (
+    Affected,
+    Batched,
+    PostedGraph,
+    Refusal,
+    Resumed,
+    Shown,
+    Taken,
+    TaskList,
+    TaskState,
+    Waited,
+)
+from swb.features.tasks.board import Board, decode_task, short
+from swb.features.tasks.changes import Changes
+from swb.features.tasks.grants import Grants
+from swb.features.tasks.matching import Matching
+from swb.features.tasks.model import OPEN, READY, Task
+from swb.features.tasks.posting import FindDocument, Posting
+from swb.features.tasks.rollcall import RollCall
+from swb.features.tasks.views import Views
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol.errors import Conflict, Forbidden, SwbError, Unreachable, Unregistered
+
+MOST_RELATED = 50
+# How long a call that waits allows for a task to arrive from the host that has just posted it.
+ARRIVAL_S = 5
+_DRAFT_FLAGS = {
+    "description": ["--description", "-m"],
+    "required_all": ["--needs", "--required-all"],
+    "required_any": ["--any", "--required-any"],
+    "assigned_to": ["--to", "--assigned-to"],
+    "depends_on": ["--after", "--depends-on"],
+    "documents": ["--doc"],
+}
+
+
+def _on_one(word: str, example: str = "", hidden: tuple[str, ...] = ()) -> Verb:
+    example = f"swb task {word} 4QJ8ZC {example}".rstrip()
+    return Verb(f"task {word}", example, arguments=["task_id"], hidden=hidden, thin=True)
+
+
+class Tasks(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.sessions = node.feature(Sessions)
+        self.board = node.feature(Board)
+        self._grants = node.feature(Grants)
+        self.find_document: FindDocument = lambda _me, name: name
+
+    # Posting
+
+    @operation(
+        verb=Verb(
+            "task create",
+            "swb task create 'Review the login fix' --needs review --after 4QJ8ZC",
+            arguments=["title"],
+            flags=_DRAFT_FLAGS,
+            hidden=["key"],
+            thin=True,
+        ),
+        tools="tasks",
+        tool_fields=[
+            "title",
+            "description",
+            "required_all",
+            "assigned_to",
+            "depends_on",
+            "priority",
+        ],
+    )
+    async def task_create(self, request: shapes.Create) -> TaskState:
+        """Post a task for any session that has the tags. You are woken when it ends."""
+        me = self.sessions.caller(request.me)
+
+        def post() -> str:
+            posting = Posting(self.node, me, [request], self.find_document)
+            posting.post(request.home, None, "task" if request.notify else "never")
+            return posting.ids[0]
+
+        return self._state(await self.node.write(post))
+
+    @operation()
+    async def task_graph(self, request: shapes.PostGraph) -> PostedGraph:
+        """Post many tasks at once, or none if any is wrong."""
+        me = self.sessions.caller(request.me)
+
+        def post() -> PostedGraph:
+            posting = Posting(self.node, me, request.tasks, self.find_document)
+            plan = posting.post(
+                request.home, request.parent, "graph" if request.notify else "never"
+            )
+            return PostedGraph(plan, posting.ids, posting.keys)
+
+        posted = await self.node.write(post)
+        tasks = [task for each in posted.task_ids if (task := self.board.open.get(each))]
+        matching = Matching(self.node)
+        for audience, task in list({task.audience: task for task in tasks}.items())[:100]:
+            if why := matching.why_nobody(audience):
+                posted.warnings.append(f"{task.spec.key or short(task.id)} will wait: {why}.")
+        return posted
+
+    # Working
+
+    @operation(verb=_on_one("take", "--wait 30"), tools="tasks")
+    async def task_take(self, request: shapes.Take) -> Taken:
+        """Take the next task that suits you, with the results that it depends on."""
+        me = self._taker(request.me)
+        if request.task_id:
+            taken = await self._take_named(me, request.task_id, request.wait_seconds)
+        else:
+            taken = await self._grants.take(me, 1, None, request.wait_seconds)
+        return Taken(Views(self.node).full(taken[0], history=False) if taken else None)
+
+    @operation(
+        verb=Verb(
+            "task update",
+            "swb task update 4QJ8ZC --note 'Half of the tests are ported.'",
+            arguments=["task_id"],
+            flags=_DRAFT_FLAGS,
+            thin=True,
+        ),
+        tools="tasks",
+        tool_fields=["task_id", "status", "result", "note"],
+    )
+    async def task_update(self, request: shapes.Update) -> TaskState:
+        """Finish, give back, skip or cancel a task, or add a note."""
+        me = self.sessions.caller(request.me)
+        if request.status in ("in_progress", "completed", "failed") and not request.attempt:
+            await self._take_if_ready(me, request)
+        return self._state(await self.node.write(lambda: self._changes(me).update(request)))
+
+    @operation(mcp=False)
+    async def task_batch(self, request: shapes.Batch) -> Batched:
+        """Update many tasks, then take many. One refusal doesn't stop the other updates."""
+        me = self._taker(request.me) if request.take else self.sessions.caller(request.me)
+
+        def update() -> list[Refusal]:
+            changes, refused = self._changes(me), []
+            for change in request.updates:
+                try:
+                    changes.update(change)
+                except SwbError as error:
+                    refused.append(Refusal(change.task_id, str(error), error.code))
+            return refused
+
+        refused = await self.node.write(update) if request.updates else []
+        taken = (
+            await self._grants.take(me, request.take, None, request.wait_seconds)
+            if request.take
+            else []
+        )
+        views = Views(self.node, rows=len(taken))
+        return Batched([views.full(task, history=False) for task in taken], refused)
+
+    # Steering
+
+    @operation(verb=_on_one("cancel", "--note 'No longer needed.'"))
+    async def task_cancel(self, request: shapes.Act) -> Affected:
+        """Cancel a task, its subtasks and what depends on them, and tell their workers."""
+        changes = self._changes(self.sessions.caller(request.me))
+        return await self._act(request, lambda task: changes.cancel(task, request.note))
+
+    @operation(verb=_on_one("skip"))
+    async def task_skip(self, request: shapes.Act) -> Affected:
+        """Do without a task, even a failed one, and let what depends on it go ahead."""
+        changes = self._changes(self.sessions.caller(request.me))
+        return await self._act(request, lambda task: changes.skip(task, request.note))
+
+    @operation(verb=_on_one("retry"), tools="tasks", tool_fields=["task_id"])
+    async def task_retry(self, request: shapes.Retry) -> Affected:
+        """Reset a task in place, with what failed behind it."""
+        changes = self._changes(self.sessions.caller(request.me))
+        return await self._act(
+            request, lambda task: changes.retry(task, request.note, redo=request.redo)
+        )
+
+    @operation(verb=_on_one("delete", hidden=("note",)))
+    async def task_delete(self, request: shapes.Act) -> Affected:
+        """Cancel a task and its subtasks, and take them off the list."""
+        return await self._act(request, self._changes(self.sessions.caller(request.me)).delete)
+
+    @operation(verb=Verb("task resume", "swb task resume"), mcp=False)
+    async def task_resume(self, request: shapes.Resume) -> Resumed:
+        """After a restore, give out tasks without waiting to hear from every host."""
+        roll_call = self.node.feature(RollCall)
+        answer = Resumed(roll_call.paused, [self.node.members.name(h) for h in roll_call.unheard()])
+        await self.node.write(roll_call.resume)
+        return answer
+
+    # Reading
+
+    @operation(
+        verb=Verb("task list", "swb task list --status open", hidden=["task_id"], thin=True),
+        tools="tasks",
+        tool_fields=["task_id", "status", "plan"],
+        read_only=True,
+    )
+    async def tasks(self, request: shapes.ListTasks) -> TaskList:
+        """List tasks, or read one in full."""
+        conditions = self._conditions(request)
+        following = request.after is not None
+        where = " AND ".join(conditions)
+        order = "local_changed_id, local_id" if following else "local_id DESC"
+        query = f"SELECT local_id, local_task FROM tasks WHERE {where} ORDER BY {order} LIMIT ?"
+        # One event may change many tasks, and a follower's page must not split them.
+        values = [
+            *(v for group in conditions.values() for v in group),
+            -1 if following else request.limit + 1,
+        ]
+        rows = await self.node.wait_for(
+            ["tasks"], lambda: self.db.execute(query, values).fetchall(), request.wait_seconds
+        )
+        answer = TaskList([], None, self.node.log.newest_id())
+        found: list[Task] = []
+        for _, encoded in rows:
+            task = decode_task(encoded)
+            if len(found) >= request.limit:
+                if not following:
+                    answer.next_cursor = rows[request.limit - 1][0]
+                    break
+                if task.local_changed_id != found[-1].local_changed_id:
+                    answer.next_after = found[-1].local_changed_id
+                    break
+            found.append(task)
+        views = Views(self.node)
+        for task in found if following else reversed(found):
+            if task.deleted:
+                answer.deleted.append(task.id)
+            elif request.task_id:
+                answer.tasks.append(views.full(task))
+            else:
+                answer.tasks.append(views.row(task, request.result_chars))
+        return answer
+
+    @operation(verb=_on_one("show"), read_only=True, mcp=False)
+    async def task_show(self, request: shapes.Show) -> Shown:
+        """Show a task in full, among its dependencies, dependants and subtasks."""
+        board, views = self.board, Views(self.node)
+        task = board.find(request.task_id, committed=True)
+        ahead = filter(None, [task.spec.parent, *task.spec.depends_on[:MOST_RELATED]])
+        behind = [*board.children(task.id), *board.all_dependants(task.id)][:MOST_RELATED]
+        related = {
+            each.id: views.row(each, 0)
+            for each in [*map(board.stored, ahead), task, *behind]
+            if each and each.stamp and not each.deleted
+        }
+        return Shown(views.full(task), list(related.values()))
+
+    @operation(verb=_on_one("wait", "--wait 600", ("status", "attempt")), read_only=True, mcp=False)
+    async def task_wait(self, request: shapes.Wait) -> Waited:
+        """Wait for a task to end. The command fails unless it completed or was skipped."""
+        task_id = self.board.full_id(request.task_id)
+
+        def has_news() -> bool:
+            task = self.board.stored(task_id)
+            if task is None or task.status == "unknown":
+                return False  # It may be on its way from another host.
+            attempt = self.board.deciding(task)
+            if task.deleted or (request.attempt and request.attempt != (attempt and attempt.id)):
+                return True
+            return task.status != request.status if request.status else task.status not in OPEN
+
+        key = ("task", task_id)
+        if await self.node.wait_for(
+            [key], lambda: self.board.stored(task_id), min(request.wait_seconds, ARRIVAL_S)
+        ):
+            await self.node.wait_for([key], has_news, request.wait_seconds)
+        return Waited(Views(self.node).full(self.board.find(request.task_id, committed=True)))
+
+    def of(self, mailbox: Mailbox) -> list[Task]:
+        """The open tasks that a session holds or is assigned."""
+        return self.board.select(
+            "status IN ('in_progress', 'assigned') AND assignee = ? ORDER BY local_id", mailbox.id
+        )
+
+    def _conditions(self, request: shapes.ListTasks) -> dict[str, tuple[object, ...]]:
+        """SQL for each filter, with its values."""
+        board, directory = self.board, self.sessions.directory
+        found: dict[str, tuple[object, ...]] = {"plan != ''": ()}
+        if request.after is None:
+            found["status != 'deleted'"] = ()
+        else:
+            found["local_changed_id > ?"] = (request.after,)
+        if request.task_id:
+            found["id = ?"] = (board.full_id(request.task_id),)
+        if request.status:
+            statuses = tuple(sorted(OPEN)) if request.status == "open" else (request.status,)
+            found[f"status IN ({', '.join('?' * len(statuses))})"] = statuses
+        if request.plan:
+            member = board.stored(plan := board.full_id(request.plan))
+            found["plan = ?"] = (member.spec.plan if member and member.stamp else plan,)
+        if request.parent:
+            found["parent = ?"] = (board.full_id(request.parent),)
+        if request.assigned_to:
+            found["assignee = ?"] = (directory.recipient(request.assigned_to).id,)
+        if request.created_by:
+            found["creator = ?"] = (directory.recipient(request.created_by).id,)
+        if request.cursor:
+            found["local_id < ?"] = (request.cursor,)
+        return found
+
+    def _changes(self, me: Mailbox) -> Changes:
+        return Changes(self.node, me, self.find_document)
+
+    def _state(self, task_id: str) -> TaskState:
+        task = self.board.get(task_id)
+        assert task and task.status != "unknown"
+        return TaskState(task.id, task.status, Views(self.node).waiting_because(task))
+
+    async def _act(self, request: shapes.Act, act: Callable[[Task], list[str]]) -> Affected:
+        def decide() -> Affected:
+            task_id = self.board.find(request.task_id).id
+            affected = act(self.board.find(task_id))
+            after = self.board.get(task_id)
+            assert after
+            return Affected(task_id, "deleted" if after.deleted else after.status, affected)
+
+        return await self.node.write(decide)
+
+    def _taker(self, who: str) -> Mailbox:
+        me = self.sessions.caller(who)
+        if me.ended in ("ended", "crashed"):
+            raise Unregistered(f"{me.agent_id} has ended. Call `register` to resume it.")
+        return me
+
+    async def _take_named(self, me: Mailbox, typed: str, wait_s: float) -> list[Task]:
+        task_id = self.board.full_id(typed)
+        await self.node.wait_for(
+            [("task", task_id)], lambda: self.board.stored(task_id), min(wait_s, ARRIVAL_S)
+        )
+        task = self.board.find(typed)
+        if running := self.board.running(task):
+            return [task] if running.holder == me.id else []
+        if objection := Matching(self.node).objection(me, task.audience):
+            raise Forbidden(f"You can't take task {task.id}: {objection}.")
+        if task.spec.assignee not in (None, me.id):
+            raise Forbidden(f"Task {task.id} is assigned to another session. Take another.")
+        if task.status not in OPEN:
+            raise Conflict(f"Task {task.id} is {task.status}. `task_retry` reopens it.")
+        return await self._grants.take(me, 1, task.id, wait_s)
+
+    async def _take_if_ready(self, me: Mailbox, change: shapes.Change) -> None:
+        """A session may finish a task that it never formally took, if it could have."""
+        task = self.board.find(change.task_id)
+        latest = self.board.latest(task)
+        # If its own attempt is why the task is ready again, this is a repeat or a late report.
+        is_late = latest and latest.holder == me.id and change.status != "in_progress"
+        if task.status in READY and not is_late and not await self._take_named(me, task.id, 0):
+            if why := Views(self.node).waiting_because(self.board.find(task.id)):
+                raise Unreachable(f"Task {task.id} can't be given to you now: {why}.")

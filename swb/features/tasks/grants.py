@@ -1,0 +1,229 @@
+"""Taking work. Only a task's home grants it, so no partition can give one attempt to two takers.
+
+A taker's host looks in its own copy of the queues for the home with the best task, and asks it.
+The home picks from its queues and logs the grant, and the grant's arrival is the answer. Requests
+can be lost and are repeated, so a grant may find nobody waiting. It is then handed back.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from swb.features.sessions import Directory, Mailbox
+from swb.features.tasks.board import Board
+from swb.features.tasks.events import Granted, Reported
+from swb.features.tasks.matching import Taker, may_take
+from swb.features.tasks.model import READY, Audience, Task
+from swb.features.tasks.rollcall import RollCall
+from swb.log.records import Count, StreamId
+from swb.log.store import Changes
+from swb.node.feature import Feature, Signal, hears
+from swb.node.node import Node
+from swb.protocol.ids import host_of
+
+MOST_AT_ONCE = 1000
+# How long a home has to answer before it is asked again. Even a take that won't wait allows this.
+ANSWER_S = 3.0
+# After a home says no to what we think it has, one of us is behind, and news normally ends the wait.
+FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.02, 1.0
+
+
+class Wish(Struct):
+    take: str
+    taker: Taker
+    count: Annotated[int, Meta(ge=1, le=MOST_AT_ONCE)]
+    task: str | None
+
+
+class Wanted(Signal, tag="task.wanted"):
+    wish: Wish
+    # The asker's newest record, which may hold the result that makes a task ready.
+    after: tuple[StreamId, Count]
+
+
+class Declined(Signal, tag="task.declined"):
+    take: str
+
+
+@dataclass
+class _Take:
+    mailbox: str
+    grants: list[tuple[str, str]] = field(default_factory=list)  # Each task and attempt.
+    declined: bool = False
+
+
+class Grants(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._board = node.feature(Board)
+        self._directory = node.feature(Directory)
+        self._roll_call = node.feature(RollCall)
+        self._takes: dict[str, _Take] = {}
+        self._directory.on_change.append(self._session_changed)
+        node.on_commit.append(self._hand_over)
+
+    async def take(self, me: Mailbox, count: int, task_id: str | None, wait_s: float) -> list[Task]:
+        """Up to `count` tasks that `me` now holds."""
+        take_id = self.node.world.random_bytes(8).hex()
+        take = self._takes[take_id] = _Take(me.id)
+        try:
+            await self._wait_for_grants(take_id, take, count, task_id, wait_s)
+            kept, take.grants = take.grants[:count], take.grants[count:]
+            return [task for grant in kept if (task := self._still_held(*grant))]
+        finally:
+            del self._takes[take_id]
+            if take.grants:
+                self.node.write_soon(partial(self._hand_back, take.grants))
+
+    async def _wait_for_grants(
+        self, take_id: str, take: _Take, count: int, task_id: str | None, wait_s: float
+    ) -> None:
+        clock = asyncio.get_running_loop().time
+        deadline, backoff_s = clock() + wait_s, FIRST_BACKOFF_S
+        asked: set[str] = set()
+        while not take.grants:
+            me = self._directory.mailboxes.get(take.mailbox)
+            if me is None or me.ended in ("ended", "crashed"):
+                return
+            wish = Wish(take_id, Taker.of(me), count, task_id)
+            if home := self._best_home(wish, asked):
+                if await self._ask(home, wish, take):
+                    asked.add(home)
+                    continue
+                if clock() >= deadline:
+                    return
+                asked.add(home)
+                continue
+            if (left_s := deadline - clock()) <= 0:
+                return
+            if asked:
+                left_s, backoff_s = min(left_s, backoff_s), min(2 * backoff_s, LONGEST_BACKOFF_S)
+                asked.clear()
+            keys = ["work", "routes", ("take", take_id), ("taker", take.mailbox)]
+            try:
+                async with asyncio.timeout(left_s):
+                    await self.node.wait_woken(keys)
+            except TimeoutError:
+                continue
+
+    def _best_home(self, wish: Wish, asked: set[str]) -> str | None:
+        def can_answer(home: str) -> bool:
+            paused = home == self.node.host and self._roll_call.paused
+            return home not in asked and self.node.reaches(home) and not paused
+
+        def suits(home: str, audience: Audience) -> bool:
+            return can_answer(self._board.heir(home)) and may_take(
+                wish.taker, audience, self.node.members
+            )
+
+        if wish.task:
+            task = self._board.open.get(wish.task)
+            task = (
+                task
+                if task and task.status in READY and suits(task.spec.home, task.audience)
+                else None
+            )
+        else:
+            task = self._board.queues.best(self._board.queues.places(suits))
+        return self._board.heir(task.spec.home) if task else None
+
+    async def _ask(self, home: str, wish: Wish, take: _Take) -> bool:
+        """False if the home didn't answer."""
+        if home == self.node.host:
+            await self.node.write(partial(self._grant, wish))
+            return True
+        stream, take.declined = self.node.log.stream, False
+        self.node.signal(home, Wanted(wish, (stream, self.node.exchange.sync.heads.get(stream, 0))))
+        await self.node.wait_for(
+            [("take", wish.take), "routes"],
+            lambda: take.grants or take.declined or not self.node.reaches(home),
+            ANSWER_S,
+        )
+        return bool(take.grants) or take.declined
+
+    # The home's side
+
+    @hears
+    def _wanted(self, signal: Wanted, host: str) -> None:
+        if host_of(signal.wish.taker.mailbox) == host and self.node.members.is_member(host):
+            self.node.spawn(self._answer(signal, host))
+
+    async def _answer(self, signal: Wanted, host: str) -> None:
+        await self.node.wait_for(["log"], lambda: self.node.log.holds(*signal.after), ANSWER_S / 3)
+        if not await self.node.write(partial(self._grant, signal.wish)):
+            self.node.signal(host, Declined(signal.wish.take))
+
+    def _grant(self, wish: Wish) -> int:
+        taker, queues = wish.taker, self._board.queues
+
+        def suits(home: str, audience: Audience) -> bool:
+            return self._board.heir(home) == self.node.host and may_take(
+                taker, audience, self.node.members
+            )
+
+        if self._roll_call.paused:
+            return 0
+        if wish.task:
+            task = queues.open.get(wish.task)
+            if not (task and task.status in READY and suits(task.spec.home, task.audience)):
+                return 0
+            self._log_grant(task, wish)
+            return 1
+        places = queues.places(suits)
+        for granted in range(wish.count):
+            if (task := queues.best(places)) is None:
+                return granted
+            self._log_grant(task, wish)
+        return wish.count
+
+    def _log_grant(self, task: Task, wish: Wish) -> None:
+        taker = wish.taker
+        self.node.emit(
+            Granted(task.id, taker.mailbox, taker.agent_id, wish.take, taker.model, task.round)
+        )
+
+    # The taker's side
+
+    @hears
+    def _declined(self, signal: Declined, host: str) -> None:
+        if take := self._takes.get(signal.take):
+            take.declined = True
+            self.node.wake(("take", signal.take))
+
+    def _hand_over(self, changes: Changes) -> None:
+        unwanted = []
+        for event, origin in changes.events:
+            if type(event) is Granted and event.holder.startswith(self.node.host):
+                take = self._takes.get(event.take)
+                if take and take.mailbox == event.holder:
+                    take.grants.append((event.task, origin.stamp))
+                    self.node.wake(("take", event.take))
+                # After a restore, it may be an old grant that its taker is still working on.
+                elif not self._roll_call.paused:
+                    unwanted.append((event.task, origin.stamp))
+        if unwanted:
+            self.node.write_soon(partial(self._hand_back, unwanted))
+
+    def _hand_back(self, grants: list[tuple[str, str]]) -> None:
+        for task_id, attempt_id in grants:
+            task = self._board.get(task_id)
+            for attempt in task.attempts if task else ():
+                if attempt.id == attempt_id and attempt.outcome is None:
+                    reason = "its taker had stopped waiting"
+                    self.node.emit(
+                        Reported(task_id, attempt_id, attempt.holder, "returned", reason=reason)
+                    )
+
+    def _still_held(self, task_id: str, attempt_id: str) -> Task | None:
+        task = self._board.open.get(task_id)
+        running = task and self._board.running(task)
+        if running and running.id == attempt_id:
+            return task
+        self.node.write_soon(partial(self._hand_back, [(task_id, attempt_id)]))
+        return None
+
+    def _session_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
+        self.node.changed(("taker", mailbox.id))

@@ -1,0 +1,101 @@
+"""Who may take a task, and why nobody does."""
+
+from msgspec import Struct
+
+from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions.liveness import Liveness
+from swb.features.tasks.model import Audience
+from swb.mesh.members import Members
+from swb.node.node import Node
+
+# A session with tags such as `from:alpha` takes only work that was posted on those hosts.
+FROM = "from:"
+
+
+class Taker(Struct, frozen=True):
+    """A session as its own host describes it, which may be ahead of the log."""
+
+    mailbox: str
+    agent_id: str
+    tags: frozenset[str]
+    model: str | None
+
+    @classmethod
+    def of(cls, mailbox: Mailbox) -> "Taker":
+        return cls(mailbox.id, mailbox.agent_id, mailbox.tags, mailbox.model)
+
+
+def may_take(taker: Taker, audience: Audience, members: Members) -> bool:
+    return (
+        audience.assignee in (None, taker.mailbox)
+        and _is_capable(taker.tags, audience)
+        and _accepts(taker.tags, audience.created_on, members)
+    )
+
+
+def _is_capable(tags: frozenset[str], audience: Audience) -> bool:
+    return tags.issuperset(audience.required_all) and not (
+        audience.required_any and tags.isdisjoint(audience.required_any)
+    )
+
+
+def _sources(tags: frozenset[str]) -> list[str]:
+    return sorted(tag.removeprefix(FROM) for tag in tags if tag.startswith(FROM))
+
+
+def _accepts(tags: frozenset[str], host: str, members: Members) -> bool:
+    sources = _sources(tags)
+    return not sources or not {"any", host, members.name(host).lower()}.isdisjoint(sources)
+
+
+class Matching:
+    def __init__(self, node: Node) -> None:
+        self._members = node.members
+        self._directory = node.feature(Directory)
+        self._liveness = node.feature(Liveness)
+
+    def objection(self, mailbox: Mailbox, audience: Audience) -> str | None:
+        """Why a session can't have a task, whoever it is assigned to."""
+        tags, label = mailbox.tags, self._directory.label(mailbox)
+        if not _is_capable(tags, audience):
+            missing = tuple(tag for tag in audience.required_all if tag not in tags)
+            choice = audience.required_any if tags.isdisjoint(audience.required_any) else ()
+            return f"{label} lacks {_needs(missing, choice)}"
+        if not _accepts(tags, audience.created_on, self._members):
+            return (
+                f"{label} could do it, but takes work only from {', '.join(_sources(tags))}; "
+                f"its owner can add --from {self._members.name(audience.created_on)}"
+            )
+        return None
+
+    def why_nobody(self, audience: Audience) -> str | None:
+        """Why no session can take a ready task now. None if one can."""
+        directory = self._directory
+        if audience.assignee:
+            assignee = directory.mailboxes.get(audience.assignee)
+            if assignee is None:
+                return "its assignee is not on the roster"
+            state = self._liveness.state(assignee)
+            if state in ("gone", "unreachable"):
+                return f"its assignee, {directory.label(assignee)}, is {state}"
+            return self.objection(assignee, audience)
+        capable = [
+            mailbox
+            for mailbox in directory.mailboxes.values()
+            if not (mailbox.is_operator or directory.is_gone(mailbox))
+            and _is_capable(mailbox.tags, audience)
+        ]
+        if not capable:
+            needs = _needs(audience.required_all, audience.required_any)
+            return f"no session has {needs}" if needs else "no session is running"
+        willing = [m for m in capable if _accepts(m.tags, audience.created_on, self._members)]
+        if not willing:
+            return self.objection(capable[0], audience)
+        if all(self._liveness.state(mailbox) == "unreachable" for mailbox in willing):
+            return f"{directory.label(willing[0])} could do it, but its host is unreachable"
+        return None
+
+
+def _needs(required_all: tuple[str, ...], required_any: tuple[str, ...]) -> str:
+    choice = f"one of {', '.join(required_any)}" if required_any else ""
+    return " and ".join(filter(None, [*required_all, choice]))

@@ -1,0 +1,196 @@
+"""Turns drafts into events. A graph is checked whole before any of it is logged."""
+
+from collections.abc import Callable, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import Literal
+
+from msgspec import json
+
+from swb.features.sessions import Directory, Mailbox
+from swb.features.tasks.board import ID_LENGTH, Board
+from swb.features.tasks.events import Opened, Spec
+from swb.features.tasks.matching import Matching
+from swb.features.tasks.model import Audience, Task
+from swb.features.tasks.shapes import Draft
+from swb.node.node import Node
+from swb.protocol.errors import Conflict, InvalidArgument, NotFound, TooLarge
+from swb.protocol.limits import MIB
+from swb.protocol.text import one_line, suggestion
+
+TEXT_BYTES = MIB
+OPTIONS_BYTES = 64 * 1024
+_ULID_TIME_CHARS = 10
+_ULID_DIGITS = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ" * 8
+
+# Gives the full name of a document that a session means, or raises.
+FindDocument = Callable[[Mailbox, str], str]
+
+
+def check_size(name: str, text: str) -> None:
+    if len(text) > TEXT_BYTES // 4 and (size := len(text.encode())) > TEXT_BYTES:
+        raise TooLarge(
+            f"`{name}` is {size:,} bytes, and the most is {TEXT_BYTES:,}. Nothing was stored. "
+            "Shorten it, or give the path of a file."
+        )
+
+
+def assignee(node: Node, me: Mailbox, who: str, audience: Audience) -> str:
+    mailbox = node.feature(Directory).recipient(who, near=me)
+    if objection := Matching(node).objection(mailbox, audience):
+        raise Conflict(f"Can't assign it: {objection}. `peers` shows each session's tags.")
+    return mailbox.id
+
+
+class Posting:
+    """One call's drafts. Make it and use it inside a write."""
+
+    def __init__(
+        self, node: Node, me: Mailbox, drafts: Sequence[Draft], find_document: FindDocument
+    ) -> None:
+        self._node, self._me, self._drafts = node, me, drafts
+        self._board = node.feature(Board)
+        self._find_document = find_document
+        self.ids = self._new_ids()
+        self.keys: dict[str, str] = {}
+        for draft, task_id in zip(drafts, self.ids, strict=True):
+            if draft.key and self.keys.setdefault(draft.key, task_id) != task_id:
+                raise InvalidArgument(f"Two tasks have the key {draft.key!r}. Give each its own.")
+        self._names = {**{task_id: task_id for task_id in self.ids}, **self.keys}
+        self._earlier: dict[str, Task] = {}
+
+    def post(
+        self, home_name: str | None, parent: str | None, notify: Literal["task", "graph", "never"]
+    ) -> str:
+        """Log the tasks, and give their plan."""
+        links = {
+            task_id: self._links(draft, parent)
+            for draft, task_id in zip(self._drafts, self.ids, strict=True)
+        }
+        self._refuse_cycles(links)
+        plan, home = self._plan(links), self._home(home_name)
+        events = [
+            self._opened(
+                draft, task_id, Spec("", "", "", home, plan, notify=notify), *links[task_id]
+            )
+            for draft, task_id in zip(self._drafts, self.ids, strict=True)
+            if not (draft.task_id and self._was_posted(draft, task_id))
+        ]
+        for event in events:
+            self._node.emit(event)
+        return plan
+
+    def _new_ids(self) -> list[str]:
+        # ULIDs, made in bulk: one at a time they would cost more than the rest of posting.
+        world, random_chars = self._node.world, ID_LENGTH - _ULID_TIME_CHARS
+        time = world.ulid()[:_ULID_TIME_CHARS]
+        digits = (
+            world.random_bytes(random_chars * len(self._drafts)).translate(_ULID_DIGITS).decode()
+        )
+        ids = [
+            draft.task_id.upper() if draft.task_id else time + digits[start : start + random_chars]
+            for draft, start in zip(self._drafts, range(0, len(digits), random_chars), strict=True)
+        ]
+        if len(set(ids)) < len(ids):
+            raise InvalidArgument("Two tasks have the same `task_id`. Give each its own, or none.")
+        return ids
+
+    def _was_posted(self, draft: Draft, task_id: str) -> bool:
+        earlier = self._board.get(task_id)
+        if earlier is None or not earlier.stamp:
+            return False
+        if earlier.spec.title != one_line(draft.title, 500) or earlier.deleted:
+            raise Conflict(f"`task_id` {task_id} belongs to another task. Use a new id, or none.")
+        return True
+
+    def _links(self, draft: Draft, parent: str | None) -> tuple[tuple[str, ...], str | None]:
+        """The ids of a draft's dependencies and of its parent."""
+        parent = draft.parent or parent
+        parent_id = self._resolve(parent, "parent", draft) if parent else None
+        if (earlier := self._earlier.get(parent_id or "")) and earlier.status == "cancelled":
+            raise Conflict(f"Its parent, {earlier.id}, was cancelled. Retry that first.")
+        needs = [self._resolve(name, "depends_on", draft) for name in draft.depends_on]
+        return tuple(dict.fromkeys(needs)), parent_id
+
+    def _resolve(self, name: str, field: str, draft: Draft) -> str:
+        if name not in self._names:
+            try:
+                task = self._board.find(name)
+            except NotFound:
+                raise NotFound(
+                    f"`{field}` of {one_line(draft.key or draft.title, 60)!r} names "
+                    f"{one_line(name)!r}, which is neither a key here nor a task on this host."
+                    f"{suggestion(name, list(self.keys)[:500])} Nothing was posted."
+                ) from None
+            self._names[name], self._earlier[task.id] = task.id, task
+        return self._names[name]
+
+    def _refuse_cycles(self, links: dict[str, tuple[tuple[str, ...], str | None]]) -> None:
+        dependencies = {task_id: needs for task_id, (needs, _) in links.items() if needs}
+        parents = {task_id: (parent,) for task_id, (_, parent) in links.items() if parent}
+        for field, edges in (("depends_on", dependencies), ("parent", parents)):
+            try:
+                TopologicalSorter(edges).prepare()
+            except CycleError as error:
+                keys = {task_id: key for key, task_id in self.keys.items()}
+                cycle = " → ".join(keys.get(each, each) for each in reversed(error.args[1]))
+                raise InvalidArgument(
+                    f"`{field}` has a cycle: {one_line(cycle, 300)}. Nothing was posted."
+                ) from None
+
+    def _plan(self, links: dict[str, tuple[tuple[str, ...], str | None]]) -> str:
+        """That of the task that these belong under, or follow from, or else a new one."""
+        parents = [self._earlier[each] for _, each in links.values() if each in self._earlier]
+        related = parents or list(self._earlier.values())
+        return related[0].spec.plan if related else self.ids[0]
+
+    def _home(self, name: str | None) -> str:
+        if name is None:
+            return self._node.host
+        members = self._node.members
+        found = members.named(name)
+        if len(found) == 1:
+            return found[0].id
+        if found:
+            ids = " or ".join(member.id for member in found)
+            raise Conflict(f"Several hosts are called {name!r}. Use an id: {ids}.")
+        names = [self._node.name, *(member.profile.name for member in members.others())]
+        raise NotFound(f"`home`: no host is called {name!r}.{suggestion(name, names)}")
+
+    def _opened(
+        self, draft: Draft, task_id: str, shared: Spec, needs: tuple[str, ...], parent: str | None
+    ) -> Opened:
+        me, title = self._me, one_line(draft.title, 500)
+        if not title:
+            raise InvalidArgument("`title` is blank. Say in a line what the task is.")
+        check_size("description", draft.description)
+        if draft.options and len(json.encode(draft.options)) > OPTIONS_BYTES:
+            raise TooLarge(
+                f"`options` is over {OPTIONS_BYTES:,} bytes. Use `description` for text."
+            )
+        required_all, required_any = _tags(draft.required_all), _tags(draft.required_any)
+        assigned = None
+        if draft.assigned_to:
+            audience = Audience(required_all, required_any, None, self._node.host)
+            assigned = assignee(self._node, me, draft.assigned_to, audience)
+        spec = Spec(
+            title,
+            me.id,
+            me.agent_id,
+            shared.home,
+            shared.plan,
+            draft.key,
+            parent,
+            needs,
+            required_all,
+            required_any,
+            assigned,
+            draft.priority,
+            draft.max_attempts,
+            tuple([self._find_document(me, name) for name in draft.documents]),
+            shared.notify,
+        )
+        return Opened(task_id, spec, draft.description, draft.options)
+
+
+def _tags(tags: list[str]) -> tuple[str, ...]:
+    return tuple(sorted({tag.lower() for tag in tags})) if tags else ()

@@ -1,0 +1,116 @@
+"""The open tasks as a graph, and the order in which the ready ones are given out.
+
+That order is the highest priority, then the longest chain of waiting work, then the oldest. Chains
+are measured only when somebody takes, and only where the graph has changed since.
+"""
+
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+
+from swb.features.tasks.model import READY, Audience, Task
+
+Rank = tuple[int, int, str, str]  # Lowest first. It ends with the task's id.
+Place = tuple[str, Audience]  # The home that a task names, and who may take it.
+
+
+class Queues:
+    def __init__(self) -> None:
+        self.open: dict[str, Task] = {}
+        # By task, whether open or not: the open tasks that depend on it.
+        self.dependants: dict[str, dict[str, None]] = {}
+        self._chains: dict[str, int] = {}
+        self._unranked: dict[str, None] = {}
+        # A heap's entry is stale unless `_ranks` holds that very tuple.
+        self._heaps: dict[Place, list[Rank]] = {}
+        self._ranks: dict[str, Rank] = {}
+        self._stale = 0
+
+    def add(self, task: Task) -> None:
+        self.open[task.id] = task
+        for dependency in task.spec.depends_on:
+            self.dependants.setdefault(dependency, {})[task.id] = None
+        self._forget_chains_to(task)
+
+    def remove(self, task: Task) -> None:
+        del self.open[task.id]
+        self.withdraw(task)
+        self._chains.pop(task.id, None)
+        for dependency in task.spec.depends_on:
+            waiting = self.dependants.get(dependency, {})
+            waiting.pop(task.id, None)
+            if not waiting:
+                self.dependants.pop(dependency, None)
+        self._forget_chains_to(task)
+
+    def offer(self, task: Task) -> None:
+        self.withdraw(task)
+        self._unranked[task.id] = None
+
+    def withdraw(self, task: Task) -> None:
+        self._unranked.pop(task.id, None)
+        if self._ranks.pop(task.id, None):
+            self._stale += 1
+            if self._stale > len(self._ranks) + 1000:
+                self._sweep()
+
+    def places(self, suits: Callable[[str, Audience], bool]) -> list[Place]:
+        self._rank()
+        return [place for place in self._heaps if suits(*place)]
+
+    def best(self, places: list[Place]) -> Task | None:
+        best = None
+        for place in places:
+            heap = self._heaps.get(place)
+            while heap and self._ranks.get(heap[0][3]) is not heap[0]:
+                heappop(heap)
+                self._stale -= 1
+            if not heap:
+                self._heaps.pop(place, None)
+            elif best is None or heap[0] < best:
+                best = heap[0]
+        return self.open[best[3]] if best else None
+
+    def _rank(self) -> None:
+        for task_id in self._unranked:
+            task = self.open[task_id]
+            rank = (-task.spec.priority, -self._chain(task_id), task.stamp, task_id)
+            self._ranks[task_id] = rank
+            heappush(self._heaps.setdefault((task.spec.home, task.audience), []), rank)
+        self._unranked.clear()
+
+    def _sweep(self) -> None:
+        for place, heap in list(self._heaps.items()):
+            heap[:] = [rank for rank in heap if self._ranks.get(rank[3]) is rank]
+            heapify(heap)
+            if not heap:
+                del self._heaps[place]
+        self._stale = 0
+
+    def _chain(self, task_id: str) -> int:
+        """The most tasks that wait for this one, each behind the last."""
+        chains = self._chains
+        if task_id not in self.dependants:
+            chains[task_id] = 0
+            return 0
+        # Not by recursion, because a chain may be thousands long.
+        stack = [(task_id, False)]
+        while stack:
+            current, measured_behind = stack.pop()
+            behind = self.dependants.get(current, ())
+            if measured_behind:
+                chains[current] = max((chains[each] + 1 for each in behind), default=0)
+            elif current not in chains:
+                chains[current] = 0
+                stack.append((current, True))
+                stack += [(each, False) for each in behind]
+        return chains[task_id]
+
+    def _forget_chains_to(self, task: Task) -> None:
+        stack = list(task.spec.depends_on)
+        while stack:
+            # If a task's chain is unknown, so are those of everything ahead of it.
+            if self._chains.pop(task_id := stack.pop(), None) is not None:
+                ahead = self.open[task_id]
+                stack += ahead.spec.depends_on
+                if ahead.status in READY:
+                    self.offer(ahead)

@@ -1,0 +1,76 @@
+"""A task as callers see it."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from swb.features.tasks.events import Outcome, Status, Usage
+
+
+class Dependency(Struct, omit_defaults=True, gc=False):
+    task_id: str
+    title: str
+    status: Status
+    result: str | None
+    summary: str | None = None
+    result_cut: bool = False  # `tasks` with its id gives all of it.
+
+
+class Note(Struct, gc=False):
+    by: str
+    at: datetime
+    text: str
+
+
+class AttemptRow(Struct, omit_defaults=True, gc=False):
+    attempt: str
+    agent_id: str
+    worker: str
+    started_at: datetime
+    finished_at: datetime | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    model: str | None = None
+    usage: tuple[Usage, ...] = ()
+
+
+class TaskRow(Struct, omit_defaults=True, gc=False):
+    task_id: str
+    title: str
+    status: Status
+    assigned_to: str | None  # The agent id of whoever holds it or ended it, or of its assignee.
+    result: str | None
+    plan: str
+    created_by: str
+    created_on: str
+    home: str
+    created_at: datetime
+    updated_at: datetime
+    attempts: int  # Over all retries, without those that were given back.
+    key: str | None = None
+    parent: str | None = None
+    depends_on: tuple[str, ...] = ()
+    required_all: tuple[str, ...] = ()
+    required_any: tuple[str, ...] = ()
+    priority: int = 0
+    max_attempts: int = 1
+    documents: tuple[str, ...] = ()
+    retries: int = 0
+    worker: str | None = None  # name@host for `assigned_to`.
+    attempt: str | None = None
+    model: str | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    summary: str | None = None
+    result_cut: bool = False
+    reason: str | None = None  # Why it failed, was skipped or was cancelled.
+    caused_by: str | None = None  # The dependency that it ended with.
+    waiting_because: str | None = None
+    usage: tuple[Usage, ...] = ()  # Of all attempts, by model.
+    # Only when it is taken, or asked for by id:
+    description: str = ""
+    options: dict[str, Any] = {}
+    dependencies: list[Dependency] = []
+    notes: list[Note] = []
+    history: list[AttemptRow] = []

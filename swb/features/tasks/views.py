@@ -1,0 +1,181 @@
+"""Builds the rows that callers see from the board."""
+
+from collections.abc import Iterable
+
+from swb.features.sessions import Directory
+from swb.features.tasks.board import Board, short
+from swb.features.tasks.events import Carried, Noted, Opened, Usage
+from swb.features.tasks.matching import Matching
+from swb.features.tasks.model import OPEN, READY, SATISFIED, Attempt, Audience, Task
+from swb.features.tasks.rollcall import RollCall
+from swb.features.tasks.rows import AttemptRow, Dependency, Note, TaskRow
+from swb.node.node import Node
+from swb.protocol.envelope import time_at
+from swb.protocol.limits import MIB
+
+# The dependencies' results in one answer share this, so that a wide fan-in stays deliverable.
+DEPENDENCY_CHARS = 16 * MIB
+
+
+class Views:
+    """Serves one answer: it remembers what many rows share."""
+
+    def __init__(self, node: Node, *, rows: int = 1) -> None:
+        self._node = node
+        self._board = node.feature(Board)
+        self._directory = node.feature(Directory)
+        self._dependency_chars = DEPENDENCY_CHARS // max(rows, 1)
+        self._why_nobody: dict[Audience, str | None] = {}
+        self._sessions: dict[tuple[str, str], tuple[str, str]] = {}
+
+    def row(self, task: Task, result_chars: int | None = None) -> TaskRow:
+        assert task.status != "unknown"
+        spec, members = task.spec, self._node.members
+        attempts = task.granted(members.removed) if task.attempts else ()
+        row = TaskRow(
+            task.id,
+            spec.title,
+            task.status,
+            None,
+            None,
+            spec.plan,
+            spec.created_by,
+            members.name(task.created_on),
+            members.name(self._board.heir(spec.home)),
+            time_at(task.created_ms),
+            time_at(task.updated_ms),
+            sum(attempt.outcome != "returned" for attempt in attempts),
+            spec.key,
+            spec.parent,
+            spec.depends_on,
+            spec.required_all,
+            spec.required_any,
+            spec.priority,
+            spec.max_attempts,
+            spec.documents,
+            task.round,
+        )
+        if attempt := self._board.deciding(task):
+            self._add_attempt(row, attempt, result_chars)
+        elif spec.assignee:
+            row.assigned_to, row.worker = self._session(spec.assignee, spec.assignee)
+        if task.status in OPEN:
+            row.waiting_because = self.waiting_because(task)
+        elif stop := task.current_stop:
+            row.reason, row.finished_at = stop.reason, time_at(task.stopped_ms)
+            row.caused_by = stop.cause[0] if stop.cause else None
+        if usage := [each for attempt in attempts for each in attempt.usage]:
+            row.usage = _by_model(usage)
+        return row
+
+    def full(self, task: Task, *, history: bool = True) -> TaskRow:
+        row, log = self.row(task), self._node.log
+        if task.has_brief:
+            opened = log.event(task.local_opened_id, Opened)
+            row.description, row.options = opened.description, opened.options
+        if task.spec.depends_on:
+            row.dependencies = self._dependencies(task)
+        if task.local_note_ids:
+            origins = sorted(map(log.origin, task.local_note_ids), key=lambda each: each.stamp)
+            notes = [(log.event(origin.local_id, Noted), origin) for origin in origins]
+            row.notes = [Note(note.by, time_at(at.wall_ms), note.text) for note, at in notes]
+        if history or len(task.attempts) > 1:
+            row.history = [self._past(each) for each in task.granted(self._node.members.removed)]
+        return row
+
+    def waiting_because(self, task: Task) -> str | None:
+        if task.status == "blocked":
+            unmet = sorted(self._board.unmet.get(task.id, ()))
+            more = f" and {len(unmet) - 3} more" if len(unmet) > 3 else ""
+            return f"it depends on {', '.join(map(short, unmet[:3]))}{more}" if unmet else None
+        if task.status not in READY:
+            return None
+        node, home = self._node, self._board.heir(task.spec.home)
+        if not node.reaches(home):
+            return f"its home, {node.members.name(home)}, is unreachable"
+        if home == node.host and node.feature(RollCall).paused:
+            unheard = ", ".join(map(node.members.name, node.feature(RollCall).unheard()))
+            return (
+                f"{node.name} was restored, and has yet to hear from {unheard or 'the others'}; "
+                "`swb task resume` there goes on without them"
+            )
+        if (audience := task.audience) not in self._why_nobody:
+            self._why_nobody[audience] = Matching(node).why_nobody(audience)
+        return self._why_nobody[audience]
+
+    def _add_attempt(self, row: TaskRow, attempt: Attempt, result_chars: int | None) -> None:
+        row.assigned_to, row.worker = self._session(attempt.holder, attempt.agent_id)
+        row.attempt, row.started_at = attempt.id, time_at(attempt.started_ms)
+        row.model = attempt.usage[-1].model if attempt.usage else attempt.model
+        if attempt.finished_ms is None:
+            return
+        row.finished_at, row.summary = time_at(attempt.finished_ms), attempt.summary
+        row.reason = attempt.reason if row.status == "failed" else None
+        if result_chars == 0:
+            row.result_cut = attempt.local_result_id is not None
+        elif (result := self._board.result(attempt)) is not None:
+            row.result = result[:result_chars]
+            row.result_cut = len(row.result) < len(result)
+
+    def _past(self, attempt: Attempt) -> AttemptRow:
+        return AttemptRow(
+            attempt.id,
+            attempt.agent_id,
+            self._session(attempt.holder, attempt.agent_id)[1],
+            time_at(attempt.started_ms),
+            None if attempt.finished_ms is None else time_at(attempt.finished_ms),
+            attempt.outcome,
+            attempt.reason,
+            attempt.model,
+            attempt.usage,
+        )
+
+    def _dependencies(self, task: Task) -> list[Dependency]:
+        found, left_chars = [], self._dependency_chars
+        for position, dependency_id in enumerate(task.spec.depends_on):
+            if (dependency := self._dependency(task, dependency_id)) is None:
+                continue
+            if result := dependency.result:
+                dependency.result = result[: left_chars // (len(task.spec.depends_on) - position)]
+                dependency.result_cut = len(dependency.result) < len(result)
+                left_chars -= len(dependency.result)
+            found.append(dependency)
+        return found
+
+    def _dependency(self, task: Task, dependency_id: str) -> Dependency | None:
+        found = self._board.stored(dependency_id)
+        if found and found.status != "unknown":
+            attempt = self._board.deciding(found) if found.status in SATISFIED else None
+            result, summary = self._board.result(attempt), attempt.summary if attempt else None
+            return Dependency(found.id, found.spec.title, found.status, result, summary)
+        if carried := (task.carried or {}).get(dependency_id):
+            copy = self._node.log.event(carried[1], Carried)
+            return Dependency(dependency_id, copy.title, copy.status, copy.result, copy.summary)
+        return None
+
+    def _session(self, mailbox_id: str, agent_id: str) -> tuple[str, str]:
+        """Its present agent id and name, or `agent_id` for both if it has left the roster."""
+        if (found := self._sessions.get((mailbox_id, agent_id))) is None:
+            mailbox = self._directory.mailboxes.get(mailbox_id)
+            found = (
+                (mailbox.agent_id, self._directory.label(mailbox)) if mailbox else (agent_id,) * 2
+            )
+            self._sessions[mailbox_id, agent_id] = found
+        return found
+
+
+def _by_model(usage: Iterable[Usage]) -> tuple[Usage, ...]:
+    # Unpriced calls are kept apart, so that they neither pass for free nor hide a known cost.
+    groups: dict[tuple[str, bool], list[Usage]] = {}
+    for each in usage:
+        groups.setdefault((each.model, each.cost_usd is not None), []).append(each)
+    return tuple(
+        Usage(
+            model,
+            sum(each.input_tokens for each in group),
+            sum(each.output_tokens for each in group),
+            sum(each.cost_usd or 0 for each in group) if priced else None,
+            sum(each.calls for each in group),
+        )
+        for (model, priced), group in groups.items()
+    )
