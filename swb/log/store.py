@@ -17,10 +17,13 @@ from swb.log.projection import Event, Origin, Projections
 from swb.log.records import Header, Heads, Record, read_header
 from swb.log.world import World
 from swb.protocol.ids import host_of
+from swb.protocol.limits import MIB
 
 T = TypeVar("T")
 _encode = json.Encoder().encode
 NO_LIMIT = 2**62
+# Above what one request can log, and far enough below a frame's limit that any record can be sent.
+LARGEST_RECORD_BYTES = 24 * MIB
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Changes:
 
     records: list[tuple[Header, Record]] = field(default_factory=list)
     events: list[tuple[Event, Origin]] = field(default_factory=list)
+    appended_bytes: int = 0
     pruned: bool = False
 
 
@@ -40,6 +44,7 @@ class _Draft:
     first_id: int
     elapsed_ms: int
     rows: list[tuple[int, str | None, bytes]] = field(default_factory=list)
+    size_bytes: int = 0
     stored_rows: int = 0
 
 
@@ -129,9 +134,14 @@ class Log:
             draft.first_id + len(draft.rows),
             draft.elapsed_ms,
         )
-        draft.rows.append((origin.local_id, event.topic, _encode(event)))
+        body = _encode(event)
+        draft.rows.append((origin.local_id, event.topic, body))
+        draft.size_bytes += len(body)
+        self.changes.appended_bytes += len(body)
         self.changes.events.append((event, origin))
         self.projections.fold(event, origin)
+        if draft.size_bytes > LARGEST_RECORD_BYTES:
+            self.seal()
         return origin
 
     def _start_draft(self) -> _Draft:

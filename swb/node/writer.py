@@ -16,6 +16,7 @@ GATHER_TURNS = 8
 # A transaction stops taking writes here, so that nothing else waits long for the loop.
 BATCH_EVENTS = 128
 BATCH_WRITES = 64
+BATCH_BYTES = 512 * 1024
 
 
 class Write(NamedTuple):
@@ -81,7 +82,7 @@ class Writer:
         log, db = self._log, self._log.db
         log.begin()
         events = log.changes.events
-        while self._queue and len(events) < BATCH_EVENTS and len(batch) < BATCH_WRITES:
+        while self._queue and len(batch) < BATCH_WRITES and not _is_full(log.changes):
             write = self._queue.popleft()
             if write.answer.cancelled():
                 continue
@@ -120,6 +121,10 @@ class Writer:
             await log.world.commit(writer)
         finally:
             log.db = writer
+
+
+def _is_full(changes: Changes) -> bool:
+    return len(changes.events) >= BATCH_EVENTS or changes.appended_bytes >= BATCH_BYTES
 
 
 def _answer(write: Write, result: Any, error: Exception | None) -> None:
