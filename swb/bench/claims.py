@@ -1,7 +1,102 @@
-from collections.abc import Iterator
+"""An exclusive claim among three hosts, and the edit hook with many claims."""
 
-from swb.bench.measure import Row, Scale
+import time
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+from msgspec import json
+
+from swb.bench.mail import deliveries
+from swb.bench.measure import (
+    SWB_SCRIPT,
+    UNLIMITED,
+    Caller,
+    Row,
+    Scale,
+    against_bare_python,
+    latency,
+    timed_ms,
+)
+from swb.protocol.errors import SwbError
+from swb.scratch import Host, Mesh
+from swb.thin.connection import describe
+
+# Files, folders and globs, with the kinds that no prefix tells apart.
+SHAPES = ("src/m{}/views.py", "src/p{}/**", "src/**/t{}_*.py", "**/n{}.md", "ENG-{}")
 
 
 def measure(scale: Scale) -> Iterator[Row]:
-    yield from ()
+    with Mesh() as mesh:
+        alpha, bravo, charlie = mesh.joined("alpha", "bravo", "charlie", **UNLIMITED)
+        row = latency("exclusive claim, three hosts", _exclusive_claims(alpha, scale))
+        charlie.stop()
+        message = latency("", deliveries(alpha, bravo, scale))
+        row.note = f"{row.value / message.value:.2f}x a two-host message ({message.value:.2f} ms)"
+        yield row
+    with Mesh() as mesh:
+        yield from _with_many_claims(mesh.add("alone").start(), scale)
+
+
+def _exclusive_claims(host: Host, scale: Scale) -> list[float]:
+    me, call = host.register("claimant"), Caller(host)
+    samples = []
+    for number in range(scale.of(500, 20)):
+        time.sleep(0.003)
+        started = time.perf_counter()
+        taken = call("claim", me=me, subject=f"ENG-{number}", exclusive=True)
+        samples.append((time.perf_counter() - started) * 1000)
+        if taken["certainty"] != "confirmed":
+            raise SwbError(f"The benchmark expected a confirmed claim, and got {taken}.")
+        call("release", me=me, claim_id=taken["claim_id"])
+    return samples
+
+
+def _with_many_claims(host: Host, scale: Scale) -> Iterator[Row]:
+    root = host.home / "api"
+    (root / ".git").mkdir(parents=True)
+    (root / ".git/HEAD").write_text("ref: refs/heads/main\n")
+    holder, editor = (host.register(name, cwd=str(root)) for name in ("holder", "editor"))
+    call, numbers, runs = Caller(host), count(), scale.of(60, 3)
+    env = {**host.env, "SWB_AGENT_ID": editor}
+    yield against_bare_python(
+        "swb claim, whole process", lambda: [SWB_SCRIPT, "claim", f"CLI-{next(numbers)}"], env, runs
+    )
+    yield latency("edit hook in agentd, no claimed files", _edit_hooks(call, editor, root, scale))
+    claims = scale.of(10_000, 100)
+    for number in range(claims):
+        call("claim", me=holder, subject=SHAPES[number % len(SHAPES)].format(number))
+    yield latency(f"edit hook in agentd, {claims:,} claims", _edit_hooks(call, editor, root, scale))
+    command = [SWB_SCRIPT, "hook", "claude", "PreToolUse"]
+    name = f"edit hook, whole process, {claims:,} claims"
+    yield against_bare_python(name, lambda: command, env, runs, _payload(editor, root, 0))
+
+    def claim_a_folder() -> None:
+        call("claim", me=editor, subject=f"lib/q{next(numbers)}/*.rs", exclusive=True)
+
+    samples = [timed_ms(claim_a_folder) for _ in range(scale.of(200, 10))]
+    yield latency(f"exclusive claim of a glob, one host, {claims:,} claims", samples)
+
+
+def _payload(editor: str, root: Path, number: int) -> bytes:
+    """An edit of a file that is claimed one time in five."""
+    given = {"file_path": f"{root}/src/m{number}/views.py"}
+    session_id = editor.rpartition(":")[2]
+    return json.encode(
+        {"session_id": session_id, "cwd": str(root), "tool_name": "Edit", "tool_input": given}
+    )
+
+
+def _edit_hooks(call: Caller, editor: str, root: Path, scale: Scale) -> list[float]:
+    samples = []
+    for number in range(scale.of(1000, 20)):
+        payload = _payload(editor, root, number)
+        body = describe(["claude", "PreToolUse"], {"SWB_AGENT_ID": editor}, payload)
+        started = time.perf_counter()
+        status, answer = call.connection.request("POST", "/thin/hook", body)
+        samples.append((time.perf_counter() - started) * 1000)
+        if status != 200:
+            raise SwbError(f"The edit hook failed: {answer!r}.")
+        receipt = answer.partition(b"\0")[0].decode()
+        call.connection.request("POST", "/thin/receipt", describe([receipt], {}, None))
+    return samples
