@@ -3,7 +3,7 @@
 import fcntl
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -48,7 +48,7 @@ def running_pid(folder: Path) -> int | None:
 
 def host_key(folder: Path) -> HostKey:
     try:
-        return HostKey(bytes.fromhex(_secret(folder / "key", secrets.token_hex)))
+        return HostKey(bytes.fromhex(_secret(folder / "key")))
     except ValueError:
         raise DaemonFailed(
             f"{folder / 'key'} is damaged. Put back a copy, or start from a new state folder and "
@@ -56,11 +56,11 @@ def host_key(folder: Path) -> HostKey:
         ) from None
 
 
-def token(folder: Path) -> str:
-    return _secret(folder / "token", secrets.token_hex)
+def token(folder: Path, name: str = "token") -> str:
+    return _secret(folder / name)
 
 
-def _secret(path: Path, make: Callable[[int], str]) -> str:
+def _secret(path: Path) -> str:
     if not path.exists():
-        write_atomically(path, f"{make(32)}\n".encode())
+        write_atomically(path, f"{secrets.token_hex(32)}\n".encode())
     return path.read_text(encoding="utf-8-sig").strip()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 class Line:
     text: str
     style: str = ""  # A rich style, such as "bold" or "dim".
+    marks: Sequence[tuple[int, int]] = ()  # Spans of the text to pick out.
 
 
 @dataclass

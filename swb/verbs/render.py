@@ -70,7 +70,10 @@ def draw(blocks: Iterable[view.Block], screen: Screen) -> str:
             console.print(Text(block.when_empty, "dim"))
         else:
             line = block if isinstance(block, view.Line) else view.Line(block)
-            console.print(Text(without_controls(line.text), line.style), soft_wrap=True)
+            text = Text(without_controls(line.text), line.style)
+            for start, end in line.marks:
+                text.stylize("bold yellow", start, end)
+            console.print(text, soft_wrap=True)
     return output.getvalue()
 
 

@@ -238,7 +238,7 @@ class Mail(Feature):
         for sent in earlier:
             same_recipient = (
                 sent.envelope.to == to.to
-                or sent.recipients == to.mailboxes
+                or (sent.recipients == to.mailboxes and not (to.room or sent.envelope.room))
                 or sent.to_name == request.to
             )
             if sent.sender == sender.id and same_recipient and sent.envelope.body == request.body:
