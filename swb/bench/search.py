@@ -1,7 +1,59 @@
-from collections.abc import Iterator
+"""Search on a large store, and what building its index costs everyone else."""
 
-from swb.bench.measure import Row, Scale
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from swb.bench import stores
+from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency, timed_ms
+from swb.scratch import Host, Mesh
+
+# "the" is in nine messages of ten, and "deploy" and "timeout" each in one of ten or fewer.
+QUERIES: dict[str, dict[str, Any]] = {
+    "a rare word": {"query": "needle"},
+    "the commonest word": {"query": "the"},
+    "three common words": {"query": "deploy timeout staging"},
+    "a phrase": {"query": '"deploy timeout"'},
+    "a prefix": {"query": "migr*"},
+    "a common word from one sender": {"query": "the", "sender": "s7"},
+    "a phrase of common words that never occurs": {"query": '"lint staging retry timeout"'},
+}
 
 
 def measure(scale: Scale) -> Iterator[Row]:
-    yield from ()
+    messages = scale.of(1_000_000, 2_000)
+    with Mesh() as mesh:
+        host = stores.filled(mesh, "big", messages, **UNLIMITED)
+        yield from _building(host, messages)
+        yield from searches(host, messages, scale.of(50, 5))
+
+
+def searches(host: Host, messages: int, runs: int) -> Iterator[Row]:
+    call = Caller(host)
+
+    def after_a_send() -> float:
+        call("send", from_="s1", to="s2", body="a needle in the haystack")
+        return timed_ms(partial(call, "search", query="needle"))
+
+    yield latency(f"search {messages:,} messages: just sent", [after_a_send() for _ in range(runs)])
+    for name, fields in QUERIES.items():
+        samples = [timed_ms(partial(call, "search", **fields)) for _ in range(runs)]
+        hits = len(call("search", **fields)["hits"])
+        yield latency(f"search {messages:,} messages: {name}", samples, f"{hits} hits")
+
+
+def _building(host: Host, messages: int) -> Iterator[Row]:
+    def build() -> None:
+        while "warning" in host.call("search", query="needle"):
+            pass
+
+    call, samples = Caller(host), []
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(timed_ms, build)
+        while not samples or not building.done():
+            samples.append(timed_ms(partial(call, "inbox", me="s3", limit=1)))
+            time.sleep(0.01)
+    yield Row(f"index {messages:,} messages from nothing", building.result() / 1000, "s")
+    yield latency("inbox read while indexing", samples)

@@ -159,9 +159,8 @@ class Documents(Feature):
         return topic_of(project, written.name)
 
     def reference(self, name: str, near: Mailbox) -> str:
-        """A name for what `near` calls `name` that means the same to every session, for good."""
-        version = self.versions.current(self.find(name, project_of(near)))[0]
-        return f"{version.project}:{version.name}"
+        """The `Version.reference` of the document that `near` calls `name`."""
+        return self.versions.current(self.find(name, project_of(near)))[0].reference
 
     def label(self, version: Version, here: str) -> str:
         owners = self.versions.owners(version.name, deleted_too=True)

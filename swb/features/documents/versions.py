@@ -54,6 +54,11 @@ class Version(NamedTuple):
     def number(self) -> int:
         return _number(self.id)
 
+    @property
+    def reference(self) -> str:
+        """Its document's name in a form that means the same to every session, for good."""
+        return f"{self.project}:{self.name}"
+
 
 class Versions(Feature):
     schema = (

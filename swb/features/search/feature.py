@@ -1,0 +1,113 @@
+"""The `search` operation, and its filters."""
+
+import re
+from datetime import datetime
+
+from msgspec import json
+
+from swb.features import projects
+from swb.features.rooms import Rooms
+from swb.features.search import words
+from swb.features.search.index import Found, Query, facet
+from swb.features.search.indexer import Indexer
+from swb.features.search.shapes import Find, Hit, Hits
+from swb.features.search.sources import Card
+from swb.features.sessions import Sessions
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol import limits
+from swb.protocol.envelope import time_at
+from swb.protocol.errors import InvalidArgument
+
+# How long a search waits for an index that is being rebuilt. MCP calls are cut off at 60 s.
+PATIENCE_S = 45
+
+_UNITS_MS = {"s": limits.SECOND_MS, "m": limits.MINUTE_MS, "h": limits.HOUR_MS, "d": limits.DAY_MS}
+
+
+class Search(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._sessions = node.feature(Sessions)
+        self._rooms = node.feature(Rooms)
+        self._indexer = node.feature(Indexer)
+
+    @operation(
+        verb=Verb("search", "swb search 'schema migration' --since 2d", arguments=["query"]),
+        tools="rooms",
+        tool_fields=["query"],
+        read_only=True,
+    )
+    async def search(self, request: Find) -> Hits:
+        """Search mail, rooms, documents and tasks."""
+        _, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        query = Query(
+            words.expression(request.query),
+            self._facets(request, here),
+            _time_ms(request.since, self.node.world.wall_ms()) if request.since else None,
+            request.cursor,
+            request.limit + 1,
+        )
+        found, share = await self._indexer.search(query, PATIENCE_S)
+        answer = Hits(
+            [self._hit(each, here) for each in found[: request.limit]],
+            found[-2].rank if len(found) > request.limit else None,
+        )
+        if share < 1:
+            answer.warning = (
+                f"The index is still being built, and only the oldest {int(share * 100)}% of the "
+                "log was searched. Try again in a minute."
+            )
+        return answer
+
+    def _facets(self, request: Find, here: str) -> list[list[str]]:
+        facets = []
+        if request.kind:
+            facets.append([facet("kind", request.kind)])
+        if request.sender:
+            facets.append([facet("by", each) for each in self._mailboxes_called(request.sender)])
+        if request.room:
+            facets.append([facet("room", self._rooms.find(request.room, here).id)])
+        if request.project:
+            facets.append([facet("project", request.project.strip().lower())])
+        return facets
+
+    def _mailboxes_called(self, who: str) -> list[str]:
+        """With the ended sessions that had the name before."""
+        directory = self._sessions.directory
+        name, _, host = who.strip().removeprefix("@").lower().partition("@")
+        found = [
+            mailbox.id
+            for mailbox in directory.mailboxes.values()
+            if mailbox.name.lower() == name
+            and host in ("", self.node.members.name(mailbox.host).lower())
+        ]
+        return found or [directory.recipient(who).id]
+
+    def _hit(self, found: Found, here: str) -> Hit:
+        card = json.decode(found.card, type=Card)
+        room = self._rooms.register.by_id(card.room_id) if card.room_id else None
+        return Hit(
+            card.kind,
+            card.id,
+            self._rooms.label(room, here) if room else card.title,
+            card.sender,
+            time_at(card.at_ms),
+            *found.snippet,
+            projects.short_name(card.project),
+            card.thread_id,
+        )
+
+
+def _time_ms(since: str, now_ms: int) -> int:
+    since = since.strip()
+    if age := re.fullmatch(r"([0-9]{1,9}) ?([smhd])", since.lower()):
+        return now_ms - int(age[1]) * _UNITS_MS[age[2]]
+    try:
+        return int(datetime.fromisoformat(since.upper()).timestamp() * 1000)
+    except (ValueError, OverflowError):
+        raise InvalidArgument(
+            "`since` takes an age such as 30m, 2h or 7d, a date such as 2027-01-31, or a time "
+            "such as 2027-01-31T09:00Z."
+        ) from None

@@ -1,0 +1,179 @@
+"""The FTS5 index: a file beside the database that can be deleted at any time and made again.
+
+Every method blocks, and belongs on the indexer's thread.
+"""
+
+import sqlite3
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from hashlib import blake2b
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct, json
+
+from swb.features.search import words
+from swb.protocol.limits import HOUR_MS
+
+# Raise it when the tables or the handling of words change.
+FORMAT = 1
+
+_TABLES = f"""
+    CREATE VIRTUAL TABLE entries USING fts5 (
+        title, body,
+        facets,              -- a token for each filter that the entry passes
+        at_ms UNINDEXED, card UNINDEXED,
+        original UNINDEXED,  -- the body as it was written, if that differs
+        columnsize = 0, tokenize = "{words.TOKENIZER}"
+    );
+    CREATE TABLE topics (topic TEXT PRIMARY KEY, entry INTEGER NOT NULL) WITHOUT ROWID;
+    -- Lets a search for recent entries stop early, though clocks and arrivals are out of order.
+    CREATE TABLE hours (hour INTEGER PRIMARY KEY, first_entry INTEGER NOT NULL);
+    CREATE TABLE progress (position BLOB NOT NULL, last_entry INTEGER NOT NULL);
+"""
+# Added to the rank of an entry whose title matches, which puts it ahead of all others.
+_TITLE_RANK = 2**48
+
+
+class Position(Struct):
+    """How far into which log the index has got."""
+
+    local_id: int = 0
+    stamp: str = ""  # Of that event. It differs in a log that was restored or refilled.
+    fingerprint: str = ""
+    format: int = FORMAT
+
+
+class Entry(NamedTuple):
+    topic: str
+    title: str
+    body: str
+    facets: str
+    at_ms: int
+    card: bytes
+    original: str | None
+
+
+class Query(NamedTuple):
+    expression: str
+    facets: list[list[str]]  # One of each list must be present.
+    since_ms: int | None
+    below_rank: int | None
+    limit: int
+
+
+class Found(NamedTuple):
+    rank: int
+    card: bytes
+    snippet: words.Snippet
+
+
+@lru_cache(4096)
+def facet(name: str, value: str = "") -> str:
+    # It ends in a digit, which the stemmer leaves alone.
+    return blake2b(f"{name}:{value}".encode(), digest_size=6).hexdigest() + "0"
+
+
+TITLED = facet("titled")
+
+
+class Index:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._db: sqlite3.Connection | None = None
+
+    def open(self) -> Position:
+        """Gives how far it had got."""
+        self.close()
+        db = self._db = sqlite3.connect(self._path, isolation_level=None)
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA journal_size_limit = 16777216")
+        # A power cut may cost the last few batches, which the log still has.
+        db.execute("PRAGMA synchronous = NORMAL")
+        if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            db.executescript(f"BEGIN; {_TABLES} COMMIT;")
+        row = db.execute("SELECT position FROM progress").fetchone()
+        return json.decode(row[0], type=Position) if row else Position()
+
+    @property
+    def _opened(self) -> sqlite3.Connection:
+        assert self._db, "`open` comes first"
+        return self._db
+
+    def close(self) -> None:
+        if db := self._db:
+            self._db = None
+            db.close()
+
+    def erase(self) -> None:
+        self.close()
+        for suffix in ("", "-wal", "-shm"):
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+
+    def interrupt(self) -> None:
+        """From any thread: abandon the statement that is running."""
+        with suppress(sqlite3.ProgrammingError):
+            if db := self._db:
+                db.interrupt()
+
+    def update(self, topics: Sequence[str], entries: Sequence[Entry], position: Position) -> None:
+        """Replace whatever the index holds for `topics` with `entries`."""
+        db = self._opened
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            among = "FROM topics WHERE topic IN (SELECT value FROM json_each(?))"
+            listed = [json.encode(topics).decode()]
+            db.execute(f"DELETE FROM entries WHERE rowid IN (SELECT entry {among})", listed)
+            db.execute(f"DELETE {among}", listed)
+            (last,) = db.execute("SELECT coalesce(max(last_entry), 0) FROM progress").fetchone()
+            numbered = list(enumerate(entries, last + 1))
+            _insert(
+                db,
+                "INSERT INTO entries (rowid, title, body, facets, at_ms, card, original)",
+                [(number, *entry[1:]) for number, entry in numbered],
+            )
+            _insert(db, "INSERT INTO topics", [(entry.topic, n) for n, entry in numbered])
+            hours = {entry.at_ms // HOUR_MS: number for number, entry in reversed(numbered)}
+            _insert(db, "INSERT OR IGNORE INTO hours", list(hours.items()))
+            progress = (json.encode(position), last + len(entries))
+            db.execute(
+                "REPLACE INTO progress (rowid, position, last_entry) VALUES (1, ?, ?)", progress
+            )
+
+    def search(self, query: Query) -> list[Found]:
+        """Those whose title matches, then the rest, and each newest first.
+
+        BM25 would have to score every match, and a common word has a million.
+        """
+        filters = "".join(f" AND facets: ({' OR '.join(each)})" for each in query.facets)
+        in_title = f"facets: {TITLED} AND title: ({query.expression})"
+        anywhere = f"{{title body}}: ({query.expression})"
+        found = self._newest(in_title + filters, query, _TITLE_RANK)
+        rest = query._replace(limit=query.limit - len(found))
+        return found + self._newest(f"({anywhere}{filters}) NOT ({in_title})", rest, 0)
+
+    def _newest(self, match: str, query: Query, base_rank: int) -> list[Found]:
+        db = self._opened
+        below = _TITLE_RANK if query.below_rank is None else query.below_rank - base_rank
+        since_ms = query.since_ms or 0
+        (first,) = db.execute(
+            "SELECT min(first_entry) FROM hours WHERE hour >= ?", (since_ms // HOUR_MS,)
+        ).fetchone()
+        if first is None or below <= first:
+            return []
+        rows = db.execute(
+            "SELECT rowid, card, highlight(entries, 1, ?, ?), coalesce(original, body) "
+            "FROM entries WHERE entries MATCH ? AND rowid >= ? AND rowid < ? AND at_ms >= ? "
+            "ORDER BY rowid DESC LIMIT ?",
+            (words.MATCH_START, words.MATCH_END, match, first, below, since_ms, query.limit),
+        )
+        return [Found(base_rank + n, card, words.snippet(*texts)) for n, card, *texts in rows]
+
+
+def _insert(db: sqlite3.Connection, statement: str, rows: Sequence[Sequence[object]]) -> None:
+    # One statement, because `executemany` would take the GIL from the event loop for every row.
+    if rows:
+        row = f"({','.join('?' * len(rows[0]))})"
+        db.execute(f"{statement} VALUES {','.join([row] * len(rows))}", list(chain(*rows)))

@@ -1,0 +1,235 @@
+"""Keeps the index in step with the log, without holding up a commit or the event loop.
+
+The loop reads the log in short slices, and a thread does all the SQL of the index.
+"""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from msgspec import json
+
+from swb.features.documents import Pinned
+from swb.features.mail import Sent
+from swb.features.search import words
+from swb.features.search.index import Entry, Found, Index, Position, Query
+from swb.features.search.sources import Item, Sources
+from swb.log.database import explained, is_corruption
+from swb.log.projection import Origin, folds
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.errors import SwbError
+
+T = TypeVar("T")
+
+# The loop gets a turn after this many events or characters, which take about half a millisecond.
+SLICE_EVENTS = 64
+SLICE_CHARACTERS = 8192
+# One transaction of the index ends at either of these.
+BATCH_TOPICS = 1000
+BATCH_CHARACTERS = 2_000_000
+# Indexing waits for a burst to end, but lets no more than a few seconds' work pile up.
+BUSY_EVENTS_PER_TICK = 500
+MAX_BACKLOG_EVENTS = 100_000
+RETRY_MS = 60_000
+
+_decode_sent = json.Decoder(Sent).decode
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry | None] = {}
+        self.characters = 0
+
+    def is_full(self) -> bool:
+        return len(self.entries) >= BATCH_TOPICS or self.characters >= BATCH_CHARACTERS
+
+    async def add(self, topic: str, item: Item | None) -> None:
+        if item is None:
+            self.entries[topic] = None
+            return
+        originals, parts = [], []
+        for start in range(0, len(item.body), SLICE_CHARACTERS):
+            originals.append(words.cleaned(item.body[start : start + SLICE_CHARACTERS]))
+            parts.append(words.indexed(originals[-1]))
+            slices = self.characters // SLICE_CHARACTERS
+            self.characters += len(originals[-1])
+            if self.characters // SLICE_CHARACTERS > slices:
+                await asyncio.sleep(0)
+        self.entries[topic] = Entry(
+            topic,
+            words.indexed(words.cleaned(item.title)),
+            "".join(parts),
+            item.facets(),
+            item.card.at_ms,
+            json.encode(item.card),
+            None if parts == originals else "".join(originals),
+        )
+
+
+class Indexer(Feature):
+    # Pruned topics, until they have left the index. They are noted in the pruning's transaction.
+    schema = ("CREATE TABLE local_pruned (id INTEGER PRIMARY KEY, topic TEXT NOT NULL)",)
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._sources = Sources(node)
+        self._index = Index(node.settings.database.with_suffix(".search"))
+        self._thread = ThreadPoolExecutor(1, "search")
+        self._read_id: int | None = None  # The last event dealt with. None while it isn't open.
+        self._wanted = asyncio.Event()
+        self._failure: Exception | None = None
+        self._retry_at_ms = 0.0
+        self._newest_id_at_tick = 0
+
+    async def start(self) -> None:
+        self.node.spawn(self._follow_forever())
+
+    async def tick(self) -> None:
+        newest_id = self.node.log.newest_id()
+        is_quiet = newest_id - self._newest_id_at_tick < BUSY_EVENTS_PER_TICK
+        self._newest_id_at_tick = newest_id
+        is_due = is_quiet or newest_id - (self._read_id or 0) > MAX_BACKLOG_EVENTS
+        may_try = self.node.world.steady_ms() >= self._retry_at_ms
+        if is_due and may_try and not self._has_reached(newest_id):
+            self._wanted.set()
+
+    async def search(self, query: Query, patience_s: float) -> tuple[list[Found], float]:
+        """The hits, and the share of the log that was searched: all, unless patience ran out."""
+        for _ in range(2):
+            share = await self._catch_up(patience_s)
+            with suppress(_Damaged):
+                return await self._run(partial(self._index.search, query)), share
+        raise SwbError("The search index is damaged again after rebuilding. Check the disk.")
+
+    async def _catch_up(self, patience_s: float) -> float:
+        goal_id = self.node.log.newest_id()
+        if not self._has_reached(goal_id):
+            self._failure = None
+            self._wanted.set()
+            await self.node.wait_for(
+                ["indexed"], lambda: self._failure or self._has_reached(goal_id), patience_s
+            )
+            if self._failure:
+                raise self._failure
+        return min(1, ((self._read_id or 0) + 1) / (goal_id + 1))
+
+    def _has_reached(self, local_id: int) -> bool:
+        return (
+            self._read_id is not None
+            and self._read_id >= local_id
+            and not self.db.execute("SELECT 1 FROM local_pruned LIMIT 1").fetchone()
+        )
+
+    # Following the log
+
+    async def _follow_forever(self) -> None:
+        try:
+            while True:
+                await self._wanted.wait()
+                self._wanted.clear()
+                try:
+                    await self._follow(self.node.log.newest_id())
+                except _Damaged:
+                    self._wanted.set()
+                except Exception as error:
+                    self._failure = error
+                    self._retry_at_ms = self.node.world.steady_ms() + RETRY_MS
+                    self.node.report(error)
+                    self.node.wake("indexed")
+        finally:
+            self._index.interrupt()
+            self._thread.submit(self._index.close)
+            self._thread.shutdown()
+
+    async def _follow(self, goal_id: int) -> None:
+        if self._read_id is None:
+            await self._open()
+        while self._read_id is not None and not self._has_reached(goal_id):
+            await self._index_batch(self._read_id, goal_id)
+            self.node.wake("indexed")
+        self.node.wake("indexed")
+
+    async def _open(self) -> None:
+        held = await self._run(self._index.open)
+        if held.local_id > self.node.log.newest_id() or held != self._position(held.local_id):
+            await self._run(self._index.erase)
+            held = await self._run(self._index.open)
+        self._read_id = held.local_id
+
+    def _position(self, local_id: int) -> Position:
+        if not local_id:
+            return Position()
+        # A refold empties `local_pruned`, so an index from before one can't be trusted.
+        log = self.node.log
+        return Position(local_id, log.origin(local_id).stamp, log.projections.fingerprint())
+
+    async def _index_batch(self, read_id: int, goal_id: int) -> None:
+        batch = _Batch()
+        pruned = self.db.execute(
+            "SELECT id, topic FROM local_pruned ORDER BY id LIMIT ?", (SLICE_EVENTS * 4,)
+        ).fetchall()
+        for _, topic in pruned:
+            await batch.add(topic, self._sources.read(topic))
+        while read_id < goal_id and not batch.is_full():
+            read_id = await self._read_slice(batch, read_id, goal_id)
+            await asyncio.sleep(0)
+        if batch.entries:
+            entries = [entry for entry in batch.entries.values() if entry]
+            position = self._position(read_id)
+            await self._run(partial(self._index.update, list(batch.entries), entries, position))
+        if self._read_id is not None:
+            self._read_id = read_id
+        if pruned:
+            done = "DELETE FROM local_pruned WHERE id <= ?"
+            await self.node.write(lambda: self.db.execute(done, pruned[-1][:1]).rowcount)
+
+    async def _read_slice(self, batch: _Batch, read_id: int, goal_id: int) -> int:
+        """Add what the next few events touch. Gives the last one's id."""
+        rows = self.db.execute(
+            "SELECT id, topic, CASE WHEN topic GLOB 'mail:*' AND id = "
+            "(SELECT local_id FROM messages WHERE messages.topic = e.topic) THEN body END "
+            "FROM events e WHERE id > ? AND id <= ? ORDER BY id LIMIT ?",
+            (read_id, goal_id, SLICE_EVENTS),
+        ).fetchall()
+        for local_id, topic, message in rows:
+            if message:
+                await batch.add(topic, self._sources.message(_decode_sent(message)))
+            elif topic and topic.startswith(("doc:", "task:")) and topic not in batch.entries:
+                await batch.add(topic, self._sources.read(topic))
+            if batch.is_full():
+                return int(local_id)
+        return int(rows[-1][0]) if rows else goal_id
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._thread)
+        try:
+            return await in_thread(work)
+        except sqlite3.DatabaseError as error:
+            if not is_corruption(error):
+                raise explained(error) from None
+        # It must not pass for corruption of the log, which stops the host.
+        self._read_id = None
+        await in_thread(self._index.erase)
+        raise _Damaged
+
+    # A feature is told to forget the topics of the events that it folds.
+
+    @folds
+    def _sent(self, event: Sent, origin: Origin) -> None:
+        pass
+
+    @folds
+    def _pinned(self, event: Pinned, origin: Origin) -> None:
+        pass
+
+    def forget(self, topic: str) -> None:
+        self.db.execute("INSERT INTO local_pruned (topic) VALUES (?)", (topic,))
+
+
+class _Damaged(Exception):
+    """The index was corrupt, and has been erased."""
