@@ -146,3 +146,20 @@ def test_one_in_no_project_edits_a_projects_document_only_after_reading_it(alpha
     assert careful("doc_put", name=name, text="edited")["project"] == project.name
     assert blind("doc_put", name=name, text="unrelated")["project"] is None
     assert texts(owner, name) == ["edited"]
+
+
+def test_overwriting_an_unread_version_says_so(alpha, project):
+    first = project.session(alpha)("doc_put", name="plan", text="one")["version"]
+    answer = project.session(alpha)("doc_put", name="plan", text="two")
+    assert not answer["conflict"] and f"replaces version {first}" in answer["warning"]
+
+
+def test_whoever_takes_a_task_can_read_its_documents(alpha, project, other):
+    creator, taker = project.session(alpha), other.session(alpha)
+    creator("doc_put", name="brief", text="the creator's")
+    taker("doc_put", name="brief", text="the taker's own")
+    task_id = creator("task_create", title="Build it", documents=["brief"])["task_id"]
+    (attached,) = taker("task_take", task_id=task_id)["task"]["documents"]
+    assert texts(taker, attached) == ["the creator's"]
+    with pytest.raises(NotFound, match="Closest match: 'brief'"):
+        creator("task_create", title="Build it", documents=["breif"])

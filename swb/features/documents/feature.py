@@ -62,7 +62,7 @@ class Documents(Feature):
         tool_fields=["name", "text"],
     )
     async def doc_put(self, request: PutDoc) -> Document:
-        """Pin a shared document, or a new version of one."""
+        """Pin or edit a shared document."""
         me = self._sessions.caller(request.me)
         here, written = project_of(me, request.cwd), _parse(request.name)
         if not 0 < len(written.name) <= MAX_NAME_LENGTH or not written.name.isprintable():
@@ -73,23 +73,31 @@ class Documents(Feature):
                 "Split it, or commit it and pin its path."
             )
 
-        def put() -> Version:
+        def put() -> tuple[Version, Version | None]:
             project = self._project_to_write(me, written, here)
             topic = topic_of(project, written.name)
-            base = self._base(me, topic, request.base)
-            current = self.versions.current(topic)
+            base, current = self._base(me, topic, request.base), self.versions.current(topic)
             if len(current) == 1 and self.versions.text(current[0]) == request.text:
-                return current[0]
-            return self._pin(me, project, written.name, base, request.text)
+                return current[0], None
+            # One who never looked means to overwrite, but can't have meant to settle a conflict.
+            unread = current[0] if current and not base and request.base is None else None
+            base = [unread] if unread else base
+            return self._pin(me, project, written.name, base, request.text), unread
 
-        pinned = await self.node.write(put)
+        pinned, unread = await self.node.write(put)
         self._saw(me, pinned.topic, [pinned.id])
-        return self._describe(pinned, here)
+        answer = self._describe(pinned, here)
+        if unread and unread.author != me.id:
+            answer.warning = answer.warning or (
+                f"This replaces version {unread.id} by {unread.author_name}, which you had not "
+                "read. `doc_get` with that `version` still gives it."
+            )
+        return answer
 
     @operation(
         verb=Verb("doc get", "swb doc get plan --version 2", arguments=["name"]),
         tools="rooms",
-        tool_fields=["name"],
+        tool_fields=["name", "version"],
         read_only=True,
     )
     async def doc_get(self, request: GetDoc) -> Document:
@@ -106,7 +114,10 @@ class Documents(Feature):
         return self._describe(shown[0], here, with_text=True)
 
     @operation(
-        verb=Verb("doc list", "swb doc list --all"), tools="rooms", tool_fields=[], read_only=True
+        verb=Verb("doc list", "swb doc list --all"),
+        tools="rooms",
+        tool_fields=["me"],
+        read_only=True,
     )
     async def docs(self, request: ListDocs) -> DocList:
         """List shared documents."""
@@ -189,13 +200,11 @@ class Documents(Feature):
     # Writing
 
     def _base(self, me: Mailbox, topic: str, named: list[str] | None) -> list[Version]:
-        """The versions that a session's edit replaces."""
+        """The versions that a session's edit started from."""
         if named is not None:
             return [self._one_called(topic, name) for name in named]
         seen = self._seen.get(me.id, {}).get(topic, [])
-        found = [version for name in seen for version in self.versions.called(topic, name)]
-        # One who never looked means to overwrite it, but can't have meant to settle a conflict.
-        return found or self.versions.current(topic)[:1]
+        return [version for name in seen for version in self.versions.called(topic, name)]
 
     def _pin(
         self, me: Mailbox, project: str, name: str, base: list[Version], text: str | None
@@ -203,8 +212,7 @@ class Documents(Feature):
         topic = topic_of(project, name)
         number = max((last.number for last in self.versions.history(topic, 1)), default=0) + 1
         version = f"{number}-{base32(self.node.world.random_bytes(4))[:6]}"
-        deletions = [head for head in self.versions.heads(topic) if head.size is None]
-        replaces = sorted({each.id for each in (*base, *deletions)})
+        replaces = sorted({each.id for each in base})
         author = self._directory.label(me)
         self.node.emit(Pinned(project, name, version, replaces, me.id, author, text))
         return self._one_called(topic, version)

@@ -84,13 +84,11 @@ class Versions(Feature):
         # Called from the fold with a document's topic, when a conflict begins.
         self.on_conflict: list[Callable[[str], None]] = []
 
-    def heads(self, topic: str) -> list[Version]:
-        """Newest first, and deletions too."""
-        return self._select("INDEXED BY doc_heads WHERE topic = ? AND is_head", topic)
-
     def current(self, topic: str) -> list[Version]:
         """The heads that have text, newest first."""
-        return [head for head in self.heads(topic) if head.size is not None]
+        return self._select(
+            "INDEXED BY doc_heads WHERE topic = ? AND is_head AND size NOT NULL", topic
+        )
 
     def all_current(self) -> list[Version]:
         return self._select("INDEXED BY doc_heads WHERE is_head AND size NOT NULL")

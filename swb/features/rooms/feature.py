@@ -90,7 +90,10 @@ class Rooms(Feature):
         return await self.node.write(leave)
 
     @operation(
-        verb=Verb("room list", "swb room list --all"), tools="rooms", tool_fields=[], read_only=True
+        verb=Verb("room list", "swb room list --all"),
+        tools="rooms",
+        tool_fields=["me"],
+        read_only=True,
     )
     async def rooms(self, request: ListRooms) -> RoomList:
         """List rooms."""

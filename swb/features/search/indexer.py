@@ -18,6 +18,7 @@ from swb.features.mail import Sent
 from swb.features.search import words
 from swb.features.search.index import Entry, Found, Index, Position, Query
 from swb.features.search.sources import Item, Sources
+from swb.features.tasks.board import Board
 from swb.log.database import explained, is_corruption
 from swb.log.projection import Origin, folds
 from swb.node.feature import Feature
@@ -78,6 +79,7 @@ class Indexer(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._sources = Sources(node)
+        node.feature(Board).on_forget.append(lambda task: self.forget(f"task:{task.id}"))
         self._index = Index(node.settings.database.with_suffix(".search"))
         self._thread = ThreadPoolExecutor(1, "search")
         self._read_id: int | None = None  # The last event dealt with. None while it isn't open.

@@ -9,6 +9,8 @@ from swb.features.mail import Mail, Sent
 from swb.features.projects import project_of, short_name
 from swb.features.rooms import RoomRegister
 from swb.features.search.index import TITLED, facet
+from swb.features.tasks.board import Board
+from swb.features.tasks.events import Noted, Opened
 from swb.node.node import Node
 
 Kind = Literal["mail", "room", "doc", "task"]
@@ -51,14 +53,17 @@ class Sources:
     def __init__(self, node: Node) -> None:
         self._log = node.log
         self._mail = node.feature(Mail)
-        self._mailboxes = self._mail.directory
+        self._directory = self._mail.directory
         self._rooms = node.feature(RoomRegister)
         self._versions = node.feature(Versions)
+        self._board = node.feature(Board)
 
     def read(self, topic: str) -> Item | None:
         match topic.partition(":"):
             case "doc", _, _:
                 return self._document(topic)
+            case "task", _, task_id:
+                return self._task(task_id)
         row = self._log.db.execute("SELECT local_id FROM messages WHERE topic = ?", (topic,))
         return next((self.message(self._log.event(local_id, Sent)) for (local_id,) in row), None)
 
@@ -70,7 +75,7 @@ class Sources:
             envelope.msg_id,
             envelope.room or f"to {self._mail.label(envelope.to)}",
             self._mail.label(envelope.from_),
-            room.project if room else project_of(self._mailboxes.mailboxes.get(sent.sender)),
+            room.project if room else project_of(self._directory.mailboxes.get(sent.sender)),
             int(envelope.sent_at.timestamp() * 1000),
             envelope.thread_id,
             envelope.to if envelope.room else None,
@@ -86,3 +91,21 @@ class Sources:
         card = Card("doc", new.reference, new.name, new.author_name, new.project, new.wall_ms)
         text = "\n".join(map(self._versions.text, current))
         return Item(card, [version.author for version in current], new.name, text)
+
+    def _task(self, task_id: str) -> Item | None:
+        task = self._board.stored(task_id)
+        if task is None or task.deleted or task.status == "unknown":
+            return None
+        spec, attempt = task.spec, self._board.deciding(task)
+        texts: list[str | None] = []
+        if task.has_brief:
+            texts.append(self._log.event(task.local_opened_id, Opened).description)
+        texts += [self._log.event(note_id, Noted).text for note_id in task.local_note_ids]
+        authors = [spec.creator]
+        if attempt:
+            texts += (attempt.summary, attempt.reason, self._board.result(attempt))
+            authors.append(attempt.holder)
+        project = project_of(self._directory.mailboxes.get(spec.creator))
+        creator = self._mail.label(spec.created_by)
+        card = Card("task", task.id, spec.title, creator, project, task.updated_ms)
+        return Item(card, authors, spec.title, "\n".join(filter(None, texts)) or spec.title)
