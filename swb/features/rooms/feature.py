@@ -49,7 +49,7 @@ class Rooms(Feature):
         tool_fields=["room"],
     )
     async def room_create(self, request: CreateRoom) -> RoomState:
-        """Create a room in your project, and join it."""
+        """Create a room and join it."""
         me = self._sessions.caller(request.me)
         here, written = project_of(me, request.cwd), _parse(request.room)
         project = written.home(here, self.register.residents())
@@ -66,7 +66,7 @@ class Rooms(Feature):
         tool_fields=["room"],
     )
     async def room_join(self, request: ChangeSeat) -> RoomState:
-        """Get a room's posts as mail. Post with send to #name; @name wakes."""
+        """Join a room. Post by sending to #room; @name wakes."""
         me = self._sessions.caller(request.me)
         here = project_of(me, request.cwd)
         return await self.node.write(lambda: self._join(me, self.find(request.room, here), here))
@@ -106,7 +106,7 @@ class Rooms(Feature):
             or room.project in (here, SHARED)
             or (me and self.register.is_member(room, me))
         ]
-        return RoomList(found)
+        return RoomList([r for r in found if request.all or r.members or r.last_post_at])
 
     @operation(
         verb=Verb("room history", "swb room history design --limit 50", arguments=["room"]),
@@ -115,7 +115,7 @@ class Rooms(Feature):
         read_only=True,
     )
     async def room_history(self, request: ReadHistory) -> History:
-        """Read any room's latest posts."""
+        """Read a room's posts."""
         me, here = projects.caller_of(self._sessions, request.me, request.cwd)
         room = self.find(request.room, here)
         posts = self.register.posts(room.id, before=request.before, limit=request.limit + 1)
@@ -165,10 +165,8 @@ class Rooms(Feature):
         )
 
     def _join(self, me: Mailbox, room: Room, here: str, about: str | None = None) -> RoomState:
-        # Another host may be pruning a deserted room just now, and a new event outlives that.
-        deserted = all(member.ended for member in self.register.members(room))
-        if deserted or not self.register.by_id(room.id):
-            self.node.emit(Opened(*room, self.register.about(room) or about))
+        if not self.register.by_id(room.id):
+            self.node.emit(Opened(*room, about))
         if not self.register.is_member(room, me):
             self.node.emit(Seated(room.id, me.id, joined=True))
         return self._describe(room, me, here)

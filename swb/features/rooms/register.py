@@ -14,7 +14,6 @@ from swb.log.projection import Event, Origin, folds
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.ids import agent_id, host_of, whole
-from swb.protocol.limits import KEEP_ABANDONED_DAYS
 
 NAME = r"[\w.-]{1,100}"
 
@@ -52,8 +51,8 @@ class Opened(Event, tag="room.opened"):
         return f"room:{Room(self.project, self.name).id}"
 
 
-class Seated(Event, tag="seat.set"):
-    """A session joined or left. The highest stamp wins."""
+class Seated(Event, tag="mailbox.seated"):
+    """A session joined or left. The highest stamp wins, and it is pruned with the mailbox."""
 
     room: str
     mailbox: str
@@ -61,7 +60,7 @@ class Seated(Event, tag="seat.set"):
 
     @property
     def topic(self) -> str:
-        return f"seat:{self.room}/{self.mailbox}"
+        return f"mailbox:{self.mailbox}"
 
 
 class RoomRegister(Feature):
@@ -179,21 +178,10 @@ class RoomRegister(Feature):
                 (event.topic, event.envelope.to, origin.stamp, origin.local_id),
             )
 
-    def kept_days(self, topic: str) -> int | None:
-        kind, _, key = topic.partition(":")
-        if kind == "seat":
-            in_use = key.partition("/")[2] in self._directory.mailboxes
-        else:
-            seated = self.db.execute("SELECT 1 FROM seats WHERE room = ? AND joined", (key,))
-            in_use = bool(seated.fetchone() or self.posts(key, before=None, limit=1))
-        return None if in_use else KEEP_ABANDONED_DAYS
-
     def forget(self, topic: str) -> None:
-        kind, _, key = topic.partition(":")
-        if kind == "mail":
+        # A room itself is never pruned, because a host that is away may be joining it.
+        kind, _, mailbox = topic.partition(":")
+        if kind == "mailbox":
+            self.db.execute("DELETE FROM seats WHERE mailbox = ?", (mailbox,))
+        elif kind == "mail":
             self.db.execute("DELETE FROM posts WHERE topic = ?", (topic,))
-        elif kind == "seat":
-            room, _, mailbox = key.partition("/")
-            self.db.execute("DELETE FROM seats WHERE room = ? AND mailbox = ?", (room, mailbox))
-        else:
-            self.db.execute("DELETE FROM rooms WHERE id = ?", (key,))

@@ -46,7 +46,7 @@ class RoomState(Answer):
 
 class ListRooms(FromProject):
     me: Reader = None
-    all: Annotated[bool, doc("Include other projects' rooms.")] = False
+    all: Annotated[bool, doc("Include deserted rooms and other projects'.")] = False
 
 
 class RoomList(Answer):
