@@ -1,0 +1,120 @@
+"""What the worker loop asks of a back end, and the three ways in which a job can go wrong."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+
+Tokens = Annotated[int, msgspec.Meta(ge=0)]
+Dollars = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class JobFailed(Exception):
+    """The job ended without an answer. `partial` is whatever it had produced by then."""
+
+    def __init__(self, reason: str, partial: str = "") -> None:
+        super().__init__(reason)
+        self.partial = partial
+
+
+class CutOff(JobFailed):
+    """A limit ended the answer early. The reason always starts with "Cut off"."""
+
+    def __init__(self, why: str, partial: str = "") -> None:
+        super().__init__(f"Cut off: {why}", partial)
+
+
+class Unavailable(JobFailed):
+    """Nothing is wrong with the job, but this worker can't do it now. Another one may."""
+
+
+class Price(msgspec.Struct, frozen=True):
+    """US dollars for a million tokens."""
+
+    input: Dollars
+    output: Dollars
+
+    def of(self, input_tokens: int, output_tokens: int) -> float:
+        return (input_tokens * self.input + output_tokens * self.output) / 1e6
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """What was spent on one model. No cost means that its price is unknown, not that it is free."""
+
+    model: str
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = None
+    calls: int = 1
+
+
+class Options(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a task's creator may ask for in its `options`. Model back ends enforce the limits."""
+
+    instructions: str | None = None
+    max_output_tokens: Tokens | None = None
+    """For each model call."""
+    max_tokens: Tokens | None = None
+    """Input and output, over the whole attempt."""
+    max_cost_usd: Dollars | None = None
+    """Over the whole attempt. It can't bind a model that has no price."""
+    prices: dict[str, Price] = {}
+    """By model name, in place of the published ones."""
+
+
+@dataclass
+class Job:
+    """One attempt at a task, or one message to answer."""
+
+    prompt: str
+    options: Options = field(default_factory=Options)
+    task: dict[str, Any] | None = None
+    """The task as `task_take` gave it. Mail has none."""
+    conversation: str | None = None
+    """Left here by the back end, and handed back to it with a follow-up."""
+    usage: list[Usage] = field(default_factory=list)
+    """Appended to as it is spent, so that a failed or cancelled job reports it too."""
+
+    @property
+    def tokens_spent(self) -> int:
+        return sum(usage.input_tokens + usage.output_tokens for usage in self.usage)
+
+    @property
+    def dollars_spent(self) -> float:
+        return sum(usage.cost_usd or 0 for usage in self.usage)
+
+    def usage_by_model(self) -> list[Usage]:
+        totals: dict[str, Usage] = {}
+        for usage in self.usage:
+            total = totals.get(usage.model, Usage(usage.model, calls=0))
+            costs = [cost for cost in (total.cost_usd, usage.cost_usd) if cost is not None]
+            totals[usage.model] = Usage(
+                usage.model,
+                total.input_tokens + usage.input_tokens,
+                total.output_tokens + usage.output_tokens,
+                sum(costs) if costs else None,
+                total.calls + usage.calls,
+            )
+        return list(totals.values())
+
+
+class Backend(ABC):
+    """Turns a prompt into an answer. `run` may be called many times at once, and be cancelled."""
+
+    name: str
+    """The worker's default name."""
+    model: str | None = None
+    """Registered with the session; agentd derives tags from it."""
+    tags: Sequence[str] = ()
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Hold whatever outlives a job. Raises `SwbError` if no job could succeed."""
+        yield
+
+    @abstractmethod
+    async def run(self, job: Job) -> str:
+        """Return the whole answer, or raise `JobFailed`."""

@@ -1,0 +1,233 @@
+"""Calls to a model that wait out busy providers, fall back, and stay inside a job's budget.
+
+A budget is kept by bounding each call before it is made: the input is counted at its worst, and
+the output limit is lowered to what the rest can pay for.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic_ai
+from pydantic_ai.exceptions import (
+    ModelAPIError,
+    ModelAuthenticationError,
+    ModelConnectionError,
+    ModelHTTPError,
+    ModelQuotaExceededError,
+    ModelTimeoutError,
+    UserError,
+)
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
+from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.providers import Provider, infer_provider
+from pydantic_ai.settings import ModelSettings
+
+from swb.protocol.errors import SwbError
+from swb.workers.backend import CutOff, Job, JobFailed, Price, Unavailable, Usage
+from swb.workers.prices import overridden_price, price_of
+
+log = logging.getLogger(__name__)
+
+# Its first run would print a banner and start a daily request to its makers.
+pydantic_ai.BANNER_ENABLED = False
+
+MIN_OUTPUT_TOKENS = 16
+"""OpenAI refuses a lower limit."""
+BUDGETED_OUTPUT_TOKENS = 16_384
+"""The output limit under a budget that names none: more would be refused by some models."""
+TOOL_PREAMBLE_TOKENS = 600
+"""Providers add instructions of their own to a request that has tools."""
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a call may take, and how often a busy provider is tried again."""
+
+    timeout_s: float = 600
+    retries: int = 4
+    first_wait_s: float = 1
+    longest_wait_s: float = 60
+
+
+def _provider(name: str, base_url: str | None) -> Provider[Any]:
+    if name == "ollama":
+        from pydantic_ai.providers.ollama import OllamaProvider
+
+        return OllamaProvider(
+            base_url or os.environ.get("OLLAMA_BASE_URL") or "http://localhost:11434/v1"
+        )
+    if base_url is None:
+        return infer_provider(name)
+    provider_class: Any = pydantic_ai.providers.infer_provider_class(name)
+    try:
+        provider: Provider[Any] = provider_class(base_url=base_url)
+    except TypeError:
+        raise UserError(f"{name} has a fixed address; use openai-chat:NAME with this URL") from None
+    return provider
+
+
+def connect(model: str, base_url: str | None = None) -> Model:
+    """The client for `PROVIDER:NAME`, with its key from the provider's usual variable."""
+    if ":" not in model:
+        raise SwbError(f"Write the model {model!r} as PROVIDER:NAME, such as ollama:qwen3:8b.")
+    try:
+        return infer_model(model, lambda provider: _provider(provider, base_url))
+    except (UserError, ValueError, ImportError) as error:
+        raise SwbError(f"Can't use the model {model!r}: {error}") from None
+
+
+def _input_tokens_at_most(messages: list[ModelMessage], request: ModelRequestParameters) -> int:
+    """No token is shorter than a byte, and what an earlier call measured needs no guess."""
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if isinstance(message, ModelResponse) and message.usage.input_tokens:
+            newer = ModelMessagesTypeAdapter.dump_json(messages[index + 1 :], exclude_none=True)
+            return message.usage.total_tokens + len(newer)
+    tools = [
+        (tool.name, tool.description, tool.parameters_json_schema)
+        for tool in (*request.function_tools, *request.output_tools)
+    ]
+    tool_tokens = len(json.dumps(tools)) + TOOL_PREAMBLE_TOKENS if tools else 0
+    return len(ModelMessagesTypeAdapter.dump_json(messages, exclude_none=True)) + tool_tokens
+
+
+def _is_busy(error: ModelAPIError) -> bool:
+    if isinstance(error, ModelHTTPError):
+        return error.status_code in (408, 429) or error.status_code >= 500
+    return isinstance(error, ModelConnectionError)
+
+
+class MeteredModel(WrapperModel):
+    """The model for one job: the first of `models` that answers, charged to `job.usage`.
+
+    It raises `CutOff` when the budget can't pay for a call, `Unavailable` when every model stays
+    busy or refuses the worker's key, and `JobFailed` otherwise. Streaming is not metered.
+    """
+
+    def __init__(
+        self, models: Sequence[tuple[str, Model]], job: Job, patience: Patience | None = None
+    ) -> None:
+        super().__init__(models[0][1])
+        self._models = models
+        self._job = job
+        self._patience = patience or Patience()
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        errors: dict[str, ModelAPIError] = {}
+        candidates = self._models
+        for retry in range(self._patience.retries + 1):
+            if retry:
+                asked_s = min(errors[name].retry_after or 0 for name, _ in candidates)
+                if asked_s > self._patience.longest_wait_s:
+                    break
+                await asyncio.sleep(max(asked_s, self._backoff_s(retry)))
+            for name, model in candidates:
+                try:
+                    return await self._call(
+                        name, model, messages, model_settings or {}, model_request_parameters
+                    )
+                except ModelAPIError as error:
+                    log.warning("%s: %s", name, error)
+                    errors[name] = error
+            candidates = [(name, model) for name, model in candidates if _retriable(errors[name])]
+            if not candidates:
+                break
+        reason = "; ".join(f"{name}: {error}" for name, error in errors.items())
+        raise (Unavailable if any(map(_is_our_trouble, errors.values())) else JobFailed)(reason)
+
+    def _backoff_s(self, retry: int) -> float:
+        wait_s = min(self._patience.first_wait_s * 2 ** (retry - 1), self._patience.longest_wait_s)
+        # Jitter keeps calls that were refused together from coming back together.
+        return float(wait_s * random.uniform(0.5, 1))
+
+    async def _call(
+        self,
+        name: str,
+        model: Model,
+        messages: list[ModelMessage],
+        settings: ModelSettings,
+        request: ModelRequestParameters,
+    ) -> ModelResponse:
+        options = self._job.options
+        settings = {**settings, "max_retries": 0}
+        output_tokens = options.max_output_tokens or settings.get("max_tokens")
+        # A call that is never answered may still be billed, so a budget counts it at its worst.
+        unmeasured = Usage(name)
+        if options.max_cost_usd is not None or options.max_tokens is not None:
+            unmeasured = self._worst_case(
+                name,
+                _input_tokens_at_most(messages, request),
+                output_tokens or BUDGETED_OUTPUT_TOKENS,
+            )
+            output_tokens = unmeasured.output_tokens
+        if output_tokens:
+            settings["max_tokens"] = output_tokens
+        try:
+            async with asyncio.timeout(self._patience.timeout_s):
+                response = await model.request(messages, settings, request)
+        except (TimeoutError, ModelTimeoutError):
+            self._job.usage.append(unmeasured)
+            raise _NoAnswer(name, f"no answer in {self._patience.timeout_s:g} s") from None
+        except asyncio.CancelledError:
+            self._job.usage.append(unmeasured)
+            raise
+        measured = not response.usage.unmeasured_requests
+        self._job.usage.append(self._measure(name, response) if measured else unmeasured)
+        return response
+
+    def _worst_case(self, name: str, input_tokens: int, output_tokens: int) -> Usage:
+        """The largest call that the rest of the budget pays for."""
+        job, options = self._job, self._job.options
+        price = price_of(name, options.prices, input_tokens)
+        if options.max_tokens is not None:
+            output_tokens = min(output_tokens, options.max_tokens - job.tokens_spent - input_tokens)
+            if output_tokens < MIN_OUTPUT_TOKENS:
+                raise CutOff(f"another call could pass the limit of {options.max_tokens} tokens.")
+        if options.max_cost_usd is not None and price is not None:
+            dollars_left = options.max_cost_usd - job.dollars_spent - price.of(input_tokens, 0)
+            if dollars_left < price.of(0, MIN_OUTPUT_TOKENS):
+                raise CutOff(f"another call could pass the limit of ${options.max_cost_usd:g}.")
+            if price.output:
+                output_tokens = min(output_tokens, int(dollars_left / price.of(0, 1)))
+        return _priced(name, input_tokens, output_tokens, price)
+
+    def _measure(self, name: str, response: ModelResponse) -> Usage:
+        used = response.usage
+        price = overridden_price(name, self._job.options.prices)
+        if price is None and price_of(name) is not None:
+            try:
+                # This knows the discount for cached input.
+                cost_usd = float(used.cost or response.cost().total_price)
+                return Usage(name, used.input_tokens, used.output_tokens, cost_usd)
+            except LookupError:
+                price = price_of(name, input_tokens=used.input_tokens)
+        return _priced(name, used.input_tokens, used.output_tokens, price)
+
+
+class _NoAnswer(ModelAPIError):
+    """A timeout. It is not retried: a job that is too slow would be paid for again and again."""
+
+
+def _priced(name: str, input_tokens: int, output_tokens: int, price: Price | None) -> Usage:
+    cost_usd = price.of(input_tokens, output_tokens) if price else None
+    return Usage(name, input_tokens, output_tokens, cost_usd)
+
+
+def _retriable(error: ModelAPIError) -> bool:
+    return _is_busy(error) and not isinstance(error, ModelQuotaExceededError)
+
+
+def _is_our_trouble(error: ModelAPIError) -> bool:
+    return _is_busy(error) or isinstance(error, ModelAuthenticationError | ModelQuotaExceededError)

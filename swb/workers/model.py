@@ -1,0 +1,92 @@
+"""The back end for a model's API, through pydantic-ai."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from pydantic_ai import Agent, AgentRunResult, UsageLimits
+from pydantic_ai.exceptions import AgentRunError, OutputTokenLimitExceeded, UsageLimitExceeded
+from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai.toolsets import AbstractToolset
+
+from swb.protocol.errors import SwbError
+from swb.workers.backend import Backend, CutOff, Job, JobFailed
+from swb.workers.calls import MeteredModel, Patience, connect
+
+INSTRUCTIONS = (
+    "You are a worker in a team of agents, and nobody can answer a question from you. "
+    "Do what the brief asks. Your final message is the result: make it complete in itself."
+)
+
+
+class ModelBackend(Backend):
+    def __init__(
+        self,
+        model: str,
+        *,
+        fallbacks: Sequence[str] = (),
+        base_url: str | None = None,
+        instructions: str | None = None,
+        max_output_tokens: int | None = None,
+        patience: Patience | None = None,
+        toolsets: Sequence[AbstractToolset[Any]] = (),
+        max_rounds: int = 25,
+        tags: Sequence[str] = (),
+    ) -> None:
+        """`base_url` is for `model` alone, so that a fallback's key never goes there."""
+        self.model = model
+        self.name = model.partition(":")[2].rpartition("/")[2]
+        self.tags = tags
+        self._models = [(model, connect(model, base_url))]
+        self._models += [(fallback, connect(fallback)) for fallback in fallbacks]
+        self._instructions = instructions or INSTRUCTIONS
+        self._max_output_tokens = max_output_tokens
+        self._patience = patience
+        self._toolsets = toolsets
+        self._max_rounds = max_rounds
+        self._agent = Agent(name="worker", toolsets=toolsets, retries=3)
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for _, model in self._models:
+                await stack.enter_async_context(model)
+            for toolset in self._toolsets:
+                try:
+                    await stack.enter_async_context(toolset)
+                except Exception as error:
+                    raise SwbError(f"Can't start {toolset.label}: {error}") from error
+            yield
+
+    def metered(self, job: Job) -> MeteredModel:
+        """This back end's models for an agent of the caller's own, charged to `job`."""
+        return MeteredModel(self._models, job, self._patience)
+
+    async def run(self, job: Job) -> str:
+        limits = [n for n in (job.options.max_output_tokens, self._max_output_tokens) if n]
+        options = msgspec.structs.replace(job.options, max_output_tokens=min(limits, default=None))
+        result = await self._converse(replace(job, options=options))
+        job.conversation = result.all_messages_json().decode()
+        if result.response.finish_reason == "length":
+            raise CutOff("the answer reached the limit on output tokens.", result.output)
+        if result.response.finish_reason in ("content_filter", "error"):
+            raise CutOff(f"the provider stopped it ({result.response.finish_reason}).", result.output)
+        return result.output
+
+    async def _converse(self, job: Job) -> AgentRunResult[str]:
+        try:
+            return await self._agent.run(
+                job.prompt,
+                model=self.metered(job),
+                instructions=job.options.instructions or self._instructions,
+                message_history=ModelMessagesTypeAdapter.validate_json(job.conversation or "[]"),
+                usage_limits=UsageLimits(request_limit=self._max_rounds),
+            )
+        except OutputTokenLimitExceeded:
+            raise CutOff("the limit on output tokens came before any answer.") from None
+        except UsageLimitExceeded:
+            raise CutOff(f"no answer after {self._max_rounds} rounds of tool calls.") from None
+        except AgentRunError as error:
+            raise JobFailed(f"{self.model}: {error}") from error

@@ -1,0 +1,37 @@
+"""What a model's tokens cost, from the table that genai-prices ships."""
+
+from collections.abc import Mapping
+
+import genai_prices
+
+from swb.workers.backend import Price
+
+_PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai", "google-cloud": "google"}
+_SAMPLE_TOKENS = 1000
+
+
+def overridden_price(model: str, overrides: Mapping[str, Price]) -> Price | None:
+    """The override for `PROVIDER:NAME`, which may be given for `NAME` alone."""
+    return overrides.get(model) or overrides.get(model.partition(":")[2])
+
+
+def price_of(
+    model: str, overrides: Mapping[str, Price] | None = None, input_tokens: int = _SAMPLE_TOKENS
+) -> Price | None:
+    """The uncached price of `PROVIDER:NAME`, if it has one. Some rise with `input_tokens`."""
+    if price := overridden_price(model, overrides or {}):
+        return price
+    provider, _, name = model.partition(":")
+    input_tokens = max(input_tokens, 1)
+    try:
+        sample = genai_prices.calc_price(
+            genai_prices.Usage(input_tokens=input_tokens, output_tokens=_SAMPLE_TOKENS),
+            name,
+            provider_id=_PROVIDERS.get(provider, provider),
+        )
+    except LookupError:
+        return None
+    return Price(
+        input=float(sample.input_price * 1_000_000 / input_tokens),
+        output=float(sample.output_price * 1_000_000 / _SAMPLE_TOKENS),
+    )
