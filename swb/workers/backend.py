@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+MAX_RESULT_BYTES = 1 << 20
+
 Tokens = Annotated[int, msgspec.Meta(ge=0)]
 Dollars = Annotated[float, msgspec.Meta(ge=0)]
 

@@ -26,7 +26,7 @@ from pydantic_ai.exceptions import (
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.models.wrapper import WrapperModel
-from pydantic_ai.providers import Provider, infer_provider
+from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
 from swb.protocol.errors import SwbError
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 # Its first run would print a banner and start a daily request to its makers.
 pydantic_ai.BANNER_ENABLED = False
 
+KEY_VARIABLE = "SWB_MODEL_KEY"
 MIN_OUTPUT_TOKENS = 16
 """OpenAI refuses a lower limit."""
 BUDGETED_OUTPUT_TOKENS = 16_384
@@ -65,9 +66,11 @@ def _provider(name: str, base_url: str | None) -> Provider[Any]:
         )
     if base_url is None:
         return infer_provider(name)
-    provider_class: Any = pydantic_ai.providers.infer_provider_class(name)
+    provider_class: Any = infer_provider_class(name)
+    # The vendor's own key is for the vendor's own address.
+    key = os.environ.get(KEY_VARIABLE) or "no-key"
     try:
-        provider: Provider[Any] = provider_class(base_url=base_url)
+        provider: Provider[Any] = provider_class(base_url=base_url, api_key=key)
     except TypeError:
         raise UserError(f"{name} has a fixed address; use openai-chat:NAME with this URL") from None
     return provider

@@ -1,0 +1,195 @@
+"""Child processes that never outlive their job, whatever they start themselves."""
+
+import asyncio
+import functools
+import os
+import shutil
+import signal
+import subprocess
+from asyncio.subprocess import PIPE, SubprocessStreamProtocol
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from swb.protocol.errors import SwbError
+from swb.workers.backend import Unavailable
+
+GRACE_S = 2
+ERROR_TAIL_BYTES = 2000
+LONGEST_LINE_BYTES = 64 << 20
+
+# A child that inherited these would pass for the session that started the worker.
+_IDENTITY = (
+    *("SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION_", "SWB_PROC_START"),
+    *("CLAUDECODE", "CLAUDE_PID", "CLAUDE_CODE_SESSION_", "CLAUDE_CODE_MESSAGING_"),
+    *("CODEX_THREAD_ID", "CODEX_SESSION_ID", "GEMINI_SESSION_ID", "KIMI_CODE_SESSION_ID"),
+    *("OPENCODE_PID", "PI_SESSION_ID"),
+)
+
+# Each line names the process groups now running. Input ends when the worker dies, even by SIGKILL.
+_UNDERTAKER = f"""
+while read -r line; do groups=$line; done
+[ -n "$groups" ] || exit
+kill -s TERM -- $groups; sleep {GRACE_S}; kill -s KILL -- $groups
+"""
+_running_groups: set[int] = set()
+
+
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_IDENTITY)}
+
+
+def require_program(program: str) -> str:
+    if path := shutil.which(program):
+        return path
+    raise SwbError(f"{program} is not on PATH. Install it, or add its folder to PATH.")
+
+
+@functools.cache
+def _undertaker() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["/bin/sh", "-c", _UNDERTAKER],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={"PATH": os.defpath},
+        start_new_session=True,
+    )
+
+
+def _tell_undertaker() -> None:
+    pipe = _undertaker().stdin
+    assert pipe
+    with suppress(BrokenPipeError):
+        pipe.write(" ".join(f"-{group}" for group in _running_groups).encode() + b"\n")
+
+
+class Child(SubprocessStreamProtocol):
+    """A process that leads its own group, with pipes. Only the end of its errors is kept."""
+
+    stdin: asyncio.StreamWriter
+    stdout: asyncio.StreamReader
+    transport: asyncio.SubprocessTransport
+
+    def __init__(self) -> None:
+        super().__init__(LONGEST_LINE_BYTES, asyncio.get_running_loop())
+        # Unlike Process.wait(), this does not wait for a grandchild that holds the pipes open.
+        self.exited = asyncio.Event()
+        self._errors = b""
+
+    @property
+    def errors(self) -> str:
+        return self._errors.decode(errors="replace").strip()
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        assert isinstance(data, bytes)
+        if fd == 2:
+            self._errors = (self._errors + data)[-ERROR_TAIL_BYTES:]
+        else:
+            super().pipe_data_received(fd, data)
+
+    def process_exited(self) -> None:
+        self._signal_group(signal.SIGKILL)
+        self.exited.set()
+        super().process_exited()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        assert isinstance(transport, asyncio.SubprocessTransport)
+        self.transport = transport
+
+    async def end(self) -> None:
+        if self.exited.is_set():
+            return
+        # Harnesses run their shell commands in groups of their own.
+        descendants = []
+        with suppress(psutil.Error):
+            descendants = psutil.Process(self.transport.get_pid()).children(recursive=True)
+        self._signal_group(signal.SIGTERM)
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.exited.wait(), GRACE_S)
+        finally:
+            self._signal_group(signal.SIGKILL)
+            for descendant in descendants:
+                with suppress(psutil.Error):
+                    descendant.kill()
+        await self.exited.wait()
+
+    def _signal_group(self, number: int) -> None:
+        # macOS says EPERM for a group that holds only zombies.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.transport.get_pid(), number)
+
+
+@asynccontextmanager
+async def started(
+    command: Sequence[str], folder: Path, environment: Mapping[str, str]
+) -> AsyncIterator[Child]:
+    try:
+        transport, child = await asyncio.get_running_loop().subprocess_exec(
+            Child,
+            *command,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            cwd=folder,
+            env={**environment, "PWD": str(folder)},
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise Unavailable(f"Can't start {command[0]}: {error}") from None
+    _running_groups.add(transport.get_pid())
+    _tell_undertaker()
+    try:
+        yield child
+    finally:
+        try:
+            await child.end()
+        finally:
+            transport.close()
+            _running_groups.discard(transport.get_pid())
+            _tell_undertaker()
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    output: bytes
+    errors: str
+    overflowed: bool
+    """It wrote more than it may, and was stopped."""
+
+    @property
+    def text(self) -> str:
+        return self.output.decode(errors="replace")
+
+    def complaint(self, program: str) -> str:
+        how = f"exited with {self.status}" if self.status >= 0 else f"got signal {-self.status}"
+        return f"{program} {how}. {self.errors}".strip()
+
+
+async def run(
+    command: Sequence[str],
+    text: str,
+    *,
+    folder: Path,
+    environment: Mapping[str, str],
+    max_bytes: int,
+) -> Finished:
+    """Run a command to its end with `text` as its input."""
+    async with started(command, folder, environment) as child:
+        child.stdin.write(text.encode(errors="replace"))
+        child.stdin.close()
+        try:
+            output = await child.stdout.readexactly(max_bytes + 1)
+        except asyncio.IncompleteReadError as end:
+            output = end.partial
+            await child.exited.wait()
+    status = child.transport.get_returncode()
+    assert status is not None
+    return Finished(status, output[:max_bytes], child.errors, len(output) > max_bytes)

@@ -1,0 +1,102 @@
+"""Where a model's commands run: one work folder, no keys, and no network unless granted."""
+
+import asyncio
+import os
+import secrets
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from swb.protocol.errors import SwbError
+from swb.workers import children
+
+ENGINES = ("bwrap", "podman", "docker")
+INSIDE = "/work"
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
+_SYSTEM += ("/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime")
+_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/ca-certificates")
+_NETWORK += ("/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust")
+_VARIABLES = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
+# What git and the harnesses run on their next visit, outside the sandbox.
+_KEPT_READ_ONLY = (".git", ".claude", ".codex", ".gemini", ".opencode", ".pi", ".mcp.json")
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    folder: Path
+    engine: str | None = None
+    """One of `ENGINES`. By default, the first that is installed."""
+    image: str = "docker.io/library/python:3-slim"
+    network: bool = False
+    private: Sequence[Path] = ()
+    """Files and folders that must stay out of sight, such as swb's state."""
+
+    async def check(self) -> None:
+        """Raise `SwbError` unless commands can run here, and safely."""
+        for path in (Path.home(), *self.private):
+            for shown in (self.folder, *map(Path, _SYSTEM)):
+                if path.resolve().is_relative_to(shown.resolve()):
+                    raise SwbError(
+                        f"The sandbox would show {path}, which is inside {shown}. "
+                        "Name a work folder that holds no keys with --dir."
+                    )
+        finished = await self.run(["true"], max_bytes=1000)
+        if finished.status:
+            raise SwbError(f"The sandbox does not start: {finished.complaint(self._program())}")
+
+    async def run(
+        self, command: Sequence[str], text: str = "", *, max_bytes: int
+    ) -> children.Finished:
+        program = self._program()
+        if Path(program).name == "bwrap":
+            # Its first process can be read from inside, so it gets no variables either.
+            return await self._start([program, *self._bwrap(), *command], text, max_bytes, _VARIABLES)
+        name = f"swb-{secrets.token_hex(8)}"
+        environment = children.inherited_environment()
+        try:
+            arguments = [program, *self._container(name, program), *command]
+            return await self._start(arguments, text, max_bytes, environment)
+        finally:
+            # A container belongs to its engine, and survives the end of the client.
+            removal = self._start([program, "rm", "--force", name], "", 1000, environment)
+            await asyncio.shield(removal)
+
+    async def _start(
+        self, command: list[str], text: str, max_bytes: int, environment: dict[str, str]
+    ) -> children.Finished:
+        return await children.run(
+            command, text, folder=self.folder, environment=environment, max_bytes=max_bytes
+        )
+
+    def _program(self) -> str:
+        if engine := self.engine or next(filter(shutil.which, ENGINES), None):
+            return children.require_program(engine)
+        raise SwbError(
+            "Shell and file tools need a sandbox. Install bubblewrap (Linux), Podman or Docker."
+        )
+
+    def _read_only(self) -> list[tuple[Path, str]]:
+        # A link is passed over: the model could have aimed it anywhere, and a mount follows it.
+        paths = [self.folder / name for name in _KEPT_READ_ONLY]
+        return [(p, f"{INSIDE}/{p.name}") for p in paths if p.exists() and not p.is_symlink()]
+
+    def _bwrap(self) -> list[str]:
+        arguments = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+        arguments += ["--share-net"] if self.network else []
+        for path in _SYSTEM + (_NETWORK if self.network else ()):
+            arguments += ["--ro-bind-try", path, path]
+        arguments += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
+        arguments += ["--tmpfs", "/tmp", "--bind", str(self.folder), INSIDE]
+        for outside, inside in self._read_only():
+            arguments += ["--ro-bind", str(outside), inside]
+        return [*arguments, "--remount-ro", "/", "--chdir", INSIDE, "--"]
+
+    def _container(self, name: str, program: str) -> list[str]:
+        arguments = ["run", "--interactive", "--init", f"--name={name}", "--cap-drop=ALL"]
+        arguments += ["--security-opt=no-new-privileges", f"--user={os.getuid()}:{os.getgid()}"]
+        arguments += ["--userns=keep-id"] if Path(program).name == "podman" else []
+        arguments += [] if self.network else ["--network=none"]
+        arguments += ["--env=HOME=/tmp", f"--workdir={INSIDE}", f"--volume={self.folder}:{INSIDE}"]
+        arguments += [f"--volume={outside}:{inside}:ro" for outside, inside in self._read_only()]
+        return [*arguments, self.image]

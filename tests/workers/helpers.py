@@ -1,0 +1,37 @@
+import asyncio
+import inspect
+
+import psutil
+
+# Starts a child that ignores SIGTERM and another that leaves the group, and names both.
+STUBBORN = (
+    "(trap '' TERM; exec sleep 600) & one=$!; "
+    "{python} -c 'import os, time; os.setsid(); time.sleep(600)' & "
+    "echo $one $! > pids.new; mv pids.new pids; wait"
+)
+
+
+async def eventually(condition, timeout_s=60):
+    """The first true result of `condition`, which may be async."""
+    async with asyncio.timeout(timeout_s):
+        while True:
+            result = condition()
+            if result := await result if inspect.isawaitable(result) else result:
+                return result
+            await asyncio.sleep(0.02)
+
+
+async def pids_in(folder):
+    await eventually((folder / "pids").exists)
+    return [int(pid) for pid in (folder / "pids").read_text().split()]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def all_ended(pids):
+    await eventually(lambda: not any(map(is_running, pids)))
