@@ -131,7 +131,9 @@ class Claude(_Headless):
         conversation.id = result["session_id"] if result["num_turns"] else None
         for model, used in result["modelUsage"].items():
             cached = used["cacheReadInputTokens"] + used["cacheCreationInputTokens"]
-            total = Usage(model, used["inputTokens"] + cached, used["outputTokens"], used["costUSD"])
+            total = Usage(
+                model, used["inputTokens"] + cached, used["outputTokens"], used["costUSD"]
+            )
             job.usage.append(conversation.growth(total))
         answer: str = result.get("result", "")
         if result["subtype"].startswith("error_max") or result.get("stop_reason") == "max_tokens":

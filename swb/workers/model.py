@@ -72,7 +72,9 @@ class ModelBackend(Backend):
         if result.response.finish_reason == "length":
             raise CutOff("the answer reached the limit on output tokens.", result.output)
         if result.response.finish_reason in ("content_filter", "error"):
-            raise CutOff(f"the provider stopped it ({result.response.finish_reason}).", result.output)
+            raise CutOff(
+                f"the provider stopped it ({result.response.finish_reason}).", result.output
+            )
         return result.output
 
     async def _converse(self, job: Job) -> AgentRunResult[str]:

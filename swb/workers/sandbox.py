@@ -51,7 +51,9 @@ class Sandbox:
         program = self._program()
         if Path(program).name == "bwrap":
             # Its first process can be read from inside, so it gets no variables either.
-            return await self._start([program, *self._bwrap(), *command], text, max_bytes, _VARIABLES)
+            return await self._start(
+                [program, *self._bwrap(), *command], text, max_bytes, _VARIABLES
+            )
         name = f"swb-{secrets.token_hex(8)}"
         environment = children.inherited_environment()
         try:

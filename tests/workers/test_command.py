@@ -52,5 +52,7 @@ async def test_a_command_does_not_pass_for_the_session_that_started_the_worker(
 ):
     monkeypatch.setenv("SWB_AGENT_ID", "claude:box:1:lead")
     monkeypatch.setenv("CLAUDE_CODE_MESSAGING_TOKEN", "the lead's")
-    backend = CommandBackend("echo $SWB_AGENT_ID $CLAUDE_CODE_MESSAGING_TOKEN $SWB_TASK_ID", tmp_path)
+    backend = CommandBackend(
+        "echo $SWB_AGENT_ID $CLAUDE_CODE_MESSAGING_TOKEN $SWB_TASK_ID", tmp_path
+    )
     assert await backend.run(Job("", task={"task_id": "T1"})) == "T1"

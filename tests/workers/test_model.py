@@ -15,13 +15,13 @@ from swb.workers.model import ModelBackend
 from tests.mock_models import Failure, Reply
 
 CLAUDE = "anthropic:claude-haiku-4-5"
-GPT = "openai:gpt-5-mini"
+GPT = "openai:gpt-6.1-terra"
 LOCAL = "ollama:qwen3:8b"
 APIS = {
     CLAUDE: "anthropic",
     GPT: "responses",
     "openai-chat:gpt-4o": "chat",
-    "google:gemini-2.5-flash": "gemini",
+    "google:gemini-3.5-flash-lite": "gemini",
     LOCAL: "chat",
 }
 HASTY = Patience(retries=3, first_wait_s=0.001)

@@ -57,7 +57,11 @@ async def agent(request):
     agent = Agent()
     listener = socket.create_server(("127.0.0.1", 0))
     agent.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    interface = {"url": f"{agent.url}/rpc", "protocol_binding": "JSONRPC", "protocol_version": "1.0"}
+    interface = {
+        "url": f"{agent.url}/rpc",
+        "protocol_binding": "JSONRPC",
+        "protocol_version": "1.0",
+    }
     card = types.AgentCard(
         name="Echo",
         supported_interfaces=[interface],
