@@ -1,0 +1,71 @@
+"""What a worker keeps on disk: its claim to its name, conversations, and unsent results."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from swb.files import write_atomically
+from swb.protocol.errors import Conflict
+
+KEEP_CONVERSATIONS_S = 30 * 24 * 3600
+
+
+class WorkerFolder:
+    def __init__(self, state_dir: Path, name: str) -> None:
+        self.name = name
+        # The prefix keeps a worker named ".." in its place.
+        self.path = state_dir / "workers" / f"worker-{name.lower()}"
+        self.profile = self.path / "profile.json"
+        self.log = self.path / "worker.log"
+
+    def create(self) -> None:
+        for folder in (self.path.parent.parent, self.path.parent, self.path):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Two workers of one name would share a mailbox, and do each other's tasks again."""
+        self.create()
+        with (self.path / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Conflict(
+                    f"A worker named {self.name!r} is running already. Choose another name."
+                ) from None
+            for old in self.path.glob("conversation-*"):
+                if old.stat().st_mtime < time.time() - KEEP_CONVERSATIONS_S:
+                    old.unlink()
+            yield
+
+    def conversation(self, key: str) -> str | None:
+        with suppress(FileNotFoundError):
+            return self._file("conversation", key).read_text("utf-8") or None
+        return None
+
+    def save_conversation(self, key: str, conversation: str | None) -> None:
+        path = self._file("conversation", key)
+        if conversation is None:
+            path.unlink(missing_ok=True)
+            return
+        # No sync: every task would wait for it, and a power cut costs only a follow-up's context.
+        draft = self.path / "draft"
+        draft.write_text(conversation, "utf-8")
+        draft.replace(path)
+
+    def keep_result(self, update: dict[str, Any]) -> Path:
+        path = self._file("unsent", f"{update['task_id']} {update['attempt']}")
+        write_atomically(path, msgspec.json.encode(update))
+        return path
+
+    def unsent_results(self) -> list[tuple[Path, dict[str, Any]]]:
+        return [(p, msgspec.json.decode(p.read_bytes())) for p in self.path.glob("unsent-*")]
+
+    def _file(self, kind: str, key: str) -> Path:
+        return self.path / f"{kind}-{sha256(key.encode()).hexdigest()[:24]}"

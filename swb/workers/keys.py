@@ -1,0 +1,49 @@
+"""A worker's keys come from its environment or a private file, and go nowhere else."""
+
+import os
+import re
+from pathlib import Path
+
+from dotenv import dotenv_values
+
+from swb.protocol.errors import InvalidArgument
+
+_SECRET = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
+# A shorter value is a placeholder, and hiding it would mangle ordinary text.
+_SHORTEST_SECRET = 12
+_FOR_PROVIDERS = re.compile(
+    r".*_(API_KEY|BASE_URL)|(ANTHROPIC_AUTH|CLAUDE_CODE_OAUTH|SWB_A2A|SWB)_TOKEN|SWB_MODEL_KEY"
+    r"|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|CLAUDE_CONFIG_DIR|CODEX_HOME|SWB_BROKER_URL",
+    re.IGNORECASE,
+)
+
+
+def read_file(path: Path) -> dict[str, str]:
+    """`NAME=value` lines."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            values = dotenv_values(stream=file, interpolate=False)
+    except (OSError, UnicodeDecodeError) as error:
+        raise InvalidArgument(f"Can't read {path} as NAME=value lines in UTF-8: {error}") from None
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def provider_variables() -> dict[str, str]:
+    """What a service needs from the shell that installs it."""
+    return {name: value for name, value in os.environ.items() if _FOR_PROVIDERS.fullmatch(name)}
+
+
+class Redactor:
+    """Results and errors go to every host, and a program's error often quotes its key."""
+
+    def __init__(self) -> None:
+        self._secrets = {
+            name: value
+            for name, value in os.environ.items()
+            if _SECRET.fullmatch(name) and len(value) >= _SHORTEST_SECRET
+        }
+
+    def __call__(self, text: str) -> str:
+        for name, value in self._secrets.items():
+            text = text.replace(value, f"[{name}]")
+        return text

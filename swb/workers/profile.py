@@ -1,0 +1,172 @@
+"""One description of a worker, whether it came from flags, config.toml or an installed service."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from swb.protocol.errors import InvalidArgument
+from swb.protocol.ids import Name
+from swb.protocol.text import suggestion
+from swb.workers.backend import Backend
+from swb.workers.command import CommandBackend
+from swb.workers.headless import HEADLESS, Permissions
+from swb.workers.sandbox import Sandbox
+
+Harness = Literal["claude", "codex", "gemini", "opencode", "pi", "kimi"]
+ToolGroup = Literal["read", "write", "shell", "fetch", "search"]
+Count = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+# Settings that only some back ends read. Ignoring one, such as a sandbox, would mislead.
+_ONLY_FOR = {
+    "model": {"fallback", "base_url", "max_output_tokens", "call_timeout", "retries", "tools"}
+    | {"mcp", "max_rounds", "sandbox", "image", "network"},
+    "harness": {"permissions", "harness_args"},
+}
+
+
+class Profile(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Each field is a flag of `swb worker`, and a key of a `[workers.NAME]` table."""
+
+    model: str | None = None
+    harness: Harness | None = None
+    a2a: str | None = None
+    exec: str | None = None
+
+    name: Name | None = None
+    tags: list[str] = []
+    from_: list[str] = field(name="from", default_factory=list)
+    concurrency: Annotated[int, Meta(ge=1, le=1000)] = 1
+    timeout: Seconds | None = None
+    dir: str = "."
+    env_file: str | None = None
+    instructions: str | None = None
+    conversation: str | None = None
+
+    fallback: list[str] = []
+    base_url: str | None = None
+    max_output_tokens: Count | None = None
+    call_timeout: Seconds = 600
+    retries: Annotated[int, Meta(ge=0, le=100)] = 4
+    tools: list[ToolGroup] = []
+    mcp: str | None = None
+    max_rounds: Count = 25
+    sandbox: Literal["bwrap", "podman", "docker"] | None = None
+    image: str = Sandbox.image
+    network: bool = False
+
+    permissions: Permissions = "normal"
+    harness_args: list[str] = []
+
+    # Read by agentd, when a team asks for this worker.
+    start_from: list[str] = []
+    count: Count = 1
+    worktree: bool = False
+
+    @property
+    def kind(self) -> str:
+        kinds = [kind for kind in ("harness", "model", "a2a", "exec") if getattr(self, kind)]
+        if len(kinds) != 1 and kinds != ["harness", "model"]:
+            raise InvalidArgument(
+                "Choose one of --model, --harness, --a2a and --exec, "
+                "as in `swb worker --model ollama:qwen3:8b`."
+            )
+        return kinds[0]
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.dir)
+
+
+def load(*layers: Mapping[str, Any]) -> Profile:
+    """Later layers win. Paths come out absolute."""
+    fields = {key.lower().replace("-", "_"): value for layer in layers for key, value in layer.items()}
+    for key in fields.keys() - Profile.__struct_encode_fields__:
+        remedy = suggestion(key, Profile.__struct_encode_fields__)
+        raise InvalidArgument(f"A worker has no setting `{key}`.{remedy}")
+    for key, default in msgspec.structs.asdict(Profile()).items():
+        if isinstance(default, list) and isinstance(fields.get(key := key.rstrip("_")), str):
+            fields[key] = [fields[key]]
+    try:
+        profile = msgspec.convert(fields, Profile)
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(f"Worker setting: {error}. See `swb worker --help`.") from None
+    for kind, keys in _ONLY_FOR.items():
+        if kind != profile.kind and (stray := sorted(keys & fields.keys())):
+            raise InvalidArgument(f"`{stray[0]}` is for --{kind} workers, not --{profile.kind}.")
+    for key in ("dir", "env_file", "mcp"):
+        if path := getattr(profile, key):
+            setattr(profile, key, str(Path(path).expanduser().absolute()))
+    if not profile.folder.is_dir():
+        raise InvalidArgument(f"{profile.dir} is not a folder. Make it, or change --dir.")
+    return profile
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise InvalidArgument(
+            f"This needs swb's {extra} extra ({error.name or error} is missing). "
+            f"In swb's source folder, run: pip install '.[{extra}]'"
+        ) from None
+
+
+async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend:
+    """`private` names what a model's tools must not see."""
+    if profile.exec:
+        return CommandBackend(profile.exec, profile.folder)
+    if profile.a2a:
+        with needing_extra("a2a"):
+            from swb.workers.remote import RemoteBackend
+        return RemoteBackend(profile.a2a)
+    if profile.harness:
+        return _harness_backend(profile, profile.harness)
+    assert profile.model
+    sandbox = Sandbox(profile.folder, profile.sandbox, profile.image, profile.network, private)
+    if {"read", "write", "shell"} & set(profile.tools):
+        await sandbox.check()
+    with needing_extra("models"):
+        return _model_backend(profile, profile.model, sandbox)
+
+
+def _harness_backend(profile: Profile, harness: str) -> Backend:
+    if (kind := HEADLESS.get(harness)) is None:
+        with needing_extra("acp"):
+            from swb.workers.acp import AcpBackend
+        kind = AcpBackend
+    return kind(
+        harness,
+        profile.folder,
+        model=profile.model,
+        permissions=profile.permissions,
+        arguments=profile.harness_args,
+        instructions=profile.instructions,
+    )
+
+
+def _model_backend(profile: Profile, model: str, sandbox: Sandbox) -> Backend:
+    from swb.workers import tools
+    from swb.workers.calls import Patience
+    from swb.workers.model import ModelBackend
+
+    toolsets = [tools.built_in(profile.tools, sandbox)] if profile.tools else []
+    toolsets += tools.mcp_servers(Path(profile.mcp)) if profile.mcp else []
+    # A shell can do all that the file tools can.
+    implied = ["read", "write"] if "shell" in profile.tools else []
+    return ModelBackend(
+        model,
+        fallbacks=profile.fallback,
+        base_url=profile.base_url,
+        instructions=profile.instructions,
+        max_output_tokens=profile.max_output_tokens,
+        patience=Patience(profile.call_timeout, profile.retries),
+        toolsets=toolsets,
+        max_rounds=profile.max_rounds,
+        tags=[*profile.tools, *implied],
+    )
