@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-MAX_RESULT_BYTES = 1 << 20
+from swb.protocol.limits import MIB
+
+MAX_RESULT_BYTES = MIB
 
 Tokens = Annotated[int, msgspec.Meta(ge=0)]
 Dollars = Annotated[float, msgspec.Meta(ge=0)]
@@ -65,6 +67,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     """Over the whole attempt. It can't bind a model that has no price."""
     prices: dict[str, Price] = {}
     """By model name, in place of the published ones."""
+    dependency_bytes: Tokens | None = None
+    """The room in a model's prompt for dependencies' results and attached documents."""
 
 
 @dataclass
@@ -111,6 +115,8 @@ class Backend(ABC):
     model: str | None = None
     """Registered with the session; agentd derives tags from it."""
     tags: Sequence[str] = ()
+    is_program: bool = False
+    """A program gets a task's inputs whole. A model gets them quoted, and cut to a budget."""
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:

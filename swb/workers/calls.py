@@ -18,6 +18,7 @@ from pydantic_ai.exceptions import (
     ModelAPIError,
     ModelAuthenticationError,
     ModelConnectionError,
+    ModelContextWindowExceededError,
     ModelHTTPError,
     ModelQuotaExceededError,
     ModelTimeoutError,
@@ -45,6 +46,10 @@ BUDGETED_OUTPUT_TOKENS = 16_384
 """The output limit under a budget that names none: more would be refused by some models."""
 TOOL_PREAMBLE_TOKENS = 600
 """Providers add instructions of their own to a request that has tools."""
+
+
+class ContextFull(JobFailed):
+    """The request is longer than the model can read."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,8 @@ class MeteredModel(WrapperModel):
             if not candidates:
                 break
         reason = "; ".join(f"{name}: {error}" for name, error in errors.items())
+        if any(isinstance(error, ModelContextWindowExceededError) for error in errors.values()):
+            raise ContextFull(reason)
         raise (Unavailable if any(map(_is_our_trouble, errors.values())) else JobFailed)(reason)
 
     def _backoff_s(self, retry: int) -> float:

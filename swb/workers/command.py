@@ -9,6 +9,7 @@ from swb.workers.backend import MAX_RESULT_BYTES, Backend, CutOff, Job, JobFaile
 
 class CommandBackend(Backend):
     name = "exec"
+    is_program = True
 
     def __init__(self, command: str, folder: Path) -> None:
         self._command = command

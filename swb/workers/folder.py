@@ -22,7 +22,7 @@ class WorkerFolder:
         # The prefix keeps a worker named ".." in its place.
         self.path = state_dir / "workers" / f"worker-{name.lower()}"
         self.profile = self.path / "profile.json"
-        self.log = self.path / "worker.log"
+        self.keys = self.path / "keys.env"
 
     def create(self) -> None:
         for folder in (self.path.parent.parent, self.path.parent, self.path):

@@ -2,18 +2,17 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 from pydantic_ai import Agent, AgentRunResult, UsageLimits
 from pydantic_ai.exceptions import AgentRunError, OutputTokenLimitExceeded, UsageLimitExceeded
-from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
 from pydantic_ai.toolsets import AbstractToolset
 
 from swb.protocol.errors import SwbError
 from swb.workers.backend import Backend, CutOff, Job, JobFailed
-from swb.workers.calls import MeteredModel, Patience, connect
+from swb.workers.calls import ContextFull, MeteredModel, Patience, connect
 
 INSTRUCTIONS = (
     "You are a worker in a team of agents, and nobody can answer a question from you. "
@@ -41,7 +40,7 @@ class ModelBackend(Backend):
         self.tags = tags
         self._models = [(model, connect(model, base_url))]
         self._models += [(fallback, connect(fallback)) for fallback in fallbacks]
-        self._instructions = instructions or INSTRUCTIONS
+        self._instructions = instructions or ""
         self._max_output_tokens = max_output_tokens
         self._patience = patience
         self._toolsets = toolsets
@@ -66,8 +65,9 @@ class ModelBackend(Backend):
 
     async def run(self, job: Job) -> str:
         limits = [n for n in (job.options.max_output_tokens, self._max_output_tokens) if n]
-        options = msgspec.structs.replace(job.options, max_output_tokens=min(limits, default=None))
-        result = await self._converse(replace(job, options=options))
+        job.options = replace(job.options, max_output_tokens=min(limits, default=None))
+        history = ModelMessagesTypeAdapter.validate_json(job.conversation or "[]")
+        result = await self._converse(job, history)
         job.conversation = result.all_messages_json().decode()
         if result.response.finish_reason == "length":
             raise CutOff("the answer reached the limit on output tokens.", result.output)
@@ -77,15 +77,22 @@ class ModelBackend(Backend):
             )
         return result.output
 
-    async def _converse(self, job: Job) -> AgentRunResult[str]:
+    async def _converse(self, job: Job, history: list[ModelMessage]) -> AgentRunResult[str]:
         try:
             return await self._agent.run(
                 job.prompt,
                 model=self.metered(job),
-                instructions=job.options.instructions or self._instructions,
-                message_history=ModelMessagesTypeAdapter.validate_json(job.conversation or "[]"),
+                instructions=[self._instructions, job.options.instructions or INSTRUCTIONS],
+                message_history=history,
                 usage_limits=UsageLimits(request_limit=self._max_rounds),
             )
+        except ContextFull:
+            if not history:
+                raise
+            # A worker that keeps its conversation would otherwise fail every job from now on.
+            jobs = list(dict.fromkeys(message.run_id for message in history))
+            later = jobs[(len(jobs) + 1) // 2 :]
+            return await self._converse(job, [m for m in history if m.run_id in later])
         except OutputTokenLimitExceeded:
             raise CutOff("the limit on output tokens came before any answer.") from None
         except UsageLimitExceeded:

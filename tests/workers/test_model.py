@@ -177,3 +177,13 @@ def test_a_model_that_cannot_work_is_refused_at_the_start(model, remedy):
 def test_usage_is_added_up_for_each_model():
     job = Job("", usage=[Usage("a", 1, 2, 0.5), Usage("b", 1, 1), Usage("a", 10, 20, 0.25)])
     assert job.usage_by_model() == [Usage("a", 11, 22, 0.75, calls=2), Usage("b", 1, 1)]
+
+
+async def test_a_conversation_that_outgrows_the_model_loses_its_older_half(models):
+    job = Job("")
+    for word in ("first", "second", "third"):
+        job = Job(word, conversation=job.conversation)
+        if word == "third":
+            models.script(Failure(400, "prompt is too long: 250000 tokens > 200000 maximum"))
+        await answer(job)
+    assert re.findall("first|second|third", str(models.requests[-1].messages)) == ["second", "third"]

@@ -1,0 +1,237 @@
+"""The operations with which a session leads a team."""
+
+from msgspec.structs import replace
+
+from swb.features.sessions import Mailbox, Sessions
+from swb.features.teams.roster import Member, Ordered, Team, TeamRoster, TeamSet
+from swb.features.teams.shapes import (
+    AddMember,
+    ListTeams,
+    MemberState,
+    MemberView,
+    NameMember,
+    NameTeam,
+    TeamList,
+    TeamView,
+)
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Verb, operation
+from swb.protocol.errors import (
+    Conflict,
+    Forbidden,
+    InvalidArgument,
+    NotFound,
+    Unreachable,
+    error_from_json,
+)
+from swb.protocol.ids import host_of
+from swb.protocol.limits import WAIT_SECONDS
+from swb.protocol.text import suggestion
+
+# Each is a process, and a model in a loop should not be able to fill the machine with them.
+MAX_WORKERS = 32
+
+
+class Teams(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._sessions = node.feature(Sessions)
+        self._directory = self._sessions.directory
+        self._roster = node.feature(TeamRoster)
+
+    @operation(verb=Verb("team create", "swb team create login", arguments=["team"]), tools="teams")
+    async def team_create(self, request: NameTeam) -> TeamView:
+        """Create a team of workers, which you lead."""
+        me = self._sessions.caller(request.me)
+
+        def create() -> Team:
+            for team in self._local_teams():
+                if team.name.lower() == request.team.lower():
+                    if self._lead(team) == me:
+                        return team
+                    raise Conflict(f"{self._view(team).lead} leads {team.name}. Choose another name.")
+            team = Team(f"{self.node.host}.{self.node.world.ulid()}", request.team, me.id)
+            self.node.emit(TeamSet(team))
+            return team
+
+        return self._view(await self.node.write(create))
+
+    @operation(
+        verb=Verb("team add", "swb team add tester --harness codex --worktree", arguments=["name"]),
+        tools="teams",
+        tool_fields=["name", "harness", "model", "profile", "host", "worktree", "team"],
+    )
+    async def team_add(self, request: AddMember) -> TeamView:
+        """Start a worker. Give it tasks or mail; it remembers them and its replies wake you."""
+        me = self._sessions.caller(request.me)
+        if bool(request.profile) == bool(request.harness or request.model):
+            raise InvalidArgument("Give a `harness` or `model`, or else a `profile`.")
+        host = self._host(request.host)
+
+        def add() -> Member:
+            team = self._team(me, request.team)
+            earlier = self._member(team, request.name)
+            if earlier and self._state(earlier) not in ("removed", "failed"):
+                raise Conflict(f"{team.name} has a {earlier.name}. Revive it, or remove it first.")
+            member = Member(
+                self.node.world.ulid(),
+                team.id,
+                team.name,
+                request.name,
+                host,
+                order=earlier.order if earlier else 0,
+                profile=request.profile,
+                harness=request.harness,
+                model=request.model,
+                folder=request.cwd or me.cwd,
+                worktree=request.worktree,
+            )
+            return self._order(member, wanted=True)
+
+        return await self._carried_out(await self.node.write(add))
+
+    @operation(
+        verb=Verb("team remove", "swb team remove tester", arguments=["name"]), tools="teams"
+    )
+    async def team_remove(self, request: NameMember) -> TeamView:
+        """Stop a worker. Its conversation and its work are kept."""
+        return await self._reorder(request, wanted=False)
+
+    @operation(
+        verb=Verb("team revive", "swb team revive tester", arguments=["name"]), tools="teams"
+    )
+    async def team_revive(self, request: NameMember) -> TeamView:
+        """Start a dead or removed worker again, with its conversation."""
+        return await self._reorder(request, wanted=True)
+
+    @operation(verb=Verb("team delete", "swb team delete login", arguments=["team"]), tools="teams")
+    async def team_delete(self, request: NameTeam) -> TeamView:
+        """Stop a team's workers and delete it."""
+        me = self._sessions.caller(request.me)
+
+        def delete() -> tuple[Team, list[Member]]:
+            team = replace(self._team(me, request.team), deleted=True)
+            self.node.emit(TeamSet(team))
+            wanted = [member for member in self._roster.members_of(team) if member.wanted]
+            return team, [self._order(member, wanted=False) for member in wanted]
+
+        team, members = await self.node.write(delete)
+        await self._wait_for_outcomes(members)
+        return self._view(team)
+
+    @operation(verb=Verb("team list", "swb team list"), tools="teams", read_only=True)
+    async def team_list(self, request: ListTeams) -> TeamList:
+        """List the teams and their workers."""
+        teams = [team for team in self._roster.teams.values() if not team.deleted]
+        if request.team:
+            teams = [team for team in teams if team.name.lower() == request.team.lower()]
+        return TeamList([self._view(team) for team in sorted(teams, key=lambda team: team.name)])
+
+    def recap(self, session: Mailbox) -> list[str]:
+        views = [self._view(team) for team in self._local_teams() if self._lead(team) == session]
+        return [
+            f"You lead the team {view.team}: "
+            + (", ".join(f"{m.name}@{m.host} ({m.state})" for m in view.members) or "no workers")
+            for view in views
+        ]
+
+    # Orders
+
+    async def _reorder(self, request: NameMember, *, wanted: bool) -> TeamView:
+        me = self._sessions.caller(request.me)
+
+        def order() -> Member:
+            team = self._team(me, request.team)
+            if (member := self._member(team, request.name)) is None:
+                closest = suggestion(request.name, [m.name for m in self._roster.members_of(team)])
+                raise NotFound(f"{team.name} has no worker named {request.name}.{closest}")
+            return self._order(member, wanted=wanted)
+
+        return await self._carried_out(await self.node.write(order))
+
+    def _order(self, member: Member, *, wanted: bool) -> Member:
+        if wanted and not self.node.reaches(member.host):
+            raise Unreachable(f"{self.node.members.name(member.host)} can't be reached. Try later.")
+        ours = [m for m in self._roster.members.values() if host_of(m.team) == self.node.host]
+        if wanted and sum(self._state(m) in ("starting", "running") for m in ours) >= MAX_WORKERS:
+            raise Conflict(f"This host's teams have {MAX_WORKERS} workers. Remove one first.")
+        member = replace(member, order=member.order + 1, wanted=wanted)
+        self.node.emit(Ordered(member))
+        return member
+
+    async def _wait_for_outcomes(self, members: list[Member]) -> None:
+        await self.node.wait_for(
+            ["teams", "routes"],
+            lambda: all(self._roster.outcome(m) or not self.node.reaches(m.host) for m in members),
+            WAIT_SECONDS,
+        )
+
+    async def _carried_out(self, member: Member) -> TeamView:
+        await self._wait_for_outcomes([member])
+        if (outcome := self._roster.outcome(member)) and outcome.error:
+            raise error_from_json({"error": outcome.error, "code": outcome.code})
+        return self._view(self._roster.teams[member.team])
+
+    # Looking up
+
+    def _host(self, name: str | None) -> str:
+        members = self.node.members
+        if found := members.named(name or self.node.host):
+            return found[0].id
+        closest = suggestion(name or "", [members.name(other.id) for other in members.others()])
+        raise NotFound(f"No host is called {name!r}.{closest} `swb hosts` lists them.")
+
+    def _local_teams(self) -> list[Team]:
+        teams = self._roster.teams.values()
+        return [team for team in teams if host_of(team.id) == self.node.host and not team.deleted]
+
+    def _lead(self, team: Team) -> Mailbox | None:
+        """A session that inherits the lead's name inherits its teams."""
+        lead, seen = self._directory.mailboxes.get(team.lead), {team.lead}
+        while lead and lead.heir and lead.heir not in seen:
+            seen.add(lead.heir)
+            lead = self._directory.mailboxes.get(lead.heir)
+        return lead
+
+    def _team(self, me: Mailbox, name: str | None) -> Team:
+        """A host's operator can manage any team that is led from it."""
+        teams = [t for t in self._local_teams() if name is None or t.name.lower() == name.lower()]
+        mine = [team for team in teams if me.is_operator or self._lead(team) == me]
+        if len(mine) > 1:
+            raise InvalidArgument(f"Say which `team`: {', '.join(team.name for team in mine)}.")
+        if mine:
+            return mine[0]
+        if name and teams:
+            raise Forbidden(f"Only its lead, {self._view(teams[0]).lead}, can change {name}.")
+        called = f" called {name}" if name else ""
+        raise NotFound(f"You lead no team{called}. Create one first: `swb team create NAME`.")
+
+    def _member(self, team: Team, name: str) -> Member | None:
+        members = self._roster.members_of(team)
+        return next((member for member in members if member.name.lower() == name.lower()), None)
+
+    def _state(self, member: Member) -> MemberState:
+        if not self.node.members.is_member(member.host):
+            return "removed"
+        if (outcome := self._roster.outcome(member)) is None:
+            return "starting" if member.wanted else "stopping"
+        if not member.wanted:
+            return "removed"
+        if self._roster.worker(member):
+            return "running" if self.node.reaches(member.host) else "unreachable"
+        return "failed" if outcome.error else "dead"
+
+    def _view(self, team: Team) -> TeamView:
+        views = []
+        for member in self._roster.members_of(team):
+            runs = " ".join(filter(None, [member.profile, member.harness, member.model]))
+            host, worker = self.node.members.name(member.host), self._roster.worker(member)
+            view = MemberView(member.name, host, self._state(member), runs, worker and worker.agent_id)
+            if outcome := self._roster.outcome(member):
+                view.folder = outcome.folder
+                view.note = outcome.error or outcome.note
+            views.append(view)
+        lead = self._lead(team)
+        label = self._directory.label(lead) if lead else "a session that has ended"
+        return TeamView(team.name, label, views, team.deleted)

@@ -1,0 +1,203 @@
+"""Carries out the orders for members on this host, as far as its owner allows."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from swb import settings
+from swb.features.sessions import Directory, Mailbox, processes
+from swb.features.teams import worktrees
+from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError
+from swb.protocol.ids import host_of
+from swb.protocol.text import one_line, suggestion
+
+START_TIMEOUT_S = 120
+STOP_TIMEOUT_S = 25
+POLL_S = 0.05
+
+
+class Terms(Struct):
+    """The part of a `[workers.NAME]` table that agentd enforces. The worker reads the rest."""
+
+    start_from: list[str] | str = []
+    count: int = 1
+    dir: str = "~"
+    worktree: bool = False
+
+
+class Launcher(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._roster = node.feature(TeamRoster)
+        self._acting: set[str] = set()
+        self._starting: set[str] = set()
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    async def start(self) -> None:
+        self.node.spawn(self._obey_forever(), vital=True)
+
+    async def tick(self) -> None:
+        self._children = [child for child in self._children if child.poll() is None]
+
+    async def _obey_forever(self) -> None:
+        while True:
+            for member in await self.node.wait_for(["teams"], self._new_orders, None):
+                self._acting.add(member.id)
+                self.node.spawn(self._obey(member))
+
+    def _new_orders(self) -> list[Member]:
+        return [
+            member
+            for member in self._roster.members.values()
+            if member.host == self.node.host
+            and member.id not in self._acting
+            and not self._roster.outcome(member)
+        ]
+
+    async def _obey(self, member: Member) -> None:
+        try:
+            outcome = await (self._start(member) if member.wanted else self._stop(member))
+        except (SwbError, OSError, ValueError) as error:
+            code = error.code if isinstance(error, SwbError) else InvalidArgument.code
+            outcome = Outcome(member.id, member.order, str(error), code)
+        finally:
+            self._starting.discard(member.id)
+        await self.node.write(lambda: self.node.emit(Acted(member.team, outcome)))
+        self._acting.remove(member.id)
+        self.node.wake("teams")
+
+    def _terms(self, member: Member) -> Terms:
+        """Raises unless this host's owner allows the member."""
+        asker = host_of(member.team)
+        is_local = asker == self.node.host
+        if is_local and not member.profile:
+            return Terms(dir=member.folder or "~", worktree=member.worktree)
+        # Read afresh, so that the owner can allow or forbid with no restart.
+        tables = settings.load({}, state_dir=self.node.settings.state_dir).tables.get("workers", {})
+        table = tables.get(member.profile)
+        if is_local and table is None:
+            raise InvalidArgument(
+                f"config.toml has no [workers.{member.profile}]."
+                f"{suggestion(member.profile or '', tables)}"
+            )
+        keys = {key.lower().replace("-", "_"): value for key, value in dict(table or {}).items()}
+        try:
+            terms = msgspec.convert(keys, Terms)
+        except msgspec.ValidationError as error:
+            raise InvalidArgument(f"{self.node.name}, [workers.{member.profile}]: {error}.") from None
+        allowed = [terms.start_from] if isinstance(terms.start_from, str) else terms.start_from
+        named = {found.id for name in allowed for found in self.node.members.named(name)}
+        if not (is_local or asker in named or "any" in allowed):
+            raise Forbidden(
+                f"{self.node.name} has not allowed this worker. Its owner can add a "
+                f"[workers.{member.profile or 'NAME'}] table to its config.toml, with "
+                f'start_from = ["{self.node.members.name(asker)}"]. Then ask for that profile.'
+            )
+        if is_local:
+            terms.dir = keys.get("dir") or member.folder or terms.dir
+            terms.worktree |= member.worktree
+        elif "dir" not in keys or (member.worktree and not terms.worktree):
+            needed = "worktree = true" if "dir" in keys else "a `dir` to work in"
+            raise Forbidden(f"The profile {member.profile} on {self.node.name} needs {needed}.")
+        self._check_count(member, terms)
+        return terms
+
+    def _check_count(self, member: Member, terms: Terms) -> None:
+        others = [
+            other
+            for other in self._roster.members.values()
+            if (other.host, other.profile) == (member.host, member.profile)
+            and other.id != member.id
+            and (other.id in self._starting or self._running(other))
+        ]
+        if len(others) >= terms.count:
+            raise Forbidden(
+                f"{self.node.name} allows {terms.count} of the profile {member.profile}, and "
+                f"has that many running. Remove one, or have its owner raise `count`."
+            )
+
+    def _running(self, member: Member) -> Mailbox | None:
+        worker = self._roster.worker(member)
+        if worker and worker.process and processes.is_running(worker.pid, worker.process):
+            return worker
+        return None
+
+    async def _start(self, member: Member) -> Outcome:
+        terms = self._terms(member)
+        self._starting.add(member.id)
+        holder = self.node.feature(Directory).holder_of(member.name, self.node.host)
+        if holder and not holder.ended and member.tag not in holder.capabilities:
+            raise Conflict(f"{self.node.name} has a session named {member.name}. Choose another.")
+        folder, note = Path.home() / Path(terms.dir).expanduser(), None
+        if terms.worktree:
+            folder, branch = await asyncio.to_thread(worktrees.create, folder, member)
+            note = f"It works on the branch {branch}."
+        if not self._running(member):
+            await self._launch(member, folder)
+        return Outcome(member.id, member.order, folder=str(folder), is_worktree=terms.worktree, note=note)
+
+    def _arguments(self, member: Member, folder: Path) -> list[str]:
+        # A profile fixes the program, whatever else the order says.
+        program = {"harness": member.harness, "model": member.model}
+        options = {
+            **({"profile": member.profile} if member.profile else program),
+            "name": member.name,
+            "dir": folder,
+            "conversation": member.id,
+            "from": self.node.members.name(host_of(member.team)),
+        }
+        tags = [f"--tag=team:{member.team_name}", f"--tag={member.tag}"]
+        return [f"--{flag}={value}" for flag, value in options.items() if value] + tags
+
+    async def _launch(self, member: Member, folder: Path) -> None:
+        state_dir = self.node.settings.state_dir
+        log = state_dir / "workers" / f"{member.name}.log"
+        log.parent.mkdir(exist_ok=True)
+        with log.open("wb") as output:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "swb", "worker", *self._arguments(member, folder)],
+                cwd=Path.home(),
+                env={**os.environ, "SWB_STATE_DIR": str(state_dir), "SWB_BROKER_URL": ""},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                # It outlives a restart of agentd, and its files are not agentd's secrets.
+                start_new_session=True,
+                umask=0o022,
+            )
+        self._children.append(child)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_TIMEOUT_S):
+                while child.poll() is None:
+                    if self._running(member):
+                        return
+                    await asyncio.sleep(POLL_S)
+        child.kill()
+        said = one_line(log.read_text(errors="replace")[-500:], 500)
+        raise InvalidArgument(f"{member.name} did not start on {self.node.name}: {said}")
+
+    async def _stop(self, member: Member) -> Outcome:
+        if worker := self._running(member):
+            assert worker.process
+            for how in (signal.SIGTERM, signal.SIGKILL):
+                with suppress(TimeoutError, ProcessLookupError):
+                    os.kill(worker.pid, how)
+                    async with asyncio.timeout(STOP_TIMEOUT_S):
+                        while processes.is_running(worker.pid, worker.process):
+                            await asyncio.sleep(POLL_S)
+                    break
+        note = None
+        before = self._roster.last_outcome(member)
+        if before and before.folder and before.is_worktree:
+            note = await asyncio.to_thread(worktrees.remove_if_clean, Path(before.folder))
+        return Outcome(member.id, member.order, note=note)

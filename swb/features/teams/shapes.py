@@ -1,0 +1,83 @@
+"""The requests and answers of the team operations."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from swb.features.sessions import Me
+from swb.features.teams.roster import Harness, ShortName
+from swb.node.operations import Answer, Request, doc
+from swb.protocol.ids import Name, whole
+from swb.protocol.view import Block, Line, Table
+
+MemberState = Literal["starting", "running", "stopping", "removed", "dead", "failed", "unreachable"]
+MemberName = Annotated[ShortName, doc("The worker's name: letters, digits, '_' and '-'.")]
+WhichTeam = Annotated[ShortName | None, doc("Needed only if you lead several.")]
+
+
+class NameTeam(Request):
+    me: Me
+    team: Annotated[ShortName, doc("The team's name: letters, digits, '_' and '-'.")]
+
+
+class AddMember(Request):
+    me: Me
+    name: MemberName
+    harness: Annotated[Harness | None, doc("The coding agent to run.")] = None
+    model: Annotated[
+        Annotated[str, Meta(pattern=whole(r"\w[!-~]*"), max_length=200)] | None,
+        doc("PROVIDER:NAME, or the harness's model."),
+    ] = None
+    profile: Annotated[Name | None, doc("A worker defined in the host's config.")] = None
+    host: Annotated[Name | None, doc("Another host, which must allow the profile.")] = None
+    worktree: Annotated[bool, doc("Give it its own git worktree.")] = False
+    team: WhichTeam = None
+    cwd: Annotated[
+        Annotated[str, Meta(max_length=4096)] | None, doc("Its folder: yours by default.")
+    ] = None
+
+
+class NameMember(Request):
+    me: Me
+    name: MemberName
+    team: WhichTeam = None
+
+
+class ListTeams(Request):
+    team: Annotated[ShortName | None, doc("Only this team.")] = None
+
+
+class MemberView(Struct, omit_defaults=True):
+    name: str
+    host: str
+    state: MemberState
+    runs: str
+    agent_id: str | None = None
+    folder: str | None = None
+    note: str | None = None
+
+
+class TeamView(Answer):
+    team: str
+    lead: str
+    members: list[MemberView]
+    deleted: bool = False
+
+    def view(self) -> Iterable[Block]:
+        yield Line(f"{self.team}, led by {self.lead}{', is deleted' * self.deleted}", "bold")
+        yield Table(
+            ["worker", "runs", "state", "note"],
+            [(f"{m.name}@{m.host}", m.runs, m.state, m.note or m.folder) for m in self.members],
+            "No workers." + " Add one with `swb team add NAME --harness codex`." * (not self.deleted),
+        )
+
+
+class TeamList(Answer):
+    teams: list[TeamView]
+
+    def view(self) -> Iterable[Block]:
+        for team in self.teams:
+            yield from team.view()
+        if not self.teams:
+            yield Line("No teams. Make one with `swb team create NAME`.", "dim")

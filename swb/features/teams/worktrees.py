@@ -1,0 +1,53 @@
+"""A member's own git worktree, beside the repository."""
+
+import subprocess
+from pathlib import Path
+
+from swb.features.checkouts import find_checkout
+from swb.features.teams.roster import Member
+from swb.protocol.errors import InvalidArgument
+
+GIT_TIMEOUT_S = 300
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    """Gives git's complaint, if it fails."""
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=GIT_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return done.stderr.strip() if done.returncode else None
+
+
+def _place(folder: Path, member: Member) -> tuple[Path, Path, str]:
+    checkout = find_checkout(str(folder))
+    if checkout is None:
+        raise InvalidArgument(f"{folder} is in no git repository, so it can have no worktree.")
+    # With the id, a later member of the same name starts from HEAD and not from old work.
+    label = f"{member.team_name}-{member.name}-{member.id[-4:]}".lower()
+    return Path(checkout.root), Path(f"{checkout.root}.worktrees", label), f"swb/{label}"
+
+
+def create(folder: Path, member: Member) -> tuple[Path, str]:
+    """Gives the worktree and its branch. A revived member gets back the ones that it had."""
+    root, worktree, branch = _place(folder, member)
+    if not worktree.exists():
+        is_new = _git(root, "rev-parse", "--verify", f"refs/heads/{branch}") is not None
+        where = ["-b", branch, str(worktree), "HEAD"] if is_new else ["-f", str(worktree), branch]
+        if complaint := _git(root, "worktree", "add", *where):
+            raise InvalidArgument(f"Can't make a worktree of {root}: {complaint}")
+    return worktree, branch
+
+
+def remove_if_clean(worktree: Path) -> str:
+    """Commits stay on their branch, and work that is not committed stays where it is."""
+    if not worktree.exists() or _git(worktree, "worktree", "remove", ".") is None:
+        return f"Its commits are on the branch swb/{worktree.name}."
+    return f"Its worktree has changes that are not committed, so it is kept: {worktree}"
