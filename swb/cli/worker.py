@@ -1,5 +1,241 @@
+"""`swb worker`."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from msgspec import json
+
+from swb import settings
+from swb.cli import calls
+from swb.files import write_atomically
+from swb.protocol.errors import InvalidArgument, NotFound
+from swb.protocol.text import suggestion
 from swb.verbs.tree import Commands
+
+if TYPE_CHECKING:
+    from swb.service import Service
+    from swb.workers.folder import WorkerFolder
+    from swb.workers.profile import Profile
+
+log = logging.getLogger("swb.workers")
+
+SHARED_KEYS = "workers.env"
+
+
+def _option(help_text: str, metavar: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=help_text, metavar=metavar, show_default=False)
+
+
+def worker(
+    model: Annotated[
+        str | None, _option("Call this model, or have the harness use it.", "PROVIDER:NAME")
+    ] = None,
+    harness: Annotated[
+        str | None, _option("Run claude, codex, gemini, opencode, pi or kimi.", "NAME")
+    ] = None,
+    a2a: Annotated[str | None, _option("Hand tasks to this A2A agent.", "URL", "--a2a")] = None,
+    exec: Annotated[
+        str | None, _option("Run this: task on stdin, result on stdout.", "COMMAND")
+    ] = None,
+    planner: Annotated[bool, typer.Option("--planner", help="Plan for `swb ask --on`.")] = False,
+    profile: Annotated[
+        str | None, _option("Start from [workers.NAME] in config.toml.", "NAME")
+    ] = None,
+    name: Annotated[str | None, _option("Its name on the roster.", "NAME", "--name")] = None,
+    tags: Annotated[
+        list[str] | None, _option("A tag to declare. Repeatable.", "TAG", "--tag")
+    ] = None,
+    from_: Annotated[
+        list[str] | None,
+        _option("A host to take work from, or 'any'. Default: this one.", "HOST", "--from"),
+    ] = None,
+    concurrency: Annotated[int | None, _option("Tasks at once. Default: 1.", "N")] = None,
+    timeout: Annotated[float | None, _option("Fail a task that takes longer.", "SECONDS")] = None,
+    dir: Annotated[str | None, _option("The work folder. Default: this one.", "PATH")] = None,
+    env_file: Annotated[str | None, _option("Read keys from NAME=value lines.", "PATH")] = None,
+    instructions: Annotated[str | None, _option("Standing instructions.", "TEXT")] = None,
+    conversation: Annotated[
+        str | None, _option("Keep one conversation across all work, under this label.", "LABEL")
+    ] = None,
+    fallback: Annotated[
+        list[str] | None, _option("A model to try when the first fails.", "PROVIDER:NAME")
+    ] = None,
+    base_url: Annotated[
+        str | None, _option("The model's endpoint. Its key is SWB_MODEL_KEY.", "URL")
+    ] = None,
+    max_output_tokens: Annotated[int | None, _option("For each model call.", "N")] = None,
+    call_timeout: Annotated[
+        float | None, _option("For each model call. Default: 600.", "SECONDS")
+    ] = None,
+    retries: Annotated[int | None, _option("After a 429 or 5xx. Default: 4.", "N")] = None,
+    tools: Annotated[
+        list[str] | None, _option("Any of read,write,shell,fetch,search. Default: none.", "LIST")
+    ] = None,
+    mcp: Annotated[str | None, _option("Give the model an mcpServers file.", "PATH")] = None,
+    max_rounds: Annotated[int | None, _option("Model calls in a task. Default: 25.", "N")] = None,
+    sandbox: Annotated[
+        str | None, _option("bwrap, podman or docker. Default: the first found.", "ENGINE")
+    ] = None,
+    image: Annotated[str | None, _option("The container's image.", "NAME")] = None,
+    network: Annotated[bool, typer.Option("--network", help="Let the sandbox connect.")] = False,
+    permissions: Annotated[
+        str | None, _option("The harness's: normal (default), edit or full.", "LEVEL")
+    ] = None,
+    harness_args: Annotated[
+        list[str] | None, _option("Passed to the harness. Repeatable.", "ARG", "--harness-arg")
+    ] = None,
+    service: Annotated[str | None, _option("Install it as a user service.", "NAME")] = None,
+    remove_service: Annotated[str | None, _option("Stop and remove a service.", "NAME")] = None,
+    saved: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Take tasks and answer mail, with a model, a harness, an A2A agent or a command."""
+    flags = {
+        key: value for key, value in locals().items() if value is not None and value is not False
+    }
+    for key in ("profile", "service", "remove_service", "saved"):
+        flags.pop(key, None)
+    from swb.workers import profile as profiles
+    from swb.workers.folder import WorkerFolder
+
+    chosen = settings.load()
+    if remove_service:
+        return _remove_service(WorkerFolder(chosen.state_dir, remove_service))
+    base = json.decode(saved.read_bytes()) if saved else _table(chosen, profile)
+    described = profiles.load(base, {"name": service} if service else {}, flags)
+    if service:
+        return _install_service(
+            described, WorkerFolder(chosen.state_dir, service), chosen.state_dir
+        )
+    _load_keys(described, chosen.state_dir)
+    return asyncio.run(_work(described, chosen))
 
 
 def add(commands: Commands) -> None:
-    pass
+    commands.add("worker", "swb worker --model ollama:qwen3:8b --from any")(worker)
+
+
+def _table(chosen: settings.Settings, profile: str | None) -> dict[str, Any]:
+    tables = chosen.tables.get("workers", {})
+    if profile and not isinstance(tables.get(profile), dict):
+        config = chosen.state_dir / "config.toml"
+        raise NotFound(f"{config} has no [workers.{profile}].{suggestion(profile, tables)}")
+    return dict(tables.get(profile, {}))
+
+
+def _load_keys(profile: "Profile", state_dir: Path) -> None:
+    from swb.workers import keys
+
+    if (state_dir / SHARED_KEYS).exists():
+        os.environ.update(keys.read_file(state_dir / SHARED_KEYS) | os.environ)
+    if profile.env_file:
+        os.environ.update(keys.read_file(Path(profile.env_file)))
+
+
+def _private(profile: "Profile", state_dir: Path) -> list[Path]:
+    return [state_dir, *(Path(path) for path in (profile.env_file, profile.mcp) if path)]
+
+
+async def _work(profile: "Profile", chosen: settings.Settings) -> None:
+    from swb.client import Client
+    from swb.workers.keys import RedactingFormatter
+    from swb.workers.profile import backend_for
+    from swb.workers.worker import Worker
+
+    output = logging.StreamHandler()
+    output.setFormatter(RedactingFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(handlers=[output])
+    log.setLevel(logging.INFO)
+    backend = await backend_for(profile, [*_private(profile, chosen.state_dir), chosen.database])
+    async with Client() as client:
+        worker = Worker(
+            client,
+            backend,
+            state_dir=chosen.state_dir,
+            name=profile.name,
+            tags=profile.tags,
+            from_hosts=profile.from_,
+            concurrency=profile.concurrency,
+            timeout_s=profile.timeout,
+            conversation=profile.conversation,
+            cwd=profile.folder,
+        )
+        running = asyncio.create_task(worker.run())
+        presses: list[int] = []
+
+        def stop(number: int) -> None:
+            presses.append(number)
+            if worker.ready.is_set() and len(presses) == 1:
+                worker.stop()
+            elif not running.cancelling():
+                running.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # Under nohup, a closed terminal is no reason to stop.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        with suppress(asyncio.CancelledError):
+            await running
+
+
+def _service(folder: "WorkerFolder", state_dir: Path) -> "Service":
+    from swb.service import Service
+
+    return Service(
+        f"swb-worker-{folder.name}",
+        f"swb worker {folder.name}",
+        [sys.executable, "-P", "-m", "swb", "worker", f"--saved={folder.profile}"],
+        folder.path,
+        {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "HOME": str(Path.home()),
+            "SWB_STATE_DIR": str(state_dir),
+        },
+    )
+
+
+def _install_service(profile: "Profile", folder: "WorkerFolder", state_dir: Path) -> None:
+    from swb.service import manager
+    from swb.workers import keys
+    from swb.workers.profile import backend_for
+
+    async def try_out() -> None:
+        async with (await backend_for(profile, _private(profile, state_dir))).opened():
+            pass
+
+    service, inherited = _service(folder, state_dir), keys.provider_variables()
+    _load_keys(profile, state_dir)
+    # A service that can't work should fail here, where somebody is looking.
+    asyncio.run(try_out())
+    services = manager()
+    services.stop(service)
+    with folder.locked():
+        if not profile.env_file:
+            keys.write_file(folder.keys, inherited)
+            profile.env_file = str(folder.keys)
+        write_atomically(folder.profile, json.encode(profile))
+    services.start(service)
+    sources = ", ".join(profile.from_) or "this host only"
+    calls.say(
+        f"{profile.name} is started ({services.name}), and takes work from: {sources}.",
+        f"Keys: {profile.env_file}",
+        f"Log:  {services.logs(service)}",
+        f"To remove it: swb worker --remove-service {folder.name}",
+    )
+
+
+def _remove_service(folder: "WorkerFolder") -> None:
+    from swb.service import manager
+
+    if not folder.profile.exists():
+        raise InvalidArgument(f"No worker service is called {folder.name!r}.")
+    manager().remove(_service(folder, folder.path))
+    folder.profile.unlink()
+    folder.keys.unlink(missing_ok=True)
+    calls.say(f"{folder.name} is stopped and removed.")

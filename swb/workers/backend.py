@@ -62,9 +62,9 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     max_output_tokens: Tokens | None = None
     """For each model call."""
     max_tokens: Tokens | None = None
-    """Input and output, over the whole attempt."""
+    """Input and output, over all attempts."""
     max_cost_usd: Dollars | None = None
-    """Over the whole attempt. It can't bind a model that has no price."""
+    """Over all attempts. It can't bind a model that has no price."""
     prices: dict[str, Price] = {}
     """By model name, in place of the published ones."""
     dependency_bytes: Tokens | None = None
@@ -115,6 +115,10 @@ class Backend(ABC):
     model: str | None = None
     """Registered with the session; agentd derives tags from it."""
     tags: Sequence[str] = ()
+    role_tags: Sequence[str] = ("worker",)
+    """What tells a planner that it may hand this back end ordinary work."""
+    concurrency: int = 1
+    """Unless the worker's owner chooses."""
     is_program: bool = False
     """A program gets a task's inputs whole. A model gets them quoted, and cut to a budget."""
 

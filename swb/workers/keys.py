@@ -1,12 +1,15 @@
 """A worker's keys come from its environment or a private file, and go nowhere else."""
 
+import logging
 import os
 import re
 from pathlib import Path
 
 from dotenv import dotenv_values
 
+from swb.files import write_atomically
 from swb.protocol.errors import InvalidArgument
+from swb.protocol.text import without_controls
 
 _SECRET = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
 # A shorter value is a placeholder, and hiding it would mangle ordinary text.
@@ -28,6 +31,11 @@ def read_file(path: Path) -> dict[str, str]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def write_file(path: Path, values: dict[str, str]) -> None:
+    escaped = {name: re.sub(r"['\\]", r"\\\g<0>", value) for name, value in values.items()}
+    write_atomically(path, "".join(f"{name}='{text}'\n" for name, text in escaped.items()).encode())
+
+
 def provider_variables() -> dict[str, str]:
     """What a service needs from the shell that installs it."""
     return {name: value for name, value in os.environ.items() if _FOR_PROVIDERS.fullmatch(name)}
@@ -47,3 +55,8 @@ class Redactor:
         for name, value in self._secrets.items():
             text = text.replace(value, f"[{name}]")
         return text
+
+
+class RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_controls(Redactor()(super().format(record)))

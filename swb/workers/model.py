@@ -21,6 +21,8 @@ INSTRUCTIONS = (
 
 
 class ModelBackend(Backend):
+    role_tags = ("worker", "metered")
+
     def __init__(
         self,
         model: str,

@@ -21,6 +21,7 @@ ToolGroup = Literal["read", "write", "shell", "fetch", "search"]
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
 
+_KINDS = ("harness", "model", "a2a", "exec", "planner")
 # Settings that only some back ends read. Ignoring one, such as a sandbox, would mislead.
 _ONLY_FOR = {
     "model": {"fallback", "base_url", "max_output_tokens", "call_timeout", "retries", "tools"}
@@ -36,11 +37,12 @@ class Profile(Struct, forbid_unknown_fields=True, omit_defaults=True):
     harness: Harness | None = None
     a2a: str | None = None
     exec: str | None = None
+    planner: bool = False
 
     name: Name | None = None
     tags: list[str] = []
     from_: list[str] = field(name="from", default_factory=list)
-    concurrency: Annotated[int, Meta(ge=1, le=1000)] = 1
+    concurrency: Annotated[int, Meta(ge=1, le=1000)] | None = None
     timeout: Seconds | None = None
     dir: str = "."
     env_file: str | None = None
@@ -69,7 +71,7 @@ class Profile(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
     @property
     def kind(self) -> str:
-        kinds = [kind for kind in ("harness", "model", "a2a", "exec") if getattr(self, kind)]
+        kinds = [kind for kind in _KINDS if getattr(self, kind)]
         if len(kinds) != 1 and kinds != ["harness", "model"]:
             raise InvalidArgument(
                 "Choose one of --model, --harness, --a2a and --exec, "
@@ -83,14 +85,18 @@ class Profile(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 def load(*layers: Mapping[str, Any]) -> Profile:
-    """Later layers win. Paths come out absolute."""
-    fields = {key.lower().replace("-", "_"): value for layer in layers for key, value in layer.items()}
-    for key in fields.keys() - Profile.__struct_encode_fields__:
-        remedy = suggestion(key, Profile.__struct_encode_fields__)
-        raise InvalidArgument(f"A worker has no setting `{key}`.{remedy}")
-    for key, default in msgspec.structs.asdict(Profile()).items():
-        if isinstance(default, list) and isinstance(fields.get(key := key.rstrip("_")), str):
-            fields[key] = [fields[key]]
+    """Later layers win, except that lists add up. Paths come out absolute."""
+    known = dict(zip(Profile.__struct_encode_fields__, Profile.__struct_fields__, strict=True))
+    fields: dict[str, Any] = {}
+    for typed, value in (item for layer in layers for item in layer.items()):
+        key = typed.lower().replace("-", "_").removesuffix("_")
+        if key not in known:
+            raise InvalidArgument(f"A worker has no setting `{typed}`.{suggestion(key, known)}")
+        if isinstance(getattr(Profile(), known[key]), list):
+            value = [*fields.get(key, []), *(value if isinstance(value, list) else [value])]
+        if key in ("tags", "from", "tools"):
+            value = ",".join(map(str, value)).lower().replace(",", " ").split()
+        fields[key] = value
     try:
         profile = msgspec.convert(fields, Profile)
     except msgspec.ValidationError as error:
@@ -121,6 +127,10 @@ async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend
     """`private` names what a model's tools must not see."""
     if profile.exec:
         return CommandBackend(profile.exec, profile.folder)
+    if profile.planner:
+        from swb.planner.backend import PlannerBackend
+
+        return PlannerBackend()
     if profile.a2a:
         with needing_extra("a2a"):
             from swb.workers.remote import RemoteBackend

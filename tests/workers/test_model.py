@@ -186,4 +186,7 @@ async def test_a_conversation_that_outgrows_the_model_loses_its_older_half(model
         if word == "third":
             models.script(Failure(400, "prompt is too long: 250000 tokens > 200000 maximum"))
         await answer(job)
-    assert re.findall("first|second|third", str(models.requests[-1].messages)) == ["second", "third"]
+    assert re.findall("first|second|third", str(models.requests[-1].messages)) == [
+        "second",
+        "third",
+    ]

@@ -50,7 +50,9 @@ class Teams(Feature):
                 if team.name.lower() == request.team.lower():
                     if self._lead(team) == me:
                         return team
-                    raise Conflict(f"{self._view(team).lead} leads {team.name}. Choose another name.")
+                    raise Conflict(
+                        f"{self._view(team).lead} leads {team.name}. Choose another name."
+                    )
             team = Team(f"{self.node.host}.{self.node.world.ulid()}", request.team, me.id)
             self.node.emit(TeamSet(team))
             return team
@@ -227,7 +229,9 @@ class Teams(Feature):
         for member in self._roster.members_of(team):
             runs = " ".join(filter(None, [member.profile, member.harness, member.model]))
             host, worker = self.node.members.name(member.host), self._roster.worker(member)
-            view = MemberView(member.name, host, self._state(member), runs, worker and worker.agent_id)
+            view = MemberView(
+                member.name, host, self._state(member), runs, worker and worker.agent_id
+            )
             if outcome := self._roster.outcome(member):
                 view.folder = outcome.folder
                 view.note = outcome.error or outcome.note

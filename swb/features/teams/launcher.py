@@ -94,7 +94,9 @@ class Launcher(Feature):
         try:
             terms = msgspec.convert(keys, Terms)
         except msgspec.ValidationError as error:
-            raise InvalidArgument(f"{self.node.name}, [workers.{member.profile}]: {error}.") from None
+            raise InvalidArgument(
+                f"{self.node.name}, [workers.{member.profile}]: {error}."
+            ) from None
         allowed = [terms.start_from] if isinstance(terms.start_from, str) else terms.start_from
         named = {found.id for name in allowed for found in self.node.members.named(name)}
         if not (is_local or asker in named or "any" in allowed):
@@ -144,7 +146,9 @@ class Launcher(Feature):
             note = f"It works on the branch {branch}."
         if not self._running(member):
             await self._launch(member, folder)
-        return Outcome(member.id, member.order, folder=str(folder), is_worktree=terms.worktree, note=note)
+        return Outcome(
+            member.id, member.order, folder=str(folder), is_worktree=terms.worktree, note=note
+        )
 
     def _arguments(self, member: Member, folder: Path) -> list[str]:
         # A profile fixes the program, whatever else the order says.

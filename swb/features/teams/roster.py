@@ -153,7 +153,9 @@ class TeamRoster(Feature):
         if team and not team.deleted and self.node.members.is_member(host_of(team.id)):
             return None
         waiting = any(
-            topic == f"team:{m.team}" and self.node.members.is_member(m.host) and not self.outcome(m)
+            topic == f"team:{m.team}"
+            and self.node.members.is_member(m.host)
+            and not self.outcome(m)
             for m in self.members.values()
         )
         return None if waiting else KEEP_FINISHED_DAYS

@@ -69,7 +69,8 @@ class TeamView(Answer):
         yield Table(
             ["worker", "runs", "state", "note"],
             [(f"{m.name}@{m.host}", m.runs, m.state, m.note or m.folder) for m in self.members],
-            "No workers." + " Add one with `swb team add NAME --harness codex`." * (not self.deleted),
+            "No workers."
+            + " Add one with `swb team add NAME --harness codex`." * (not self.deleted),
         )
 
 

@@ -1,0 +1,110 @@
+"""Where tasks and mail meet the back end: slots, the time limit, conversations and secrets."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from swb.workers.backend import MAX_RESULT_BYTES, Backend, CutOff, Job, JobFailed, Unavailable
+from swb.workers.folder import WorkerFolder
+from swb.workers.keys import Redactor
+
+log = logging.getLogger(__name__)
+
+NOTE_CHARACTERS = 1000
+
+
+@dataclass
+class Ending:
+    status: Literal["completed", "failed", "pending"]
+    result: str = ""
+    note: str = ""
+
+
+class Desk:
+    def __init__(
+        self,
+        backend: Backend,
+        folder: WorkerFolder,
+        concurrency: int,
+        timeout_s: float | None,
+        conversation: str | None,
+    ) -> None:
+        self.backend = backend
+        self.folder = folder
+        self.concurrency = concurrency
+        self.under_way: set[asyncio.Task[None]] = set()
+        """Each runs from taking a task or message to reporting on it."""
+        self._timeout_s = timeout_s
+        self._conversation = conversation
+        self._slots = asyncio.Semaphore(concurrency)
+        self._performing: set[asyncio.Task[Ending]] = set()
+        self._cleared = False
+        self._redact = Redactor()
+
+    def begin(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self.under_way.add(task)
+        task.add_done_callback(self.under_way.discard)
+        return task
+
+    def perform(self, job: Job, peer: str) -> asyncio.Task[Ending]:
+        """Start a job for the session `peer`. It is cancelled if the worker stops first."""
+        performing = asyncio.create_task(self._perform(job, peer))
+        self._performing.add(performing)
+        performing.add_done_callback(self._performing.discard)
+        if self._cleared:
+            performing.cancel()
+        return performing
+
+    async def clear(self) -> None:
+        """End the jobs, and wait for what became of them to be reported."""
+        self._cleared = True
+        for performing in self._performing:
+            if not performing.cancelling():
+                performing.cancel()
+        await asyncio.gather(*self.under_way, return_exceptions=True)
+
+    async def _perform(self, job: Job, peer: str) -> Ending:
+        harness, host, _pid, session_id = peer.split(":")
+        key = self._conversation or f"{harness}:{host}:{session_id}"
+        async with self._slots:
+            if self._conversation or job.task is None:
+                job.conversation = self.folder.conversation(key)
+            try:
+                ending = Ending("completed", await self._answer(job))
+            except Unavailable as error:
+                return Ending("pending", note=self._note(error))
+            except JobFailed as error:
+                ending = Ending("failed", error.partial, self._note(error))
+            except Exception as error:
+                log.exception("The back end failed.")
+                ending = Ending("failed", note=self._note(f"The worker failed: {error!r}"))
+            self.folder.save_conversation(key, job.conversation)
+        # Encoding also replaces the lone surrogates that a model's JSON can hold.
+        result = self._redact(ending.result).encode(errors="replace")
+        ending.result = result[:MAX_RESULT_BYTES].decode(errors="ignore")
+        if len(result) > MAX_RESULT_BYTES:
+            too_long = CutOff(f"the answer is over {MAX_RESULT_BYTES} bytes.")
+            return Ending("failed", ending.result, ending.note or str(too_long))
+        return ending
+
+    async def _answer(self, job: Job) -> str:
+        try:
+            async with asyncio.timeout(self._timeout_s) as limit:
+                return await self.backend.run(job)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise JobFailed(f"No answer in {self._timeout_s:g} s, the worker's limit.") from None
+
+    def _note(self, reason: object) -> str:
+        note = self._redact(str(reason)).encode(errors="replace").decode()
+        half = NOTE_CHARACTERS // 2
+        return note if len(note) <= NOTE_CHARACTERS else f"{note[: half - 1]}…{note[-half:]}"
+
+
+def cost_in_words(job: Job) -> str:
+    dollars = f", ${job.dollars_spent:.4f}" if job.dollars_spent else ""
+    return f" ({job.tokens_spent:,} tokens{dollars})" if job.tokens_spent else ""

@@ -1,0 +1,194 @@
+"""Taking tasks, hearing when one is taken away, and getting each result to agentd."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from swb.protocol.errors import NotFound, SwbError
+from swb.protocol.limits import WAIT_SECONDS
+from swb.protocol.text import one_line
+from swb.workers import brief
+from swb.workers.backend import Job, Options, Usage
+from swb.workers.desk import Desk, Ending, cost_in_words
+from swb.workers.session import PASSING, Session
+
+log = logging.getLogger(__name__)
+
+FIRST_REST_S, LONGEST_REST_S = 15, 600
+"""After giving a task back, a worker takes none for a while, so that another gets it."""
+QUICK_JOB_S = 0.05
+"""A job that ends sooner than this is not worth watching for a cancel."""
+
+Task = dict[str, Any]
+_STOPPED = Ending("pending", note="Its worker stopped.")
+
+
+def _attempt(task: Task) -> tuple[str, object]:
+    return task["task_id"], task.get("attempt")
+
+
+class TaskLoop:
+    def __init__(self, session: Session, desk: Desk) -> None:
+        self._session = session
+        self._desk = desk
+        self._held: dict[tuple[str, object], asyncio.Task[None]] = {}
+        self._rest_s = 0.0
+        self._rest_until = 0.0
+
+    async def run(self) -> None:
+        for path, update in self._desk.folder.unsent_results():
+            await self._send(update, path)
+        while True:
+            for task in await self._granted_unheard():
+                self._hold(task)
+            try:
+                await self._take_until_interrupted()
+            except PASSING as error:
+                log.warning("Can't take tasks for now: %s", error)
+                await asyncio.sleep(0.25)
+
+    async def give_back_unheard(self) -> None:
+        for task in await self._granted_unheard():
+            await self._report(task, Job(""), _STOPPED)
+
+    async def _take_until_interrupted(self) -> None:
+        while True:
+            if len(self._held) >= self._desk.concurrency:
+                await asyncio.wait(self._held.values(), return_when=asyncio.FIRST_COMPLETED)
+            elif (rest_s := self._rest_until - time.monotonic()) > 0:
+                await asyncio.sleep(rest_s)
+            else:
+                answer = await self._session.call_once(
+                    "task_take", me=self._session.agent_id, wait_seconds=WAIT_SECONDS
+                )
+                if task := answer.get("task"):
+                    self._hold(task)
+
+    async def _granted_unheard(self) -> list[Task]:
+        """A grant's answer is lost if agentd, or this worker, stops at that moment."""
+        # Taken first, because work that ends while the question is under way is in its answer.
+        known, call = set(self._held), self._session.call
+        mine = await call(
+            "tasks", assigned_to=self._session.agent_id, status="in_progress", limit=1000
+        )
+        unheard = [task["task_id"] for task in mine["tasks"] if _attempt(task) not in known]
+        return [(await call("tasks", task_id=task_id))["tasks"][0] for task_id in unheard]
+
+    def _hold(self, task: Task) -> None:
+        work = self._held[_attempt(task)] = self._desk.begin(self._do(task))
+        work.add_done_callback(lambda _: self._held.pop(_attempt(task)))
+
+    async def _do(self, task: Task) -> None:
+        log.info("Took %s: %s", task["task_id"], one_line(task["title"], 80))
+        job = Job("", task=task)
+        if time.monotonic() < self._rest_until:
+            return await self._report(task, job, Ending("pending", note="Its worker is resting."))
+        try:
+            await self._prepare(job, task)
+        except PASSING:
+            return await self._report(task, job, _STOPPED)
+        except (SwbError, msgspec.ValidationError) as error:
+            return await self._report(task, job, Ending("failed", note=f"Can't start it: {error}"))
+        return await self._report(task, job, await self._see_through(job, task))
+
+    async def _prepare(self, job: Job, task: Task) -> None:
+        job.options = _what_is_left(task)
+        inputs = [
+            brief.Input(
+                f"result of {each['title']}", each.get("result") or "", each.get("note", "")
+            )
+            for each in task.get("dependencies", ())
+        ]
+        if self._desk.backend.is_program:
+            job.prompt = brief.for_program(task, inputs)
+        else:
+            job.prompt = brief.for_model(task, inputs, job.options.dependency_bytes)
+
+    async def _see_through(self, job: Job, task: Task) -> Ending | None:
+        """None if the task was taken away."""
+        performing = self._desk.perform(job, task["created_by"])
+        watching = asyncio.create_task(self._cancel_when_taken_away(task, performing))
+        try:
+            await asyncio.wait([performing])
+        finally:
+            watching.cancel()
+        if performing.cancelled():
+            return None if watching.done() and watching.result() else _STOPPED
+        ending = performing.result()
+        if ending.status != "pending":
+            self._rest_s = 0
+        elif time.monotonic() >= self._rest_until:
+            self._rest_s = min(max(2 * self._rest_s, FIRST_REST_S), LONGEST_REST_S)
+            self._rest_until = time.monotonic() + self._rest_s
+            log.warning("Taking no tasks for %d s.", self._rest_s)
+        return ending
+
+    async def _cancel_when_taken_away(self, task: Task, performing: asyncio.Task[Ending]) -> bool:
+        await asyncio.sleep(QUICK_JOB_S)
+        now = task
+        try:
+            with suppress(NotFound):
+                while now["status"] == "in_progress" and _attempt(now) == _attempt(task):
+                    answer = await self._session.call(
+                        "task_wait",
+                        task_id=task["task_id"],
+                        attempt=task["attempt"],
+                        status="in_progress",
+                        wait_seconds=WAIT_SECONDS,
+                    )
+                    now = answer["task"]
+        except PASSING:
+            return False
+        return performing.cancel()
+
+    async def _report(self, task: Task, job: Job, ending: Ending | None) -> None:
+        update = {"task_id": task["task_id"], "attempt": task["attempt"]}
+        update["usage"] = msgspec.to_builtins(job.usage_by_model())
+        if ending:
+            update |= {name: value for name, value in vars(ending).items() if value}
+        status = ending.status.replace("pending", "given back") if ending else "cancelled"
+        log.info("%s %s%s. %s", task["task_id"], status, cost_in_words(job), update.get("note", ""))
+        await self._send(update)
+
+    async def _send(self, update: dict[str, Any], kept: Path | None = None) -> None:
+        """A result goes to disk if agentd does not take it at once."""
+
+        def keep() -> Path:
+            nonlocal kept
+            kept = kept or self._desk.folder.keep_result(update)
+            return kept
+
+        try:
+            await self._session.call(
+                "task_update", on_delay=keep, me=self._session.agent_id, **update
+            )
+        except asyncio.CancelledError:
+            keep()
+            raise
+        except PASSING:
+            log.warning("The result of %s is kept for this worker's next start.", update["task_id"])
+            keep()
+        except SwbError as error:
+            refused = keep().rename(keep().with_name(f"refused-{update['task_id']}.json"))
+            log.warning("%s What was refused is in %s", error, refused)
+        else:
+            if kept:
+                kept.unlink()
+
+
+def _what_is_left(task: Task) -> Options:
+    """A task's limits cover all of its attempts."""
+    options = msgspec.convert(task.get("options") or {}, Options)
+    earlier = Job("", usage=msgspec.convert(task.get("usage") or [], list[Usage]))
+    if options.max_tokens is not None:
+        options = replace(options, max_tokens=max(options.max_tokens - earlier.tokens_spent, 0))
+    if options.max_cost_usd is not None:
+        dollars = max(options.max_cost_usd - earlier.dollars_spent, 0)
+        options = replace(options, max_cost_usd=dollars)
+    return options

@@ -1,0 +1,69 @@
+"""The six real harnesses do a task and a follow-up, in a namespace, against the mock model."""
+
+import json
+
+import pytest
+
+from tests.harnesses.programs import PROGRAMS, is_aside
+from tests.harnesses.sandbox import Account, Sandbox, until, why_unavailable
+from tests.mock_models import MockModels, Reply
+
+
+@pytest.fixture
+def rig(request):
+    harness = request.getfixturevalue("harness")
+    if reason := why_unavailable(harness):
+        pytest.skip(reason)
+    if harness in ("gemini", "kimi"):
+        pytest.importorskip("acp", reason="needs the acp extra")
+    with Sandbox() as sandbox, MockModels(listener=sandbox.listener, is_aside=is_aside) as models:
+        account = Account(sandbox, "owner")
+        account.env |= {"SWB_DISCOVERY": "off", "SWB_LISTEN": "off", "SWB_HOST": "box"}
+        PROGRAMS[harness].configure(account, models.url)
+        yield account, models
+
+
+def swb(account, *arguments):
+    return json.loads(account.run("swb", *arguments).stdout)
+
+
+def do_task(account, harness, *flags):
+    account.start("swb", "worker", "--harness", harness, "--name", "w", *flags)
+    until(lambda: swb(account, "peers")["peers"], "the worker did not start")
+    task_id = swb(account, "task", "create", "/clear the first question")["task_id"]
+    return until(lambda: finished(account, task_id), "the task did not finish")
+
+
+def finished(account, task_id):
+    [task] = swb(account, "task", "list", "--task-id", task_id)["tasks"]
+    return task if task["status"] in ("completed", "failed") else None
+
+
+@pytest.mark.parametrize("harness", PROGRAMS)
+def test_a_task_and_a_follow_up(rig, harness):
+    account, models = rig
+    touch = PROGRAMS[harness].shell("touch made")
+    models.script(
+        Reply("Let me see.", calls=[touch]), Reply("first answer"), Reply("second answer")
+    )
+
+    task = do_task(account, harness)
+    assert (task["status"], task["result"]) == ("completed", "first answer")
+    assert "| /clear the first question" in models.requests[0].text
+    # Kimi reports no tokens.
+    assert sum(u["input_tokens"] for u in task.get("usage", [])) == (0 if harness == "kimi" else 20)
+    # By their own defaults the others ask first, and nobody is there to agree.
+    assert (account.project / "made").exists() == (harness in ("codex", "opencode", "pi"))
+
+    sent = swb(account, "send", "w", "-m", "the second question", "--wait", "80")
+    assert sent["reply"]["body"] == "second answer"
+    assert "first answer" in models.requests[-1].text
+
+
+@pytest.mark.parametrize("harness", ["gemini"])
+def test_the_owner_can_grant_more_than_the_normal_permissions(rig, harness):
+    account, models = rig
+    models.script(Reply(calls=[PROGRAMS[harness].shell("touch made")]), Reply("done"))
+    do_task(account, harness, "--permissions", "full", "--model", "gemini-3.5-flash-lite")
+    assert (account.project / "made").exists()
+    assert models.requests[0].model == "gemini-3.5-flash-lite"
