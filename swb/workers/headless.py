@@ -218,7 +218,7 @@ class Pi(_Headless):
         if last["stopReason"] == "length":
             raise CutOff("the answer reached the limit on output tokens.", answer)
         if last["stopReason"] in ("error", "aborted"):
-            reason = last.get("errorMessage", last["stopReason"])
+            reason = last.get("errorMessage") or last["stopReason"]
             raise (Unavailable if reason.startswith("429") else JobFailed)(f"pi: {reason}", answer)
         return answer
 

@@ -39,7 +39,7 @@ class ModelBackend(Backend):
         """`base_url` is for `model` alone, so that a fallback's key never goes there."""
         self.model = model
         self.name = model.partition(":")[2].rpartition("/")[2]
-        self.tags = tags
+        self.tags = [*tags, *(["tools"] if toolsets else [])]
         self._models = [(model, connect(model, base_url))]
         self._models += [(fallback, connect(fallback)) for fallback in fallbacks]
         self._instructions = instructions or ""

@@ -14,7 +14,7 @@ from a2a import types
 from a2a.client import A2ACardResolver, A2AClientError, Client, ClientConfig, ClientFactory
 from a2a.helpers import get_message_text
 from a2a.utils.errors import A2AError
-from google.protobuf.json_format import MessageToJson
+from google.protobuf.json_format import MessageToJson  # type: ignore[import-untyped]
 
 from swb.protocol.errors import SwbError
 from swb.workers.backend import Backend, Job, JobFailed, Unavailable

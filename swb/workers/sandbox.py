@@ -13,9 +13,14 @@ from swb.workers import children
 
 ENGINES = ("bwrap", "podman", "docker")
 INSIDE = "/work"
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
+_SYSTEM: tuple[str, ...] = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 _SYSTEM += ("/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime")
-_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/ca-certificates")
+_NETWORK: tuple[str, ...] = (
+    "/etc/resolv.conf",
+    "/etc/hosts",
+    "/etc/nsswitch.conf",
+    "/etc/ca-certificates",
+)
 _NETWORK += ("/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust")
 _VARIABLES = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
 # What git and the harnesses run on their next visit, outside the sandbox.

@@ -3,6 +3,8 @@ import inspect
 
 import psutil
 
+from swb.scratch import wait_until
+
 # Starts a child that ignores SIGTERM and another that leaves the group, and names both.
 STUBBORN = (
     "(trap '' TERM; exec sleep 600) & one=$!; "
@@ -35,3 +37,29 @@ def is_running(pid):
 
 async def all_ended(pids):
     await eventually(lambda: not any(map(is_running, pids)))
+
+
+def peer(host, name):
+    return next((each for each in host.call("peers")["peers"] if each["name"] == name), None)
+
+
+def task(host, task_id):
+    found = host.call("tasks", task_id=task_id)["tasks"]
+    return found[0] if found else {}
+
+
+def post(host, title, **fields):
+    return host.call("task_create", **{"me": "operator", "title": title} | fields)["task_id"]
+
+
+def reaches(host, task_id, status="completed"):
+    def check():
+        found = task(host, task_id)
+        assert status == "failed" or found.get("status") != "failed", found
+        return found if found.get("status") == status else None
+
+    return wait_until(check, f"{task_id} to be {status}")
+
+
+def ask(host, to, body, sender="operator"):
+    return host.call("send", from_=sender, to=to, body=body, wait_seconds=60)["reply"]["body"]

@@ -6,8 +6,9 @@ import socket
 import pytest
 
 pytest.importorskip("a2a.server.routes", reason="needs the a2a extra")
-uvicorn = pytest.importorskip("uvicorn", reason="needs uvicorn")
+pytest.importorskip("uvicorn", reason="needs uvicorn")
 
+import uvicorn
 from a2a import types
 from a2a.helpers import new_task_from_user_message, new_text_message
 from a2a.server.agent_execution import AgentExecutor

@@ -230,7 +230,7 @@ class Teams(Feature):
             runs = " ".join(filter(None, [member.profile, member.harness, member.model]))
             host, worker = self.node.members.name(member.host), self._roster.worker(member)
             view = MemberView(
-                member.name, host, self._state(member), runs, worker and worker.agent_id
+                member.name, host, self._state(member), runs, worker.agent_id if worker else None
             )
             if outcome := self._roster.outcome(member):
                 view.folder = outcome.folder

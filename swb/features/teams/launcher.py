@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import signal
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import psutil
 from msgspec import Struct
 
 from swb import settings
@@ -33,6 +33,16 @@ class Terms(Struct):
     count: int = 1
     dir: str = "~"
     worktree: bool = False
+
+
+def _end(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        process.terminate()
+        try:
+            process.wait(STOP_TIMEOUT_S)
+        except psutil.TimeoutExpired:
+            process.kill()
 
 
 class Launcher(Feature):
@@ -192,14 +202,7 @@ class Launcher(Feature):
 
     async def _stop(self, member: Member) -> Outcome:
         if worker := self._running(member):
-            assert worker.process
-            for how in (signal.SIGTERM, signal.SIGKILL):
-                with suppress(TimeoutError, ProcessLookupError):
-                    os.kill(worker.pid, how)
-                    async with asyncio.timeout(STOP_TIMEOUT_S):
-                        while processes.is_running(worker.pid, worker.process):
-                            await asyncio.sleep(POLL_S)
-                    break
+            await asyncio.to_thread(_end, worker.pid)
         note = None
         before = self._roster.last_outcome(member)
         if before and before.folder and before.is_worktree:
