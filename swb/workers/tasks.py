@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
+from ulid import ULID
 
 from swb.protocol.errors import NotFound, SwbError
 from swb.protocol.limits import WAIT_SECONDS
@@ -100,11 +101,12 @@ class TaskLoop:
     async def _prepare(self, job: Job, task: Task) -> None:
         job.options = _what_is_left(task)
         inputs = [
-            brief.Input(
-                f"result of {each['title']}", each.get("result") or "", each.get("note", "")
-            )
+            brief.Input(f"result of {each['title']}", each["result"] or "", each.get("summary", ""))
             for each in task.get("dependencies", ())
         ]
+        for name in task.get("documents", ()):
+            document = await self._session.call("doc_get", name=name)
+            inputs.append(brief.Input(f"document {name}", document.get("text", "")))
         if self._desk.backend.is_program:
             job.prompt = brief.for_program(task, inputs)
         else:
@@ -154,7 +156,8 @@ class TaskLoop:
             update |= {name: value for name, value in vars(ending).items() if value}
         status = ending.status.replace("pending", "given back") if ending else "cancelled"
         log.info("%s %s%s. %s", task["task_id"], status, cost_in_words(job), update.get("note", ""))
-        await self._send(update)
+        if ending or job.usage:
+            await self._send(update)
 
     async def _send(self, update: dict[str, Any], kept: Path | None = None) -> None:
         """A result goes to disk if agentd does not take it at once."""
@@ -175,8 +178,10 @@ class TaskLoop:
             log.warning("The result of %s is kept for this worker's next start.", update["task_id"])
             keep()
         except SwbError as error:
-            refused = keep().rename(keep().with_name(f"refused-{update['task_id']}.json"))
+            refused = keep().rename(keep().with_name(f"refused-{ULID()}.json"))
             log.warning("%s What was refused is in %s", error, refused)
+            if "status" in update and update["usage"]:
+                await self._send({name: update[name] for name in ("task_id", "attempt", "usage")})
         else:
             if kept:
                 kept.unlink()

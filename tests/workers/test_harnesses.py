@@ -31,12 +31,9 @@ def do_task(account, harness, *flags):
     account.start("swb", "worker", "--harness", harness, "--name", "w", *flags)
     until(lambda: swb(account, "peers")["peers"], "the worker did not start")
     task_id = swb(account, "task", "create", "/clear the first question")["task_id"]
-    return until(lambda: finished(account, task_id), "the task did not finish")
+    return swb(account, "task", "wait", task_id, "--wait", "80")["task"]
 
 
-def finished(account, task_id):
-    [task] = swb(account, "task", "list", "--task-id", task_id)["tasks"]
-    return task if task["status"] in ("completed", "failed") else None
 
 
 @pytest.mark.parametrize("harness", PROGRAMS)
