@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import importlib
 import logging
+import secrets
 import socket
 
 from aiohttp import web
@@ -12,9 +13,10 @@ from msgspec import Struct
 from swb import state
 from swb.agentd import asgi
 from swb.agentd.server import Agentd, json_response
+from swb.extras import needing_extra
 from swb.mesh import addresses
 from swb.protocol import limits
-from swb.protocol.errors import SwbError, Unauthorized, needing_extra
+from swb.protocol.errors import SwbError, Unauthorized
 
 log = logging.getLogger("swb")
 
@@ -28,7 +30,7 @@ def install(agentd: Agentd) -> None:
     settings, folder = agentd.settings.section("a2a", A2aSettings), agentd.settings.state_dir
     if settings.listen != "off":
         listener = addresses.listen("SWB_A2A_LISTEN", settings.listen, "", folder / "a2a.port")
-        token = state.token(folder, "a2a-token")
+        token = state._secret(folder / "a2a-token", secrets.token_hex)
         agentd.node.spawn(_serve(agentd, listener, token, settings.url))
 
 

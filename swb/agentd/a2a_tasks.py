@@ -283,7 +283,9 @@ class TaskHandler(RequestHandler):
             await asyncio.sleep(0)  # A long list must not hold up hooks.
 
     async def _register(self) -> None:
-        session = await self._call("register", harness="a2a", session_id="server", pid=0, lease=True)
+        session = await self._call(
+            "register", harness="a2a", session_id="server", pid=0, lease=True
+        )
         self._me: str = session.agent_id
 
     async def _call(self, name: str, **fields: Any) -> Any:

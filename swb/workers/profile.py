@@ -1,13 +1,13 @@
 """One description of a worker, whether it came from flags, config.toml or an installed service."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from swb.extras import needing_extra
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import suggestion
@@ -110,17 +110,6 @@ def load(*layers: Mapping[str, Any]) -> Profile:
     if not profile.folder.is_dir():
         raise InvalidArgument(f"{profile.dir} is not a folder. Make it, or change --dir.")
     return profile
-
-
-@contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise InvalidArgument(
-            f"This needs swb's {extra} extra ({error.name or error} is missing). "
-            f"In swb's source folder, run: pip install '.[{extra}]'"
-        ) from None
 
 
 async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend:

@@ -34,8 +34,6 @@ def do_task(account, harness, *flags):
     return swb(account, "task", "wait", task_id, "--wait", "80")["task"]
 
 
-
-
 @pytest.mark.parametrize("harness", PROGRAMS)
 def test_a_task_and_a_follow_up(rig, harness):
     account, models = rig
