@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import importlib
 import logging
-import secrets
 import socket
 
 from aiohttp import web
@@ -30,7 +29,8 @@ def install(agentd: Agentd) -> None:
     settings, folder = agentd.settings.section("a2a", A2aSettings), agentd.settings.state_dir
     if settings.listen != "off":
         listener = addresses.listen("SWB_A2A_LISTEN", settings.listen, "", folder / "a2a.port")
-        token = state._secret(folder / "a2a-token", secrets.token_hex)
+        token = state.token(folder, "a2a-token")
+        listener.listen()  # Callers queue while the SDK loads.
         agentd.node.spawn(_serve(agentd, listener, token, settings.url))
 
 
