@@ -1,6 +1,6 @@
 """A2A's methods, mapped onto tasks. The SDK parses and frames; the log is the only task store.
 
-Callers act as one session, `a2a`, and see only the tasks that it posted. A task's `key` holds its
+Callers act as one session, `a2a-gateway`, and see only the tasks that it posted. A task's `key` holds its
 A2A context.
 """
 
@@ -127,7 +127,6 @@ class TaskHandler(RequestHandler):
         self._contexts: dict[str | None, list[str]] = {}
 
     async def start(self) -> None:
-        await self._register()
         async for row in self._newest_first():
             self._contexts.setdefault(row.key, []).insert(0, row.task_id)
 
@@ -213,6 +212,7 @@ class TaskHandler(RequestHandler):
 
     async def _post(self, params: types.SendMessageRequest) -> TaskRow:
         message, text = params.message, _text_of(params.message)
+        await self._register()
         if message.task_id:
             await self._own(message.task_id)
             raise errors.UnsupportedOperationError(
@@ -274,6 +274,7 @@ class TaskHandler(RequestHandler):
         raise errors.TaskNotFoundError
 
     async def _newest_first(self) -> AsyncIterator[TaskRow]:
+        await self._register()
         cursor: int | None = 0
         while cursor is not None:
             page = await self._call("tasks", created_by=self._me, cursor=cursor, result_chars=0)
@@ -283,8 +284,9 @@ class TaskHandler(RequestHandler):
             await asyncio.sleep(0)  # A long list must not hold up hooks.
 
     async def _register(self) -> None:
+        """Safe to repeat. It must be, since a session that nobody uses for weeks is forgotten."""
         session = await self._call(
-            "register", harness="a2a", session_id="server", pid=0, lease=True
+            "register", harness="gateway", session_id="a2a", name="a2a-gateway", pid=0, lease=True
         )
         self._me: str = session.agent_id
 
