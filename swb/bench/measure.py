@@ -13,7 +13,7 @@ from msgspec import Struct, json
 
 from swb.protocol.errors import error_from_json
 from swb.scratch import Host
-from swb.thin.connection import Connection
+from swb.thin.connection import Connection, describe
 
 # The installed command, which is what users run.
 SWB_SCRIPT = str(Path(sys.executable).parent / "swb")
@@ -62,6 +62,13 @@ class Caller:
         if status != 200:
             raise error_from_json(json.decode(answer))
         return json.decode(answer)
+
+    def hook(self, event: str) -> None:
+        """What a hook asks of agentd, for one Claude Code session, without the hook's process."""
+        body = describe(["claude", event], {"SWB_SESSION_PID": "0"}, b'{"session_id": "hooked"}')
+        status, answer = self.connection.request("POST", "/thin/hook", body)
+        if status != 200:
+            raise error_from_json(json.decode(answer))
 
 
 def timed_ms(work: Callable[[], object]) -> float:

@@ -16,7 +16,7 @@ from swb.protocol.view import Block, Table
 from swb.verbs.tree import Commands, JsonFlag
 
 # Modules of `swb.bench`, each with a `measure(scale)`.
-SUITES = ["mail", "hooks", "claims", "tasks", "search", "workers", "dashboard", "scale"]
+SUITES = ["mail", "hooks", "claims", "tasks", "search", "workers", "dashboard", "scale", "laptop"]
 
 
 class Results(Answer):

@@ -8,15 +8,15 @@ from pathlib import Path
 from swb.scratch import Mesh
 from tests.generate import ROOT
 
-# `join` would dial made-up addresses, and the stream never ends.
-LEFT_OUT = ["/v1/join", "/v1/events"]
+# `join` would dial made-up addresses, the stream never ends, and `end` would spoil the rest.
+LEFT_OUT = ["/v1/join", "/v1/events", "/v1/end"]
 
 
 def _steer(schema, known):
     """Make most requests get past the first check, and none of them wait."""
-    for name, field in schema.get("properties", {}).items():
+    for name in schema.get("properties", {}):
         if name in known:
-            schema["properties"][name] = {"anyOf": [{"enum": known[name]}] * 4 + [field]}
+            schema["properties"][name] = {"type": "string", "enum": known[name]}
         elif name == "wait_seconds":
             schema["properties"][name] = {"const": 0}
 
