@@ -140,8 +140,13 @@ class Host:
         """Wait until some sessions, registered anywhere, are on this host's roster."""
 
         def knows() -> bool:
-            peers = self.call("peers", all=True, limit=1000)["peers"]
-            return {peer["agent_id"] for peer in peers} >= set(agent_ids)
+            unknown, cursor = set(agent_ids), None
+            while unknown:
+                page = self.call("peers", all=True, limit=1000, cursor=cursor)
+                unknown -= {peer["agent_id"] for peer in page["peers"]}
+                if not (cursor := page["next_cursor"]):
+                    break
+            return not unknown
 
         wait_until(knows, f"{self.name} to hear of {agent_ids}")
 
