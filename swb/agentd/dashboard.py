@@ -1,5 +1,184 @@
-from swb.agentd.server import Agentd
+"""Serves the dashboard, and signs browsers in. adr/dashboard-sign-in.md gives the reasons."""
+
+import hmac
+import secrets
+from contextlib import suppress
+from functools import cache, partial
+from hashlib import sha256
+from pathlib import Path
+
+from aiohttp import web
+
+from swb.agentd.server import Agentd, json_response
+from swb.dashboard import FOLDER
+from swb.protocol.errors import Conflict, Forbidden, NotFound, StorageFull, Unauthorized
+from swb.protocol.limits import DAY_MS, MINUTE_MS
+
+LINK_MS = 10 * MINUTE_MS
+SIGN_IN_MS = 30 * DAY_MS
+# Beyond this many links, or signed-in browsers, the oldest stops working.
+MOST_KEPT = 100
+KEY_HEADER = "X-Swb-Page-Key"
+
+# All that a browser may call, besides `overview*`. It can't invite a host or read an inbox.
+PAGE_OPERATIONS = {
+    *("events", "peers", "search"),
+    *("send", "ack", "rooms", "room_create", "room_join", "room_leave"),
+    *("docs", "doc_get", "doc_history"),
+    *("claims", "release"),
+    *("tasks", "task_create", "task_retry", "task_skip", "task_cancel"),
+}
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    # Trusted Types with no policy: the browser itself refuses to parse any string as markup.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 def install(agentd: Agentd) -> None:
-    pass
+    browsers = Browsers(agentd)
+    agentd.authenticators.append(browsers.vouch)
+    agentd.route("POST", "/ui/link", browsers.make_link)
+    agentd.route("POST", "/ui/sign-in", browsers.sign_in, public=True)
+    agentd.route("POST", "/ui/sign-out", browsers.sign_out)
+    agentd.route("POST", "/ui/sign-out-all", browsers.sign_out_all)
+    # The files hold no data, and a browser needs them to sign in.
+    for path in ("/", "/sign-in"):
+        agentd.route("GET", path, partial(_serve_file, name="index.html"), public=True)
+    agentd.route("GET", "/ui/{name:.+}", _serve_file, public=True)
+
+
+class Browsers:
+    """A signed-in browser holds a cookie and a page key, and needs both.
+
+    It sends the cookie to every port of this machine, so any dev server gets to see that. The key
+    is in local storage, which belongs to our port alone.
+    """
+
+    def __init__(self, agentd: Agentd) -> None:
+        self._agentd = agentd
+        self._node = agentd.node
+        # Two meshes on one machine share a cookie jar too.
+        self._cookie = f"swb_{self._node.host}"
+        # When each expires, by its digest.
+        self._links: dict[str, int] = {}
+        self._signed_in = self._node.log.local("browsers", dict[str, int]) or {}
+
+    async def make_link(self, _request: web.Request) -> web.Response:
+        if self._agentd.url is None:
+            raise Conflict(
+                "SWB_LISTEN is off, so there is no port for a browser. "
+                "Unset it, then run `swb down` and `swb up`."
+            )
+        code = secrets.token_urlsafe(24)
+        self._links = self._adding(self._links, self._digest(code), LINK_MS)
+        # A browser never sends the fragment, so no proxy logs the code and no preview spends it.
+        url = f"{self._agentd.url}/sign-in#{code}"
+        return json_response({"url": url, "minutes": LINK_MS // MINUTE_MS})
+
+    async def sign_in(self, request: web.Request) -> web.Response:
+        _require_own_page(request)
+        code = (await request.read()).decode(errors="replace")
+        if self._links.pop(self._digest(code), 0) < self._node.world.wall_ms():
+            raise Unauthorized(
+                "That link has been used or has expired. Run `swb ui` for a new one."
+            )
+        cookie, key = secrets.token_urlsafe(), secrets.token_urlsafe()
+        # With the disk full there is all the more to look at. The sign-in then ends with agentd.
+        with suppress(StorageFull):
+            await self._keep(self._adding(self._signed_in, self._digest(cookie, key), SIGN_IN_MS))
+        response = json_response({"key": key})
+        response.set_cookie(
+            self._cookie,
+            cookie,
+            max_age=SIGN_IN_MS // 1000,
+            httponly=True,
+            samesite="Strict",
+            secure=request.headers.get("Origin", "").startswith("https:"),
+        )
+        return response
+
+    async def sign_out(self, request: web.Request) -> web.Response:
+        leaving = self._browser(request)
+        await self._keep({each: ms for each, ms in self._signed_in.items() if each != leaving})
+        response = json_response({})
+        response.del_cookie(self._cookie)
+        return response
+
+    async def sign_out_all(self, _request: web.Request) -> web.Response:
+        signed_out = len(self._signed_in)
+        self._links.clear()
+        await self._keep({})
+        return json_response({"signed_out": signed_out})
+
+    def vouch(self, request: web.Request) -> bool:
+        if self._signed_in.get(self._browser(request), 0) < self._node.world.wall_ms():
+            return False
+        _require_own_page(request)
+        name = request.path.removeprefix("/v1/")
+        if not (name in PAGE_OPERATIONS or name.startswith("overview") or name == "/ui/sign-out"):
+            raise Forbidden("The dashboard's sign-in doesn't allow that. Use the token or the CLI.")
+        return True
+
+    def _browser(self, request: web.Request) -> str:
+        cookie, key = request.cookies.get(self._cookie, ""), request.headers.get(KEY_HEADER, "")
+        return self._digest(cookie, key)
+
+    def _digest(self, *parts: str) -> str:
+        # Keyed by the token, so that replacing the token signs every browser out.
+        message = "\n".join(parts).encode(errors="replace")
+        return hmac.new(self._agentd.token.encode(), message, sha256).hexdigest()
+
+    def _adding(self, expiries: dict[str, int], digest: str, lifetime_ms: int) -> dict[str, int]:
+        now_ms = self._node.world.wall_ms()
+        valid = [entry for entry in expiries.items() if entry[1] >= now_ms]
+        return dict([*valid, (digest, now_ms + lifetime_ms)][-MOST_KEPT:])
+
+    async def _keep(self, signed_in: dict[str, int]) -> None:
+        self._signed_in = signed_in
+        await self._node.write(lambda: self._node.log.set_local("browsers", self._signed_in))
+
+
+def _require_own_page(request: web.Request) -> None:
+    """SameSite and agentd's own guard both let in pages from other ports. This doesn't."""
+    origin = request.headers.get("Origin")
+    is_ours = origin in (None, f"http://{request.host}", f"https://{request.host}")
+    if not is_ours or request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+        raise Forbidden("Only the dashboard's own page may use its sign-in.")
+
+
+@cache
+def _files() -> dict[str, tuple[bytes, str]]:
+    """Each file's content and tag, read together so that an upgrade can't mix two versions."""
+    found = {path: path.read_bytes() for path in FOLDER.rglob("*") if path.suffix in _TYPES}
+    return {
+        path.relative_to(FOLDER).as_posix(): (content, f'"{sha256(content).hexdigest()[:16]}"')
+        for path, content in found.items()
+    }
+
+
+async def _serve_file(request: web.Request, name: str | None = None) -> web.Response:
+    name = name or request.match_info["name"]
+    if name not in _files():
+        raise NotFound("The dashboard has no such file. It is at /.")
+    content, tag = _files()[name]
+    headers = {**_HEADERS, "ETag": tag}
+    if request.headers.get("If-None-Match") == tag:
+        return web.Response(status=304, headers=headers)
+    kind = _TYPES[Path(name).suffix]
+    return web.Response(body=content, content_type=kind, charset="utf-8", headers=headers)

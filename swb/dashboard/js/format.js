@@ -1,0 +1,42 @@
+// Numbers and times, in few characters.
+
+const UNITS = [
+  ["d", 86_400],
+  ["h", 3600],
+  ["m", 60],
+  ["s", 1],
+];
+
+export function duration(ms) {
+  const seconds = Math.max(0, ms / 1000);
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 10) return `${seconds.toFixed(1)}s`;
+  const index = UNITS.findIndex(([, size]) => seconds >= size);
+  const [[unit, size], smaller] = UNITS.slice(index);
+  const rest = smaller && Math.floor((seconds % size) / smaller[1]);
+  return `${Math.floor(seconds / size)}${unit}${rest ? ` ${rest}${smaller[0]}` : ""}`;
+}
+
+export function relative(time) {
+  const ms = Date.now() - new Date(time);
+  if (Math.abs(ms) < 60_000) return "now";
+  const [largest] = duration(Math.abs(ms)).split(" ");
+  return ms > 0 ? `${largest} ago` : `in ${largest}`;
+}
+
+export function counted(number, noun) {
+  return `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+/** agentd stops counting unread mail at 100. */
+export function capped(number) {
+  return number >= 100 ? "99+" : number;
+}
+
+export function dollars(amount) {
+  return `$${amount.toFixed(amount < 0.01 ? 4 : amount < 1 ? 3 : 2)}`;
+}
+
+export function bytes(size) {
+  return size < 1000 ? `${size} B` : `${Math.round(size / 1000).toLocaleString()} kB`;
+}

@@ -1,0 +1,90 @@
+// What surrounds every view: navigation, the state of the connection, and signing in and out.
+
+import { attempt, failureToast } from "./actions.js";
+import { signOut } from "./api.js";
+import { dialog } from "./dialog.js";
+import { h } from "./dom.js";
+import { capped } from "./format.js";
+import { icon } from "./icons.js";
+import { live } from "./live.js";
+import { dot, iconButton, problem } from "./parts.js";
+import { link } from "./router.js";
+import { stream } from "./stream.js";
+import { concerns } from "./views/concerns.js";
+
+export function shell(views, current, content) {
+  const overview = live("overview").data;
+  const alerts = { overview: concerns()?.length, mail: overview?.counts.yours };
+  const needsYou = alerts.overview ? `(${alerts.overview}) ` : "";
+  document.title = `${needsYou}${current.title} · swb${overview ? ` on ${overview.host}` : ""}`;
+
+  function entry({ name, title }, index) {
+    const count = overview?.counts[name];
+    return h(
+      "a",
+      { href: link(name), "aria-current": name === current.name && "page", "aria-keyshortcuts": index + 1 },
+      icon(name),
+      h("span.label", title),
+      alerts[name] > 0 && h("span.count.alert", capped(alerts[name])),
+      count > 0 && h("span.count", count.toLocaleString()),
+    );
+  }
+
+  return h(
+    ".shell",
+    h("button.skip.button", { onclick: () => document.querySelector("main").focus() }, "Skip to content"),
+    h(
+      "aside.sidebar",
+      h("a.brand", { href: link("overview") }, logo(), "swb"),
+      h("nav", { "aria-label": "Views" }, views.map(entry)),
+      h(
+        "footer",
+        h(
+          ".connection",
+          { role: "status", title: overview && `agentd ${overview.version}` },
+          dot(stream.lostAt ? "bad" : "good"),
+          h("span", stream.lostAt ? "Disconnected" : overview && `Live on ${overview.host}`),
+        ),
+        iconButton("theme", "Switch between light and dark", { onclick: switchTheme }),
+        iconButton("leave", "Sign out", { onclick: () => attempt(signOut) }),
+      ),
+    ),
+    h("main", { tabindex: -1 }, stream.lostAt && disconnected(), content),
+    failureToast(),
+    dialog(),
+  );
+}
+
+function disconnected() {
+  const since = stream.lostAt.toLocaleTimeString();
+  const text = `Disconnected from agentd since ${since}. This view will catch up when it is back.`;
+  return h(".banner", { role: "alert" }, icon("warning"), text);
+}
+
+export function signedOut(reason) {
+  document.title = "Sign in · swb";
+  return h(
+    "main.door",
+    logo(),
+    h("h1", "Sign in to swb"),
+    problem(reason),
+    h("p", "Run this on the host, and open the link that it prints."),
+    h("pre", "swb ui"),
+  );
+}
+
+function logo() {
+  return h("img.logo", { src: "/ui/icon.svg", alt: "" });
+}
+
+export function applyTheme() {
+  document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
+}
+
+/** Away from the system's choice, or back to following it. */
+function switchTheme() {
+  const other = matchMedia("(prefers-color-scheme: dark)").matches ? "light" : "dark";
+  if (localStorage.getItem("theme") === other) localStorage.removeItem("theme");
+  else localStorage.setItem("theme", other);
+  applyTheme();
+}

@@ -1,0 +1,55 @@
+// Follows agentd's event stream. It uses fetch, because EventSource can't send the page key.
+
+import { request } from "./api.js";
+import { refresh, refreshAll } from "./live.js";
+import { redraw } from "./screen.js";
+
+const RETRY_MS = [100, 250, 500, 1000, 2000];
+// agentd writes something every 15 s. Only silence reveals a tunnel that died.
+const SILENCE_MS = 35_000;
+
+export const stream = { lostAt: null };
+let following = null;
+
+/** Start or stop. A hidden tab stops, as a browser allows only six connections to one server. */
+export function follow(wanted) {
+  if (wanted && !following) followUntil((following = new AbortController()).signal);
+  if (!wanted && following) {
+    following.abort();
+    following = null;
+  }
+}
+
+async function followUntil(stopped) {
+  for (let failures = 0; !stopped.aborted; failures++) {
+    await read(stopped, () => (failures = 0)).catch(() => {});
+    if (stopped.aborted) return;
+    stream.lostAt ??= new Date();
+    redraw();
+    await new Promise((resume) => setTimeout(resume, RETRY_MS[failures] ?? RETRY_MS.at(-1)));
+  }
+}
+
+async function read(stopped, onOpen) {
+  const silence = new AbortController();
+  const watch = () => setTimeout(() => silence.abort(), SILENCE_MS);
+  let watchdog = watch();
+  const response = await request("/v1/events", { signal: AbortSignal.any([stopped, silence.signal]) });
+  onOpen();
+  stream.lostAt = null;
+  // Reading the present is quicker than replaying all that was missed, and can't go wrong.
+  refreshAll();
+  redraw();
+
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    clearTimeout(watchdog);
+    watchdog = watch();
+    const lines = chunk.value.split("\n");
+    lines[0] = unfinished + lines[0];
+    unfinished = lines.pop();
+    const changes = lines.filter((line) => line.startsWith("data:"));
+    refresh(new Set(changes.map((line) => JSON.parse(line.slice(5)).kind.split(".")[0])));
+  }
+}

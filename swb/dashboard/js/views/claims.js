@@ -1,0 +1,91 @@
+// Who has claimed what, and what is being handed over.
+
+import { actionButton } from "../actions.js";
+import { h } from "../dom.js";
+import { icon } from "../icons.js";
+import { live } from "../live.js";
+import { badge, card, empty, loaded, page, table, tabs, time, whoLink } from "../parts.js";
+import { link } from "../router.js";
+
+const PAGE = 200;
+const HELD = ["active", "orphaned"];
+const HANDOFF_TONES = { offered: "busy", accepting: "busy", declining: "busy", accepted: "good" };
+
+export function claimsView({ subject, holder, all, cursor }) {
+  const here = { subject, holder, all };
+  const listing = live("claims", { subject, holder, cursor, all: Boolean(all), limit: PAGE });
+  const contested = new Set(live("overview").data?.contested);
+  const holderName = listing.data?.claims[0]?.holder_name ?? "one session";
+  const narrowed = subject ? `Overlapping ${subject}` : holder && `Held by ${holderName}`;
+  const controls = [
+    narrowed && h("a.chip", { href: link("claims", { all }) }, narrowed, icon("close")),
+    tabs("Which claims", [
+      ["Held", link("claims", { ...here, all: null }), !all],
+      ["Last 7 days", link("claims", { ...here, all: "yes" }), Boolean(all)],
+    ]),
+  ];
+
+  function content({ claims, handoffs, next_cursor }) {
+    const advice = "Agents claim a ticket or a path before they work on it: `swb claim ENG-7`.";
+    const first = claims.toSorted((a, b) => contested.has(b.claim_id) - contested.has(a.claim_id));
+    const rows = first.map((claim) => claimRow(claim, contested.has(claim.claim_id)));
+    const older = h("a", { href: link("claims", { ...here, cursor: next_cursor }) }, "Older claims");
+    return [
+      handoffs.length > 0 && card("Handoffs", null, h("ul.rows", handoffs.map(handoffRow))),
+      h(
+        ".card",
+        claims.length
+          ? table(["Subject", "Holder", "Kind", "Lease ends", "Action"], rows)
+          : empty("claims", "Nothing is claimed", advice),
+        next_cursor && h("p.advice", older),
+      ),
+    ];
+  }
+  return page("Claims", controls, loaded(listing, content));
+}
+
+function claimRow(claim, isContested) {
+  const { claim_id, subject, holder_name, state } = claim;
+  const isHeld = HELD.includes(state);
+  const confirm = `Take ${subject} away from ${holder_name}? That session will be told.`;
+  return h(
+    "tr",
+    { key: claim_id },
+    h(
+      "td.wide",
+      h("a.subject", { href: link("claims", { subject }), "data-item": true }, subject),
+      h(".clamp.muted", claim.note),
+    ),
+    h("td", whoLink(holder_name)),
+    h(
+      "td",
+      h(
+        ".tags",
+        kind(claim),
+        isContested && badge("contested", "warn"),
+        state === "orphaned" && badge(state, "warn", "Its holder crashed, so it will soon lapse."),
+        !isHeld && badge(state),
+      ),
+    ),
+    h("td.muted", isHeld && time(claim.expires_at)),
+    h("td.end", isHeld && actionButton("Release", "release", { claim_id, force: true }, { confirm })),
+  );
+}
+
+function kind({ certainty, unreached = [] }) {
+  if (certainty !== "provisional") return certainty ? badge("exclusive", "busy") : badge("shared");
+  return badge(`provisional${unreached.length ? `: no word from ${unreached.join(", ")}` : ""}`, "warn");
+}
+
+function handoffRow({ handoff_id, subject, giver, receiver, state, note, reason }) {
+  return h(
+    "li.handoff",
+    { key: handoff_id },
+    h(
+      ".stack",
+      h(".tags", h("span.subject", subject), whoLink(giver), icon("arrow"), whoLink(receiver)),
+      h("p.muted", [note, reason].filter(Boolean).join("\n")),
+    ),
+    badge(state, HANDOFF_TONES[state]),
+  );
+}

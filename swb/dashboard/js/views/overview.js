@@ -1,0 +1,37 @@
+// The first view: what needs a person, then the whole mesh at a glance.
+
+import { h } from "../dom.js";
+import { live } from "../live.js";
+import { card, empty, loaded, page } from "../parts.js";
+import { link } from "../router.js";
+import { concernsCard } from "./concerns.js";
+import { hostsCard } from "./hosts.js";
+import { threadRow } from "./mail.js";
+import { latestPlanCard } from "./plans.js";
+import { noSessions, roster, sessionTable } from "./sessions.js";
+
+const SESSIONS = 8;
+const THREADS = 4;
+
+export function overviewView({ all }) {
+  const peers = roster();
+  const seeAll = (view) => h("a", { href: link(view), "aria-label": `See all ${view}` }, "See all");
+  const sessions = ({ peers }) => (peers.length ? sessionTable(peers, SESSIONS) : noSessions());
+  const threads = ({ threads }) =>
+    threads.length
+      ? h(".list", threads.map((thread) => threadRow(thread)))
+      : empty("mail", "No recent mail", "Try `swb send NAME -m hello`.");
+  return page(
+    "Overview",
+    null,
+    h(
+      ".columns",
+      h(".column", concernsCard(all), latestPlanCard(), card("Sessions", seeAll("sessions"), loaded(peers, sessions))),
+      h(
+        ".column",
+        hostsCard(peers.data?.peers ?? []),
+        card("Latest mail", seeAll("mail"), loaded(live("overview_threads", { limit: THREADS }), threads)),
+      ),
+    ),
+  );
+}

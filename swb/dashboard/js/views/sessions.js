@@ -1,0 +1,112 @@
+// Every session in the mesh, and what it is doing.
+
+import { h } from "../dom.js";
+import { capped } from "../format.js";
+import { icon } from "../icons.js";
+import { live } from "../live.js";
+import { avatar, badge, dot, empty, filterBox, iconButton, loaded, page, table, tabs, time, who } from "../parts.js";
+import { link } from "../router.js";
+
+const MOST_ROWS = 200;
+const MOST_CLAIMS = 3;
+const STATE_ORDER = ["live", "idle", "unreachable", "gone"];
+
+export function roster(fields = {}) {
+  return live("peers", { limit: 1000, ...fields });
+}
+
+export function labelOf(peer) {
+  return `${peer.name}@${peer.host}`;
+}
+
+export function sessionsView({ host, all, filter = "", cursor }) {
+  const here = { host, all, filter };
+  const controls = [
+    host && h("a.chip", { href: link("sessions", { all }) }, `On ${host}`, icon("close")),
+    filterBox("Filter sessions", filter, (text) => link("sessions", { ...here, filter: text })),
+    tabs("Which sessions", [
+      ["Running", link("sessions", { ...here, all: null }), !all],
+      ["All", link("sessions", { ...here, all: "yes" }), Boolean(all)],
+    ]),
+  ];
+  function list({ peers, next_cursor }) {
+    if (!peers.length) return noSessions();
+    const words = filter.toLowerCase().split(/\s+/);
+    const found = peers.filter((peer) => words.every((word) => searchText(peer).includes(word)));
+    if (!found.length) return empty("search", "No session matches", "Try fewer words.");
+    const hidden = found.length - MOST_ROWS;
+    const next = h("a", { href: link("sessions", { ...here, cursor: next_cursor }) }, "Next 1,000");
+    return [
+      sessionTable(found, MOST_ROWS),
+      (hidden > 0 || next_cursor) &&
+        h("p.advice", hidden > 0 && `${hidden} more. Filter to find them. `, next_cursor && next),
+    ];
+  }
+  return page("Sessions", controls, h(".card", loaded(roster({ host, all: all && true, cursor }), list)));
+}
+
+export function noSessions() {
+  const advice = "Run `swb install`, then start a coding agent. It appears here by itself.";
+  return empty("sessions", "No sessions yet", advice);
+}
+
+export function sessionTable(peers, most) {
+  const unread = live("overview_mesh").data?.unread ?? {};
+  const rank = (peer) => STATE_ORDER.indexOf(peer.state);
+  const shown = peers.toSorted((a, b) => rank(a) - rank(b)).slice(0, most);
+  const rows = shown.map((peer) => row(peer, unread[peer.agent_id]));
+  return table(["Session", "Working on", "State", "Mail"], rows);
+}
+
+function searchText(peer) {
+  const { harness, state, project, branch, summary, model, claims = [], capabilities = [] } = peer;
+  const facts = [labelOf(peer), harness, state, project, branch, summary, model];
+  return [...facts, ...claims, ...capabilities].join(" ").toLowerCase();
+}
+
+function row(peer, unread) {
+  const [label, claims] = [labelOf(peer), peer.claims ?? []];
+  const mail = link("mail", { session: peer.state === "gone" ? peer.agent_id : label });
+  const held = link("claims", { holder: peer.agent_id });
+  const runsOn = [peer.harness, peer.model].filter(Boolean).join(" · ");
+  return h(
+    "tr.session",
+    { key: peer.agent_id },
+    h(
+      "td.identity",
+      h(
+        "a.person",
+        { href: mail, title: peer.capabilities?.join(" "), "data-item": true },
+        avatar(label),
+        h(".stack", who(label), h("span", runsOn)),
+      ),
+    ),
+    h(
+      "td.wide",
+      h(".clamp", peer.summary),
+      h(
+        ".tags",
+        peer.project && h("span.muted", peer.project, peer.branch && ` · ${peer.branch}`),
+        claims.slice(0, MOST_CLAIMS).map((subject) => h("a.tag", { href: held }, icon("claims"), subject)),
+        claims.length > MOST_CLAIMS && h("a.tag", { href: held }, `+${claims.length - MOST_CLAIMS}`),
+      ),
+    ),
+    h("td", h(".stack", state(peer), h("span", peer.wakeable ? "mail wakes it" : time(peer.last_seen)))),
+    h(
+      "td.end",
+      unread && h("a", { href: mail }, badge(`${capped(unread)} unread`, "busy")),
+      iconButton("mail", `Write to ${label}`, { href: link("mail", { write: "new", to: label }) }),
+    ),
+  );
+}
+
+function state(peer) {
+  if (peer.not_wakeable_because) {
+    return h(".state", { title: peer.not_wakeable_because }, dot("warn"), "won't wake");
+  }
+  if (peer.state === "live") {
+    const words = { busy: "working", idle: "waiting" }[peer.activity] ?? "live";
+    return h(".state", dot(peer.activity === "busy" ? "busy" : "good"), words);
+  }
+  return h(".state", dot({ unreachable: "warn", gone: "hollow" }[peer.state]), peer.state);
+}

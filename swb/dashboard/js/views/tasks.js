@@ -1,0 +1,100 @@
+// One plan: its graph, and the task that is selected in it.
+
+import { actionButton } from "../actions.js";
+import { h } from "../dom.js";
+import { live } from "../live.js";
+import { badge, empty, iconButton, loaded, problem, time, who, whoLink } from "../parts.js";
+import { prose } from "../prose.js";
+import { link } from "../router.js";
+import { message } from "./conversation.js";
+import { graph } from "./graph.js";
+import { newTaskButton, planTasks, plansPage } from "./plans.js";
+import { cost, countsInWords, elapsed, isOpen, progress, retries, statusBadge, tokens } from "./task-facts.js";
+
+const OUTCOME_TONES = { completed: "good", failed: "bad", lost: "bad" };
+
+export function tasksView({ task, plan = task, limit }) {
+  if (!plan) return plansPage(limit);
+  function content({ tasks, next_cursor }) {
+    if (!tasks.length) return empty("tasks", "This plan is empty", "Its tasks were deleted.");
+    return [
+      summary(tasks),
+      next_cursor && h("p.note", "Only the newest 10,000 tasks of this plan are shown."),
+      h(".workbench", graph(plan, tasks, { selected: task }), task && panel(plan, task)),
+    ];
+  }
+  return h(".plan", loaded(planTasks(plan), content));
+}
+
+function summary(tasks) {
+  const counts = {};
+  for (const { status } of tasks) counts[status] = (counts[status] ?? 0) + 1;
+  const last = tasks.at(-1);
+  const named = last.parent || !last.depends_on ? tasks[0] : last;
+  const spent = cost(tasks.flatMap((task) => task.usage ?? []));
+  return h(
+    "header.bar",
+    iconButton("back", "All plans", { href: link("tasks") }),
+    h(".stack", h("h1", named.title), h("span", [countsInWords(counts), spent].filter(Boolean).join(" · "))),
+    progress(counts),
+  );
+}
+
+function panel(plan, task_id) {
+  const close = iconButton("close", "Close", { href: link("tasks", { plan }), "data-escape": true });
+  const details = ({ task, conversation }) => [
+    h("header", h("h2", task.title), close),
+    h(".tags", statusBadge(task.status), h("span.tag", { title: task_id }, task_id.slice(-6))),
+    task.status === "failed" ? problem(task.reason) : task.reason && h("p.muted", task.reason),
+    task.waiting_because && h("p.note", `It waits, as ${task.waiting_because}.`),
+    h(".controls", actions(task)),
+    facts(task),
+    section("Brief", task.description && prose(task.description)),
+    section("Result", task.result && prose(task.result)),
+    section("Attempts", task.history?.length > 1 && task.history.map(attempt)),
+    section("Notes", task.notes?.map((note) => h("div", time(note.at), prose(note.text)))),
+    section(`Conversation of ${task.worker}`, conversation.length > 0 && conversation.map((entry) => message(entry))),
+  ];
+  const props = { key: task_id, "aria-label": "Task", tabindex: 0 };
+  return h("aside.panel", props, loaded(live("overview_task", { task_id }), details));
+}
+
+function actions(task) {
+  const { task_id, status, title } = task;
+  const confirm = `Cancel “${title}”, with its subtasks and what depends on it?`;
+  return [
+    !isOpen(status) && status !== "completed" && actionButton("Retry", "task_retry", { task_id }, { style: "primary" }),
+    status === "failed" && actionButton("Skip", "task_skip", { task_id }),
+    isOpen(status) && actionButton("Cancel task", "task_cancel", { task_id }, { confirm, style: "danger" }),
+    newTaskButton("Follow-up", null, task),
+  ];
+}
+
+function facts(task) {
+  const tags = (label, list) => [label, list && h(".tags", list.map((tag) => h("span.tag", tag)))];
+  const document = (doc) => h("a", { href: link("documents", { doc }) }, doc.split(":").at(-1));
+  const rows = [
+    ["Worker", task.worker && whoLink(task.worker)],
+    ["Model", task.model],
+    ["Time", elapsed(task)],
+    ["Cost", task.usage && h("span", { title: tokens(task.usage) }, cost(task.usage))],
+    ["Retries", retries(task)],
+    tags("Needs", task.required_all),
+    tags("Needs one of", task.required_any),
+    ["Documents", task.documents && h(".tags", task.documents.map(document))],
+    ["Posted", [time(task.created_at), ` on ${task.created_on}`]],
+    ["Home", task.home !== task.created_on && task.home],
+  ];
+  return h("dl", rows.map(([name, value]) => value && [h("dt", name), h("dd", value)]));
+}
+
+function attempt(past) {
+  const { worker, outcome, reason, usage } = past;
+  const figures = [elapsed(past), cost(usage)].filter(Boolean).join(" · ");
+  const state = badge(outcome ?? "no outcome yet", OUTCOME_TONES[outcome]);
+  return h("div", h(".tags", who(worker), state, h("span.muted", figures)), h("p.muted", reason));
+}
+
+function section(title, content) {
+  return content && h("section", { key: title, "aria-label": title }, h("h3", title), content);
+}

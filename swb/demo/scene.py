@@ -1,0 +1,138 @@
+"""A made-up afternoon's work on the demo's hosts, so that the dashboard has something to show."""
+
+import time
+from typing import Any
+
+from swb.demo.stage import Stage
+from swb.scratch import Host, wait_until
+
+# Each session's host, harness, model, branch and summary.
+CAST = {
+    "web": ("alpha", "claude", "claude-sonnet-4-5", "checkout-v2", "Moving checkout to cents"),
+    "review": ("alpha", "gemini", "gemini-2.5-pro", "main", "Reviewing the refund endpoints"),
+    "api": ("bravo", "codex", "gpt-5", "refunds", "Partial refunds on /orders"),
+    "ops": ("charlie", "opencode", "qwen3-coder", "main", "Rehearsing the migration on staging"),
+    "spike": ("charlie", "pi", "gpt-5-mini", "webhooks", "Trying signed webhooks"),
+}
+# Each task's key, title, assignee and dependencies.
+PLAN = [
+    ("spec", "Write the spec", "review", []),
+    ("api", "Refund endpoint", "api", ["spec"]),
+    ("form", "Refund form", "web", ["spec"]),
+    ("db", "Migrate staging", "ops", ["spec"]),
+    ("audit", "Security review", "review", ["api"]),
+    ("e2e", "End-to-end tests", "web", ["form", "db"]),
+    ("ship", "Ship partial refunds", "ops", ["audit", "e2e"]),
+]
+SPEC = """\
+# Partial refunds
+
+An order can be refunded in parts, up to its total. Amounts are **integer cents**.
+
+| Case                  | Status |
+|-----------------------|--------|
+| within what is left   | 201    |
+| more than is left     | 409    |
+| a repeated request id | 200    |
+
+Refunds go in a new table, so `orders` is never rewritten.
+"""
+ANSWER = """\
+Yes. It answers **409** and says what is left:
+
+```json
+{"code": "exceeds_total", "refundable_cents": 1250}
+```
+Send an `Idempotency-Key`, so that a retry can't refund twice."""
+WORK_S = 1.2
+
+
+class Scene:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self.hosts: dict[str, Host] = {name: getattr(stage, at) for name, (at, *_) in CAST.items()}
+
+    def play(self) -> None:
+        self._arrive()
+        self._talk()
+        self._claim()
+        self._work()
+
+    def act(self, name: str, operation: str, **fields: Any) -> dict[str, Any]:
+        return self.hosts[name].call(operation, me=name, **fields)
+
+    def say(self, name: str, to: str, body: str, **fields: Any) -> str:
+        """Send a message, and wait until every host has it. Gives its id."""
+        sent = self.hosts[name].call("send", from_=name, to=to, body=body, **fields)
+        self._spread(sent["msg_id"])
+        return str(sent["msg_id"])
+
+    def _arrive(self) -> None:
+        known = {p["name"]: p["agent_id"] for p in self._stage.alpha.call("peers")["peers"]}
+        for name, (_, harness, model, branch, summary) in CAST.items():
+            host = self.hosts[name]
+            git = host.home / name / ".git"
+            git.mkdir(parents=True, exist_ok=True)
+            (git / "HEAD").write_text(f"ref: refs/heads/{branch}\n")
+            (git / "config").write_text('[remote "origin"]\nurl = git@example.com:acme/shop.git\n')
+            session_id = known.get(name, name).rpartition(":")[2]
+            facts = {"cwd": str(git.parent), "model": model, "summary": summary}
+            host.register(name, harness, session_id=session_id, **facts)
+        for host in self.hosts.values():
+            wait_until(lambda: len(host.call("peers", project="shop")["peers"]) == len(CAST))  # noqa: B023
+
+    def _talk(self) -> None:
+        self.act("spike", "end")
+        self.say("api", "spike@charlie", "Do webhooks fire for partial refunds too?")
+        self.hosts["review"].call("doc_put", me="review", name="refunds.md", text=SPEC)
+        self.say(
+            "review", "#shop", "The spec is pinned as `refunds.md`. @api, the endpoint is yours."
+        )
+        self.say("api", "#shop", "On it. @ops, staging will need the new `refunds` table.")
+        asked = self.say(
+            "web", "api", "Does the API refuse a refund above the total?", ticket="ENG-12"
+        )
+        self.say("api", "web", ANSWER, ticket="ENG-12", in_reply_to=asked)
+        self.act("web", "inbox")
+        self.act("review", "inbox")
+
+    def _claim(self) -> None:
+        self.act("api", "claim", subject="ENG-12", exclusive=True, note="Partial refunds")
+        self.act("api", "claim", subject="src/orders/**", note="Adding refund routes")
+        self.act("ops", "claim", subject="migrations/*", exclusive=True, note="0042_refunds.sql")
+        self.act("web", "claim", subject="src/orders/money.ts", note="Formatting cents")
+        self.act("review", "claim", subject="ENG-15", note="Refund emails")
+        self.act("review", "handoff", claim_id="ENG-15", to="web", note="The copy is agreed.")
+
+    def _work(self) -> None:
+        tasks = [
+            {"key": key, "title": title, "assigned_to": who, "depends_on": needs}
+            | {"description": f"{title}, as `refunds.md` describes. Report what you changed."}
+            for key, title, who, needs in PLAN
+        ]
+        keys = self.act("web", "task_graph", tasks=tasks, notify=False)["keys"]
+
+        def take(key: str, name: str) -> None:
+            wait_until(lambda: self.act(name, "task_take", wait_seconds=5)["task"], f"task {key}")
+
+        def end(key: str, name: str, cost_usd: float, **outcome: str) -> None:
+            usage = {"model": CAST[name][2], "input_tokens": 18_400, "output_tokens": 2_100}
+            usages = [{**usage, "cost_usd": cost_usd}]
+            self.act(name, "task_update", task_id=keys[key], usage=usages, **outcome)
+
+        take("spec", "review")
+        time.sleep(WORK_S)
+        end("spec", "review", 0.044, status="completed", result=SPEC)
+        for key, _, name, _ in PLAN[1:4]:
+            take(key, name)
+        time.sleep(WORK_S)
+        end("api", "api", 0.212, status="completed", result="`POST /orders/{id}/refunds` is in.")
+        end("db", "ops", 0.018, status="failed", note="The lock on `orders` timed out after 30 s.")
+        take("audit", "review")
+
+    def _spread(self, msg_id: str) -> None:
+        def is_everywhere() -> bool:
+            path = f"/v1/status?msg_id={msg_id}"
+            return all(host.request("GET", path)[0] == 200 for host in self.hosts.values())
+
+        wait_until(is_everywhere, "a message to spread")

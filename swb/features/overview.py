@@ -1,3 +1,0 @@
-from swb.node.feature import Feature
-
-FEATURES: list[type[Feature]] = []

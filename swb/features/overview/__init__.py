@@ -1,0 +1,9 @@
+"""What the dashboard reads. It logs nothing and has no tables, so it costs a commit nothing."""
+
+from swb.features.overview.conversations import Conversations
+from swb.features.overview.plans import Plans
+from swb.features.overview.reports import Reports
+from swb.features.overview.summary import Summary
+from swb.node.feature import Feature
+
+FEATURES: list[type[Feature]] = [Conversations, Reports, Plans, Summary]

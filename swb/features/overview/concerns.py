@@ -1,0 +1,19 @@
+"""A concern is something that needs a person."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# More of one kind are counted and not listed.
+MOST_OF_A_KIND = 20
+
+
+class Concern(Struct, omit_defaults=True):
+    kind: Literal["task", "untaken", "claim", "wakes", "stranded", "host", "yours", "mention"]
+    title: str
+    detail: str
+    subject: str  # A claim's subject, a task's or thread's id, or a name.
+
+
+def counted(number: int, noun: str, *, cap: int | None = None) -> str:
+    return f"{number:,}{'+' if number == cap else ''} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,51 @@
+"""Finds the claims that overlap, without comparing them all again for each look."""
+
+import asyncio
+
+from swb.features.claims import Ledger
+from swb.features.claims.events import Claim
+from swb.features.overview.concerns import MOST_OF_A_KIND
+
+CHECK_AT_ONCE = 100
+
+
+class ContestFinder:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._checked: dict[str, Claim] = {}
+        # Of any two that overlap, the one that was checked later is here.
+        self._suspects: dict[str, None] = {}
+        self._looking = asyncio.Lock()
+
+    async def contests(self) -> list[list[Claim]]:
+        """Some claims of different sessions that overlap. Each list starts with the latecomer."""
+        async with self._looking:
+            await self._check_changed()
+        found: list[list[Claim]] = []
+        listed: set[str] = set()
+        for claim_id in sorted(self._suspects, reverse=True):
+            if len(found) == MOST_OF_A_KIND:
+                break
+            if claim_id in listed:
+                continue
+            claim = self._ledger.open.get(claim_id)
+            if claim and (rivals := self._rivals(claim)):
+                found.append([claim, *rivals])
+                listed.update(rival.id for rival in rivals)
+            else:
+                del self._suspects[claim_id]
+        return found
+
+    async def _check_changed(self) -> None:
+        now = dict(self._ledger.open)
+        changed = [claim for claim in now.values() if self._checked.get(claim.id) is not claim]
+        for count, claim in enumerate(changed, 1):
+            if self._rivals(claim):
+                self._suspects[claim.id] = None
+            if count % CHECK_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        self._checked = now
+
+    def _rivals(self, claim: Claim) -> list[Claim]:
+        ledger = self._ledger
+        return ledger.held(ledger.rivals(claim)) if ledger.is_held(claim) else []

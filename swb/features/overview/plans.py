@@ -1,0 +1,133 @@
+"""Tasks, a plan at a time, and those that need a person."""
+
+import asyncio
+from datetime import datetime
+from itertools import islice
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from swb.features.mail import Mail
+from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
+from swb.features.overview.conversations import Conversations, Entry
+from swb.features.tasks import Board, Views
+from swb.features.tasks.events import Status
+from swb.features.tasks.model import READY, Task
+from swb.features.tasks.rows import TaskRow
+from swb.features.tasks.shapes import Show
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Answer, Request, doc, operation
+from swb.protocol.envelope import time_at
+from swb.protocol.text import one_line
+
+WORKER_MESSAGES = 30
+_LISTED = "status NOT IN ('deleted', 'unknown')"
+
+
+class ListPlans(Request):
+    limit: Annotated[int, Meta(ge=1, le=1000), doc("At most this many.")] = 50
+
+
+class PlanRow(Struct):
+    plan: str
+    title: str
+    created_by: str
+    created_at: datetime
+    counts: dict[Status, int]
+
+
+class PlanList(Answer):
+    plans: list[PlanRow]
+    has_more: bool
+
+
+class TaskDetail(Answer):
+    task: TaskRow
+    conversation: list[Entry]  # Its worker's latest mail.
+
+
+class Plans(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._board = node.feature(Board)
+        self._conversations = node.feature(Conversations)
+
+    @operation(read_only=True, mcp=False)
+    async def overview_plans(self, request: ListPlans) -> PlanList:
+        """List plans with their progress: the unfinished ones first, then the newest."""
+        plans = dict.fromkeys(task.spec.plan for task in reversed(self._board.open.values()))
+        for (plan,) in self.db.execute(
+            f"SELECT plan FROM tasks WHERE {_LISTED} ORDER BY local_id DESC"
+        ):
+            if len(plans) > request.limit:
+                break
+            plans[plan] = None
+        rows = []
+        for plan in islice(plans, request.limit):
+            if row := self._row(plan):
+                rows.append(row)
+            await asyncio.sleep(0)
+        return PlanList(rows, len(plans) > request.limit)
+
+    @operation(read_only=True, mcp=False)
+    async def overview_task(self, request: Show) -> TaskDetail:
+        """Read a task in full, with its worker's conversation."""
+        task = self._board.find(request.task_id, committed=True)
+        # The page has the graph already, and the dependencies' results can come to 16 MiB.
+        row = Views(self.node).full(replace(task, spec=replace(task.spec, depends_on=())))
+        attempt = self._board.deciding(task)
+        worker = attempt.holder if attempt else task.spec.assignee
+        return TaskDetail(row, await self._mail_of(worker) if worker else [])
+
+    def concerns(self) -> list[Concern]:
+        return [*self._failed(), *self._untakeable()]
+
+    def _row(self, plan: str) -> PlanRow | None:
+        members = f"plan = ? AND {_LISTED}"
+        query = f"SELECT status, count(*) FROM tasks WHERE {members} GROUP BY +status"
+        if not (counts := dict(self.db.execute(query, (plan,)))):
+            return None
+        (first,) = self._board.select(f"{members} ORDER BY local_id LIMIT 1", plan)
+        (last,) = self._board.select(f"{members} ORDER BY local_id DESC LIMIT 1", plan)
+        # A tree is named by its goal, and a graph by what it leads up to.
+        title = (first if last.spec.parent or not last.spec.depends_on else last).spec.title
+        creator = self.node.feature(Mail).label(first.spec.created_by)
+        return PlanRow(plan, title, creator, time_at(first.created_ms), counts)
+
+    async def _mail_of(self, mailbox: str) -> list[Entry]:
+        found: list[int] = []
+        async for rows, _ in self._conversations.walk_back(None, mailbox):
+            found += [local_id for local_id, _ in rows]
+            if len(found) >= WORKER_MESSAGES:
+                break
+        return [self._conversations.entry(each) for each in reversed(found[:WORKER_MESSAGES])]
+
+    def _failed(self) -> list[Concern]:
+        # One that never ran failed only with its dependency, which is listed for it.
+        ran = "status = 'failed' AND assignee NOT NULL ORDER BY local_id DESC LIMIT 200"
+        views, concerns = Views(self.node), []
+        for task in islice(filter(self._is_unhandled, self._board.select(ran)), MOST_OF_A_KIND):
+            row = views.row(task, 0)
+            detail = one_line(": ".join(filter(None, [row.worker, row.reason])))
+            concerns.append(Concern("task", f"Failed: {row.title}", detail, task.id))
+        return concerns
+
+    def _is_unhandled(self, task: Task) -> bool:
+        if task.current_stop and task.current_stop.cause:
+            return False
+        # A planner that went on to finish has dealt with its failed subtasks.
+        parent = self._board.stored(task.spec.parent) if task.spec.parent else None
+        return parent is None or parent.status not in ("completed", "cancelled", "skipped")
+
+    def _untakeable(self) -> list[Concern]:
+        ready = {t.audience: t for t in reversed(self._board.open.values()) if t.status in READY}
+        views = Views(self.node)
+        return [
+            Concern(
+                "untaken", f"Nobody can take: {task.spec.title}", f"It waits, as {why}.", task.id
+            )
+            for task in islice(ready.values(), MOST_OF_A_KIND)
+            if (why := views.waiting_because(task))
+        ]

@@ -1,0 +1,156 @@
+"""What only each host knows: its own links, and how much mail waits in its inboxes.
+
+Hosts are asked when someone looks, so a mesh with no page open spends nothing on this.
+"""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from swb.features.hosts import Hosts
+from swb.features.hosts.shapes import HostRow, ListHosts
+from swb.features.mail import Inboxes
+from swb.features.overview.concerns import MOST_OF_A_KIND, Concern, counted
+from swb.features.overview.conversations import Conversations
+from swb.features.sessions import Directory
+from swb.node.feature import Feature, Signal, hears
+from swb.node.node import Node
+from swb.node.operations import Answer, Request, operation
+
+# A host that takes longer is shown with its previous report.
+PATIENCE_S = 0.5
+COUNT_UP_TO = 100
+
+
+class Asked(Signal, tag="overview.asked"):
+    round: int
+
+
+class Report(Signal, tag="overview.report"):
+    round: int
+    links: dict[str, float | None]  # The round trip in ms, by the neighbour's id.
+    unread: dict[str, int]  # By mailbox.
+    # For each ended session with unread mail, the thread of the oldest.
+    stranded: dict[str, str]
+
+
+class ReadMesh(Request):
+    pass
+
+
+class Link(Struct):
+    ends: tuple[str, str]  # Host ids.
+    round_trip_ms: float | None
+
+
+class MeshState(Answer):
+    hosts: list[HostRow]
+    links: list[Link]
+    unread: dict[str, int]  # By agent id, counted up to 100.
+    concerns: list[Concern]
+
+
+class Reports(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._directory = node.feature(Directory)
+        self._inboxes = node.feature(Inboxes)
+        self._conversations = node.feature(Conversations)
+        self._reports: dict[str, Report] = {}
+        self._round = 0
+
+    @operation(read_only=True, mcp=False)
+    async def overview_mesh(self, request: ReadMesh) -> MeshState:
+        """Ask every host for its links and its sessions' unread mail."""
+        await self._ask_everyone()
+        hosts = (await self.node.feature(Hosts).hosts(ListHosts())).hosts
+        reports = {host.id: self._reports[host.id] for host in hosts if host.id in self._reports}
+        mailboxes = self._directory.mailboxes
+        unread = {
+            mailboxes[mailbox].agent_id: count
+            for host, report in reports.items()
+            for mailbox, count in report.unread.items()
+            if mailbox in mailboxes and mailboxes[mailbox].host == host
+        }
+        concerns = self._stranded(reports) + await self._of_hosts(hosts)
+        return MeshState(hosts, self._links(reports), unread, concerns)
+
+    async def _ask_everyone(self) -> None:
+        self._round += 1
+        question = Asked(self._round)
+        asked = [m.id for m in self.node.members.others() if self.node.signal(m.id, question)]
+        self._reports[self.node.host] = self._report(question)
+
+        def all_answered() -> bool:
+            answered = {h for h, report in self._reports.items() if report.round >= question.round}
+            return all(host in answered or not self.node.reaches(host) for host in asked)
+
+        await self.node.wait_for(["reports", "routes"], all_answered, PATIENCE_S)
+
+    @hears
+    def _asked(self, signal: Asked, host: str) -> None:
+        self.node.signal(host, self._report(signal))
+
+    @hears
+    def _answered(self, signal: Report, host: str) -> None:
+        self._reports[host] = signal
+        self.node.wake("reports")
+
+    def _report(self, question: Asked) -> Report:
+        links = {peer: link.round_trip_ms for peer, link in self.node.exchange.sync.links.items()}
+        report = Report(question.round, links, {}, {})
+        for mailbox in self._directory.local():
+            if count := self._inboxes.count(mailbox.id, unshown=True, at_most=COUNT_UP_TO):
+                report.unread[mailbox.id] = count
+                if mailbox.ended and len(report.stranded) < MOST_OF_A_KIND:
+                    (oldest,) = self._inboxes.waiting(mailbox.id, unshown=True, limit=1)
+                    report.stranded[mailbox.id] = oldest.sent.envelope.thread_id
+        return report
+
+    def _links(self, reports: dict[str, Report]) -> list[Link]:
+        links: dict[frozenset[str], Link] = {}
+        for host, report in reports.items():
+            for peer, round_trip_ms in report.links.items():
+                if self.node.reaches(host) and self.node.reaches(peer):
+                    links.setdefault(frozenset((host, peer)), Link((host, peer), round_trip_ms))
+        return list(links.values())
+
+    def _stranded(self, reports: dict[str, Report]) -> list[Concern]:
+        concerns = []
+        for report in reports.values():
+            for mailbox_id, thread_id in report.stranded.items():
+                if (mailbox := self._directory.mailboxes.get(mailbox_id)) and mailbox.ended:
+                    mail = counted(report.unread.get(mailbox_id, 1), "message", cap=COUNT_UP_TO)
+                    title = f"{self._directory.label(mailbox)} ended with {mail} unread"
+                    detail = "Resume that session, or tell someone else. Unread mail expires."
+                    concerns.append(Concern("stranded", title, detail, thread_id))
+        return concerns
+
+    async def _of_hosts(self, hosts: list[HostRow]) -> list[Concern]:
+        """A sleeping laptop is no concern, until mail waits for it."""
+        away = [host.id for host in hosts if not host.connected]
+        waiting = await self._recent_mail_waiting_for(away) if away else Counter()
+        concerns = []
+        for host in hosts:
+            if waiting[host.id]:
+                mail = counted(waiting[host.id], "recent message")
+                title = f"{host.name} can't be reached, with {mail} to collect"
+                detail = host.problem or "Its mail goes out when it is back."
+                concerns.append(Concern("host", title, detail, host.name))
+            elif host.problem and host.connected and not (host.route or "").startswith("via"):
+                concerns.append(
+                    Concern("host", f"{host.name} has a problem", host.problem, host.name)
+                )
+        return concerns
+
+    async def _recent_mail_waiting_for(self, hosts: list[str]) -> Counter[str]:
+        waiting: Counter[str] = Counter()
+        async for rows, _ in self._conversations.walk_back(None, None):
+            for local_id, _ in rows:
+                sent = self._inboxes.read(local_id)
+                theirs = [h for h in hosts if any(m.startswith(h) for m in sent.recipients)]
+                if theirs and self._inboxes.state(sent) == "stored":
+                    waiting.update(theirs)
+            if rows:
+                break
+        return waiting

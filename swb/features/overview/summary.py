@@ -1,0 +1,95 @@
+"""The counts and concerns that every view of the dashboard shows."""
+
+from swb import __version__
+from swb.features.claims import Ledger
+from swb.features.claims.events import Claim
+from swb.features.mail import Mail
+from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
+from swb.features.overview.contests import ContestFinder
+from swb.features.overview.conversations import Conversations
+from swb.features.overview.plans import Plans
+from swb.features.overview.reports import COUNT_UP_TO
+from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions.liveness import Liveness
+from swb.features.tasks import Board
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.node.operations import Answer, Request, operation
+from swb.protocol.envelope import Envelope
+from swb.protocol.text import one_line
+
+NAMED_RIVALS = 3
+QUOTED_MAIL = 3
+
+
+class ReadSummary(Request):
+    pass
+
+
+class Overview(Answer):
+    host: str
+    version: str
+    operator: str  # The agent id under which the page acts.
+    counts: dict[str, int]
+    concerns: list[Concern]
+    contested: list[str]  # The ids of the claims behind those concerns.
+
+
+class Summary(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._directory = node.feature(Directory)
+        self._liveness = node.feature(Liveness)
+        self._mail = node.feature(Mail)
+        self._ledger = node.feature(Ledger)
+        self._finder = ContestFinder(self._ledger)
+        self._operator = node.feature(Conversations).operator
+
+    @operation(read_only=True, mcp=False)
+    async def overview(self, request: ReadSummary) -> Overview:
+        """Count what is going on in the mesh, and list what needs a person."""
+        contests = await self._finder.contests()
+        mailboxes, is_gone = self._directory.mailboxes, self._directory.is_gone
+        sessions = [m for m in mailboxes.values() if not is_gone(m) and not m.is_operator]
+        yours = self._mail.inboxes.waiting(self._operator, waking=True, limit=COUNT_UP_TO)
+        counts = {
+            "sessions": len(sessions),
+            "claims": len(self._ledger.held(self._ledger.open.values())),
+            "tasks": len(self.node.feature(Board).open),
+            "yours": len(yours),
+        }
+        concerns = self.node.feature(Plans).concerns()
+        concerns += [*map(self._contest, contests), *self._unwakeable(sessions)]
+        concerns += [self._for_you(letter.sent.envelope) for letter in yours[:QUOTED_MAIL]]
+        contested = [claim.id for contest in contests for claim in contest]
+        operator = mailboxes[self._operator].agent_id
+        return Overview(self.node.name, __version__, operator, counts, concerns, contested)
+
+    def _contest(self, claims: list[Claim]) -> Concern:
+        named = [
+            f"{self._ledger.label(claim.holder)} holds {claim.subject}"
+            + (" exclusively" if claim.exclusive else "")
+            for claim in claims[:NAMED_RIVALS]
+        ]
+        if len(claims) > NAMED_RIVALS:
+            named.append(f"and {len(claims) - NAMED_RIVALS} more")
+        subject = str(claims[0].subject)
+        return Concern("claim", f"{subject} is contested", "; ".join(named), subject)
+
+    def _unwakeable(self, sessions: list[Mailbox]) -> list[Concern]:
+        concerns = []
+        for session in sessions:
+            pulse = self._liveness.pulse(session)
+            if pulse and "budget" in (pulse.obstacle or "") and self.node.reaches(session.host):
+                label = self._directory.label(session)
+                detail = f"{one_line(pulse.obstacle or '')}. A prompt typed there refills it."
+                concerns.append(Concern("wakes", f"Mail no longer wakes {label}", detail, label))
+        return concerns[:MOST_OF_A_KIND]
+
+    def _for_you(self, message: Envelope) -> Concern:
+        sender, text = self._mail.label(message.from_), one_line(message.body)
+        if message.room:
+            return Concern(
+                "mention", f"{sender} mentioned you in {message.room}", text, message.room
+            )
+        return Concern("yours", f"{sender} wrote to you", text, message.thread_id)
