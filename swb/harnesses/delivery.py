@@ -83,7 +83,8 @@ class Delivery(Feature):
 
     def _mailbox_changed(self, before: Mailbox | None, mailbox: Mailbox) -> None:
         moved = before is not None and before.pid != mailbox.pid
-        if (mailbox.ended or moved) and self.lines.pop(mailbox.id, None):
+        if (mailbox.ended or moved) and mailbox.id in self.lines:
+            del self.lines[mailbox.id]
             self.node.changed(("line", mailbox.id))
 
     # Showing

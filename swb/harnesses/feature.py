@@ -267,9 +267,10 @@ class Harnesses(Feature):
 
     def _follow_branch(self, call: _Call) -> None:
         mailbox = call.mailbox
-        if mailbox.cwd and not is_contained(call.caller):
-            if (checkout := find_checkout(mailbox.cwd)) != mailbox.checkout:
-                self.node.write_soon(partial(self._sessions.move, mailbox, checkout))
+        if not mailbox.cwd or is_contained(call.caller):
+            return
+        if (checkout := find_checkout(mailbox.cwd)) != mailbox.checkout:
+            self.node.write_soon(partial(self._sessions.move, mailbox, checkout))
 
 
 def _json(output: Mapping[str, object], offer: Offer | None = None) -> HookAnswer:

@@ -99,7 +99,7 @@ class Identity(Feature):
                 if not register or who.count(":") != 3:
                     raise
             harness, _, pid, session_id = who.split(":")
-            caller = Caller(caller.pid, caller.cwd, {**env, "SWB_SESSION_PID": pid}, caller.space)
+            caller = msgspec.structs.replace(caller, env={**env, "SWB_SESSION_PID": pid})
         elif session_id := env.get("SWB_SESSION_ID", "").strip():
             harness = env.get("SWB_HARNESS", "").strip().lower() or "shell"
         else:

@@ -8,7 +8,23 @@ import pytest
 from swb.scratch import Host
 from tests.harnesses.programs import PROGRAMS, is_aside
 from tests.harnesses.sandbox import Account, Sandbox, Terminal, until, why_unavailable
-from tests.mock_models import MockModels
+from tests.mock_models import MockModels, Reply
+
+
+class HeldCommand:
+    """A shell command that runs until the test lets it finish, and then prints finished-42."""
+
+    def __init__(self, project, program):
+        self._project = project
+        script = "touch started; until [ -e go ]; do sleep 0.05; done; echo finished-$((6*7))\n"
+        (project / "held.sh").write_text(script)
+        self.reply = Reply(calls=[program.shell("sh held.sh")])
+
+    def wait_until_running(self):
+        until((self._project / "started").exists, "the command did not start")
+
+    def finish(self):
+        (self._project / "go").touch()
 
 
 class Desk:
@@ -45,6 +61,14 @@ class Desk:
             terminal.press("Enter")
         terminal.wait_for(program.ready)
         return terminal
+
+    def held_command(self, program):
+        return HeldCommand(self.account.project, program)
+
+    def claim_as_peer(self, path):
+        """Another session, in the same checkout, claims a file."""
+        owner = self.host.register("owner", harness="script", cwd=str(self.account.project))
+        self.host.call("claim", me=owner, subject=f"./{path}", exclusive=True, note="mid-rewrite")
 
     def read(self, path):
         return (self.account.home / path).read_text()

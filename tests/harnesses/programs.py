@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.mock_models import Call
+from tests.mock_models import Call, Reply
 
 
 def _claude(account, url):
@@ -110,19 +110,28 @@ class Program:
             return Call(name, arguments, namespace="mcp__swb")
         return Call(self.tool_prefix + name, arguments)
 
+    def replying(self, body):
+        """A model that answers the last message it was shown."""
+
+        def respond(request):
+            msg_id = request.text.rpartition("[mail ")[2][:26]
+            return Reply(calls=[self.tool("reply", msg_id=msg_id, body=body)])
+
+        return respond
+
 
 PROGRAMS = {
     "claude": Program(
         _claude,
         ["claude", "--permission-mode", "default", "--allowedTools", "Bash,Write"],
-        ["claude", "--permission-mode", "default", "-p"],
+        ["claude", "--permission-mode", "acceptEdits", "-p"],
         "for shortcuts",
         "Bash",
     ),
     "codex": Program(
         _codex,
         ["codex"],
-        ["codex", "exec", "--skip-git-repo-check", "--dangerously-bypass-hook-trust"],
+        ["codex", "exec", "--sandbox=workspace-write", "--dangerously-bypass-hook-trust"],
         "for shortcuts",
         "exec_command",
         "cmd",
@@ -135,7 +144,7 @@ PROGRAMS = {
     "gemini": Program(
         _gemini,
         ["gemini", "--allowed-tools", "run_shell_command,write_file"],
-        ["gemini", "-p"],
+        ["gemini", "--approval-mode", "auto_edit", "-p"],
         "Type your message",
         "run_shell_command",
         tool_prefix="mcp_swb_",
@@ -145,5 +154,5 @@ PROGRAMS = {
 
 
 def is_aside(request):
-    """Harnesses ask for titles and the like without offering any tool."""
-    return not request.tools
+    """Harnesses ask for titles and the like without offering their tools."""
+    return len(request.tools) <= 1

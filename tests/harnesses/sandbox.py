@@ -96,6 +96,7 @@ class Account:
             "SHELL": "/bin/bash",
             "TERM": "xterm-256color",
         }
+        self.write(".bash_profile", f"PATH={shlex.quote(self.env['PATH'])}\n")  # For login shells.
 
     def write(self, path, text):
         (self.home / path).parent.mkdir(parents=True, exist_ok=True)

@@ -2,17 +2,21 @@
 
 import pytest
 
+from swb.scratch import join
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import until
-from tests.mock_models import Reply
+from tests.mock_models import Call, Reply
 
-
-def held_command(desk, program):
-    """A shell command that runs until the test lets it finish."""
-    started, go = desk.account.project / "started", desk.account.project / "go"
-    script = "touch started; until [ -e go ]; do sleep 0.05; done; echo finished-$((6*7))\n"
-    (desk.account.project / "held.sh").write_text(script)
-    return program.shell("sh held.sh"), started, go
+EDITS = {
+    "claude": lambda path: Call("Write", {"file_path": str(path), "content": "x"}),
+    "codex": lambda path: Call(
+        "apply_patch", f"*** Begin Patch\n*** Add File: {path.name}\n+x\n*** End Patch\n"
+    ),
+    "opencode": lambda path: Call("write", {"filePath": path.name, "content": "x"}),
+    "pi": lambda path: Call("write", {"path": path.name, "content": "x"}),
+    "gemini": lambda path: Call("write_file", {"file_path": path.name, "content": "x"}),
+    "kimi": lambda path: Call("Write", {"path": path.name, "content": "x"}),
+}
 
 
 @pytest.mark.parametrize("harness", PROGRAMS)
@@ -21,14 +25,14 @@ def test_mail_reaches_a_terminal_busy_or_idle(desk, harness):
     terminal = desk.open(harness)
 
     # Busy: the mail comes at the next tool boundary, and the running command is left to finish.
-    call, started, go = held_command(desk, program)
-    models.script(Reply(calls=[call]), Reply(calls=[program.shell("swb send peer -m from-shell")]))
+    held = desk.held_command(program)
+    models.script(held.reply, Reply(calls=[program.shell("swb send peer -m from-shell")]))
     terminal.submit("start work")
     assert "You are project@alpha" in models.wait_for("start work").text
-    until(started.exists, lambda: terminal.screen)
+    held.wait_until_running()
     session = desk.session(activity="busy", project="project", branch="main")
     corrections = [desk.send(f"correction-{number}.") for number in range(20)]
-    go.touch()
+    held.finish()
     after_tool = models.wait_for("finished-42").text
     assert [after_tool.count(f"| correction-{number}.") for number in range(20)] == [1] * 20
     desk.wait_for_state(corrections[-1], "shown")
@@ -43,12 +47,7 @@ def test_mail_reaches_a_terminal_busy_or_idle(desk, harness):
     desk.session(activity="idle", wakeable=wakeable)
     terminal.type("half a thought")
     assert len(models.requests) == 3
-
-    def reply(request):
-        msg_id = request.text.rpartition("[mail ")[2][:26]
-        return Reply(calls=[program.tool("reply", msg_id=msg_id, body="through the tool")])
-
-    models.script(reply)
+    models.script(program.replying("through the tool"))
     question = desk.send("are you there?")
     if not wakeable:
         assert "next turn" in question["warning"]
@@ -65,11 +64,40 @@ def test_mail_reaches_a_terminal_busy_or_idle(desk, harness):
 
 
 @pytest.mark.parametrize("harness", PROGRAMS)
-def test_a_headless_run_registers_and_exits(desk, harness):
-    program = desk.install(harness)
-    desk.account.run(*program.headless, "one question")
-    (request,) = desk.models.requests
-    assert "You are project@alpha" in request.text
+def test_a_headless_run_is_kept_from_a_claimed_file_and_exits(desks, harness):
+    desk = desks("alpha", SWB_CLAIMS_BLOCK_EDITS="true")
+    program, path = desk.install(harness), desk.account.project / "taken.txt"
+    desk.claim_as_peer(path.name)
+    desk.models.script(Reply(calls=[EDITS[harness](path)]))
+    desk.account.run(*program.headless, "write the file")
+    first, second = desk.models.requests
+    assert "You are project@alpha" in first.text
+    assert "Edit blocked" in second.text and "mid-rewrite" in second.text
+    assert not path.exists()
     until(lambda: not desk.roster(), desk.roster)
     everyone = desk.host.call("peers", all=True)["peers"]
     assert [peer["state"] for peer in everyone if peer["harness"] == harness] == ["gone"]
+
+
+def test_codex_asks_an_idle_claude_code_on_another_host(desks):
+    alpha, bravo = desks("alpha"), desks("bravo")
+    claude, codex, models = alpha.install("claude"), bravo.install("codex"), alpha.models
+    join(alpha.host, bravo.host)
+    alpha.open("claude")
+    terminal = bravo.open("codex")
+    bravo.session(harness="claude", host="alpha", activity="idle", wakeable=True)
+
+    def respond(request):
+        if request.api == "anthropic" and "mcp__swb__reply\n" not in request.text.partition("| Is")[2]:
+            return claude.replying("Yes, frozen at v7.")(request)
+        if request.api == "responses" and "Is the schema final?" not in request.text:
+            ask = codex.tool("send", to="project@alpha", body="Is the schema final?")
+            return Reply(calls=[ask])
+        return Reply("ok")
+
+    models.respond = respond
+    terminal.submit("ask about the schema")
+    question = models.wait_for("from project@bravo]\n| Is the schema final?")
+    answer = models.wait_for("]\n| Yes, frozen at v7.")
+    assert (question.api, answer.api) == ("anthropic", "responses")
+    assert "from project@alpha, re " in answer.text

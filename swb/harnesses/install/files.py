@@ -102,6 +102,7 @@ class SharedFile:
         return {keys[:depth] for keys in paths for depth in range(1, len(keys) + 1)}
 
     def _parse(self, text: str) -> Any:
+        document: Any
         try:
             if self.path.suffix == ".toml":
                 document = tomlkit.parse(text)

@@ -13,9 +13,10 @@ from swb.harnesses.install.files import MARK, Keys, SharedFile, WholeFile
 from swb.thin import hook
 
 # Only these run without asking. None of them starts a process or changes the mesh.
-VERBS = ("whoami", "peers", "send", "inbox", "ack", "status", "thread")
-VERBS += ("claim", "release", "handoff", "claims")
-TOOLS = (*VERBS[1:], "reply", "heartbeat")
+_MAIL = ("peers", "heartbeat", "send", "inbox", "ack", "status", "thread")
+_CLAIMS = ("claim", "release", "handoff", "claims")
+VERBS = ("whoami", *_MAIL, *_CLAIMS)
+TOOLS = ("reply", *_MAIL, *_CLAIMS)
 
 HOOK_TIMEOUT_S = 5
 

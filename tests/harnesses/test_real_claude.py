@@ -1,0 +1,155 @@
+"""The corners of Claude Code: /clear, resume, subagents, dialogs, containers and the plugin."""
+
+import json
+import sys
+
+import pytest
+
+from swb import assets
+from tests.harnesses.programs import PROGRAMS
+from tests.harnesses.sandbox import Terminal, until
+from tests.mock_models import Call, Reply
+
+
+def test_the_session_keeps_its_mailbox_through_its_life(desk):
+    claude, models = desk.install("claude"), desk.models
+    terminal = desk.open("claude")
+    first = desk.session(activity="idle", wakeable=True)
+    desk.host.call("claim", me=first["agent_id"], subject="ENG-7")
+    desk.wait_for_state(desk.send("before any prompt"), "shown")
+    models.wait_for("| before any prompt")
+
+    # No hook runs at an interrupt, and mail must still wake it.
+    desk.session(activity="idle")
+    held = desk.held_command(claude)
+    models.script(held.reply)
+    terminal.submit("run long")
+    held.wait_until_running()
+    terminal.press("Escape")
+    terminal.wait_for("Interrupted")
+    desk.send("after the interrupt")
+    models.wait_for("| after the interrupt")
+
+    desk.session(activity="idle")
+    terminal.submit("/clear")
+    until(lambda: desk.session()["agent_id"] != first["agent_id"], "the id did not change")
+    models.script(Reply(calls=[claude.tool("send", to="peer", body="after clear")]))
+    desk.send("to the old id", to=first["agent_id"])
+    assert "ENG-7" in models.wait_for("| to the old id").text
+    assert desk.peer_inbox()[0]["from"] == desk.session(name="project")["agent_id"]
+
+    desk.session(activity="idle")
+    terminal.submit("/compact")
+    terminal.wait_for("Compacted")
+    terminal.submit("after compaction")
+    recap = models.wait_for("after compaction").text
+    assert "unanswered mail" in recap and "ENG-7" in recap and "You are project@alpha" in recap
+
+    killed = desk.session(activity="idle")["agent_id"]
+    desk.account.run("sh", "-c", f"kill -9 {killed.split(':')[2]}")
+    until(lambda: not desk.roster(), desk.roster)
+    assert desk.send("while it was dead")["recipient_state"] == "gone"
+    desk.open("claude", *claude.interactive, "--continue")
+    assert models.wait_for("| while it was dead").text.count("| while it was dead") == 1
+    assert desk.session(name="project")["agent_id"].endswith(killed.rpartition(":")[2])
+
+
+def test_a_subagent_never_takes_the_mail(desk):
+    claude, models = desk.install("claude"), desk.models
+    held = desk.held_command(claude)
+    task = {"description": "sub", "prompt": "SUBTASK", "run_in_background": False}
+    models.script(Reply(calls=[Call("Agent", task)]))
+    models.respond = lambda request: (
+        held.reply if "delegate" not in request.text and "held.sh" not in request.text else Reply("ok")
+    )
+    desk.open("claude").submit("delegate")
+    held.wait_until_running()
+    desk.send("for the parent")
+    held.finish()
+    assert "| for the parent" not in models.wait_for("finished-42").text
+    assert "delegate" in models.wait_for("| for the parent").text
+
+
+def contained(desk, *command):
+    """In pid and network namespaces of its own, with only the mock model's port passed in."""
+    relay = f"{desk.account.home}/model.sock"
+    port = desk.models.url.rpartition(":")[2]
+    desk.account.start(sys.executable, "-c", RELAY, "outside", relay, port)
+    inside = f'ip link set lo up; "$0" -c "$1" inside {relay} {port} & shift; "$@"; true'
+    spaces = ["unshare", "--pid", "--net", "--uts", "--fork", "--mount-proc"]
+    return [*spaces, "sh", "-c", f"hostname box; {inside}", sys.executable, RELAY, *command]
+
+
+RELAY = """
+import asyncio, sys
+side, path, port = sys.argv[1:]
+async def copy(reader, writer):
+    while data := await reader.read(65536):
+        writer.write(data)
+    writer.close()
+async def relay(reader, writer):
+    inward = asyncio.open_unix_connection(path) if side == "inside" else None
+    far_reader, far_writer = await (inward or asyncio.open_connection("127.0.0.1", port))
+    await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+async def main():
+    inside = asyncio.start_server(relay, "127.0.0.1", port) if side == "inside" else None
+    await (await (inside or asyncio.start_unix_server(relay, path))).serve_forever()
+asyncio.run(main())
+"""
+
+
+def test_in_a_container_it_is_woken_through_its_channel(desk):
+    claude, models = desk.install("claude"), desk.models
+    desk.open("claude", *contained(desk, *claude.interactive))
+    session = desk.session(activity="idle", wakeable=True, host="alpha")
+    assert session["agent_id"].startswith("claude:alpha:")
+    models.script(Reply(calls=[claude.shell("swb send peer -m from-inside")]))
+    desk.wait_for_state(desk.send("hello in there"), "shown")
+    assert desk.peer_inbox()[0]["from"] == session["agent_id"]
+    assert desk.account.run("pgrep", "-fc", "swb serve").stdout.strip() == "1"
+
+
+@pytest.mark.parametrize("place", ["host", "container"])
+def test_a_wake_does_not_pass_the_dialog_of_bypass_mode(desk, place):
+    desk.install("claude")
+    settings = json.loads(desk.read(".claude/settings.json"))
+    settings["skipDangerousModePermissionPrompt"] = True
+    desk.account.write(".claude/settings.json", json.dumps(settings))
+    desk.account.env["IS_SANDBOX"] = "1"  # Or it refuses this mode to root.
+    command = ["claude", "--dangerously-skip-permissions"]
+    terminal = Terminal(desk.account, *(command if place == "host" else contained(desk, *command)))
+    terminal.wait_for("bypass permissions on")
+    desk.session(activity="idle", wakeable=True)
+    message = desk.send("let me in")
+    terminal.wait_for("Deliver")
+    assert not desk.models.requests
+    desk.wait_for_state(message, "arrived")
+
+
+def test_without_an_inbox_socket_a_waiting_hook_wakes_it(desk):
+    desk.install("claude")
+    settings = desk.read(".claude/settings.json")
+    unset = '"command": "unset CLAUDE_CODE_MESSAGING_SOCKET; '
+    desk.account.write(".claude/settings.json", settings.replace('"command": "', unset))
+    config = json.loads(desk.read(".claude.json"))
+    server = config["mcpServers"]["swb"]
+    server["args"] = ["-u", "CLAUDE_CODE_MESSAGING_SOCKET", server["command"], *server["args"]]
+    server["command"] = "env"
+    desk.account.write(".claude.json", json.dumps(config))
+    desk.open("claude")
+    for body in ("first wake", "second wake"):
+        desk.session(activity="idle", wakeable=True)
+        desk.send(body)
+        text = desk.models.wait_for(f"| {body}").text
+        assert "hook blocking error" in text and text.count("| first wake") == 1
+
+
+def test_the_plugin_works_in_place_of_install(desk):
+    desk.install("claude")
+    desk.account.run("swb", "uninstall", "claude")
+    # With the flag but no login, channel events vanish, and the inbox socket has to take over.
+    flags = ["--plugin-dir", assets.folder("hooks"), "--channels", "server:swb"]
+    desk.open("claude", *PROGRAMS["claude"].interactive, *flags)
+    desk.session(activity="idle", wakeable=True)
+    desk.send("by way of the plugin")
+    assert desk.models.wait_for("| by way of the plugin").text.count("| by way of") == 1

@@ -1,0 +1,76 @@
+"""The corners of Codex: its shared app-server, its sandbox and its subagents."""
+
+import threading
+
+from tests.harnesses.sandbox import until
+from tests.mock_models import Call, Reply
+
+
+def test_the_session_follows_its_terminal_and_ends_with_it(desk):
+    codex, models = desk.install("codex"), desk.models
+    assert "FAIL codex: wired, but its hooks are not trusted" in doctor(desk)
+    terminal = desk.open("codex")
+    first = desk.session(activity="idle", wakeable=True)
+    assert "ok   codex" in doctor(desk)
+
+    # The sandbox lets a plain verb through, and denies the socket to anything else.
+    models.script(Reply(calls=[codex.shell('swb send peer -m "$(echo denied)"')]))
+    desk.send("before any prompt")
+    assert "You are project@alpha" in models.wait_for("| before any prompt").text
+    assert "sandbox_workspace_write.network_access" in models.wait_for("sandbox or a file").text
+    assert desk.account.run("pgrep", "-fc", "swb serve").stdout.strip() == "1"
+
+    desk.session(activity="idle")
+    terminal.submit("/clear")
+    desk.session(wakeable=False)
+    desk.send("after clear")
+    terminal.submit("a fresh start")
+    assert "before any prompt\n[" not in models.wait_for("| after clear").text
+    assert desk.session(name="project", activity="idle")["agent_id"] != first["agent_id"]
+
+    terminal.submit("/quit")
+    terminal.wait_for("[exited]")
+    requests, late = len(models.requests), desk.send("after quit")
+    until(lambda: not desk.roster(), desk.roster)
+    assert len(models.requests) == requests
+    desk.wait_for_state(late, "arrived")
+
+    desk.open("codex", "codex", "resume", "--last")
+    assert "a fresh start" in models.wait_for("| after quit").text
+    desk.session(name="project")
+
+
+def doctor(desk):
+    return desk.account.run("swb", "doctor", check=False).stdout
+
+
+def test_a_subagent_never_takes_the_mail(desk):
+    codex, models = desk.install("codex"), desk.models
+    held = desk.held_command(codex)
+    spawn = Call("spawn_agent", {"message": "SUBTASK"}, namespace="multi_agent_v1")
+    models.script(Reply(calls=[spawn]))
+
+    def respond(request):
+        if "delegate" in request.text:
+            return Reply(calls=[codex.shell("true")] * ("| for the" not in request.text), hold=hold)
+        return Reply("ok") if "held.sh" in request.text else held.reply
+
+    hold, models.respond = threading.Event(), respond
+    desk.open("codex").submit("delegate")
+    held.wait_until_running()
+    desk.send("for the parent")
+    held.finish()
+    assert "| for the parent" not in models.wait_for("finished-42").text
+    hold.set()
+    assert "delegate" in models.wait_for("| for the parent").text
+    assert len(desk.roster()) == 1
+
+
+def test_without_the_app_server_a_queued_notice_wakes_it(desk):
+    desk.install("codex")
+    desk.open("codex", "codex", "--no-daemon").submit("hello")
+    desk.models.wait_for("hello")
+    desk.session(activity="idle", wakeable=True)
+    desk.send("by the queue")
+    request = desk.models.wait_for("| by the queue")
+    assert not [m for m in request.messages if m.get("role") == "user" and "| by the" in str(m)]
