@@ -1,9 +1,11 @@
 """The routes that hooks and plugins call."""
 
 import codecs
+import json
+from contextlib import suppress
 
+import msgspec
 from aiohttp import web
-from msgspec import DecodeError, json
 
 from swb.agentd import channel
 from swb.agentd.server import Agentd
@@ -13,7 +15,7 @@ from swb.harnesses.feature import Harnesses
 from swb.protocol.caller import ThinRequest
 from swb.protocol.errors import InvalidArgument
 
-_decode = json.Decoder(Payload).decode
+_decode = msgspec.json.Decoder(Payload).decode
 
 
 def install(agentd: Agentd) -> None:
@@ -39,7 +41,11 @@ def install(agentd: Agentd) -> None:
 
 def _payload(stdin: bytes) -> Payload:
     stdin = stdin.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
-    try:
+    with suppress(ValueError, RecursionError):
         return _decode(stdin)
-    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+    try:
+        # JavaScript cuts long text anywhere, and msgspec refuses the half of an emoji that is left.
+        mended = json.dumps(json.loads(stdin.decode(errors="replace")), ensure_ascii=False)
+        return _decode(mended.encode(errors="replace"))
+    except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"The hook's input is not a harness's JSON: {error}.") from None

@@ -64,20 +64,24 @@ class Identity(Feature):
         self._directory = self._sessions.directory
         self._directory.on_change.append(self._index)
         self._by_pid: dict[int, dict[str, None]] = {}
+        self._started: dict[str, float] = {}
         self._registering = asyncio.Lock()  # A harness starts its hooks and its channel at once.
 
     async def start(self) -> None:
         for mailbox in self._directory.local():
             self._index(None, mailbox)
 
-    def _index(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
-        if mailbox.host == self.node.host and mailbox.pid and not mailbox.ended:
-            self._by_pid.setdefault(mailbox.pid, {})[mailbox.id] = None
-
-    async def tick(self) -> None:
-        if len(self._by_pid) > 2 * len(self._directory.mailboxes):
-            self._by_pid.clear()
-            await self.start()
+    def _index(self, before: Mailbox | None, mailbox: Mailbox) -> None:
+        running = mailbox.ended in (None, "lapsed")
+        if before and before.id in self._started and not (running and before.pid == mailbox.pid):
+            del self._started[before.id]
+            self._by_pid.get(before.pid, {}).pop(before.id, None)
+            if not self._by_pid.get(before.pid):
+                self._by_pid.pop(before.pid, None)
+        if running and mailbox.host == self.node.host:
+            self._started.setdefault(mailbox.id, self.node.world.steady_ms())
+            if mailbox.pid:
+                self._by_pid.setdefault(mailbox.pid, {})[mailbox.id] = None
 
     @operation(verb=Verb("whoami", "swb whoami --register", thin=True), mcp=False)
     async def whoami(self, request: WhoAmI) -> Registered:
@@ -123,7 +127,7 @@ class Identity(Feature):
             if adapter_for(above.harness).one_session_per_process:
                 return above
         if live:
-            return max(live.values(), key=lambda mailbox: self._directory.stamps[mailbox.id])
+            return max(live.values(), key=lambda mailbox: self._started.get(mailbox.id, 0))
         for harness, found in known.items():
             # Its hooks aren't running. A variable that outlived its session is another matter.
             unmet = found is None or found.ended == "lapsed"

@@ -69,6 +69,8 @@ def _slim(schema: Schema, named: dict[str, Schema]) -> Schema:
     if "$ref" in schema:
         return _slim(named[schema["$ref"].rpartition("/")[2]], named)
     slim: dict[str, Any] = {key: schema[key] for key in _KEPT if schema.get(key)}
+    if schema.get("x-self-evident"):  # Its name says enough to a model.
+        slim.pop("description", None)
     if "enum" in slim:
         slim["type"] = "string"  # Gemini refuses an enum without it.
     if "items" in slim:

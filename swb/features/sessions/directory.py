@@ -117,7 +117,9 @@ class Directory(Feature):
         if not (by_host := self._by_agent_id.get(agent_id)):
             return None
         # Any host can log any id, but only the host that an id names may answer to it.
-        hosts = [member.id for member in self.node.members.named(agent_id.split(":")[1])] or by_host
+        name, members = agent_id.split(":")[1], self.node.members
+        hosts = [host for host in by_host if members.name(host) == name and members.is_member(host)]
+        hosts = hosts or [member.id for member in members.named(name)] or [*by_host]
         _, found = max((by_host[host] for host in hosts if host in by_host), default=("", ""))
         return self.mailboxes.get(found)
 
