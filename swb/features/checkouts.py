@@ -6,6 +6,7 @@ Hooks call this on the daemon's loop, so it reads git's files and never starts g
 import functools
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
@@ -14,6 +15,8 @@ import msgspec
 
 # A clone of a local clone takes that one's identity. The bound ends a cycle of such remotes.
 _MAX_LOCAL_HOPS = 4
+# An identity takes five files to work out, and a patch or a commit asks for it once for each path.
+_IDENTITY_KEPT_S = 1
 
 _SECTION = re.compile(r'\s*\[\s*([\w.-]+)\s*(?:"(.*?)")?\s*\]')
 _ENTRY = re.compile(r'\s*([\w-]+)\s*=((?:"[^"]*"|[^#;"])*)')
@@ -41,12 +44,13 @@ def find_checkout(cwd: str) -> Checkout | None:
     """The innermost checkout that holds `cwd`, an absolute path that need not exist yet."""
     if not cwd.startswith("/") or "\0" in cwd:
         return None
-    folder = Path(os.path.realpath(cwd))
-    for root in (folder, *folder.parents):
-        if found := _git_folder(root):
+    root = os.path.realpath(cwd)
+    while root != "/":
+        if os.access(f"{root}/.git", os.F_OK) and (found := _git_folder(Path(root))):
             git_folder, head = found
-            repo = _identity(git_folder, _MAX_LOCAL_HOPS)
-            return Checkout(str(root), repo, repo_name(repo), _branch(head))
+            repo = _recent_identity(git_folder, time.monotonic() // _IDENTITY_KEPT_S)
+            return Checkout(root, repo, repo_name(repo), _branch(head))
+        root = root.rpartition("/")[0] or "/"
     return None
 
 
@@ -82,6 +86,11 @@ def _branch(head: str) -> str:
     branch = head.removeprefix("ref:").strip().removeprefix("refs/heads/")
     # A reftable repository keeps this placeholder in HEAD, and the branch in a binary file.
     return "" if branch == ".invalid" else branch
+
+
+@functools.lru_cache(maxsize=256)
+def _recent_identity(git_folder: Path, _period: float) -> str:
+    return _identity(git_folder, _MAX_LOCAL_HOPS)
 
 
 def _identity(git_folder: Path, hops_left: int) -> str:

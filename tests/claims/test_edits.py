@@ -79,6 +79,7 @@ def test_a_note_stays_inside_its_frame(trio, clone):
 def test_two_editors_of_an_unclaimed_file_are_both_told_once(trio, clone, second_host):
     first, second = clone(trio[0]), clone(trio[second_host])
     first.host.wait_to_know(second.id)
+    second.host.wait_to_know(first.id)
     assert edit(first, "a.py") == edit(second, "b.py") == ""
     # The news travels on its own, so on a slow day it comes as mail and not in the hook.
     said = edit(second, "a.py")

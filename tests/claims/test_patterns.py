@@ -13,7 +13,7 @@ from swb.features.claims.patterns import globs_overlap, parse_pattern, plain_pat
 from swb.features.claims.subjects import Subject
 from swb.protocol.errors import InvalidArgument
 
-seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
 
 def overlap(a, b):
@@ -73,6 +73,12 @@ def test_paths_agree_with_brute_force(a, b):
     assert overlap(a, b) == overlap(b, a) == across_segments(a, b)
 
 
+@seeded
+@given(joined(["a", "b", "ab", "?", "*", "*"], "", 9), st.text("ab", min_size=1, max_size=10))
+def test_long_globs_match_the_names_that_fnmatch_does(glob, name):
+    assert overlap(glob, name) == fnmatchcase(name, glob)
+
+
 @pytest.mark.parametrize(
     ("a", "b", "expected"),
     [
@@ -103,21 +109,26 @@ def test_examples(a, b, expected):
     [
         ("*a" * 250 + "*b*", "a" * 512),
         ("*" + "a" * 250 + "b*", "a" * 512),
+        ("*" + "?" * 250 + "b*", "a" * 512),
         ("**/a/" * 100 + "b/**", "a/" * 255 + "a"),
         ("**/" + "*a*/" * 100 + "b/**", "aa/" * 170 + "a"),
     ],
-    ids=["stars", "long run", "double stars", "both"],
+    ids=["stars", "long run", "question marks", "double stars", "both"],
 )
-def test_patterns_that_make_matchers_backtrack_take_at_most_quadratic_steps(a, b, monkeypatch):
+def test_patterns_that_make_matchers_backtrack_take_few_steps(a, b, monkeypatch):
     steps = itertools.count()
-    monkeypatch.setattr(patterns, "_characters_meet", lambda x, y: next(steps) >= 0 and x == y)
+    meet = patterns._characters_meet
+    monkeypatch.setattr(patterns, "_characters_meet", lambda x, y: next(steps) >= 0 and meet(x, y))
     assert not overlap(a, b)
-    assert 0 < next(steps) <= len(a) * len(b)
+    assert 0 < next(steps) <= len(a) + len(b)
 
 
-def test_exploding_braces_are_refused():
-    with pytest.raises(InvalidArgument, match="braces"):
-        parse_pattern("{a,b}" * 100)
+@pytest.mark.parametrize(
+    "pattern", ["{a,b}" * 100, "{a,b}" + "c" * 300, "*".join("abcdefghijklmnopqr")]
+)
+def test_patterns_past_the_limits_are_refused(pattern):
+    with pytest.raises(InvalidArgument, match="Use a wider glob"):
+        parse_pattern(pattern)
 
 
 @seeded

@@ -1,76 +1,63 @@
-"""Finds the subjects that overlap a given one without looking at most of the others."""
+"""Finds the subjects that overlap a given one without looking at most of the others.
+
+Two globs can overlap only if one's literal start is a prefix of the other's, and one's literal
+end is a suffix of the other's. So globs are filed by their start, and under that by their end.
+"""
 
 import bisect
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
 
 from swb.features.claims.patterns import Glob, globs_overlap, parse_pattern, plain_path
 from swb.features.claims.subjects import Subject, same_repo
 
-# Once this many globs start alike, as all `**/NAME` do, more are filed by how they end.
-_CROWDED = 8
+T = TypeVar("T")
+
+
+class _Prefixes(Generic[T]):
+    """Values under text keys, kept in order so that keys can be found by how they start."""
+
+    __slots__ = ("_keys", "values")
+
+    def __init__(self) -> None:
+        self._keys: list[str] = []
+        self.values: dict[str, T] = {}
+
+    def setdefault(self, key: str, value: T) -> T:
+        if key not in self.values:
+            bisect.insort(self._keys, key)
+        return self.values.setdefault(key, value)
+
+    def remove(self, key: str) -> None:
+        del self.values[key]
+        del self._keys[bisect.bisect_left(self._keys, key)]
+
+    def before(self, text: str) -> list[T]:
+        """Those whose key is a prefix of `text`, or all of it."""
+        if len(self._keys) <= len(text):
+            return [self.values[key] for key in self._keys if text.startswith(key)]
+        prefixes = (text[:cut] for cut in range(len(text) + 1))
+        return [self.values[key] for key in prefixes if key in self.values]
+
+    def after(self, text: str) -> Iterator[T]:
+        """Those whose key starts with `text`."""
+        for place in range(bisect.bisect_left(self._keys, text), len(self._keys)):
+            if not self._keys[place].startswith(text):
+                return
+            yield self.values[self._keys[place]]
+
+    def around(self, text: str) -> list[T]:
+        return [*(self.before(text[:-1]) if text else ()), *self.after(text)]
 
 
 class _Entry(NamedTuple):
     key: str
     repo: str
     glob: Glob
-    longest_literal: str
+    middle: str  # Its longest literal between start and end, which a matching path must hold.
 
 
-class _Globs:
-    """The globs of the repositories that share one short name."""
-
-    def __init__(self) -> None:
-        self._by_start: dict[str, dict[str, list[_Entry]]] = {}
-        self._by_end: dict[str, dict[str, list[_Entry]]] = {}
-        self._starts: list[str] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._by_start or self._by_end)
-
-    def add(self, key: str, repo: str, glob: Glob) -> None:
-        start, end = glob.literals[0], glob.literals[-1]
-        if start not in self._by_start:
-            bisect.insort(self._starts, start)
-            self._by_start[start] = {}
-        bucket = self._by_start[start]
-        if len(bucket) >= _CROWDED and end and not glob.is_plain:
-            bucket = self._by_end.setdefault(end, {})
-        bucket.setdefault(key, []).append(_Entry(key, repo, glob, max(glob.literals, key=len)))
-
-    def remove(self, key: str, glob: Glob) -> None:
-        start, end = glob.literals[0], glob.literals[-1]
-        if self._by_start.get(start, {}).pop(key, None) and not self._by_start[start]:
-            del self._by_start[start]
-            del self._starts[bisect.bisect_left(self._starts, start)]
-        if self._by_end.get(end, {}).pop(key, None) and not self._by_end[end]:
-            del self._by_end[end]
-
-    def near_glob(self, glob: Glob) -> Iterator[_Entry]:
-        start = glob.literals[0]
-        buckets = self._starting(start)
-        place = bisect.bisect_right(self._starts, start)
-        while place < len(self._starts) and self._starts[place].startswith(start):
-            buckets.append(self._by_start[self._starts[place]])
-            place += 1
-        for bucket in (*buckets, *self._by_end.values()):
-            for entries in bucket.values():
-                yield from entries
-
-    def near_file(self, path: str) -> list[_Entry]:
-        endings = filter(None, (self._by_end.get(path[cut:]) for cut in range(len(path))))
-        return [
-            entry
-            for bucket in (*self._starting(path), *endings)
-            for entries in bucket.values()
-            for entry in entries
-            if entry.longest_literal in path
-        ]
-
-    def _starting(self, text: str) -> list[dict[str, list[_Entry]]]:
-        """The buckets of the globs whose literal start is a prefix of `text`."""
-        return list(filter(None, (self._by_start.get(text[:cut]) for cut in range(len(text) + 1))))
+_Starts = _Prefixes[_Prefixes[list[_Entry]]]
 
 
 class SubjectIndex:
@@ -79,18 +66,20 @@ class SubjectIndex:
     def __init__(self) -> None:
         self._subjects: dict[str, Subject] = {}
         self._by_token: dict[str, set[str]] = {}
-        self._by_name: dict[str, _Globs] = {}
+        self._by_name: dict[str, _Starts] = {}
 
     def add(self, key: str, subject: Subject) -> None:
         if self._subjects.get(key) == subject:
             return
         self.discard(key)
-        if subject.pattern:
-            for glob in parse_pattern(subject.pattern):
-                self._by_name.setdefault(subject.name, _Globs()).add(key, subject.repo, glob)
+        self._subjects[key] = subject
         if subject.token:
             self._by_token.setdefault(subject.token, set()).add(key)
-        self._subjects[key] = subject
+        for glob in _globs(subject):
+            start, end = _place(glob)
+            starts = self._by_name.setdefault(subject.name, _Prefixes())
+            entry = _Entry(key, subject.repo, glob, max(glob.literals[1:-1], key=len, default=""))
+            starts.setdefault(start, _Prefixes()).setdefault(end, []).append(entry)
 
     def discard(self, key: str) -> None:
         if (subject := self._subjects.pop(key, None)) is None:
@@ -99,10 +88,15 @@ class SubjectIndex:
             self._by_token[subject.token].remove(key)
             if not self._by_token[subject.token]:
                 del self._by_token[subject.token]
-        if subject.pattern and (globs := self._by_name.get(subject.name)):
-            for glob in parse_pattern(subject.pattern):
-                globs.remove(key, glob)
-            if not globs:
+        for start, end in {_place(glob) for glob in _globs(subject)}:
+            starts = self._by_name[subject.name]
+            ends = starts.values[start]
+            ends.values[end] = [entry for entry in ends.values[end] if entry.key != key]
+            if not ends.values[end]:
+                ends.remove(end)
+            if not ends.values:
+                starts.remove(start)
+            if not starts.values:
                 del self._by_name[subject.name]
 
     def overlapping(self, subject: Subject) -> set[str]:
@@ -111,21 +105,37 @@ class SubjectIndex:
             for key in self._by_token.get(subject.token, ())
             if not (subject.pattern and self._subjects[key].pattern)
         }
-        if subject.pattern and (globs := self._by_name.get(subject.name)):
-            for glob in parse_pattern(subject.pattern):
-                keys |= _overlapping(subject.repo, glob, globs.near_glob(glob))
+        for glob in _globs(subject):
+            keys |= self._matching(subject, glob)
         return keys
 
     def covering(self, file: Subject) -> set[str]:
         """The keys whose patterns match a file, in whose name no character is a wildcard."""
-        if not (globs := self._by_name.get(file.name)):
+        return self._matching(file, plain_path(file.pattern))
+
+    def _matching(self, subject: Subject, glob: Glob) -> set[str]:
+        if not (starts := self._by_name.get(subject.name)):
             return set()
-        return _overlapping(file.repo, plain_path(file.pattern), globs.near_file(file.pattern))
+        start, end = glob.literals[0], glob.literals[-1][::-1]
+        if glob.is_plain:
+            lists = (entries for ends in starts.before(start) for entries in ends.before(end))
+            near = [entry for entries in lists for entry in entries if entry.middle in start]
+            below = starts.after(start + "/")
+            near += [entry for ends in below for each in ends.values.values() for entry in each]
+        else:
+            lists = (entries for ends in starts.around(start) for entries in ends.around(end))
+            near = [entry for entries in lists for entry in entries]
+        return {
+            entry.key
+            for entry in near
+            if same_repo(subject.repo, entry.repo) and globs_overlap(glob, entry.glob)
+        }
 
 
-def _overlapping(repo: str, glob: Glob, entries: Iterable[_Entry]) -> set[str]:
-    return {
-        entry.key
-        for entry in entries
-        if globs_overlap(glob, entry.glob) and same_repo(repo, entry.repo)
-    }
+def _globs(subject: Subject) -> tuple[Glob, ...]:
+    return parse_pattern(subject.pattern) if subject.pattern else ()
+
+
+def _place(glob: Glob) -> tuple[str, str]:
+    """Its start, and its end backwards. A plain path may be a folder, so anything may follow."""
+    return glob.literals[0], "" if glob.is_plain else glob.literals[-1][::-1]

@@ -2,19 +2,21 @@
 
 A pattern is a row of segments in which `**` stands for any run of them, and a segment is a row of
 characters in which `*` does. So one function, `_rows_meet`, answers the question at both levels.
-It never backtracks: its cost is at most the product of the two lengths.
+It never backtracks, and the limits below bound what is left of its cost.
 """
 
 import functools
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from swb.protocol.errors import InvalidArgument
 
 MAX_ALTERNATIVES = 16
-MAX_EXPANDED_CHARS = 1024
+MAX_EXPANDED_CHARS = 512
+MAX_WILD_PARTS = 16
 
 _Item = TypeVar("_Item")
 # The fixed runs of a row, with a star between each two: `a*bc*` is ("a", "bc", "").
@@ -27,6 +29,8 @@ _TOKEN = re.compile(r"\\.|\[[!^]?+\]?+[^\]]*\]|.")
 _TOKEN_WITH_PLAIN_BRACKETS = re.compile(r"\\.|.")
 _BRACES = re.compile(r"(?<!\\)\{([^{},]*,[^{}]*)\}")
 _WILDCARD = re.compile(r"[*?\[\\]")
+# What has to be tried at every place: a set, or what follows a star.
+_WILD_PART = re.compile(r"\[[^\]]*|\*+[^*\[]?")
 _SLASH = (ord("/"), ord("/"))
 
 
@@ -54,8 +58,13 @@ def has_wildcards(text: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def parse_pattern(pattern: str) -> tuple[Glob, ...]:
     """The readings of a relative path or glob. It matches what any of them matches."""
+    texts = _expand_braces(pattern)
+    if any(len({*_WILD_PART.findall(text)}) > MAX_WILD_PARTS for text in texts):
+        raise InvalidArgument(
+            f"subject: it has over {MAX_WILD_PARTS} different wildcards. Use a wider glob."
+        )
     globs = []
-    for text in _expand_braces(pattern):
+    for text in texts:
         globs.append(_parse_glob(text, _TOKEN))
         if "[" in text:
             # Web frameworks name files `[id].tsx`, so brackets also stand for themselves.
@@ -86,14 +95,31 @@ def _rows_meet(a: _Row[_Item], b: _Row[_Item], meet: Callable[[_Item, _Item], bo
     start, end = len(first), len(fixed) - len(last)
     if start > end or not (all(map(meet, first, fixed)) and all(map(meet, last, fixed[end:]))):
         return False
-    # The leftmost place for a run leaves the most room for the rest.
-    for run in middle:
-        for place in range(start, end - len(run) + 1):
-            if all(map(meet, run, fixed[place : place + len(run)])):
-                start = place + len(run)
-                break
-        else:
-            return False
+    return not middle or _runs_fit(middle, fixed[start:end], meet)
+
+
+def _runs_fit(
+    runs: _Row[_Item], fixed: Sequence[_Item], meet: Callable[[_Item, _Item], bool]
+) -> bool:
+    """Whether the runs can be laid on `fixed` in order. Bit n of a number stands for place n."""
+    places: defaultdict[_Item, int] = defaultdict(int)
+    for place, item in enumerate(fixed):
+        places[item] |= 1 << place
+    # Each distinct pair is compared once at most, however repetitive the two rows are.
+    compared: defaultdict[_Item, int] = defaultdict(int)
+    fits: defaultdict[_Item, int] = defaultdict(int)
+    everywhere, possible = (1 << len(fixed)) - 1, -1
+    for run in runs:
+        for item in run:
+            while unknown := possible & everywhere & ~compared[item]:
+                other = fixed[unknown.bit_length() - 1]
+                compared[item] |= places[other]
+                fits[item] |= places[other] if meet(item, other) else 0
+            possible = (possible & fits[item]) << 1
+            if not possible:
+                return False
+        # The star after a run reaches every place from the run's earliest end onwards.
+        possible |= -possible
     return True
 
 
@@ -120,7 +146,7 @@ def _expand_braces(pattern: str) -> list[str]:
             done.append(text)
         if len(done) + len(waiting) > MAX_ALTERNATIVES or sum(map(len, done)) > MAX_EXPANDED_CHARS:
             raise InvalidArgument(
-                f"subject: its braces expand to more than {MAX_ALTERNATIVES} patterns or "
+                f"subject: with any braces expanded, it is over {MAX_ALTERNATIVES} patterns or "
                 f"{MAX_EXPANDED_CHARS} characters. Use a wider glob, or several claims."
             )
     return done
