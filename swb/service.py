@@ -20,7 +20,8 @@ from pathlib import Path
 
 import psutil
 
-from swb.protocol.errors import SwbError
+from swb.files import write_atomically
+from swb.protocol.errors import InvalidArgument, SwbError
 
 RESTART_DELAY_S = 2
 STOP_TIMEOUT_S = 20
@@ -39,7 +40,7 @@ class Service:
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.name, re.ASCII):
-            raise SwbError(
+            raise InvalidArgument(
                 f"{self.name!r} can't name a service. Use letters, digits, '.', '_' and '-'."
             )
 
@@ -282,6 +283,7 @@ def end_process(process: psutil.Process) -> None:
                 process.wait(0.02)
                 return
         process.kill()
+        psutil.wait_procs([process], 1)
 
 
 def _started(process: psutil.Process) -> str:
@@ -308,10 +310,7 @@ def _write_private(path: Path, content: bytes) -> bool:
     if path.exists() and path.read_bytes() == content:
         return False
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.new")
-    draft.touch(mode=0o600)
-    draft.write_bytes(content)
-    draft.replace(path)
+    write_atomically(path, content)
     return True
 
 

@@ -11,13 +11,13 @@ import sqlite3
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
+from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
-from swb import state
+from swb import state, upkeep
 from swb.agentd import (
     a2a,
     audit,
@@ -34,7 +34,6 @@ from swb.agentd import (
 from swb.agentd.server import Agentd
 from swb.catalog import FEATURES
 from swb.features.hosts import Hosts
-from swb.files import write_atomically
 from swb.log import database
 from swb.log.world import World
 from swb.mesh import addresses
@@ -54,10 +53,12 @@ PARTS = [
     metrics,
     audit,
     tracing,
-    upgrade,
 ]
+DEFAULT_LISTEN = "127.0.0.1:7780"
 # Time for a write under way to be answered. Long polls are then cut.
 SHUTDOWN_S = 0.25
+# A TCP connection may never have shown a token, so an idle one is dropped soon.
+TCP_IDLE_S, SOCKET_IDLE_S = 75, 3630
 
 log = logging.getLogger("swb")
 
@@ -66,6 +67,9 @@ def serve(settings: Settings, world: World | None = None) -> None:
     """Run until SIGTERM or SIGINT."""
     os.umask(0o077)
     _raise_descriptor_limit()
+    # A hook may have started agentd a moment before the service did. The service then replaces it.
+    if os.environ.pop("SWB_TAKE_OVER", None):
+        upkeep.end_agentd(settings.state_dir)
     try:
         with state.locked(settings.state_dir):
             (settings.state_dir / "down").unlink(missing_ok=True)
@@ -83,7 +87,7 @@ def serve(settings: Settings, world: World | None = None) -> None:
         raise (
             error if isinstance(error, SwbError) else DaemonFailed(f"agentd failed: {error}.")
         ) from None
-    if restart:
+    if restart and not (settings.state_dir / "down").exists():
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
@@ -96,16 +100,20 @@ def _run(settings: Settings, world: World) -> bool:
         closing(world),
     ):
         node = Node(settings, key, db, reader, world, FEATURES)
-        name = settings.state_dir / "name"
-        if not name.exists() or name.read_text().strip() != settings.host:
-            write_atomically(name, f"{settings.host}\n".encode())
+        upkeep.store_name(settings)
         return asyncio.run(_serve(Agentd(node, state.token(settings.state_dir))))
 
 
 async def _serve(agentd: Agentd) -> bool:
     node, settings = agentd.node, agentd.settings
+    handover = upgrade.Handover(agentd)
+
+    def stop() -> None:
+        agentd.restart = False
+        agentd.stopping.set()
+
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(stop_signal, agentd.stopping.set)
+        asyncio.get_running_loop().add_signal_handler(stop_signal, stop)
     node.feature(Hosts).use_network()
     async with node.running():
         async with AsyncExitStack() as listeners:
@@ -113,11 +121,16 @@ async def _serve(agentd: Agentd) -> bool:
                 part.install(agentd)
             if settings.listen != "off":
                 memo = settings.state_dir / "http.port"
-                listener = addresses.listen("SWB_LISTEN", settings.listen, "127.0.0.1:7780", memo)
+                bind = partial(
+                    addresses.listen, "SWB_LISTEN", settings.listen, DEFAULT_LISTEN, memo
+                )
+                listener = handover.listener("TCP", bind)
                 agentd.url = _url_of(listener)
                 await _listen(listeners, agentd.tcp_app(), listener)
             # The socket opens once the rest is ready, because clients take it as the sign.
-            local = listeners.enter_context(_unix_listener(settings.state_dir))
+            path = settings.state_dir / "agentd.sock"
+            local = handover.listener("SOCKET", partial(_bind_socket, path))
+            listeners.callback(lambda: None if agentd.restart else _remove_socket(path))
             await _listen(listeners, agentd.socket_app(), local)
             if settings.metrics_listen not in (None, "off"):
                 memo = settings.state_dir / "metrics.port"
@@ -126,6 +139,7 @@ async def _serve(agentd: Agentd) -> bool:
             # What start-up made lives for good, and collecting it again would only add pauses.
             gc.freeze()
             log.info("agentd %s is ready: %s", node.name, agentd.url or "socket only")
+            node.spawn(handover.watch())
             await agentd.stopping.wait()
         node.feature(Hosts).contacts.save()
         with suppress(StorageFull):
@@ -136,7 +150,11 @@ async def _serve(agentd: Agentd) -> bool:
 async def _listen(stack: AsyncExitStack, app: web.Application, listener: socket.socket) -> None:
     # Cancelling a handler whose client has left is what ends an abandoned long poll.
     runner = web.AppRunner(
-        app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_S
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=SHUTDOWN_S,
+        keepalive_timeout=SOCKET_IDLE_S if listener.family == socket.AF_UNIX else TCP_IDLE_S,
     )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
@@ -148,19 +166,22 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://{join_address('127.0.0.1' if host in ('0.0.0.0', '::') else host, port)}"
 
 
-@contextmanager
-def _unix_listener(folder: Path) -> Iterator[socket.socket]:
-    public = path = folder / "agentd.sock"
+def _bind_socket(public: Path) -> socket.socket:
+    _remove_socket(path := public)
+    if len(bytes(public)) > MAX_SOCKET_PATH:
+        path = Path(tempfile.mkdtemp(prefix="swb-", dir="/tmp")) / public.name
+        public.symlink_to(path)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    return listener
+
+
+def _remove_socket(public: Path) -> None:
+    if public.is_symlink():
+        with suppress(OSError):
+            public.readlink().unlink()
+            public.readlink().parent.rmdir()
     public.unlink(missing_ok=True)
-    with ExitStack() as cleanup:
-        if len(bytes(public)) > MAX_SOCKET_PATH:
-            short = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="swb-", dir="/tmp"))
-            path = Path(short) / "agentd.sock"
-            public.symlink_to(path)
-        cleanup.callback(public.unlink, missing_ok=True)
-        listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(str(path))
-        yield listener
 
 
 def _set_aside(path: Path) -> None:

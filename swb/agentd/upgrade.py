@@ -1,5 +1,102 @@
+"""Replaces a running agentd with the package that was installed over it.
+
+agentd runs the new code in its own process, so a service manager sees no exit. Its listening
+sockets stay open meanwhile, and a call that arrives then waits and is answered by the new version.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import swb
 from swb.agentd.server import Agentd
 
+# A host that gets no calls, such as a relay, looks this often.
+LOOK_EVERY_S = 2
+SLOWEST_RETRY_S = 600
+TRIAL_S = 30
+_TRIAL = [sys.executable, "-P", "-c", "import swb.agentd.daemon, swb.cli.app"]
 
-def install(agentd: Agentd) -> None:
-    pass
+log = logging.getLogger("swb")
+
+
+def _installed() -> tuple[int, int] | None:
+    """Differs after any installer has run, even if the version is the same."""
+    try:
+        found = Path(swb.__file__).stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
+
+
+_LOADED = _installed()
+
+
+class Handover:
+    def __init__(self, agentd: Agentd) -> None:
+        self._agentd = agentd
+        self._listeners: dict[str, socket.socket] = {}
+        self._tried = _LOADED
+
+    def listener(self, name: str, bind: Callable[[], socket.socket]) -> socket.socket:
+        """The listener that the version before this one left open, or else a new one."""
+        variable = f"SWB_INHERITED_{name}"
+        inherited = os.environ.pop(variable, None)
+        listener = _Listener(int(inherited) if inherited else bind().detach(), self._is_over)
+        listener.set_inheritable(False)
+        self._listeners[variable] = listener
+        return listener
+
+    async def watch(self) -> None:
+        pause_s = LOOK_EVERY_S
+        while True:
+            await asyncio.sleep(pause_s)
+            if (installed := _installed()) != _LOADED:
+                self._hand_over(await asyncio.to_thread(_why_it_cannot_start), installed)
+                pause_s = min(2 * pause_s, SLOWEST_RETRY_S)
+
+    def _is_over(self) -> bool:
+        if (installed := _installed()) != self._tried and not self._agentd.stopping.is_set():
+            # This blocks the loop on purpose: the old code is to answer nothing more.
+            self._hand_over(_why_it_cannot_start(), installed)
+        return self._agentd.restart
+
+    def _hand_over(self, obstacle: str | None, installed: tuple[int, int] | None) -> None:
+        self._tried = installed
+        if obstacle:
+            log.warning("the installed swb can't start, so this version carries on: %s", obstacle)
+        elif not self._agentd.stopping.is_set():
+            log.info("agentd %s is handing over to the installed swb", swb.__version__)
+            for variable, listener in self._listeners.items():
+                os.set_inheritable(kept := os.dup(listener.fileno()), True)
+                os.environ[variable] = str(kept)
+            self._agentd.restart = True
+            self._agentd.stopping.set()
+
+
+class _Listener(socket.socket):
+    def __init__(self, descriptor: int, is_over: Callable[[], bool]) -> None:
+        super().__init__(fileno=descriptor)
+        self._is_over = is_over
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        if self._is_over():
+            raise BlockingIOError  # The caller stays in the kernel's queue, for the new version.
+        return super().accept()
+
+
+def _why_it_cannot_start() -> str | None:
+    """An installer may be half done, or may have left out a dependency."""
+    try:
+        trial = subprocess.run(_TRIAL, capture_output=True, text=True, timeout=TRIAL_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    if trial.returncode:
+        return trial.stderr.strip().rpartition("\n")[2] or f"exit status {trial.returncode}"
+    return None

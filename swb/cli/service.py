@@ -1,28 +1,53 @@
 """`swb up` and `swb down`."""
 
-import os
-import signal
-import time
+from collections.abc import Iterator
+from typing import Annotated
 
-from swb import settings, state
-from swb.cli import calls
+import typer
+
+from swb import checkup, service, settings, upkeep
+from swb.cli import calls, install
+from swb.features.hosts import HostList
+from swb.mesh.handshake import Invite
+from swb.protocol.view import Block, Line
 from swb.verbs.tree import Commands
 
 
 def add(commands: Commands) -> None:
-    @commands.add("up", "swb up")
-    def up() -> None:
-        """Start agentd."""
-        (settings.load().state_dir / "down").unlink(missing_ok=True)
-        calls.show(calls.call("hosts"))
+    @commands.add("up", "swb up --join swb1...")
+    def up(
+        join: Annotated[
+            str | None, typer.Option(metavar="CODE", help="Join a mesh, with `swb invite`'s code.")
+        ] = None,
+        host: Annotated[
+            str | None, typer.Option(metavar="NAME", help="This host's name in the mesh.")
+        ] = None,
+        wire: Annotated[bool, typer.Option(help="Wire the harnesses that are found.")] = True,
+    ) -> None:
+        """Run agentd as a service, and wire this machine's harnesses to it."""
+        chosen, manager = settings.load(host=host), service.manager()
+        if join is not None:
+            Invite.parse(join)  # A mistyped code should change nothing.
+        upkeep.bring_up(chosen, manager)
+        calls.say(f"agentd is running on {chosen.host} ({manager.name}).")
+        if isinstance(manager, service.Systemd) and not manager.enable_lingering():
+            calls.say(Line(f"It will end when you log out. {checkup.linger_remedy()}", "yellow"))
+        if wire:
+            install.wire(chosen)
+        mesh = calls.call("hosts") if join is None else calls.call("join", code=join)
+        calls.say(*_next_step(mesh))
 
     @commands.add("down", "swb down")
     def down() -> None:
-        """Stop agentd, and keep commands from starting it again."""
-        folder = settings.load().state_dir
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder / "down").touch()
-        if pid := state.running_pid(folder):
-            os.kill(pid, signal.SIGTERM)
-            while state.running_pid(folder) == pid:
-                time.sleep(0.02)
+        """Stop agentd until the next `swb up`. Nothing is deleted."""
+        upkeep.take_down(settings.load(), service.manager())
+        calls.say("agentd is stopped. Mail for this host waits on the others until `swb up`.")
+
+
+def _next_step(mesh: HostList) -> Iterator[Block]:
+    yield ""
+    if len(mesh.hosts) > 1 or mesh.hosts[0].problem:
+        yield from mesh.view()
+        yield ""
+    yield Line("Next: start a harness, or restart one, and see it in `swb peers`.", "bold")
+    yield "To add a machine, run `swb invite` here."

@@ -13,7 +13,7 @@ START_S = 120
 # agentd's exit code when another one holds the lock is 0 only with this flag.
 SERVE = [sys.executable, "-P", "-m", "swb", "serve", "--unless-running"]
 # agentd outlives the session that happened to start it, and must not pass for that session.
-_SESSION_VARIABLES = ("CLAUDE", "CODEX_", "SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION", "SWB_PROC")
+SESSION_VARIABLES = ("CLAUDE", "CODEX_", "SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION", "SWB_PROC")
 
 
 def spawn(environ: Mapping[str, str]) -> "subprocess.Popen[bytes]":
@@ -21,7 +21,7 @@ def spawn(environ: Mapping[str, str]) -> "subprocess.Popen[bytes]":
     folder = os.path.abspath(state_dir(environ))
     if os.path.exists(f"{folder}/down"):
         raise NoDaemon("agentd was stopped with `swb down`. Start it with `swb up`.")
-    kept = {k: v for k, v in environ.items() if not k.startswith(_SESSION_VARIABLES)}
+    kept = {k: v for k, v in environ.items() if not k.startswith(SESSION_VARIABLES)}
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
         with open(f"{folder}/agentd.log", "ab") as log:

@@ -143,8 +143,7 @@ class Hosts(Feature):
         if how := self._how_it_went_out():
             return HostList([self._own_row(f"this host {how}")])
         me = self._own_row(self.links.port_problem if self.links else None)
-        others = sorted(self.members.others(), key=lambda member: member.profile.name)
-        return HostList([me, *map(self._row, others)], self._broken_links())
+        return HostList([me, *self.others()], self._broken_links())
 
     @operation(
         verb=Verb("hosts remove", "swb hosts remove old-laptop", arguments=["name"]), mcp=False
@@ -191,6 +190,9 @@ class Hosts(Feature):
         return remover and f"was removed by {self.members.name(remover)}; {OUT_FOR_GOOD}"
 
     # What `hosts` shows
+
+    def others(self) -> list[HostRow]:
+        return sorted(map(self._row, self.members.others()), key=lambda row: row.name)
 
     def _own_row(self, problem: str | None) -> HostRow:
         me = self._profile()
