@@ -4,6 +4,7 @@ Only the database is copied. The host's key and its token are files beside it an
 """
 
 import fcntl
+import json
 import logging
 import os
 import re
@@ -16,9 +17,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote
 
-from swb.protocol.errors import SwbError
+from swb.log.database import LOG_TABLES
+from swb.protocol.errors import Conflict, InvalidArgument, NotFound, Unreachable
 
 # Up to this release Litestream embeds a SQLite in which a checkpoint that races a WAL reset can
 # corrupt the database being backed up (fixed in SQLite 3.51.3).
@@ -33,24 +35,54 @@ def copy(database: Path, target: Path) -> None:
     """Write one consistent, self-contained copy of a database that may be in use."""
     with _new_database(target) as draft:
         _copy(database, draft)
+        _check(draft)
 
 
-def restore(source: str, database: Path) -> None:
-    """Make `database` from a copy or from a Litestream replica, given as a URL or a folder."""
+def restore(source: str, database: Path, host: str | None) -> None:
+    """Make `database` from a copy, from a replica, or from `host`'s replica under a base URL."""
     with _new_database(database) as draft:
         if "://" in source or Path(source).is_dir():
-            _run_litestream("restore", "-o", str(draft), _replica_url(source))
+            _fetch(locate(source), host, draft)
         else:
             _copy(Path(source), draft)
+        _check(draft)
+        with closing(sqlite3.connect(draft)) as db, db:
+            # An invite may have been used since, and the tables may be another host's view.
+            db.execute("DELETE FROM local WHERE key IN ('invites', 'fingerprint')")
+            # This host may have forgotten tasks that it granted, so it holds off granting more.
+            db.execute("REPLACE INTO local VALUES ('restored', ?)", (b"true",))
         # Litestream's notes on the database that was here would describe the wrong history.
         shutil.rmtree(database.with_name(f".{database.name}-litestream"), ignore_errors=True)
 
 
+def _fetch(place: str, host: str | None, draft: Path) -> None:
+    for replica in [place, *([replica_of(place, host)] if host else [])]:
+        with _configured(draft, replica) as options:
+            _run_litestream("restore", *options, "-if-replica-exists", str(draft))
+        if draft.exists():
+            return
+    raise NotFound(
+        f"There is no replica at {place}. Give the one that `swb backup --follow` printed, which "
+        "ends in the host's id. `swb hosts --json` on a member shows that id too."
+    )
+
+
+def locate(place: str) -> str:
+    """A place for replicas, as an absolute path or an S3 URL."""
+    scheme, is_url, rest = place.partition("://")
+    if not is_url:
+        return str(Path(place).expanduser().resolve())
+    if scheme.lower() == "file":
+        return locate(unquote(rest))
+    if scheme.lower() != "s3" or not rest:
+        raise InvalidArgument(f"{place} can't hold a replica. Give a folder or s3://BUCKET/PATH.")
+    return f"s3://{rest}"
+
+
 def replica_of(base: str, host: str) -> str:
     """Where one host replicates under `base`. Hosts that shared a path would erase each other."""
-    url = urlsplit(_replica_url(base))
-    path = f"{url.path.rstrip('/')}/{quote(host)}"
-    return f"{url.scheme}://{url.netloc}{path}" + (f"?{url.query}" if url.query else "")
+    place, mark, query = base.partition("?") if base.startswith("s3://") else (base, "", "")
+    return f"{place.rstrip('/')}/{host}{mark}{query}"
 
 
 def check_litestream(*, allow_wal_race: bool) -> None:
@@ -60,44 +92,52 @@ def check_litestream(*, allow_wal_race: bool) -> None:
     if allow_wal_race or (found and tuple(map(int, found.groups())) > LAST_RACY_LITESTREAM):
         return
     last = ".".join(map(str, LAST_RACY_LITESTREAM))
-    raise SwbError(
+    raise Conflict(
         f"This Litestream is {reported}. Releases up to {last} have a rare race on SQLite's WAL "
         "that can corrupt the live database. Install a later release, take copies with "
         "`swb backup PATH`, or accept the risk with --allow-wal-race."
     )
 
 
-def follow(database: Path, replica: str) -> NoReturn:
-    """Keep Litestream replicating until this process is interrupted."""
-    _require_file(database)
+@contextmanager
+def sole_follower(database: Path) -> Iterator[int]:
+    """Yield the descriptor of a lock that keeps a second Litestream off the database."""
     with database.with_name(f"{database.name}.follow").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SwbError(
+            raise Conflict(
                 f"Litestream already follows {database}, and a database takes one replica. "
-                "End the other `swb backup --follow` first."
+                "End the other `swb backup --follow`, or run `swb backup --stop`."
             ) from None
-        delay_s = FIRST_RESTART_DELAY_S
-        while True:
-            started = time.monotonic()
-            status = _replicate(database, replica, lock.fileno())
-            if time.monotonic() - started > LONGEST_RESTART_DELAY_S:
-                delay_s = FIRST_RESTART_DELAY_S
-            log.warning("Litestream ended with status %d. Restarting it in %d s.", status, delay_s)
-            time.sleep(delay_s)
-            delay_s = min(2 * delay_s, LONGEST_RESTART_DELAY_S)
+        yield lock.fileno()
+
+
+def follow(database: Path, replica: str, lock: int) -> NoReturn:
+    """Keep Litestream replicating until this process is interrupted."""
+    delay_s = FIRST_RESTART_DELAY_S
+    while True:
+        started = time.monotonic()
+        status = _replicate(database, replica, lock)
+        if time.monotonic() - started > LONGEST_RESTART_DELAY_S:
+            delay_s = FIRST_RESTART_DELAY_S
+        log.warning("Litestream ended with status %d. Restarting it in %d s.", status, delay_s)
+        time.sleep(delay_s)
+        delay_s = min(2 * delay_s, LONGEST_RESTART_DELAY_S)
 
 
 def _replicate(database: Path, replica: str, lock: int) -> int:
     # Litestream inherits the lock, so that one orphaned by `kill -9` still keeps a second away.
     # In a session of its own it misses Ctrl-C: a second signal would cut its last sync short.
-    with subprocess.Popen(
-        [_litestream(), "replicate", "-log-level", "warn", database, replica],
-        pass_fds=[lock],
-        start_new_session=True,
-        umask=0o077,
-    ) as litestream:
+    with (
+        _configured(database, replica) as options,
+        subprocess.Popen(
+            [_litestream(), "replicate", *options, "-log-level", "warn"],
+            pass_fds=[lock],
+            start_new_session=True,
+            umask=0o077,
+        ) as litestream,
+    ):
         try:
             return litestream.wait()
         finally:
@@ -105,50 +145,49 @@ def _replicate(database: Path, replica: str, lock: int) -> int:
             litestream.wait()
 
 
-def _replica_url(location: str) -> str:
-    if "://" not in location:
-        return Path(location).expanduser().resolve().as_uri()
-    url = urlsplit(location)
-    if url.scheme == "file":
-        return _replica_url(unquote(url.netloc + url.path))
-    if url.scheme != "s3" or not url.netloc:
-        raise SwbError(f"Can't replicate to {location}. Give a folder or s3://BUCKET/PATH.")
-    return location
+@contextmanager
+def _configured(database: Path, replica: str) -> Iterator[list[str]]:
+    """Litestream's options. Given a folder as a URL, it would write "a b" to "a%20b"."""
+    target = {"url" if replica.startswith("s3://") else "path": replica}
+    config = {"dbs": [{"path": str(database), "replica": target}]}
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yml") as file:
+        print(json.dumps(config, ensure_ascii=False), file=file, flush=True)  # JSON is YAML.
+        yield ["-config", file.name, "-no-expand-env"]
 
 
 @contextmanager
 def _new_database(path: Path) -> Iterator[Path]:
-    """Yield a draft path. Once it holds a sound database it becomes `path`, whole or not at all."""
-    _refuse_existing(path)
+    """Yield a draft path. Unless the block fails, the draft then becomes `path`, all at once."""
+    refuse_existing(path)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".swb-draft-") as folder:
             draft = Path(folder, "swb.db")
             yield draft
-            _seal(draft)
-            _refuse_existing(path)
+            draft.chmod(0o600)
+            _sync(draft)
+            refuse_existing(path)
             draft.rename(path)
         _sync(path.parent)
     except OSError as error:
-        raise SwbError(f"Can't write {path}: {error.strerror}.") from error
+        raise InvalidArgument(f"Can't write {path}: {error.strerror}.") from error
     except sqlite3.Error as error:
-        raise SwbError(f"Can't copy the database: {error}. Nothing was written.") from error
+        raise InvalidArgument(f"Can't copy the database: {error}. Nothing was written.") from error
 
 
-def _refuse_existing(path: Path) -> None:
+def refuse_existing(path: Path) -> None:
     # SQLite would replay a stray WAL into the new file.
     for existing in (path, path.with_name(f"{path.name}-wal")):
         if os.path.lexists(existing):
-            raise SwbError(f"{existing} exists, and swb overwrites nothing. Move it away first.")
-
-
-def _require_file(database: Path) -> None:
-    if not database.is_file():
-        raise SwbError(f"There is no database at {database}.")
+            raise Conflict(
+                f"{existing} exists, and swb overwrites nothing. Choose another place, or move it "
+                "away (after `swb down`, if it is agentd's)."
+            )
 
 
 def _copy(source: Path, draft: Path) -> None:
-    _require_file(source)
+    if not source.is_file():
+        raise NotFound(f"There is no database at {source}.")
     with (
         closing(sqlite3.connect(f"{source.resolve().as_uri()}?mode=ro", uri=True)) as reader,
         closing(sqlite3.connect(draft)) as writer,
@@ -157,16 +196,14 @@ def _copy(source: Path, draft: Path) -> None:
         reader.backup(writer)
 
 
-def _seal(draft: Path) -> None:
+def _check(draft: Path) -> None:
     with closing(sqlite3.connect(draft)) as db:
-        db.execute("PRAGMA journal_mode = DELETE")
+        db.execute("PRAGMA journal_mode = DELETE")  # One file, with no WAL beside it.
         (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
-            raise SwbError(f"The database is damaged ({verdict}). Nothing was written.")
-        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'records'").fetchone():
-            raise SwbError("That is not a database of swb's. Nothing was written.")
-    draft.chmod(0o600)
-    _sync(draft)
+            raise InvalidArgument(f"The database is damaged ({verdict}). Nothing was written.")
+        if not {name for (name,) in db.execute("SELECT name FROM sqlite_master")} >= LOG_TABLES:
+            raise InvalidArgument("That is not a database of swb's. Nothing was written.")
 
 
 def _sync(path: Path) -> None:
@@ -180,13 +217,13 @@ def _sync(path: Path) -> None:
 def _litestream() -> str:
     if program := shutil.which("litestream"):
         return program
-    raise SwbError("Litestream is not on PATH. Install it from https://litestream.io/install/.")
+    raise NotFound("Litestream is not on PATH. Install it from https://litestream.io/install/.")
 
 
 def _run_litestream(*arguments: str) -> str:
     done = subprocess.run([_litestream(), *arguments], capture_output=True, text=True)
     if done.returncode:
-        raise SwbError(
+        raise Unreachable(
             f"`litestream {arguments[0]}` failed: {(done.stderr or done.stdout).strip()}"
         )
     return done.stdout.strip()

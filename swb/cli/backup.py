@@ -1,5 +1,121 @@
-from swb.verbs.tree import Commands
+"""`swb backup` and `swb restore`."""
+
+import logging
+import signal
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swb import backup, service, settings, state, upkeep
+from swb.cli import calls
+from swb.node.operations import Answer
+from swb.protocol.errors import NotFound
+from swb.protocol.view import Block
+from swb.settings import Settings
+from swb.verbs.tree import Commands, JsonFlag
+
+
+class Copied(Answer):
+    path: str
+    bytes: int
+
+    def view(self) -> Iterable[Block]:
+        yield f"Wrote {self.path} ({self.bytes:,} bytes). It holds all the mail, and no keys."
+
+
+class Restored(Answer):
+    path: str
+    has_key: bool
+
+    def view(self) -> Iterable[Block]:
+        yield f"Restored {self.path}."
+        if self.has_key:
+            yield "Run `swb up`. The other hosts will send what the backup lacks."
+        else:
+            yield (
+                "A backup holds no key, so this will be a new host. On a member, run `swb hosts "
+                "remove OLD-NAME` and `swb invite`. Then run `swb up --join CODE` here."
+            )
 
 
 def add(commands: Commands) -> None:
-    pass
+    @commands.add("backup", "swb backup ~/swb.db")
+    def back_up(
+        path: Annotated[
+            Path | None, typer.Argument(help="A new file, or a folder to put one in.")
+        ] = None,
+        follow: Annotated[
+            str | None,
+            typer.Option(metavar="URL", help="Replicate to a folder or s3://, with Litestream."),
+        ] = None,
+        as_service: Annotated[
+            bool, typer.Option("--service", help="Follow as a service, not in the foreground.")
+        ] = False,
+        stop: Annotated[bool, typer.Option("--stop", help="Remove that service.")] = False,
+        allow_wal_race: Annotated[
+            bool, typer.Option("--allow-wal-race", help="Accept Litestream 0.5.16 or older.")
+        ] = False,
+        as_json: JsonFlag = False,
+    ) -> None:
+        """Copy the database while agentd runs, once or continuously."""
+        if [path is not None, follow is not None, stop].count(True) != 1:
+            raise typer.BadParameter("give one of PATH, --follow URL and --stop")
+        if as_service and follow is None:
+            raise typer.BadParameter("--service goes with --follow URL")
+        chosen = settings.load()
+        if path is not None:
+            calls.show(_copy(chosen, path), as_json)
+        elif follow is not None:
+            _follow(chosen, follow, as_service=as_service, allow_wal_race=allow_wal_race)
+        else:
+            service.manager().remove(upkeep.backup_service(chosen))
+            calls.say("No service is following the database now.")
+
+    @commands.add("restore", "swb restore ~/swb.db")
+    def restore(
+        source: Annotated[str, typer.Argument(help="A copy, or a replica's folder or URL.")],
+        as_json: JsonFlag = False,
+    ) -> None:
+        """Make this host's database from a backup. It never overwrites one."""
+        chosen = settings.load()
+        backup.refuse_existing(chosen.database)
+        with state.locked(chosen.state_dir):
+            backup.restore(source, chosen.database, _replica_name(chosen))
+        calls.show(Restored(str(chosen.database), (chosen.state_dir / "key").exists()), as_json)
+
+
+def _copy(chosen: Settings, path: Path) -> Copied:
+    if path.is_dir():
+        path /= f"swb-{chosen.host}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}.db"
+    backup.copy(chosen.database, path)
+    return Copied(str(path), path.stat().st_size)
+
+
+def _follow(chosen: Settings, base: str, *, as_service: bool, allow_wal_race: bool) -> None:
+    backup.check_litestream(allow_wal_race=allow_wal_race)
+    base, name = backup.locate(base), _replica_name(chosen)
+    if name is None or not chosen.database.exists():
+        raise NotFound(f"There is nothing in {chosen.state_dir} to back up. Run `swb up` first.")
+    replica = backup.replica_of(base, name)
+    if as_service:
+        args = ["--follow", base, *(["--allow-wal-race"] if allow_wal_race else [])]
+        manager, follower = service.manager(), upkeep.backup_service(chosen, args)
+        manager.start(follower)
+        calls.say(f"Replicating to {replica}", f"Its log: {manager.logs(follower)}")
+        return
+    logging.basicConfig(format="swb: %(message)s")
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda *_: sys.exit(0))
+    with backup.sole_follower(chosen.database) as lock:
+        calls.say(f"Replicating to {replica}")
+        backup.follow(chosen.database, replica, lock)
+
+
+def _replica_name(chosen: Settings) -> str | None:
+    """By its id, as a host may be renamed, and its name may pass to the one that replaces it."""
+    has_key = (chosen.state_dir / "key").exists()
+    return state.host_key(chosen.state_dir).host if has_key else None
