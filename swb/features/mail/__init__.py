@@ -1,6 +1,7 @@
 """Messages between sessions: at least once, in order per sender, and removed only by an ack."""
 
+from swb.features.mail.arrivals import Arrivals
 from swb.features.mail.feature import Audience, Mail
 from swb.features.mail.inboxes import Inboxes, Letter, Sent
 
-__all__ = ["Audience", "Inboxes", "Letter", "Mail", "Sent"]
+__all__ = ["Arrivals", "Audience", "Inboxes", "Letter", "Mail", "Sent"]

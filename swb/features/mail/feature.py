@@ -218,8 +218,8 @@ class Mail(Feature):
         else:
             self._rate.spend(sender.id, self.node.world.steady_ms())
             sent = self._emit(sender, audience, request, by_name=bool(recipient))
-            here = all(mailbox.startswith(self.node.host) for mailbox in audience.mailboxes)
-            state = "arrived" if here else "stored"
+            away = [each for each in audience.mailboxes if not each.startswith(self.node.host)]
+            state = "stored" if away else "arrived"
         posted = Posted(
             *astuple(sent.envelope),
             recipient_name=audience.label,

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
+from swb.features.mail.arrivals import Arrivals
 from swb.features.sessions import Directory, Mailbox
 from swb.log.projection import Event, Origin, folds
-from swb.log.records import Count, StreamId
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol import limits
@@ -64,17 +64,6 @@ class Receipt(Event, tag="mail.receipt"):
         return self.message
 
 
-class Arrived(Event, tag="arrival.noted"):
-    """Its host holds a stream up to `seq`, and so all the mail for it there. One covers a burst."""
-
-    stream: StreamId
-    seq: Count
-
-    @property
-    def topic(self) -> str:
-        return f"arrival:{self.stream}:{self.seq}"
-
-
 class Letter(NamedTuple):
     """A message in one of this host's inboxes."""
 
@@ -95,9 +84,6 @@ class Inboxes(Feature):
         """CREATE TABLE receipts (
             topic TEXT, mailbox TEXT, step INTEGER NOT NULL, PRIMARY KEY (topic, mailbox)
         ) WITHOUT ROWID""",
-        """CREATE TABLE arrivals (
-            stream TEXT, host TEXT, seq INTEGER, PRIMARY KEY (stream, host, seq)
-        ) WITHOUT ROWID""",
         # Only the unacked mail of this host's mailboxes, so the size of the store costs nothing.
         """CREATE TABLE local_inbox (
             mailbox TEXT, shown INTEGER, local_id INTEGER,
@@ -108,6 +94,7 @@ class Inboxes(Feature):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
+        self._arrivals = node.feature(Arrivals)
         self._directory = node.feature(Directory)
         self._directory.on_change.append(self._mailbox_changed)
         # Called inside the write in which a message expires unshown.
@@ -117,7 +104,6 @@ class Inboxes(Feature):
         self._deliveries: dict[tuple[str, int], int] = {}
 
     def reload(self) -> None:
-        self._arrivals_due: dict[str, int] = {}
         self._bequests_due: dict[str, None] = {}
         self._next_expiry_ms = 0.0
 
@@ -192,11 +178,7 @@ class Inboxes(Feature):
             return "acked" if step == Step.ACKED else "shown" if step == Step.SHOWN else "expired"
         hosts = {host_of(m) for m in held if m not in steps} - {host_of(sent.sender)}
         message = self._message(sent.topic) if hosts else None
-        arrived = "SELECT 1 FROM arrivals WHERE stream = ? AND host = ? AND seq >= ?"
-        if message and not all(
-            self.db.execute(arrived, (message[1].stream, host, message[1].seq)).fetchone()
-            for host in hosts
-        ):
+        if message and not all(self._arrivals.has_arrived(message[1], host) for host in hosts):
             return "stored"
         return "arrived"
 
@@ -232,8 +214,6 @@ class Inboxes(Feature):
     def settle(self) -> None:
         while self._bequests_due:
             self._pass_on(self._bequests_due.popitem()[0])
-        while self._arrivals_due:
-            self.node.emit(Arrived(*self._arrivals_due.popitem()))
 
     def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
         if mailbox.heir and mailbox.host == self.node.host:
@@ -307,7 +287,7 @@ class Inboxes(Feature):
             for mailbox in {*here, *(m for m in steps if m.startswith(me))}:
                 self._file(mailbox, event, origin, steps.get(mailbox, 0))
             if origin.host != me:
-                self._arrivals_due[origin.stream] = origin.seq
+                self._arrivals.owe(origin.stream)
 
     @folds
     def _receipt(self, event: Receipt, origin: Origin) -> None:
@@ -323,11 +303,6 @@ class Inboxes(Feature):
             self._unfile(event.mailbox, sent_origin.local_id, closed=event.step > Step.SHOWN)
             if any(mailbox.startswith(origin.host) for mailbox in sent.recipients):
                 self._file(event.mailbox, sent, sent_origin, event.step)
-
-    @folds
-    def _arrived(self, event: Arrived, origin: Origin) -> None:
-        row = (event.stream, origin.host, event.seq)
-        self.db.execute("INSERT OR IGNORE INTO arrivals VALUES (?, ?, ?)", row)
 
     def _message(self, topic: str) -> tuple[Sent, Origin] | None:
         row = self.db.execute("SELECT local_id FROM messages WHERE topic = ?", (topic,)).fetchone()
@@ -366,10 +341,6 @@ class Inboxes(Feature):
         return limits.KEEP_ABANDONED_DAYS
 
     def forget(self, topic: str) -> None:
-        if topic.startswith("arrival:"):
-            _, stream, seq = topic.split(":")
-            self.db.execute("DELETE FROM arrivals WHERE stream = ? AND seq = ?", (stream, int(seq)))
-            return
         if message := self._message(topic):
             self._close_all(message[0], message[1].local_id)
         self.db.execute("DELETE FROM messages WHERE topic = ?", (topic,))
