@@ -1,6 +1,7 @@
 """Opens the SQLite file and keeps the log's own tables at the current format."""
 
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 
 from swb.protocol.errors import DaemonFailed, StorageFull
@@ -68,6 +69,15 @@ def open_reader(path: Path | str) -> sqlite3.Connection:
     db = _connect(path)
     db.execute("PRAGMA query_only = ON")
     return db
+
+
+def shrink_files(db: sqlite3.Connection) -> None:
+    """Checkpoint, which is when freed pages leave the disk. It gives way to any other reader."""
+    (patience_ms,) = db.execute("PRAGMA busy_timeout").fetchone()
+    db.execute("PRAGMA busy_timeout = 0")
+    with suppress(sqlite3.OperationalError):
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    db.execute(f"PRAGMA busy_timeout = {patience_ms}")
 
 
 def _connect(path: Path | str) -> sqlite3.Connection:

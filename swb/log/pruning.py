@@ -127,4 +127,6 @@ def _drop(log: Log, events: list[tuple[int, str | None]]) -> None:
         # Events that the pruning host never saw.
         for event, origin in log.events_of(topic):
             log.projections.fold(event, origin)
-    log.db.execute("PRAGMA incremental_vacuum").fetchall()
+    # sqlite3 steps a statement without columns only once, and each step frees one page.
+    for _ in range(log.db.execute("PRAGMA freelist_count").fetchone()[0]):
+        log.db.execute("PRAGMA incremental_vacuum(1)")

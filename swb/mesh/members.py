@@ -125,7 +125,9 @@ class Members(Projection):
     @folds
     def _vouched(self, event: Vouched, origin: Origin) -> None:
         # Both keys, so that a host's own key is in its table just as it is in everyone else's.
-        for key in (event.key, self.all[origin.host].key):
+        # A log restored under a new key starts with events whose author nobody has vouched for yet.
+        author = self.all.get(origin.host)
+        for key in (event.key, author.key) if author else (event.key,):
             self._log.db.execute("REPLACE INTO host_keys VALUES (?, ?)", (host_id(key), key))
         self._set_profile(host_id(event.key), f"0{origin.stamp}", event.profile)
 

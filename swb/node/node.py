@@ -130,6 +130,7 @@ class Node:
         after_id: int | None = 0
         while after_id is not None:
             after_id = await self.write(partial(pruning.prune_slice, self.log, after_id))
+        self._writer.shrink_soon()
 
     # Writing
 

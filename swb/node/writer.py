@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from swb.log.database import explained, is_corruption
+from swb.log.database import explained, is_corruption, shrink_files
 from swb.log.store import Changes, Log
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ class Writer:
         self._on_commit = on_commit
         self._queue: deque[Write] = deque()
         self._wanted = asyncio.Event()
+        self._pruned = self._shrink_due = False
 
     def write(self, decide: Callable[[], T]) -> "asyncio.Future[T]":
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -40,10 +41,18 @@ class Writer:
         self._wanted.set()
         return answer
 
+    def shrink_soon(self) -> None:
+        """If anything was pruned, give its disk space back once no write is waiting."""
+        self._shrink_due, self._pruned = self._shrink_due or self._pruned, False
+        self._wanted.set()
+
     async def run(self) -> None:
         try:
             while True:
-                if not self._queue:
+                while not self._queue:
+                    if self._shrink_due:
+                        self._shrink_due = False
+                        shrink_files(self._log.db)
                     self._wanted.clear()
                     await self._wanted.wait()
                 for _ in range(GATHER_TURNS):
@@ -73,6 +82,7 @@ class Writer:
                 raise
             log.roll_back(commit_failed=True)
             return
+        self._pruned |= log.changes.pruned
         self._on_commit(log.changes)
         for outcome in batch:
             _answer(*outcome)
