@@ -18,7 +18,7 @@ def add(commands: Commands) -> None:
     def claims(
         paths: Annotated[
             list[Path] | None,
-            typer.Argument(metavar="[PATH]...", help="What --check checks.", show_default=False),
+            typer.Argument(metavar="PATH", help="What --check checks.", show_default=False),
         ] = None,
         check: Annotated[
             bool,
