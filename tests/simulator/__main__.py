@@ -15,6 +15,7 @@ def main():
     parser.add_argument("--hosts", type=int, help="the mesh's size, in place of the seed's")
     parser.add_argument("--only", action="append", help="a workload, such as mail or faults")
     parser.add_argument("--trace", action="store_true", help="print every step")
+    parser.add_argument("--stop", action="store_true", help="stop at the first failure")
     args = parser.parse_args()
     started, fired, failed = time.monotonic(), Counter(), []
     for seed in range(args.first, args.first + args.seeds):
@@ -26,6 +27,8 @@ def main():
         except Exception as error:
             failed.append(seed)
             traceback.print_exception(error, limit=None if args.seeds == 1 else -2)
+            if args.stop:
+                break
     print(", ".join(f"{fault}: {count}" for fault, count in sorted(fired.items())))
     print(f"{args.seeds} seeds in {time.monotonic() - started:.0f} s; failed: {failed or 'none'}")
     return bool(failed)

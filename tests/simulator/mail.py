@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from swb.features.mail import Inboxes, Sent
 from swb.features.mail.inboxes import Receipt, Step
+from swb.features.sessions import Directory
 from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS
 from tests.simulator.hosts import HostDown, SimulatedHost
 from tests.simulator.workload import Workload
@@ -147,8 +148,14 @@ class Mail(Workload):
         expired = any(event.step == Step.EXPIRED for event, _ in receipts)
         abandoned = self.sim.now_ms() - message.begun_ms > KEEP_ABANDONED_DAYS * DAY_MS
         discarded = all(self.sim.was_discarded(origin) for _, origin in sent)
-        # The restore may have discarded the very session that it was addressed to.
-        orphaned = "desk" in message.reader and message.target.restores
+        # Its session was pruned or lost in a restore, and has no successor. It waits to expire.
+        target = message.target.node
+        orphaned = any(
+            mailbox not in target.feature(Directory).mailboxes
+            and target.feature(Inboxes).letter(mailbox, local_id)
+            for local_id, held in target.feature(Inboxes).find(message.msg_id)
+            for mailbox in (*held.recipients, *target.feature(Inboxes).steps(held.topic))
+        )
         assert expired or abandoned or discarded or orphaned, f"{message} was lost"
 
 

@@ -222,16 +222,19 @@ class Inboxes(Feature):
     def _pass_on(self, mailbox_id: str) -> None:
         """Give an ended session's successor the unshown mail that was sent to their name."""
         mailbox = self._directory.mailboxes.get(mailbox_id)
-        if mailbox is None or mailbox.heir is None or mailbox.heir == mailbox_id:
-            return
         for letter in self.waiting(mailbox_id, unshown=True, limit=-1):
-            topic = letter.sent.topic
-            if letter.sent.to_name and mailbox.heir not in (
-                *self.steps(topic),
-                *letter.sent.recipients,
-            ):
-                self.advance(topic, mailbox.heir, Step.INHERITED)
-                self.advance(topic, mailbox_id, Step.PASSED_ON)
+            sent = letter.sent
+            if not sent.to_name:
+                continue
+            if mailbox:
+                heir = mailbox.heir
+            else:  # The sender was away for so long that the mailbox has been pruned.
+                name = sent.to_name.strip().removeprefix("@").partition("@")[0]
+                holder = self._directory.holder_of(name, self.node.host)
+                heir = holder.id if holder else None
+            if heir and heir not in (mailbox_id, *self.steps(sent.topic), *sent.recipients):
+                self.advance(sent.topic, heir, Step.INHERITED)
+                self.advance(sent.topic, mailbox_id, Step.PASSED_ON)
 
     async def tick(self) -> None:
         if self.node.log.elapsed_ms() >= self._next_expiry_ms:
@@ -319,7 +322,7 @@ class Inboxes(Feature):
         self._next_expiry_ms = min(self._next_expiry_ms, expires_ms)
         if step < Step.SHOWN:
             self.node.changed(("inbox", mailbox))
-            if (owner := self._directory.mailboxes.get(mailbox)) and owner.heir:
+            if (owner := self._directory.mailboxes.get(mailbox)) is None or owner.heir:
                 self._bequests_due[mailbox] = None
 
     def _unfile(self, mailbox: str, local_id: int, *, closed: bool) -> None:
