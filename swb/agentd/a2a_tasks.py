@@ -45,6 +45,8 @@ _STATES = {
     "cancelled": types.TaskState.TASK_STATE_CANCELED,
     "skipped": types.TaskState.TASK_STATE_CANCELED,
 }
+# Without it, a context named after a task would shadow that task in `depends_on`.
+_KEY_PREFIX = "a2a:"
 _ROUTING = ("required_all", "required_any")
 
 Update = types.Task | types.TaskStatusUpdateEvent | types.TaskArtifactUpdateEvent
@@ -99,10 +101,14 @@ def _card(agentd: Agentd, url: str) -> types.AgentCard:
     )
 
 
+def _context(row: TaskRow) -> str:
+    return (row.key or row.task_id).removeprefix(_KEY_PREFIX)
+
+
 def _as_a2a(row: TaskRow) -> types.Task:
     state = _STATES.get(row.status, types.TaskState.TASK_STATE_SUBMITTED)
     status = types.TaskStatus(state=state, timestamp=row.updated_at)
-    task = types.Task(id=row.task_id, context_id=row.key, status=status)
+    task = types.Task(id=row.task_id, context_id=_context(row), status=status)
     if remark := row.reason or row.waiting_because:
         message = task.status.message
         message.message_id, message.role = f"{row.task_id}-{row.status}", types.Role.ROLE_AGENT
@@ -124,11 +130,11 @@ def _text_of(message: types.Message) -> str:
 class TaskHandler(RequestHandler):
     def __init__(self, agentd: Agentd) -> None:
         self._agentd = agentd
-        self._contexts: dict[str | None, list[str]] = {}
+        self._contexts: dict[str, list[str]] = {}
 
     async def start(self) -> None:
         async for row in self._newest_first():
-            self._contexts.setdefault(row.key, []).insert(0, row.task_id)
+            self._contexts.setdefault(_context(row), []).insert(0, row.task_id)
 
     @validate_request_params
     async def on_message_send(
@@ -186,7 +192,7 @@ class TaskHandler(RequestHandler):
         found = {
             f"{round(row.updated_at.timestamp() * 1000):015}-{row.task_id}": row
             async for row in self._newest_first()
-            if params.context_id in ("", row.key)
+            if params.context_id in ("", _context(row))
             and params.status in (0, _STATES.get(row.status, types.TaskState.TASK_STATE_SUBMITTED))
             and row.updated_at.timestamp() * 1000 >= since_ms
         }
@@ -222,8 +228,8 @@ class TaskHandler(RequestHandler):
         digest = sha256(f"{self._me} {message.message_id} {text}".encode()).digest()
         task_id = str(ULID.from_bytes(digest[:16]))
         context_id = message.context_id or task_id
-        if len(context_id) > 64:
-            raise errors.InvalidParamsError("`contextId` may have 64 characters at most.")
+        if len(context_id) > 60:
+            raise errors.InvalidParamsError("`contextId` may have 60 characters at most.")
         needs = [(await self._own(each)).task_id for each in message.reference_task_ids]
         for earlier in self._contexts.get(context_id, [])[-EARLIER_RESULTS:]:
             with suppress(errors.TaskNotFoundError):
@@ -237,7 +243,7 @@ class TaskHandler(RequestHandler):
             "task_create",
             me=self._me,
             task_id=task_id,
-            key=context_id,
+            key=_KEY_PREFIX + context_id,
             title=title,
             description=description.lstrip("\n"),
             depends_on=needs,
@@ -290,7 +296,7 @@ class TaskHandler(RequestHandler):
         )
         self._me: str = session.agent_id
 
-    async def _call(self, name: str, **fields: Any) -> Any:
+    async def _call(self, name: str, /, **fields: Any) -> Any:
         operation, _ = self._agentd.node.operations[name]
         try:
             return await self._agentd.call(name, operation.from_fields(fields))

@@ -45,18 +45,30 @@ class TaskLoop:
     async def run(self) -> None:
         for path, update in self._desk.folder.unsent_results():
             await self._send(update, path)
+        for task in await self._granted_unheard():
+            await self._report_death(task)
         while True:
-            for task in await self._granted_unheard():
-                self._hold(task)
             try:
                 await self._take_until_interrupted()
             except PASSING as error:
                 log.warning("Can't take tasks for now: %s", error)
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(1)
+            for task in await self._granted_unheard():
+                self._hold(task)
 
     async def give_back_unheard(self) -> None:
         for task in await self._granted_unheard():
             await self._report(task, Job(""), _STOPPED)
+
+    async def _report_death(self, task: Task) -> None:
+        """An earlier process of this name died with the task, and may have spent all it could."""
+        job = Job("")
+        with suppress(msgspec.ValidationError):
+            left = _what_is_left(task)
+            if left.max_tokens or left.max_cost_usd:
+                model = self._desk.backend.model or self._desk.backend.name
+                job.usage.append(Usage(model, left.max_tokens or 0, 0, left.max_cost_usd))
+        await self._report(task, job, Ending("failed", note="Its worker died."))
 
     async def _take_until_interrupted(self) -> None:
         while True:
