@@ -1,7 +1,7 @@
 """A2A's methods, mapped onto tasks. The SDK parses and frames; the log is the only task store.
 
-Callers act as one session, `a2a-gateway`, and see only the tasks that it posted. A task's `key` holds its
-A2A context.
+Callers act as one session, `a2a-gateway`, and see only the tasks that it posted. A task's `key`
+holds its A2A context.
 """
 
 import asyncio
@@ -75,7 +75,7 @@ def _card(agentd: Agentd, url: str) -> types.AgentCard:
         types.AgentSkill(
             id=tag,
             name=tag,
-            description=f'Held by {count} of the agents. Set metadata {{"required_all": ["{tag}"]}}.',
+            description=f'Agents with it: {count}. Set metadata {{"required_all": ["{tag}"]}}.',
             tags=[tag],
         )
         for tag, count in sorted(holders.items())

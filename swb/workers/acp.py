@@ -56,7 +56,7 @@ class AcpBackend(HarnessBackend):
         if self.name == "gemini":
             command[-1:] = ["--acp", *(["--model", self.model] if self.model else [])]
         listener = _Listener(self._permissions)
-        environment = children.inherited_environment()
+        environment = children.inherited_environment() | job.identity
         async with children.started(command, self._folder, environment) as child:
             agent = acp.connect_to_agent(cast(acp.Client, listener), child.stdin, child.stdout)
             try:

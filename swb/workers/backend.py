@@ -79,10 +79,18 @@ class Job:
     options: Options = field(default_factory=Options)
     task: dict[str, Any] | None = None
     """The task as `task_take` gave it. Mail has none."""
+    agent_id: str = ""
+    """The worker's."""
     conversation: str | None = None
     """Left here by the back end, and handed back to it with a follow-up."""
     usage: list[Usage] = field(default_factory=list)
     """Appended to as it is spent, so that a failed or cancelled job reports it too."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Variables with which a child's hooks and `swb` commands act as the worker."""
+        known = {"SWB_AGENT_ID": self.agent_id, "SWB_TASK_ID": (self.task or {}).get("task_id")}
+        return {name: value for name, value in known.items() if value}
 
     @property
     def tokens_spent(self) -> int:

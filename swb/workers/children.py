@@ -23,7 +23,7 @@ LONGEST_LINE_BYTES = 64 << 20
 
 # A child that inherited these would pass for the session that started the worker.
 _IDENTITY = (
-    *("SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION_", "SWB_PROC_START"),
+    *("SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION_", "SWB_PROC_START", "SWB_TASK_ID"),
     *("CLAUDECODE", "CLAUDE_PID", "CLAUDE_CODE_SESSION_", "CLAUDE_CODE_MESSAGING_"),
     *("CODEX_THREAD_ID", "CODEX_SESSION_ID", "GEMINI_SESSION_ID", "KIMI_CODE_SESSION_ID"),
     *("OPENCODE_PID", "PI_SESSION_ID"),

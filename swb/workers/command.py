@@ -21,7 +21,7 @@ class CommandBackend(Backend):
             ["/bin/sh", "-c", self._command],
             job.prompt + "\n",
             folder=self._folder,
-            environment=self._environment | {"SWB_TASK_ID": (job.task or {}).get("task_id", "")},
+            environment=self._environment | job.identity,
             max_bytes=MAX_RESULT_BYTES,
         )
         output = finished.text.removesuffix("\n")

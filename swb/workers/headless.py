@@ -86,7 +86,7 @@ class _Headless(HarnessBackend):
             [self._program, *self._command(job, conversation.id), *model, *self._arguments],
             self._prompt(job),
             folder=self._folder,
-            environment=children.inherited_environment(),
+            environment=children.inherited_environment() | job.identity,
             max_bytes=MAX_TRANSCRIPT_BYTES,
         )
         # A conversation that the harness has lost must not fail every job after this one too.

@@ -60,7 +60,7 @@ class MailLoop:
             await self._session.call("ack", me=me, msg_id=message["msg_id"])
             return
         if ANY_HOST in self._from_hosts or host.lower() in self._from_hosts:
-            job = Job(message["body"])
+            job = Job(message["body"], agent_id=me)
             ending = await self._desk.perform(job, sender)
             log.info("Mail from %s: %s%s", sender, ending.status, cost_in_words(job))
             remark = f"[{ending.note}]" if ending.note else ""

@@ -99,7 +99,7 @@ class TaskLoop:
 
     async def _do(self, task: Task) -> None:
         log.info("Took %s: %s", task["task_id"], one_line(task["title"], 80))
-        job = Job("", task=task)
+        job = Job("", task=task, agent_id=self._session.agent_id)
         if time.monotonic() < self._rest_until:
             return await self._report(task, job, Ending("pending", note="Its worker is resting."))
         try:

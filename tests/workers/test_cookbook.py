@@ -12,7 +12,9 @@ from tests.mock_models import MockModels, Reply
 from tests.workers.conftest import provider_environment
 
 DOCS = Path(__file__).parents[2] / "docs"
-RECIPES = dict(re.findall(r"## (.*?)\n.*?```sh\n(.*?)```", (DOCS / "cookbook.md").read_text(), re.S))
+RECIPES = dict(
+    re.findall(r"## (.*?)\n.*?```sh\n(.*?)```", (DOCS / "cookbook.md").read_text(), re.S)
+)
 # What each prints, and the programs and extras that it needs.
 EXPECTED = {
     "Make a worker of any script": (["HELLO, MESH"], [], []),

@@ -42,6 +42,9 @@ def test_a_task_and_a_follow_up(rig, harness):
         Reply("Let me see.", calls=[touch]), Reply("first answer"), Reply("second answer")
     )
 
+    if harness == "claude":
+        account.run("swb", "install", harness)
+
     task = do_task(account, harness)
     assert (task["status"], task["result"]) == ("completed", "first answer")
     assert "| /clear the first question" in models.requests[0].text
@@ -53,6 +56,11 @@ def test_a_task_and_a_follow_up(rig, harness):
     sent = swb(account, "send", "w", "-m", "the second question", "--wait", "80")
     assert sent["reply"]["body"] == "second answer"
     assert "first answer" in models.requests[-1].text
+    # With swb's hooks installed, a run must not become a session that inherits someone's mail.
+    assert {each["harness"] for each in swb(account, "peers", "--all")["peers"]} == {
+        "worker",
+        "operator",
+    }
 
 
 @pytest.mark.parametrize("harness", ["gemini"])

@@ -219,3 +219,26 @@ async def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "a2a", None)
     with pytest.raises(SwbError, match=re.escape("pip install '.[a2a]'")):
         await profile.backend_for(profile.load({"a2a": "http://127.0.0.1:1"}))
+
+
+def test_a_task_brings_its_documents_and_a_command_acts_as_the_worker(solo, start_worker):
+    start_worker(solo, "reader", "--exec", 'cat; swb task update "$SWB_TASK_ID" --note seen >&2')
+    solo.call("doc_put", me="operator", name="spec", text="Be brief.")
+    done = reaches(solo, post(solo, "Read", assigned_to="reader", documents=["spec"]))
+    assert done["result"] == "Read\n\nBe brief."
+    assert done["notes"][0]["by"] == done["assigned_to"]
+
+
+def test_a_grant_whose_answer_was_lost_is_picked_up_after_a_restart(mesh, start_worker):
+    host = mesh.add("flaky").start()
+    worker = start_worker(host, "steady", "--exec", "cat")
+    reaches(host, post(host, "Warm up"))
+    worker.send_signal(signal.SIGSTOP)
+    try:
+        host.kill()
+        host.start()
+        task_id = post(host, "Unheard")
+        host.call("task_take", me="steady")
+    finally:
+        worker.send_signal(signal.SIGCONT)
+    assert reaches(host, task_id)["result"] == "Unheard"
