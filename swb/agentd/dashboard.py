@@ -22,7 +22,7 @@ KEY_HEADER = "X-Swb-Page-Key"
 
 # All that a browser may call, besides `overview*`. It can't invite a host or read an inbox.
 PAGE_OPERATIONS = {
-    *("events", "peers", "search"),
+    *("peers", "search"),
     *("send", "ack", "rooms", "room_create", "room_join", "room_leave"),
     *("docs", "doc_get", "doc_history"),
     *("claims", "release"),
@@ -131,7 +131,7 @@ class Browsers:
             return False
         _require_own_page(request)
         name = request.path.removeprefix("/v1/")
-        if not (name in PAGE_OPERATIONS or name.startswith("overview") or name == "/ui/sign-out"):
+        if not (name.startswith("overview") or name in {*PAGE_OPERATIONS, "events", "/ui/sign-out"}):
             raise Forbidden("The dashboard's sign-in doesn't allow that. Use the token or the CLI.")
         return True
 

@@ -6,9 +6,6 @@ import { icon } from "./icons.js";
 import { link } from "./router.js";
 import { redraw } from "./screen.js";
 
-// Far enough apart to tell, and clear of the red that means failure.
-const HUES = [265, 195, 60, 320, 155, 230, 100, 295];
-
 export function page(title, controls, ...content) {
   return h(".page", { key: title }, heading(title, controls), content);
 }
@@ -64,8 +61,10 @@ export function whoLink(label) {
 }
 
 export function avatar(label) {
-  const hash = [...label].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 9973, 0);
-  const vars = { hue: HUES[hash % HUES.length] };
+  if (label.startsWith("swb@")) return h("span.emblem", icon("alarm"));
+  const hash = [...label].reduce((sum, letter) => (sum * 131 + letter.codePointAt(0)) % 9973, 0);
+  // Clear of the reds, which mean failure.
+  const vars = { hue: 60 + (hash % 280) };
   return h("span.avatar", { vars, "aria-hidden": "true" }, label.slice(0, 2));
 }
 

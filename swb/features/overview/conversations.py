@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct, json
 
 from swb.features.mail import Mail
+from swb.features.mail.feature import NOTICES
 from swb.features.mail.inboxes import State
 from swb.features.projects import SHARED
 from swb.features.rooms import Rooms
@@ -159,8 +160,10 @@ class Conversations(Feature):
         self, before: int | None, mailbox: str | None
     ) -> AsyncIterator[tuple[list[tuple[int, str]], int | None]]:
         """Direct mail in slices of (local id, thread id), newest first, each with its cursor."""
-        # JSON escapes the quotes in a body, so no text can match either needle.
-        needle = json.encode(mailbox) if mailbox else b""
+        # JSON escapes the quotes in a body, so no text can pass for one of these.
+        wanted, post = json.encode(mailbox or self.operator), b'"room":"'
+        # With no mailbox named, all is wanted but swb's own notices to sessions.
+        notice = b"" if mailbox else b'"from":"%s:' % NOTICES.encode()
         high = self._event_before(before or 2**53)
         for _ in range(MOST_SLICES):
             if high is None:
@@ -168,10 +171,10 @@ class Conversations(Feature):
             low = high - SLICE_EVENTS
             rows = self.db.execute(
                 "SELECT e.id, thread_id FROM events e CROSS JOIN messages m "
-                "WHERE e.id BETWEEN ? AND ? AND +e.topic GLOB 'mail:*' AND instr(e.body, ?) "
-                "AND NOT instr(e.body, ?) AND m.topic = e.topic AND m.local_id = e.id "
-                "ORDER BY e.id DESC",
-                (low, high, needle, b'"room":"'),
+                "WHERE e.id BETWEEN ? AND ? AND +e.topic GLOB 'mail:*' "
+                "AND (NOT instr(e.body, ?) OR instr(e.body, ?)) AND NOT instr(e.body, ?) "
+                "AND m.topic = e.topic AND m.local_id = e.id ORDER BY e.id DESC",
+                (low, high, notice, wanted, post),
             ).fetchall()
             high = self._event_before(low)
             yield rows, low if high else None

@@ -110,7 +110,8 @@ class Plans(Feature):
         views, concerns = Views(self.node), []
         for task in islice(filter(self._is_unhandled, self._board.select(ran)), MOST_OF_A_KIND):
             row = views.row(task, 0)
-            detail = one_line(": ".join(filter(None, [row.worker, row.reason])))
+            who = f"{row.worker}, attempt {row.attempts}" if row.attempts > 1 else row.worker
+            detail = one_line(": ".join(filter(None, [who, row.reason])))
             concerns.append(Concern("task", f"Failed: {row.title}", detail, task.id))
         return concerns
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from swb.features.hosts import Hosts
 from swb.features.hosts.shapes import HostRow, ListHosts
 from swb.features.mail import Inboxes
+from swb.features.mail.feature import NOTICES
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern, counted
 from swb.features.overview.conversations import Conversations
 from swb.features.sessions import Directory
@@ -30,8 +31,8 @@ class Report(Signal, tag="overview.report"):
     round: int
     links: dict[str, float | None]  # The round trip in ms, by the neighbour's id.
     unread: dict[str, int]  # By mailbox.
-    # For each ended session with unread mail, the thread of the oldest.
-    stranded: dict[str, str]
+    # For each ended session with unread mail: how many messages, and the thread of the oldest.
+    stranded: dict[str, tuple[int, str]]
 
 
 class ReadMesh(Request):
@@ -103,9 +104,15 @@ class Reports(Feature):
             if count := self._inboxes.count(mailbox.id, unshown=True, at_most=COUNT_UP_TO):
                 report.unread[mailbox.id] = count
                 if mailbox.ended and len(report.stranded) < MOST_OF_A_KIND:
-                    (oldest,) = self._inboxes.waiting(mailbox.id, unshown=True, limit=1)
-                    report.stranded[mailbox.id] = oldest.sent.envelope.thread_id
+                    self._add_stranded(report, mailbox.id)
         return report
+
+    def _add_stranded(self, report: Report, mailbox: str) -> None:
+        """Nobody waits for an answer to a notice or a room's post, so those don't count."""
+        letters = self._inboxes.waiting(mailbox, unshown=True, limit=COUNT_UP_TO)
+        messages = [letter.sent.envelope for letter in letters]
+        if direct := [m for m in messages if not (m.room or m.from_.startswith(f"{NOTICES}:"))]:
+            report.stranded[mailbox] = (len(direct), direct[0].thread_id)
 
     def _links(self, reports: dict[str, Report]) -> list[Link]:
         links: dict[frozenset[str], Link] = {}
@@ -118,9 +125,9 @@ class Reports(Feature):
     def _stranded(self, reports: dict[str, Report]) -> list[Concern]:
         concerns = []
         for report in reports.values():
-            for mailbox_id, thread_id in report.stranded.items():
+            for mailbox_id, (count, thread_id) in report.stranded.items():
                 if (mailbox := self._directory.mailboxes.get(mailbox_id)) and mailbox.ended:
-                    mail = counted(report.unread.get(mailbox_id, 1), "message", cap=COUNT_UP_TO)
+                    mail = counted(count, "message", cap=COUNT_UP_TO)
                     title = f"{self._directory.label(mailbox)} ended with {mail} unread"
                     detail = "Resume that session, or tell someone else. Unread mail expires."
                     concerns.append(Concern("stranded", title, detail, thread_id))

@@ -67,13 +67,13 @@ function claimRow(claim, isContested) {
         !isHeld && badge(state),
       ),
     ),
-    h("td.muted", isHeld && time(claim.expires_at)),
-    h("td.end", isHeld && actionButton("Release", "release", { claim_id, force: true }, { confirm })),
+    h("td.lease", isHeld && time(claim.expires_at)),
+    h("td.end", isHeld && actionButton("Release", "release", { claim_id, force: true }, { confirm, style: "small" })),
   );
 }
 
 function kind({ certainty, unreached = [] }) {
-  if (certainty !== "provisional") return certainty ? badge("exclusive", "busy") : badge("shared");
+  if (certainty !== "provisional") return certainty ? badge("exclusive", "busy") : badge("ordinary");
   return badge(`provisional${unreached.length ? `: no word from ${unreached.join(", ")}` : ""}`, "warn");
 }
 

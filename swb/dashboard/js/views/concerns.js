@@ -5,10 +5,12 @@ import { h } from "../dom.js";
 import { counted } from "../format.js";
 import { icon } from "../icons.js";
 import { live } from "../live.js";
-import { card } from "../parts.js";
+import { card, iconButton } from "../parts.js";
 import { link } from "../router.js";
+import { redraw } from "../screen.js";
 
 const SHOWN_AT_FIRST = 6;
+const MOST_DISMISSED = 200;
 // The most urgent first.
 const KINDS = {
   task: { icon: "failed", tone: "bad", href: (task) => link("tasks", { task }) },
@@ -25,9 +27,26 @@ const KINDS = {
 export function concerns() {
   const [here, elsewhere] = [live("overview").data, live("overview_mesh").data];
   const order = Object.keys(KINDS);
+  const hidden = dismissed();
   return here?.concerns
     .concat(elsewhere?.concerns ?? [])
+    .filter((concern) => !hidden.includes(wording(concern)))
     .sort((a, b) => order.indexOf(a.kind) - order.indexOf(b.kind));
+}
+
+// A concern is dismissed in this browser, and only as it is worded. Any news brings it back.
+function wording({ subject, title, detail }) {
+  return `${subject} ${title} ${detail}`;
+}
+
+function dismissed() {
+  return JSON.parse(localStorage.getItem("dismissed") ?? "[]");
+}
+
+function dismiss(concern) {
+  const kept = [...dismissed(), wording(concern)].slice(-MOST_DISMISSED);
+  localStorage.setItem("dismissed", JSON.stringify(kept));
+  redraw();
 }
 
 export function concernsCard(showsAll) {
@@ -39,16 +58,18 @@ export function concernsCard(showsAll) {
   const shown = showsAll ? all : all.slice(0, SHOWN_AT_FIRST);
   const more = h("a", { href: link("overview", { all: "yes" }) }, `Show all ${all.length}`);
   const aside = shown.length < all.length ? more : h("span.muted", counted(all.length, "item"));
-  return card("Needs you", aside, h("ul.rows.concerns", shown.map(concern)));
+  return card("Needs you", aside, h("ul.rows.concerns", shown.map(row)));
 }
 
-function concern({ kind, title, detail, subject }) {
+function row(concern) {
+  const { kind, title, detail, subject } = concern;
   const look = KINDS[kind];
   return h(
     "li",
-    { key: `${kind} ${subject} ${title}` },
+    { key: wording(concern) },
     h("span.emblem", { class: look.tone }, icon(look.icon)),
     h("a.cover", { href: look.href(subject), "data-item": true }, h("strong", title), h("span", detail)),
     kind === "task" && actionButton("Retry", "task_retry", { task_id: subject }),
+    iconButton("close", `Dismiss: ${title}`, { onclick: () => dismiss(concern) }),
   );
 }

@@ -8,7 +8,7 @@ import { go, link } from "../router.js";
 import { redraw } from "../screen.js";
 import { STATUSES, cost, elapsed, retries } from "./task-facts.js";
 
-const CARDS = { width: 190, height: 88, gapX: 38, gapY: 14 };
+const CARDS = { width: 184, height: 88, gapX: 34, gapY: 14 };
 const PILLS = { width: 170, height: 26, gapX: 48, gapY: 5 };
 const MOST_CARDS = 40;
 const MARGIN = 20;
@@ -143,14 +143,15 @@ function place({ x, y, width, height }) {
 
 function card(plan, task, box, relation) {
   const { task_id, title, status, worker, model } = task;
-  const look = STATUSES[status];
+  // Only the task that broke should look broken.
+  const look = task.caused_by ? { icon: "stopped", words: `a dependency ${status === "failed" ? status : "was cancelled"}` } : STATUSES[status];
   const figures = [elapsed(task), cost(task.usage), retries(task)].filter(Boolean).join(" · ");
   const needs = [...(task.required_all ?? []), ...(task.required_any ?? [])].join(" ");
   return h(
     "a.task",
     {
       key: task_id,
-      class: `${look.tone ?? ""} ${status} ${relation}`,
+      class: `${look.tone ?? ""} ${task.caused_by ? "blocked" : status} ${relation}`,
       href: link("tasks", { plan, task: task_id }),
       title: [title, look.words, worker, model, figures].filter(Boolean).join("\n"),
       "aria-label": `${title}: ${look.words}`,
@@ -160,7 +161,7 @@ function card(plan, task, box, relation) {
     h(".name", icon(look.icon), h("strong", title)),
     box.height === CARDS.height && [
       h("span", worker ?? (needs && `needs ${needs}`)),
-      h("span", model?.replace(/^[a-z-]+:(?=.*[a-z]{3})/, "")),
+      h("span", model),
       h("span.figures", figures || look.words),
     ],
   );

@@ -22,10 +22,10 @@ export function searchView({ q = "", kind, cursor }) {
   const hrefFor = (text) => link("search", { q: text, kind });
   const box = filterBox("Search everything", q, hrefFor, { id: "query", drawn: focusWhenNew });
 
-  function hits({ hits, next_cursor }) {
-    if (!hits.length) return empty("search", "Nothing matches", "Try fewer words, or other ones.");
+  function hits({ hits, next_cursor, warning }) {
+    if (!hits.length) return empty("search", "Nothing matches", warning ?? "Try fewer words, or other ones.");
     const more = h("a", { href: link("search", { q, kind, cursor: next_cursor }) }, "More results");
-    return [h("ul.rows.hits", hits.map(row)), next_cursor && h("p.advice", more)];
+    return [h("ul.rows.hits", hits.map(row)), warning && h("p.advice", warning), next_cursor && h("p.advice", more)];
   }
 
   const answer = q.trim() ? live("search", { query: q, kind, cursor }) : null;

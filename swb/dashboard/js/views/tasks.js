@@ -3,7 +3,7 @@
 import { actionButton } from "../actions.js";
 import { h } from "../dom.js";
 import { live } from "../live.js";
-import { badge, empty, iconButton, loaded, problem, time, who, whoLink } from "../parts.js";
+import { badge, empty, iconButton, loaded, time, who, whoLink } from "../parts.js";
 import { prose } from "../prose.js";
 import { link } from "../router.js";
 import { message } from "./conversation.js";
@@ -45,14 +45,14 @@ function panel(plan, task_id) {
   const details = ({ task, conversation }) => [
     h("header", h("h2", task.title), close),
     h(".tags", statusBadge(task.status), h("span.tag", { title: task_id }, task_id.slice(-6))),
-    task.status === "failed" ? problem(task.reason) : task.reason && h("p.muted", task.reason),
+    task.reason && h("p", { class: task.status === "failed" ? "problem" : "muted" }, task.reason),
     task.waiting_because && h("p.note", `It waits, as ${task.waiting_because}.`),
     h(".controls", actions(task)),
     facts(task),
     section("Brief", task.description && prose(task.description)),
     section("Result", task.result && prose(task.result)),
     section("Attempts", task.history?.length > 1 && task.history.map(attempt)),
-    section("Notes", task.notes?.map((note) => h("div", time(note.at), prose(note.text)))),
+    section("Notes", task.notes?.map((note) => h("div", prose(note.text), time(note.at)))),
     section(`Conversation of ${task.worker}`, conversation.length > 0 && conversation.map((entry) => message(entry))),
   ];
   const props = { key: task_id, "aria-label": "Task", tabindex: 0 };
