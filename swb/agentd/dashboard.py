@@ -131,7 +131,9 @@ class Browsers:
             return False
         _require_own_page(request)
         name = request.path.removeprefix("/v1/")
-        if not (name.startswith("overview") or name in {*PAGE_OPERATIONS, "events", "/ui/sign-out"}):
+        if not (
+            name.startswith("overview") or name in {*PAGE_OPERATIONS, "events", "/ui/sign-out"}
+        ):
             raise Forbidden("The dashboard's sign-in doesn't allow that. Use the token or the CLI.")
         return True
 

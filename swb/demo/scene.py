@@ -58,7 +58,7 @@ class Scene:
         self._claim()
         self._work()
 
-    def act(self, name: str, operation: str, **fields: Any) -> dict[str, Any]:
+    def act(self, name: str, operation: str, /, **fields: Any) -> dict[str, Any]:
         return self.hosts[name].call(operation, me=name, **fields)
 
     def say(self, name: str, to: str, body: str, **fields: Any) -> str:
@@ -84,7 +84,7 @@ class Scene:
     def _talk(self) -> None:
         self.act("spike", "end")
         self.say("api", "spike@charlie", "Do webhooks fire for partial refunds too?")
-        self.hosts["review"].call("doc_put", me="review", name="refunds.md", text=SPEC)
+        self.act("review", "doc_put", name="refunds.md", text=SPEC)
         self.say(
             "review", "#shop", "The spec is pinned as `refunds.md`. @api, the endpoint is yours."
         )

@@ -48,7 +48,9 @@ def test_creating_following_retrying_and_cancelling(visit, expect, solo):
     page.keyboard.press("Enter")
     panel.get_by_role("button", name="Cancel task").click()
     expect(node(page, "Release")).to_have_accessible_name("Release: cancelled")
-    assert node(page, "Fix the build").bounding_box()["x"] < node(page, "Release").bounding_box()["x"]
+    assert (
+        node(page, "Fix the build").bounding_box()["x"] < node(page, "Release").bounding_box()["x"]
+    )
 
 
 def test_a_thousand_tasks_draw_only_what_is_in_view(visit, expect, solo):
@@ -78,7 +80,9 @@ def test_layouts_run_left_to_right_and_never_overlap(visit, solo, most_nodes):
     for _ in range(25):
         count = chance.randint(2, most_nodes)
         order = chance.sample(range(count), count)
-        pairs = [sorted(chance.sample(range(count), 2)) for _ in range(chance.randint(0, count * 2))]
+        pairs = [
+            sorted(chance.sample(range(count), 2)) for _ in range(chance.randint(0, count * 2))
+        ]
         edges = [{"from": order[a], "to": order[b]} for a, b in pairs]
         width, height, boxes = page.evaluate(lay_out, [count, edges])
         assert all(boxes[edge["from"]][0] + 100 < boxes[edge["to"]][0] for edge in edges)

@@ -5,6 +5,7 @@ import pytest
 from swb.features.overview.conversations import SLICE_EVENTS
 from swb.protocol.errors import NotFound
 from swb.scratch import wait_linked, wait_until
+from tests.harnesses.test_waking import Claude
 
 
 def concerns(host, kind):
@@ -110,7 +111,16 @@ def test_only_the_task_that_broke_is_a_concern(solo):
 
 
 def test_a_spent_wake_budget_is_a_concern(mesh):
-    raise NotImplementedError
+    host = mesh.add("alpha", SWB_WAKE_BUDGET="1").start()
+    session, peer = Claude(host), host.register("peer")
+    assert not concerns(host, "wakes")
+    host.call("send", from_=peer, to=session.id, body="your turn")
+    session.take_turn()
+    session.run("Stop")
+    (spent,) = wait_until(lambda: concerns(host, "wakes"))
+    assert "wake budget spent" in spent["detail"]
+    session.run("UserPromptSubmit", prompt="carry on")
+    wait_until(lambda: not concerns(host, "wakes"))
 
 
 def test_other_hosts_report_their_unread_mail_and_links(mesh):

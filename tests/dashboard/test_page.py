@@ -63,7 +63,15 @@ def test_a_page_on_another_port_can_neither_read_nor_write(visit, solo, alpha):
 
 def test_empty_views_say_what_to_do_next(visit, expect, solo):
     page = visit(solo)
-    advice = ["swb invite", "swb install", "New message", "swb claim", "swb ask", "swb doc put", "/"]
+    advice = [
+        "swb invite",
+        "swb install",
+        "New message",
+        "swb claim",
+        "swb ask",
+        "swb doc put",
+        "/",
+    ]
     for view, words in zip(VIEWS, advice, strict=True):
         page.goto(f"{solo.url}/#/{view}")
         expect(page.locator("main")).to_contain_text(words)

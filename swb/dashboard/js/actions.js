@@ -19,7 +19,11 @@ export function actionButton(label, operation, fields, { confirm: question, styl
     underWay.delete(id);
     redraw();
   }
-  return h("button.button", { class: style, onclick, "aria-busy": underWay.has(id) && "true" }, label);
+  return h(
+    "button.button",
+    { class: style, onclick, "aria-busy": underWay.has(id) && "true" },
+    label,
+  );
 }
 
 export async function attempt(work) {

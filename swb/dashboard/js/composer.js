@@ -19,8 +19,12 @@ const drafts = new Map();
 export function composer({ id, fields, names, placeholder, addressee, prepare, onSent }) {
   if (!drafts.has(id)) drafts.set(id, { text: "", caret: 0, choice: 0 });
   const draft = drafts.get(id);
-  const typed = draft.text.slice(0, draft.caret).match(/(?<![\w@])@([\w.@-]*)$/)?.[1].toLowerCase();
-  const matching = typed === undefined ? [] : names.filter((name) => name.toLowerCase().startsWith(typed));
+  const typed = draft.text
+    .slice(0, draft.caret)
+    .match(/(?<![\w@])@([\w.@-]*)$/)?.[1]
+    .toLowerCase();
+  const matching =
+    typed === undefined ? [] : names.filter((name) => name.toLowerCase().startsWith(typed));
   const suggestions = matching.slice(0, MOST_SUGGESTIONS);
 
   function change(changes) {
@@ -63,7 +67,8 @@ export function composer({ id, fields, names, placeholder, addressee, prepare, o
     }
     if (step !== undefined) change({ choice: (draft.choice + step) % suggestions.length });
     else if (event.key === "Escape") change({ caret: 0 });
-    else if (["Enter", "Tab"].includes(event.key)) mention(suggestions.at(draft.choice), event.target);
+    else if (["Enter", "Tab"].includes(event.key))
+      mention(suggestions.at(draft.choice), event.target);
     else return;
     event.preventDefault();
     event.stopPropagation();
@@ -75,14 +80,20 @@ export function composer({ id, fields, names, placeholder, addressee, prepare, o
       mention(name, event.target.closest("form").elements.body);
     }
     const props = { id: `mention-${index}`, role: "option", onmousedown };
-    return h("li", { ...props, "aria-selected": `${index === draft.choice}` }, avatar(name), who(name));
+    return h(
+      "li",
+      { ...props, "aria-selected": `${index === draft.choice}` },
+      avatar(name),
+      who(name),
+    );
   }
 
   const isSuggesting = suggestions.length > 0;
   return h(
     "form.composer",
     { key: id, onsubmit: send },
-    isSuggesting && h("ul.mentions", { role: "listbox", "aria-label": "Mentions" }, suggestions.map(option)),
+    isSuggesting &&
+      h("ul.mentions", { role: "listbox", "aria-label": "Mentions" }, suggestions.map(option)),
     problem(draft.error),
     draft.warning && h("p.note", { role: "status" }, draft.warning),
     addressee && h("label.addressee", h("span", "To"), addressee),
@@ -96,10 +107,15 @@ export function composer({ id, fields, names, placeholder, addressee, prepare, o
         "aria-label": "Message",
         "aria-autocomplete": "list",
         "aria-activedescendant": isSuggesting && `mention-${draft.choice}`,
-        oninput: ({ target }) => change({ text: target.value, caret: target.selectionStart, choice: 0 }),
+        oninput: ({ target }) =>
+          change({ text: target.value, caret: target.selectionStart, choice: 0 }),
         onkeydown,
       }),
-      h("button.button.primary", { "aria-label": "Send", disabled: !draft.text.trim() }, icon("send")),
+      h(
+        "button.button.primary",
+        { "aria-label": "Send", disabled: !draft.text.trim() },
+        icon("send"),
+      ),
     ),
     h("p.hint", "Enter sends, Shift+Enter adds a line, and @ lists names."),
   );
@@ -107,5 +123,7 @@ export function composer({ id, fields, names, placeholder, addressee, prepare, o
 
 function ulid() {
   const time = [...Date.now().toString(32).padStart(10, "0")].map((digit) => parseInt(digit, 32));
-  return [...time, ...crypto.getRandomValues(new Uint8Array(16))].map((n) => BASE32[n % 32]).join("");
+  return [...time, ...crypto.getRandomValues(new Uint8Array(16))]
+    .map((n) => BASE32[n % 32])
+    .join("");
 }

@@ -39,7 +39,13 @@ export function layOut(count, edges, { width, height, gapX, gapY }) {
   for (const box of boxes.filter((each) => each.block)) {
     Object.assign(box, { x: box.block.x + box.x, y: box.block.y + box.y });
   }
-  return { boxes, blocks, routes, width: x - gapX, height: -least(all.map((box) => -box.y - box.height)) };
+  return {
+    boxes,
+    blocks,
+    routes,
+    width: x - gapX,
+    height: -least(all.map((box) => -box.y - box.height)),
+  };
 }
 
 // Spreading thousands of arguments into Math.min would overflow the stack.
@@ -69,7 +75,13 @@ function blockOf(column, rank, gap) {
   const [{ width, height }, across] = [column[0], Math.ceil(column.length / MOST_ROWS)];
   const rows = Math.ceil(column.length / across);
   const extent = (count, size) => count * (size + gap) - gap + 2 * BLOCK_PADDING;
-  const block = { rank, width: extent(across, width), height: extent(rows, height), before: [], after: [] };
+  const block = {
+    rank,
+    width: extent(across, width),
+    height: extent(rows, height),
+    before: [],
+    after: [],
+  };
   column.forEach((box, index) => {
     box.block = block;
     box.x = BLOCK_PADDING + Math.floor(index / rows) * (width + gap);
@@ -106,13 +118,22 @@ function route(edges, boxes, columns) {
 
 /** Sweep to and fro, drawing each box toward the middle of its neighbours. */
 function straighten(columns, gap) {
-  for (const column of columns) stack(column, column.map(() => 0), gap);
+  for (const column of columns)
+    stack(
+      column,
+      column.map(() => 0),
+      gap,
+    );
   for (let sweep = 0; sweep < SWEEPS; sweep++) {
     const side = sweep % 2 ? "after" : "before";
     for (const column of sweep % 2 ? columns.toReversed() : columns) {
       for (const box of column) box.wish = middle(box[side].length ? box[side] : [box]);
       column.sort((a, b) => Math.round(a.wish - b.wish));
-      stack(column, column.map((box) => box.wish), gap);
+      stack(
+        column,
+        column.map((box) => box.wish),
+        gap,
+      );
     }
   }
 }

@@ -15,7 +15,12 @@ export function heading(title, ...controls) {
 }
 
 export function card(title, aside, ...content) {
-  return h("section.card", { key: title, "aria-label": title }, h("header", h("h2", title), aside), content);
+  return h(
+    "section.card",
+    { key: title, "aria-label": title },
+    h("header", h("h2", title), aside),
+    content,
+  );
 }
 
 /** Draw a live answer once it is here, or else its error. */
@@ -25,7 +30,9 @@ export function loaded({ data, error }, draw) {
 }
 
 export function problem(message) {
-  return message && h("p.problem", { role: "alert" }, icon("warning"), h("span", withCode(message)));
+  return (
+    message && h("p.problem", { role: "alert" }, icon("warning"), h("span", withCode(message)))
+  );
 }
 
 export function empty(iconName, title, advice, ...actions) {
@@ -75,12 +82,16 @@ export function iconButton(name, label, props) {
 
 /** Links of which one is current: [[text, href, isCurrent], ...]. */
 export function tabs(label, choices) {
-  const tab = ([text, href, isCurrent]) => h("a", { href, "aria-current": isCurrent && "true" }, text);
+  const tab = ([text, href, isCurrent]) =>
+    h("a", { href, "aria-current": isCurrent && "true" }, text);
   return h("nav.tabs", { "aria-label": label }, choices.map(tab));
 }
 
 export function table(columns, rows) {
-  const head = h("tr", columns.map((column) => h("th", { scope: "col" }, column)));
+  const head = h(
+    "tr",
+    columns.map((column) => h("th", { scope: "col" }, column)),
+  );
   return h("table.table", h("thead", head), h("tbody", rows));
 }
 

@@ -4,11 +4,16 @@
 import { h } from "./dom.js";
 
 // Each pattern is bounded, so no text can make matching slow.
-const INLINE = /(`[^`\n]{1,300}`|\*\*[^*\n]{1,300}\*\*|(?<![\w@])@[\w.-]{0,63}\w(?:@[\w.-]{0,63}\w)?)/;
+const INLINE =
+  /(`[^`\n]{1,300}`|\*\*[^*\n]{1,300}\*\*|(?<![\w@])@[\w.-]{0,63}\w(?:@[\w.-]{0,63}\w)?)/;
 const TINT_UP_TO_CHARS = 50_000;
 
 export function prose(text) {
-  return h(".prose", { dir: "auto" }, text.length > TINT_UP_TO_CHARS ? text : blocks(text).map(tint));
+  return h(
+    ".prose",
+    { dir: "auto" },
+    text.length > TINT_UP_TO_CHARS ? text : blocks(text).map(tint),
+  );
 }
 
 function blocks(text) {

@@ -22,7 +22,11 @@ export function shell(views, current, content) {
     const count = overview?.counts[name];
     return h(
       "a",
-      { href: link(name), "aria-current": name === current.name && "page", "aria-keyshortcuts": index + 1 },
+      {
+        href: link(name),
+        "aria-current": name === current.name && "page",
+        "aria-keyshortcuts": index + 1,
+      },
       icon(name),
       h("span.label", title),
       alerts[name] > 0 && h("span.count.alert", capped(alerts[name])),
@@ -32,7 +36,11 @@ export function shell(views, current, content) {
 
   return h(
     ".shell",
-    h("button.skip.button", { onclick: () => document.querySelector("main").focus() }, "Skip to content"),
+    h(
+      "button.skip.button",
+      { onclick: () => document.querySelector("main").focus() },
+      "Skip to content",
+    ),
     h(
       "aside.sidebar",
       h("a.brand", { href: link("overview") }, logo(), "swb"),

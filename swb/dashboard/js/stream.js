@@ -34,7 +34,9 @@ async function read(stopped, onOpen) {
   const silence = new AbortController();
   const watch = () => setTimeout(() => silence.abort(), SILENCE_MS);
   let watchdog = watch();
-  const response = await request("/v1/events", { signal: AbortSignal.any([stopped, silence.signal]) });
+  const response = await request("/v1/events", {
+    signal: AbortSignal.any([stopped, silence.signal]),
+  });
   onOpen();
   stream.lostAt = null;
   // Reading the present is quicker than replaying all that was missed, and can't go wrong.

@@ -29,7 +29,11 @@ export function claimsView({ subject, holder, all, cursor }) {
     const advice = "Agents claim a ticket or a path before they work on it: `swb claim ENG-7`.";
     const first = claims.toSorted((a, b) => contested.has(b.claim_id) - contested.has(a.claim_id));
     const rows = first.map((claim) => claimRow(claim, contested.has(claim.claim_id)));
-    const older = h("a", { href: link("claims", { ...here, cursor: next_cursor }) }, "Older claims");
+    const older = h(
+      "a",
+      { href: link("claims", { ...here, cursor: next_cursor }) },
+      "Older claims",
+    );
     return [
       handoffs.length > 0 && card("Handoffs", null, h("ul.rows", handoffs.map(handoffRow))),
       h(
@@ -68,13 +72,21 @@ function claimRow(claim, isContested) {
       ),
     ),
     h("td.lease", isHeld && time(claim.expires_at)),
-    h("td.end", isHeld && actionButton("Release", "release", { claim_id, force: true }, { confirm, style: "small" })),
+    h(
+      "td.end",
+      isHeld &&
+        actionButton("Release", "release", { claim_id, force: true }, { confirm, style: "small" }),
+    ),
   );
 }
 
 function kind({ certainty, unreached = [] }) {
-  if (certainty !== "provisional") return certainty ? badge("exclusive", "busy") : badge("ordinary");
-  return badge(`provisional${unreached.length ? `: no word from ${unreached.join(", ")}` : ""}`, "warn");
+  if (certainty !== "provisional")
+    return certainty ? badge("exclusive", "busy") : badge("ordinary");
+  return badge(
+    `provisional${unreached.length ? `: no word from ${unreached.join(", ")}` : ""}`,
+    "warn",
+  );
 }
 
 function handoffRow({ handoff_id, subject, giver, receiver, state, note, reason }) {

@@ -68,7 +68,12 @@ function row(concern) {
     "li",
     { key: wording(concern) },
     h("span.emblem", { class: look.tone }, icon(look.icon)),
-    h("a.cover", { href: look.href(subject), "data-item": true }, h("strong", title), h("span", detail)),
+    h(
+      "a.cover",
+      { href: look.href(subject), "data-item": true },
+      h("strong", title),
+      h("span", detail),
+    ),
     kind === "task" && actionButton("Retry", "task_retry", { task_id: subject }),
     iconButton("close", `Dismiss: ${title}`, { onclick: () => dismiss(concern) }),
   );

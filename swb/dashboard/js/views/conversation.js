@@ -43,7 +43,13 @@ export function transcript({ entries, earlier, has_later }, here) {
   }
   const key = link("mail", here);
   const props = { key, role: "log", "aria-label": "Messages", tabindex: 0, onscroll, drawn };
-  return h(".transcript", props, above, entries.map((entry) => message(entry, focus)), below);
+  return h(
+    ".transcript",
+    props,
+    above,
+    entries.map((entry) => message(entry, focus)),
+    below,
+  );
 }
 
 export function message({ envelope, sender, recipient, state, for_you }, focus) {
@@ -64,10 +70,16 @@ export function message({ envelope, sender, recipient, state, for_you }, focus) 
         time(envelope.sent_at),
         delivery(state),
       ),
-      envelope.operator_directed && h("p.note", `Says that a person ordered this (unverified): ${ruling}`),
+      envelope.operator_directed &&
+        h("p.note", `Says that a person ordered this (unverified): ${ruling}`),
       prose(envelope.body),
-      artifacts.length > 0 && h(".tags", artifacts.map((path) => h("span.tag", icon("documents"), path))),
-      for_you && actionButton([icon("check"), "Mark as read"], "ack", { msg_id }, { style: "small" }),
+      artifacts.length > 0 &&
+        h(
+          ".tags",
+          artifacts.map((path) => h("span.tag", icon("documents"), path)),
+        ),
+      for_you &&
+        actionButton([icon("check"), "Mark as read"], "ack", { msg_id }, { style: "small" }),
     ),
   );
 }

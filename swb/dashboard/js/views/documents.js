@@ -24,28 +24,45 @@ export function documentsView({ doc, version }) {
     );
   return split(
     doc,
-    [heading("Documents"), h(".list", loaded(listing, ({ docs }) => docs.map(row)))],
-    doc ? pane(doc, version) : empty("documents", "Pick a document", "Older versions are kept too."),
+    [
+      heading("Documents"),
+      h(
+        ".list",
+        loaded(listing, ({ docs }) => docs.map(row)),
+      ),
+    ],
+    doc
+      ? pane(doc, version)
+      : empty("documents", "Pick a document", "Older versions are kept too."),
   );
 }
 
 function pane(name, version) {
   const history = live("doc_history", { name }).data;
   return loaded(live("doc_get", { name, version }), (shown) => [
-    bar(link("documents"), shown.doc, byline(shown), history && versionPicker(history, name, version)),
+    bar(
+      link("documents"),
+      shown.doc,
+      byline(shown),
+      history && versionPicker(history, name, version),
+    ),
     h(
       ".sheet",
       { key: `${name} ${version}`, tabindex: 0 },
       shown.warning && h("p.note", h("span", withCode(shown.warning))),
       text(shown),
-      shown.conflicts?.map((other) => h("section", h("h3", `Also current: ${byline(other)}`), text(other))),
+      shown.conflicts?.map((other) =>
+        h("section", h("h3", `Also current: ${byline(other)}`), text(other)),
+      ),
     ),
   ]);
 }
 
 function versionPicker({ versions }, doc, value = "") {
   const onchange = ({ target }) => go("documents", { doc, version: target.value });
-  const options = versions.map(({ version }) => h("option", { key: version, value: version }, version));
+  const options = versions.map(({ version }) =>
+    h("option", { key: version, value: version }, version),
+  );
   const picker = { "aria-label": "Version", value, onchange };
   return versions.length > 1 && h("select", picker, h("option", { value: "" }, "Latest"), options);
 }
@@ -55,5 +72,7 @@ function byline({ version, author, at }) {
 }
 
 function text(version) {
-  return version.size === null ? h("p.muted", "This version is a deletion.") : prose(version.text ?? "");
+  return version.size === null
+    ? h("p.muted", "This version is a deletion.")
+    : prose(version.text ?? "");
 }

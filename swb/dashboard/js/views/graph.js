@@ -29,19 +29,25 @@ export function graph(plan, tasks, { selected, inset = false } = {}) {
   const zoom = port.zoom ?? Math.max(LEAST_READABLE_ZOOM, Math.min(1, (port.width - 1) / width));
   const chosen = tasks.findIndex((task) => task.task_id === selected);
   const isInView = (left, top, right, bottom) =>
-    right * zoom > port.left - OVERSCAN && left * zoom < port.left + port.width + OVERSCAN &&
-    bottom * zoom > port.top - OVERSCAN && top * zoom < port.top + port.height + OVERSCAN;
-  const related = new Set(layout.edges.filter((edge) => touches(edge, chosen)).flatMap(({ from, to }) => [from, to]));
+    right * zoom > port.left - OVERSCAN &&
+    left * zoom < port.left + port.width + OVERSCAN &&
+    bottom * zoom > port.top - OVERSCAN &&
+    top * zoom < port.top + port.height + OVERSCAN;
+  const related = new Set(
+    layout.edges.filter((edge) => touches(edge, chosen)).flatMap(({ from, to }) => [from, to]),
+  );
 
   function node(box, index) {
-    const isShown = index === chosen || isInView(box.x, box.y, box.x + box.width, box.y + box.height);
+    const isShown =
+      index === chosen || isInView(box.x, box.y, box.x + box.width, box.y + box.height);
     const relation = index === chosen ? "selected" : related.has(index) ? "related" : "";
     return isShown && card(plan, tasks[index], box, relation);
   }
 
   function measure(element) {
     const { scrollLeft: left, scrollTop: top, clientWidth: width, clientHeight: height } = element;
-    if (Object.entries({ left, top, width, height }).every(([name, value]) => port[name] === value)) return;
+    if (Object.entries({ left, top, width, height }).every(([name, value]) => port[name] === value))
+      return;
     Object.assign(port, { left, top, width, height });
     requestAnimationFrame(redraw);
   }
@@ -64,7 +70,12 @@ export function graph(plan, tasks, { selected, inset = false } = {}) {
     go("tasks", { plan, task: tasks[next].task_id });
   }
 
-  const steering = { tabindex: 0, role: "group", "aria-label": "Task graph. Arrow keys move.", onkeydown };
+  const steering = {
+    tabindex: 0,
+    role: "group",
+    "aria-label": "Task graph. Arrow keys move.",
+    onkeydown,
+  };
   return h(
     ".graph",
     { key, class: `${layout.size === PILLS ? "dense" : ""} ${inset ? "inset" : ""}` },
@@ -101,8 +112,12 @@ function layoutOf(tasks) {
 /** Dependencies, and from a parent to each subtask that no sibling leads to. */
 function edgesOf(tasks) {
   const indexes = new Map(tasks.map((task, index) => [task.task_id, index]));
-  const needs = tasks.map((task) => (task.depends_on ?? []).filter((id) => indexes.has(id)).map((id) => indexes.get(id)));
-  const needsChild = needs.map((found, index) => found.some((each) => tasks[each].parent === tasks[index].task_id));
+  const needs = tasks.map((task) =>
+    (task.depends_on ?? []).filter((id) => indexes.has(id)).map((id) => indexes.get(id)),
+  );
+  const needsChild = needs.map((found, index) =>
+    found.some((each) => tasks[each].parent === tasks[index].task_id),
+  );
   return tasks.flatMap((task, to) => {
     const parent = indexes.get(task.parent);
     const isFirst = parent !== undefined && !needsChild[parent] && !needs[to].length;
@@ -144,7 +159,9 @@ function place({ x, y, width, height }) {
 function card(plan, task, box, relation) {
   const { task_id, title, status, worker, model } = task;
   // Only the task that broke should look broken.
-  const look = task.caused_by ? { icon: "stopped", words: `a dependency ${status === "failed" ? status : "was cancelled"}` } : STATUSES[status];
+  const look = task.caused_by
+    ? { icon: "stopped", words: `a dependency ${status === "failed" ? status : "was cancelled"}` }
+    : STATUSES[status];
   const figures = [elapsed(task), cost(task.usage), retries(task)].filter(Boolean).join(" · ");
   const needs = [...(task.required_all ?? []), ...(task.required_any ?? [])].join(" ");
   return h(
@@ -187,5 +204,10 @@ function zoomButtons(zoom) {
     }
     return iconButton(name, label, { onclick });
   }
-  return h(".zoom", button("minus", "Zoom out", 0.8), button("fit", "Reset the zoom"), button("plus", "Zoom in", 1.25));
+  return h(
+    ".zoom",
+    button("minus", "Zoom out", 0.8),
+    button("fit", "Reset the zoom"),
+    button("plus", "Zoom in", 1.25),
+  );
 }

@@ -21,7 +21,10 @@ export function hostsCard(peers) {
     hosts.length > 1 && h("span.muted", reached),
     loaded(mesh, ({ links }) => [
       hosts.length > 1 && map(hosts, links, sessionsOn),
-      h("ul.rows", hosts.map((host) => row(host, sessionsOn(host)))),
+      h(
+        "ul.rows",
+        hosts.map((host) => row(host, sessionsOn(host))),
+      ),
       hosts.length === 1 && h("p.advice", withCode("To add a machine, run `swb invite` here.")),
     ]),
   );

@@ -15,15 +15,26 @@ import { labelOf, roster } from "./sessions.js";
 const chosen = new Map();
 
 export function mailView({ thread, room, write, to, session, before, up_to, around }) {
-  const [list, page] = [{ session, before }, { up_to, around }];
+  const [list, page] = [
+    { session, before },
+    { up_to, around },
+  ];
   const newMessage = (style) =>
-    h("a.button", { class: style, href: link("mail", { ...list, write: "new", to: session }) }, icon("plus"), "New message");
+    h(
+      "a.button",
+      { class: style, href: link("mail", { ...list, write: "new", to: session }) },
+      icon("plus"),
+      "New message",
+    );
   const advice = "Reading here never marks a session's mail as shown.";
   let pane = empty("mail", "Pick a conversation", advice, newMessage());
   if (write) pane = newThreadPane(to, list);
   if (room) pane = roomPane(room, page);
   if (thread) pane = threadPane(thread, list, page);
-  const index = [heading("Mail", newMessage("primary")), h(".list", !session && roomList(room), threadList(list, thread))];
+  const index = [
+    heading("Mail", newMessage("primary")),
+    h(".list", !session && roomList(room), threadList(list, thread)),
+  ];
   return split(thread || room || write, index, pane);
 }
 
@@ -108,7 +119,14 @@ function newThreadPane(to = "", list) {
     redraw();
   }
   const drawn = (box, isNew) => isNew && (to ? box.form.elements.body : box).focus();
-  const box = { value: to, list: "names", placeholder: "name@host", autocomplete: "off", oninput, drawn };
+  const box = {
+    value: to,
+    list: "names",
+    placeholder: "name@host",
+    autocomplete: "off",
+    oninput,
+    drawn,
+  };
   const advice = "It goes out as this host's operator, and wakes the session if it can be woken.";
   return [
     bar(link("mail", list), "New message"),
@@ -118,7 +136,14 @@ function newThreadPane(to = "", list) {
       fields: { to: to.trim() },
       names,
       placeholder: "Your message",
-      addressee: [h("input", box), h("datalist", { id: "names" }, names.map((value) => h("option", { value })))],
+      addressee: [
+        h("input", box),
+        h(
+          "datalist",
+          { id: "names" },
+          names.map((value) => h("option", { value })),
+        ),
+      ],
       onSent: ({ thread_id, room }) => go("mail", room ? { room } : { thread: thread_id }),
     }),
   ];

@@ -19,18 +19,30 @@ export function overviewView({ all }) {
   const sessions = ({ peers }) => (peers.length ? sessionTable(peers, SESSIONS) : noSessions());
   const threads = ({ threads }) =>
     threads.length
-      ? h(".list", threads.map((thread) => threadRow(thread)))
+      ? h(
+          ".list",
+          threads.map((thread) => threadRow(thread)),
+        )
       : empty("mail", "No recent mail", "Try `swb send NAME -m hello`.");
   return page(
     "Overview",
     null,
     h(
       ".columns",
-      h(".column", concernsCard(all), latestPlanCard(), card("Sessions", seeAll("sessions"), loaded(peers, sessions))),
+      h(
+        ".column",
+        concernsCard(all),
+        latestPlanCard(),
+        card("Sessions", seeAll("sessions"), loaded(peers, sessions)),
+      ),
       h(
         ".column",
         hostsCard(peers.data?.peers ?? []),
-        card("Latest mail", seeAll("mail"), loaded(live("overview_threads", { limit: THREADS }), threads)),
+        card(
+          "Latest mail",
+          seeAll("mail"),
+          loaded(live("overview_threads", { limit: THREADS }), threads),
+        ),
       ),
     ),
   );

@@ -23,11 +23,19 @@ export function planTasks(plan) {
 }
 
 export function plansPage(limit = PAGE) {
-  const advice = "Post one here, or run `swb ask GOAL` to have a model plan and carry out the work.";
+  const advice =
+    "Post one here, or run `swb ask GOAL` to have a model plan and carry out the work.";
   function list({ plans, has_more }) {
     if (!plans.length) return empty("tasks", "No tasks yet", advice);
-    const more = h("a", { href: link("tasks", { limit: Math.min(MOST_PLANS, 4 * limit) }) }, "Older plans");
-    return [h("ul.rows.plans", plans.map(row)), has_more && limit < MOST_PLANS && h("p.advice", more)];
+    const more = h(
+      "a",
+      { href: link("tasks", { limit: Math.min(MOST_PLANS, 4 * limit) }) },
+      "Older plans",
+    );
+    return [
+      h("ul.rows.plans", plans.map(row)),
+      has_more && limit < MOST_PLANS && h("p.advice", more),
+    ];
   }
   const plans = live("overview_plans", { limit: Number(limit) });
   return page("Tasks", newTaskButton("New task", "primary"), h(".card", loaded(plans, list)));
@@ -41,8 +49,16 @@ export function latestPlanCard() {
     return card("Latest plan", seeAll, h("ul.rows", row(latest)));
   }
   const tasks = planTasks(latest.plan).data?.tasks;
-  const summary = h("a.quiet.muted", { href: link("tasks", { plan: latest.plan }) }, countsInWords(latest.counts));
-  return card(latest.title, summary, tasks?.length > 0 && graph(latest.plan, tasks, { inset: true }));
+  const summary = h(
+    "a.quiet.muted",
+    { href: link("tasks", { plan: latest.plan }) },
+    countsInWords(latest.counts),
+  );
+  return card(
+    latest.title,
+    summary,
+    tasks?.length > 0 && graph(latest.plan, tasks, { inset: true }),
+  );
 }
 
 function size({ counts }) {
@@ -64,19 +80,36 @@ function row(summary) {
 
 /** With `after`, the new task depends on that one, and so joins its plan. */
 export function newTaskButton(label, style, after) {
-  return h("button.button", { class: style, onclick: () => askForTask(after) }, icon("plus"), label);
+  return h(
+    "button.button",
+    { class: style, onclick: () => askForTask(after) },
+    icon("plus"),
+    label,
+  );
 }
 
 function askForTask(after) {
   function fields() {
     const sessions = roster().data?.peers ?? [];
-    const options = sessions.map((peer) => h("option", { key: peer.agent_id, value: peer.agent_id }, labelOf(peer)));
+    const options = sessions.map((peer) =>
+      h("option", { key: peer.agent_id, value: peer.agent_id }, labelOf(peer)),
+    );
     return [
       field("Title", h("input", { name: "title", required: true, maxlength: 500 })),
-      field("Brief", h("textarea", { name: "description", rows: 5, placeholder: "All that the taker needs to know" })),
+      field(
+        "Brief",
+        h("textarea", {
+          name: "description",
+          rows: 5,
+          placeholder: "All that the taker needs to know",
+        }),
+      ),
       h(
         ".pair",
-        field("Assign to", h("select", { name: "assigned_to" }, h("option", { value: "" }, "Anyone"), options)),
+        field(
+          "Assign to",
+          h("select", { name: "assigned_to" }, h("option", { value: "" }, "Anyone"), options),
+        ),
         field("Required tags", h("input", { name: "tags", placeholder: "write tier:frontier" })),
       ),
     ];
@@ -87,10 +120,18 @@ function askForTask(after) {
       title: values.get("title"),
       description: values.get("description"),
       assigned_to: values.get("assigned_to") || null,
-      required_all: values.get("tags").split(/[\s,]+/).filter(Boolean),
+      required_all: values
+        .get("tags")
+        .split(/[\s,]+/)
+        .filter(Boolean),
       depends_on: after ? [after.task_id] : [],
     });
     go("tasks", { task: task_id });
   }
-  openDialog({ title: after ? `New task, after “${after.title}”` : "New task", verb: "Create", fields, submit });
+  openDialog({
+    title: after ? `New task, after “${after.title}”` : "New task",
+    verb: "Create",
+    fields,
+    submit,
+  });
 }

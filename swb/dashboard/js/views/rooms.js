@@ -19,16 +19,27 @@ function allRooms() {
 export function roomList(current) {
   const lastPost = (room) => new Date(room.last_post_at ?? 0);
   const row = ({ room, last_post_at }) =>
-    item(link("mail", { room }), room === current, icon("room"), [room.slice(1), time(last_post_at)]);
+    item(link("mail", { room }), room === current, icon("room"), [
+      room.slice(1),
+      time(last_post_at),
+    ]);
   return [
     h("h2", "Rooms", iconButton("plus", "New room", { onclick: askForRoom })),
-    h(".rooms", allRooms().toSorted((a, b) => lastPost(b) - lastPost(a)).map(row)),
+    h(
+      ".rooms",
+      allRooms()
+        .toSorted((a, b) => lastPost(b) - lastPost(a))
+        .map(row),
+    ),
   ];
 }
 
 export function roomPane(room, page) {
   const { about, joined, members = [] } = allRooms().find((each) => each.room === room) ?? {};
-  const facts = [about, h("span", { title: members.join(", ") }, counted(members.length, "member"))];
+  const facts = [
+    about,
+    h("span", { title: members.join(", ") }, counted(members.length, "member")),
+  ];
   const advice = "Members get each post as mail. Only an @mention wakes them.";
   return loaded(live("overview_room", { room, ...page }), (conversation) => [
     bar(

@@ -7,8 +7,16 @@ import { empty, filterBox, focusWhenNew, loaded, page, tabs, time } from "../par
 import { link } from "../router.js";
 
 const KINDS = {
-  mail: { name: "Mail", icon: "mail", href: (hit) => link("mail", { thread: hit.thread_id, around: hit.id }) },
-  room: { name: "Rooms", icon: "room", href: (hit) => link("mail", { room: hit.title, around: hit.id }) },
+  mail: {
+    name: "Mail",
+    icon: "mail",
+    href: (hit) => link("mail", { thread: hit.thread_id, around: hit.id }),
+  },
+  room: {
+    name: "Rooms",
+    icon: "room",
+    href: (hit) => link("mail", { room: hit.title, around: hit.id }),
+  },
   doc: { name: "Documents", icon: "documents", href: (hit) => link("documents", { doc: hit.id }) },
   task: { name: "Tasks", icon: "tasks", href: (hit) => link("tasks", { task: hit.id }) },
 };
@@ -23,15 +31,23 @@ export function searchView({ q = "", kind, cursor }) {
   const box = filterBox("Search everything", q, hrefFor, { id: "query", drawn: focusWhenNew });
 
   function hits({ hits, next_cursor, warning }) {
-    if (!hits.length) return empty("search", "Nothing matches", warning ?? "Try fewer words, or other ones.");
+    if (!hits.length)
+      return empty("search", "Nothing matches", warning ?? "Try fewer words, or other ones.");
     const more = h("a", { href: link("search", { q, kind, cursor: next_cursor }) }, "More results");
-    return [h("ul.rows.hits", hits.map(row)), warning && h("p.advice", warning), next_cursor && h("p.advice", more)];
+    return [
+      h("ul.rows.hits", hits.map(row)),
+      warning && h("p.advice", warning),
+      next_cursor && h("p.advice", more),
+    ];
   }
 
   const answer = q.trim() ? live("search", { query: q, kind, cursor }) : null;
   if (!answer || answer.data || answer.error) previous = answer ?? {};
-  const advice = "Mail, rooms, documents and tasks, from every host. Press `/` anywhere to get here.";
-  const results = answer ? loaded(previous, hits) : empty("search", "Search the whole mesh", advice);
+  const advice =
+    "Mail, rooms, documents and tasks, from every host. Press `/` anywhere to get here.";
+  const results = answer
+    ? loaded(previous, hits)
+    : empty("search", "Search the whole mesh", advice);
   return page("Search", tabs("Kinds", choices.map(tab)), h(".seek", box), h(".card", results));
 }
 

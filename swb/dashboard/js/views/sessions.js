@@ -4,7 +4,20 @@ import { h } from "../dom.js";
 import { capped } from "../format.js";
 import { icon } from "../icons.js";
 import { live } from "../live.js";
-import { avatar, badge, dot, empty, filterBox, iconButton, loaded, page, table, tabs, time, who } from "../parts.js";
+import {
+  avatar,
+  badge,
+  dot,
+  empty,
+  filterBox,
+  iconButton,
+  loaded,
+  page,
+  table,
+  tabs,
+  time,
+  who,
+} from "../parts.js";
 import { link } from "../router.js";
 
 const MOST_ROWS = 200;
@@ -42,7 +55,11 @@ export function sessionsView({ host, all, filter = "", cursor }) {
         h("p.advice", hidden > 0 && `${hidden} more. Filter to find them. `, next_cursor && next),
     ];
   }
-  return page("Sessions", controls, h(".card", loaded(roster({ host, all: all && true, cursor }), list)));
+  return page(
+    "Sessions",
+    controls,
+    h(".card", loaded(roster({ host, all: all && true, cursor }), list)),
+  );
 }
 
 export function noSessions() {
@@ -87,11 +104,17 @@ function row(peer, unread) {
       h(
         ".tags",
         peer.project && h("span.muted", peer.project, peer.branch && ` · ${peer.branch}`),
-        claims.slice(0, MOST_CLAIMS).map((subject) => h("a.tag", { href: held }, icon("claims"), subject)),
-        claims.length > MOST_CLAIMS && h("a.tag", { href: held }, `+${claims.length - MOST_CLAIMS}`),
+        claims
+          .slice(0, MOST_CLAIMS)
+          .map((subject) => h("a.tag", { href: held }, icon("claims"), subject)),
+        claims.length > MOST_CLAIMS &&
+          h("a.tag", { href: held }, `+${claims.length - MOST_CLAIMS}`),
       ),
     ),
-    h("td", h(".stack", state(peer), h("span", peer.wakeable ? "mail wakes it" : time(peer.last_seen)))),
+    h(
+      "td",
+      h(".stack", state(peer), h("span", peer.wakeable ? "mail wakes it" : time(peer.last_seen))),
+    ),
     h(
       "td.end",
       unread && h("a", { href: mail }, badge(`${capped(unread)} unread`, "busy")),

@@ -39,7 +39,10 @@ export function cost(usage = []) {
 }
 
 export function tokens(usage) {
-  return counted(usage.reduce((sum, each) => sum + each.input_tokens + each.output_tokens, 0), "token");
+  return counted(
+    usage.reduce((sum, each) => sum + each.input_tokens + each.output_tokens, 0),
+    "token",
+  );
 }
 
 export function retries({ attempts, retries = 0 }) {
@@ -49,12 +52,19 @@ export function retries({ attempts, retries = 0 }) {
 
 export function countsInWords(counts) {
   const present = Object.entries(STATUSES).filter(([status]) => counts[status]);
-  return present.map(([status, { words }]) => `${counts[status].toLocaleString()} ${words}`).join(", ");
+  return present
+    .map(([status, { words }]) => `${counts[status].toLocaleString()} ${words}`)
+    .join(", ");
 }
 
 export function progress(counts) {
   const part = ([status, { tone, isWaiting }]) =>
-    counts[status] && h("span", { key: status, class: isWaiting ? "waiting" : tone, vars: { share: counts[status] } });
+    counts[status] &&
+    h("span", {
+      key: status,
+      class: isWaiting ? "waiting" : tone,
+      vars: { share: counts[status] },
+    });
   const parts = Object.entries(STATUSES).map((entry) => part(entry) || null);
   return h(".progress", { role: "img", "aria-label": countsInWords(counts) }, parts);
 }

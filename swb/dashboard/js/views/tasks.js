@@ -9,7 +9,16 @@ import { link } from "../router.js";
 import { message } from "./conversation.js";
 import { graph } from "./graph.js";
 import { newTaskButton, planTasks, plansPage } from "./plans.js";
-import { cost, countsInWords, elapsed, isOpen, progress, retries, statusBadge, tokens } from "./task-facts.js";
+import {
+  cost,
+  countsInWords,
+  elapsed,
+  isOpen,
+  progress,
+  retries,
+  statusBadge,
+  tokens,
+} from "./task-facts.js";
 
 const OUTCOME_TONES = { completed: "good", failed: "bad", lost: "bad" };
 
@@ -35,13 +44,20 @@ function summary(tasks) {
   return h(
     "header.bar",
     iconButton("back", "All plans", { href: link("tasks") }),
-    h(".stack", h("h1", named.title), h("span", [countsInWords(counts), spent].filter(Boolean).join(" · "))),
+    h(
+      ".stack",
+      h("h1", named.title),
+      h("span", [countsInWords(counts), spent].filter(Boolean).join(" · ")),
+    ),
     progress(counts),
   );
 }
 
 function panel(plan, task_id) {
-  const close = iconButton("close", "Close", { href: link("tasks", { plan }), "data-escape": true });
+  const close = iconButton("close", "Close", {
+    href: link("tasks", { plan }),
+    "data-escape": true,
+  });
   const details = ({ task, conversation }) => [
     h("header", h("h2", task.title), close),
     h(".tags", statusBadge(task.status), h("span.tag", { title: task_id }, task_id.slice(-6))),
@@ -52,8 +68,14 @@ function panel(plan, task_id) {
     section("Brief", task.description && prose(task.description)),
     section("Result", task.result && prose(task.result)),
     section("Attempts", task.history?.length > 1 && task.history.map(attempt)),
-    section("Notes", task.notes?.map((note) => h("div", prose(note.text), time(note.at)))),
-    section(`Conversation of ${task.worker}`, conversation.length > 0 && conversation.map((entry) => message(entry))),
+    section(
+      "Notes",
+      task.notes?.map((note) => h("div", prose(note.text), time(note.at))),
+    ),
+    section(
+      `Conversation of ${task.worker}`,
+      conversation.length > 0 && conversation.map((entry) => message(entry)),
+    ),
   ];
   const props = { key: task_id, "aria-label": "Task", tabindex: 0 };
   return h("aside.panel", props, loaded(live("overview_task", { task_id }), details));
@@ -63,15 +85,25 @@ function actions(task) {
   const { task_id, status, title } = task;
   const confirm = `Cancel “${title}”, with its subtasks and what depends on it?`;
   return [
-    !isOpen(status) && status !== "completed" && actionButton("Retry", "task_retry", { task_id }, { style: "primary" }),
+    !isOpen(status) &&
+      status !== "completed" &&
+      actionButton("Retry", "task_retry", { task_id }, { style: "primary" }),
     status === "failed" && actionButton("Skip", "task_skip", { task_id }),
-    isOpen(status) && actionButton("Cancel task", "task_cancel", { task_id }, { confirm, style: "danger" }),
+    isOpen(status) &&
+      actionButton("Cancel task", "task_cancel", { task_id }, { confirm, style: "danger" }),
     newTaskButton("Follow-up", null, task),
   ];
 }
 
 function facts(task) {
-  const tags = (label, list) => [label, list && h(".tags", list.map((tag) => h("span.tag", tag)))];
+  const tags = (label, list) => [
+    label,
+    list &&
+      h(
+        ".tags",
+        list.map((tag) => h("span.tag", tag)),
+      ),
+  ];
   const document = (doc) => h("a", { href: link("documents", { doc }) }, doc.split(":").at(-1));
   const rows = [
     ["Worker", task.worker && whoLink(task.worker)],
@@ -85,7 +117,10 @@ function facts(task) {
     ["Posted", [time(task.created_at), ` on ${task.created_on}`]],
     ["Home", task.home !== task.created_on && task.home],
   ];
-  return h("dl", rows.map(([name, value]) => value && [h("dt", name), h("dd", value)]));
+  return h(
+    "dl",
+    rows.map(([name, value]) => value && [h("dt", name), h("dd", value)]),
+  );
 }
 
 function attempt(past) {
