@@ -161,11 +161,14 @@ class Harnesses(Feature):
         return mailbox
 
     def greet(self, mailbox: Mailbox) -> None:
-        """Have a session told who it is and, if it has any, of its open work."""
-        work = [
-            *(f"Task {task.id} is yours: {task.spec.title}" for task in self._tasks.of(mailbox)),
-            *self._claims.recap(mailbox),
-        ]
+        """Have a session told who it is and, if it has any, of its open work.
+
+        A feature adds lines by having a method `recap(mailbox)`.
+        """
+        work = [f"Task {task.id} is yours: {task.spec.title}" for task in self._tasks.of(mailbox)]
+        for feature in self.node.features:
+            if recap := getattr(feature, "recap", None):
+                work += recap(mailbox)
         lines = [*self._unanswered(mailbox), *(framing.quote(one_line(each)) for each in work)]
         if len(lines) > RECAP_LINES:
             lines[RECAP_LINES:] = [f"- and {len(lines) - RECAP_LINES} more"]

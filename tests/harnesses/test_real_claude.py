@@ -8,7 +8,7 @@ import pytest
 from swb import assets
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import Terminal, until
-from tests.mock_models import Call, Reply
+from tests.mock_models import Reply
 
 
 def test_the_session_keeps_its_mailbox_through_its_life(desk):
@@ -52,22 +52,6 @@ def test_the_session_keeps_its_mailbox_through_its_life(desk):
     desk.open("claude", *claude.interactive, "--continue")
     assert models.wait_for("| while it was dead").text.count("| while it was dead") == 1
     assert desk.session(name="project")["agent_id"].endswith(killed.rpartition(":")[2])
-
-
-def test_a_subagent_never_takes_the_mail(desk):
-    claude, models = desk.install("claude"), desk.models
-    held = desk.held_command(claude)
-    task = {"description": "sub", "prompt": "SUBTASK", "run_in_background": False}
-    models.script(Reply(calls=[Call("Agent", task)]))
-    models.respond = lambda request: (
-        held.reply if "delegate" not in request.text and "held.sh" not in request.text else Reply("ok")
-    )
-    desk.open("claude").submit("delegate")
-    held.wait_until_running()
-    desk.send("for the parent")
-    held.finish()
-    assert "| for the parent" not in models.wait_for("finished-42").text
-    assert "delegate" in models.wait_for("| for the parent").text
 
 
 def contained(desk, *command):

@@ -1,9 +1,7 @@
 """The corners of Codex: its shared app-server, its sandbox and its subagents."""
 
-import threading
-
 from tests.harnesses.sandbox import until
-from tests.mock_models import Call, Reply
+from tests.mock_models import Reply
 
 
 def test_the_session_follows_its_terminal_and_ends_with_it(desk):
@@ -42,28 +40,6 @@ def test_the_session_follows_its_terminal_and_ends_with_it(desk):
 
 def doctor(desk):
     return desk.account.run("swb", "doctor", check=False).stdout
-
-
-def test_a_subagent_never_takes_the_mail(desk):
-    codex, models = desk.install("codex"), desk.models
-    held = desk.held_command(codex)
-    spawn = Call("spawn_agent", {"message": "SUBTASK"}, namespace="multi_agent_v1")
-    models.script(Reply(calls=[spawn]))
-
-    def respond(request):
-        if "delegate" in request.text:
-            return Reply(calls=[codex.shell("true")] * ("| for the" not in request.text), hold=hold)
-        return Reply("ok") if "held.sh" in request.text else held.reply
-
-    hold, models.respond = threading.Event(), respond
-    desk.open("codex").submit("delegate")
-    held.wait_until_running()
-    desk.send("for the parent")
-    held.finish()
-    assert "| for the parent" not in models.wait_for("finished-42").text
-    hold.set()
-    assert "delegate" in models.wait_for("| for the parent").text
-    assert len(desk.roster()) == 1
 
 
 def test_without_the_app_server_a_queued_notice_wakes_it(desk):

@@ -1,5 +1,7 @@
 """Each real harness, wired by `swb install`, judged by what reaches its model."""
 
+import threading
+
 import pytest
 
 from swb.scratch import join
@@ -101,3 +103,35 @@ def test_codex_asks_an_idle_claude_code_on_another_host(desks):
     answer = models.wait_for("]\n| Yes, frozen at v7.")
     assert (question.api, answer.api) == ("anthropic", "responses")
     assert "from project@alpha, re " in answer.text
+
+
+SPAWNS = {
+    "claude": Call("Agent", {"description": "sub", "prompt": "help"}),
+    "codex": Call("spawn_agent", {"message": "help"}, namespace="multi_agent_v1"),
+    "opencode": Call("task", {"description": "sub", "prompt": "help", "subagent_type": "general"}),
+    "gemini": Call("invoke_agent", {"agent_name": "generalist", "prompt": "help"}),
+}
+
+
+@pytest.mark.parametrize("harness", SPAWNS)
+def test_a_subagent_never_takes_its_parents_mail(desk, harness):
+    program, models = desk.install(harness), desk.models
+    held, parent_may_go_on = desk.held_command(program), threading.Event()
+
+    def respond(request):
+        if "PARENT-JOB" in request.text:
+            return Reply("ok", hold=parent_may_go_on)
+        if "held.sh" not in request.text:
+            return held.reply
+        return Reply("ok", [Call("complete_task", {"result": "ok"})] * (harness == "gemini"))
+
+    models.script(Reply(calls=[SPAWNS[harness]]))
+    models.respond = respond
+    desk.open(harness).submit("PARENT-JOB")
+    held.wait_until_running()
+    desk.send("for the parent")
+    held.finish()
+    assert "| for the parent" not in models.wait_for("finished-42").text
+    parent_may_go_on.set()
+    assert "PARENT-JOB" in models.wait_for("| for the parent").text
+    assert len(desk.roster()) == 1
