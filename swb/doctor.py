@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import json
 
-from swb import __version__, settings
+from swb import __version__, checkup, settings
 from swb.harnesses.feature import Diagnosis
 from swb.harnesses.install import Installer
 from swb.harnesses.install.wiring import WIRINGS, Wiring
@@ -31,7 +31,7 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
     except SwbError as error:
         yield Check("FAIL", "settings", str(error), "Correct it, then run `swb doctor` again.")
         return
-    diagnosis = None
+    diagnosis = hosts = None
     try:
         version = _ask("GET", "/healthz")["version"]
     except (NoDaemon, SwbError) as error:
@@ -44,6 +44,7 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
             detail = f"it runs version {version}, and this is {__version__}"
             yield Check("FAIL", "agentd", detail, "Run `swb down`, then `swb up`.")
         try:
+            hosts = _ask("GET", "/v1/hosts")
             if register:
                 _ask("POST", "/v1/whoami", {"caller": caller, "register": True})
             diagnosis = _ask("POST", "/v1/diagnose", {"caller": caller}, Diagnosis)
@@ -53,6 +54,7 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
         yield from _session(diagnosis)
     yield from _harnesses(chosen, diagnosis)
     yield _last_failure(chosen, diagnosis)
+    yield from checkup.checks(chosen, hosts)
     yield _metrics(chosen)
 
 

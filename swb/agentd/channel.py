@@ -15,8 +15,9 @@ from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.harnesses import tools
 from swb.harnesses.adapters import ADAPTERS
+from swb.harnesses.codex_threads import CodexThreads
 from swb.harnesses.delivery import LETTERS_AT_ONCE, Delivery
-from swb.harnesses.feature import Harnesses
+from swb.harnesses.greeting import Greeting
 from swb.harnesses.identity import UNNAMED, Identity, harness_pid, is_contained
 from swb.harnesses.waking import Waking, channel_event
 from swb.node.operations import Operation
@@ -60,7 +61,7 @@ class _Service:
     def __init__(self, agentd: Agentd) -> None:
         self._agentd = agentd
         node = self._node = agentd.node
-        self._mail, self._harnesses = node.feature(Mail), node.feature(Harnesses)
+        self._mail, self._greeting = node.feature(Mail), node.feature(Greeting)
         self._identity, self._delivery = node.feature(Identity), node.feature(Delivery)
         self._waking = node.feature(Waking)
         self._every_tool = {name: op for name, op in OPERATIONS.items() if op.tools and op.mcp}
@@ -88,7 +89,7 @@ class _Service:
             output = to_builtins(answer)
         except SwbError as error:
             output, failed = error.as_json(), True
-        if me and (waiting := self._delivery.unread(me)):
+        if me and me.harness != "worker" and (waiting := self._delivery.unread(me)):
             output["mail_waiting"] = waiting
         text = framing.defuse_json(json.encode(output).decode())
         return json_response({"content": [{"type": "text", "text": text}], "isError": failed})
@@ -134,7 +135,7 @@ class _Service:
         else:
             session_id = channel.session_id or f"{UNNAMED}{harness_pid(caller, harness)}"
             if mailbox := await self._identity.session(caller, harness, session_id):
-                self._harnesses.greet(mailbox)
+                self._greeting.greet(mailbox)
         if mailbox is None:
             raise Unregistered("This session's terminal has closed. Resume the session.")
         return mailbox
@@ -143,7 +144,7 @@ class _Service:
         thin = ThinRequest.parse(await request.read())
         channel, cursor = _Channel.of(thin), _decode(thin, Poll).cursor
         if channel.harness == "codex" and not is_contained(channel.caller):
-            await self._waking.find_codex_threads(channel.caller, self._harnesses.greet)
+            self._node.feature(CodexThreads).watch(channel.caller)
         orders: list[dict[str, Any]] = []
         if mailbox := await self._known(channel) or await self._wait_for_session(channel, cursor):
             orders, cursor = await self._orders(channel, mailbox, cursor or 0)
@@ -180,7 +181,7 @@ class _Service:
 
         def unpushed() -> list[Any]:
             # With no route of its own, a client may be listening for events. Nothing tells us so.
-            if line.has_route or not channel.takes_events:
+            if line.has_route or not channel.takes_events or mailbox.harness == "worker":
                 return []
             return self._mail.inboxes.waiting(
                 line.id, unshown=True, waking=True, after=cursor, limit=LETTERS_AT_ONCE

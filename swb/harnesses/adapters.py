@@ -103,6 +103,7 @@ class Adapter:
     one_session_per_process: bool = True
     longest_wait_s: float = LONGEST_WAIT_S - 10
     drops_second_wake: bool = False
+    clear_looks_like_startup: bool = False
     subagent_tool: str | None = None  # Set where a subagent's hooks look just like its parent's.
 
     def can_show(self, moment: Moment, payload: Payload) -> bool:
@@ -170,7 +171,7 @@ ADAPTERS: dict[str, Adapter] = {
     "pi": Adapter(_IN_A_TURN, session_variable="PI_SESSION_ID"),
     "gemini": Gemini(
         _IN_A_TURN | {Moment.START},
-        headless_words=frozenset({"-p", "--prompt"}),
+        headless_words=frozenset({"-p", "--prompt", "--acp"}),
         continues_at_stop=True,
         subagent_tool="invoke_agent",
     ),
@@ -179,7 +180,8 @@ ADAPTERS: dict[str, Adapter] = {
         session_variable="KIMI_CODE_SESSION_ID",
         longest_wait_s=590,  # Kimi kills a hook at 600 s.
         drops_second_wake=True,
-        headless_words=frozenset({"-p", "--prompt"}),
+        clear_looks_like_startup=True,
+        headless_words=frozenset({"-p", "--prompt", "acp", "web"}),
     ),
     "junie": Junie(
         _BEFORE_WORK, _BEFORE_WORK, headless_words=frozenset({"--task"}), continues_at_stop=True

@@ -14,6 +14,7 @@ import psutil
 
 from swb import __version__
 
+_THREAD_NEWS = ("thread/started", "thread/status/changed", "thread/closed")
 LEFT = "its terminal has moved to another thread"
 
 
@@ -59,6 +60,13 @@ class AppServer:
                 return answer["result"]
         raise CodexUnavailable("the app-server hung up")
 
+    async def wait_for_thread_news(self) -> None:
+        """Every connection hears when a thread starts, closes, or begins or ends a turn."""
+        async for frame in self._socket:
+            if frame.json().get("method") in _THREAD_NEWS:
+                return
+        raise CodexUnavailable("the app-server hung up")
+
     async def loaded(self) -> list[str]:
         return msgspec.convert((await self.call("thread/loaded/list"))["data"], list[str])
 
@@ -86,7 +94,7 @@ class AppServer:
 
 
 @asynccontextmanager
-async def app_server(codex_home: str, timeout_s: float = 10) -> AsyncIterator[AppServer]:
+async def app_server(codex_home: str, timeout_s: float | None = 10) -> AsyncIterator[AppServer]:
     # Codex makes this a link, because the real path of a socket has to be short.
     path = os.path.realpath(f"{codex_home}/app-server-control/app-server-control.sock")
     try:

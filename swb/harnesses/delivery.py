@@ -56,6 +56,7 @@ class Line:
     obstacle: str | None = None  # Why a wake by its route would fail just now.
     hooked: bool = False
     open_subagents: int = 0
+    passed_over: str = ""  # The latest Codex thread that its terminal was seen to open.
     orders: list[dict[str, Any]] = field(default_factory=list)  # For its channel to carry out.
 
 
@@ -154,6 +155,10 @@ class Delivery(Feature):
             line.busy, line.obstacle = busy, None
             line.turns += 1
             self.changed(line)
+
+    def obstruct(self, line: Line, obstacle: str | None) -> None:
+        line.obstacle = obstacle
+        self.changed(line)
 
     def changed(self, line: Line) -> None:
         """Tell the roster, and whoever waits on the line."""

@@ -57,6 +57,11 @@ def command_line(pid: int) -> list[str]:
     return []
 
 
+def has_headless_words(harness: str, pid: int) -> bool:
+    words = {word.partition("=")[0] for word in command_line(pid)}
+    return bool(words & adapter_for(harness).headless_words)
+
+
 class Identity(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
@@ -192,6 +197,8 @@ class Identity(Feature):
         process = await self.process(caller, harness, session_id)
         if process is None:
             return None
+        if source == "startup" and adapter_for(harness).clear_looks_like_startup:
+            source = source if has_headless_words(harness, process.pid) else "clear"
         fields = {
             "harness": harness,
             "session_id": session_id,

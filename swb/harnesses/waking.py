@@ -14,9 +14,8 @@ import psutil
 from swb.features.mail.inboxes import Letter
 from swb.features.sessions import Mailbox, Sessions
 from swb.harnesses import codex
-from swb.harnesses.adapters import adapter_for
 from swb.harnesses.delivery import Delivery, Line, Offer
-from swb.harnesses.identity import Identity, command_line, harness_pid, is_contained
+from swb.harnesses.identity import command_line, harness_pid, has_headless_words, is_contained
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.caller import Caller
@@ -37,8 +36,7 @@ def is_headless(mailbox: Mailbox, caller: Caller) -> bool:
     """Whether a script runs it, whose result a peer's mail must not delay or replace."""
     if mailbox.harness == "claude" and "CLAUDE_CODE_SESSION_ATTENDED" in caller.env:
         return caller.env["CLAUDE_CODE_SESSION_ATTENDED"] == "0"
-    words = {word.partition("=")[0] for word in command_line(mailbox.pid if mailbox.process else 0)}
-    return bool(words & adapter_for(mailbox.harness).headless_words)
+    return mailbox.process is not None and has_headless_words(mailbox.harness, mailbox.pid)
 
 
 def channel_event(letter: Letter, text: str) -> dict[str, Any]:
@@ -59,7 +57,6 @@ class Waking(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._delivery = node.feature(Delivery)
-        self._identity = node.feature(Identity)
         self._liveness = node.feature(Sessions).liveness
         self._routed: dict[str, Line] = {}
 
@@ -90,7 +87,9 @@ class Waking(Feature):
                         continue
                     pause_s = LOOK_AGAIN_S[min(looks, len(LOOK_AGAIN_S) - 1)]
                 except (OSError, codex.CodexUnavailable) as error:
-                    self._obstructed(line, f"the last wake failed: {one_line(str(error), 100)}")
+                    self._delivery.obstruct(
+                        line, f"the last wake failed: {one_line(str(error), 100)}"
+                    )
                     pause_s = RETRY_S
                 looks = 0 if await self._next_turn(line, pause_s) else looks + 1
         finally:
@@ -106,10 +105,6 @@ class Waking(Feature):
         return await self._delivery.wait(
             line, lambda: line.turns != turns or not self._delivery.is_open(line), timeout_s
         )
-
-    def _obstructed(self, line: Line, obstacle: str) -> None:
-        line.obstacle = obstacle
-        self._delivery.changed(line)
 
     # Claude Code
 
@@ -171,10 +166,9 @@ class Waking(Feature):
 
         if not await self._delivery.wait(line, answered, ANSWER_S):
             # It may sit behind a dialog. Another notice would only add to the pile.
-            self._obstructed(line, "its harness is holding a wake for its user to approve")
+            self._delivery.obstruct(line, "its harness is holding a wake for its user to approve")
             await self._delivery.wait(line, answered)
-            line.obstacle = None
-            self._delivery.changed(line)
+            self._delivery.obstruct(line, None)
 
     async def _off_loop(self, post: Callable[[str], None], _line: Line, notice: str) -> None:
         await asyncio.to_thread(post, notice)
@@ -204,7 +198,7 @@ class Waking(Feature):
         async with codex.app_server(home) as server:
             status = (await server.thread(self._delivery.mailbox(line).session_id)).status.type
         if status == "notLoaded":
-            self._obstructed(line, "Codex has closed its thread")
+            self._delivery.obstruct(line, "Codex has closed its thread")
         # A running turn takes the text after its current tool, for a session without hooks.
         return status in ("idle", "systemError") or (status == "active" and not line.hooked)
 
@@ -216,35 +210,6 @@ class Waking(Feature):
                 self._delivery.confirm(offer.token)
                 if line.hooked:
                     self._delivery.set_busy(line, True)
-
-    async def find_codex_threads(self, caller: Caller, greet: Callable[[Mailbox], None]) -> None:
-        """Codex runs no hook until the first prompt, but starts a channel for each new thread."""
-        with suppress(codex.CodexUnavailable):
-            async with codex.app_server(codex.home(caller.env)) as server:
-                threads = [await server.thread(each) for each in await server.loaded()]
-            for thread in sorted((t for t in threads if t.is_session), key=lambda t: t.id):
-                known = self._identity.current("codex", thread.id)
-                if mailbox := known or await self._adopt(thread, caller):
-                    line = self._delivery.line(mailbox)
-                    if not known:
-                        greet(mailbox)
-                    if line.busy is None:
-                        self._delivery.set_busy(line, thread.status.type == "active")
-                    self.route(mailbox, caller)
-
-    async def _adopt(self, thread: codex.Thread, caller: Caller) -> Mailbox | None:
-        process = await self._identity.process(caller, "codex", thread.id)
-        if process is None:
-            return None
-        if process.watchable and (others := self._identity.with_pid(process.pid)):
-            # /clear and /new leave the old thread loaded. The next prompt says which one is meant.
-            for other in others:
-                if other.session_id < thread.id:  # Thread ids start with the time.
-                    self._obstructed(self._delivery.line(other), codex.LEFT)
-            return None
-        return await self._identity.session(
-            caller, "codex", thread.id, cwd=thread.cwd, model=thread.model
-        )
 
     # Hooks and plugins that wait
 
@@ -271,7 +236,7 @@ class Waking(Feature):
             return None
         finally:
             if not released():
-                self._obstructed(line, "its hook has stopped waiting")
+                self._delivery.obstruct(line, "its hook has stopped waiting")
 
 
 def _claude_status(caller: Caller, pid: int) -> str | None:

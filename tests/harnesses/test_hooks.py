@@ -98,7 +98,9 @@ def test_junie_gets_mail_before_a_tool_and_at_a_stop_without_an_id(solo):
         ("pi", "PreToolUse", "edit", {"path": "a.txt"}, "PostToolUse"),
     ],
 )
-def test_an_edit_of_a_claimed_file_is_warned_of(solo, tmp_path, harness, event, tool, given, shown_at):
+def test_an_edit_of_a_claimed_file_is_warned_of(
+    solo, tmp_path, harness, event, tool, given, shown_at
+):
     subprocess.run(["git", "init", "-q", tmp_path], env=solo.env, check=True)
     owner = solo.register(f"owner-{harness}", cwd=str(tmp_path))
     solo.call("claim", me=owner, subject="./a.txt")
@@ -210,3 +212,23 @@ class TestIdentity:
             session.run("PostToolUse")
             assert time.monotonic() < deadline
             time.sleep(0.1)
+
+
+@pytest.mark.parametrize(("harness", "source"), [("gemini", "clear"), ("kimi", "startup")])
+def test_the_mailbox_follows_the_terminal_after_clear(solo, harness, source):
+    session = Hooks(solo, harness)
+    name, before = session.entry()["name"], session.session_id
+    send(solo, session.id, "sent before")
+    session.session_id += "-new"
+    greeting = session.context("SessionStart", source=source)
+    session.run("SessionEnd", session_id=before, reason="exit")
+    said = greeting + session.context("UserPromptSubmit")
+    assert said.count(f"You are {name}@solo") == said.count("| sent before") == 1
+
+
+def test_a_harness_that_a_worker_runs_leaves_its_mail_and_its_life_alone(solo):
+    worker = solo.register("lender", harness="worker")
+    message, session = send(solo, worker, "hello"), Hooks(solo, SWB_AGENT_ID=worker)
+    assert [session.run(e) for e in ("UserPromptSubmit", "PostToolUse", "SessionEnd")] == [""] * 3
+    assert state(solo, message) == "arrived"
+    assert send(solo, worker, "still there?")["recipient_state"] == "live"

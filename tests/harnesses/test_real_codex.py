@@ -50,3 +50,16 @@ def test_without_the_app_server_a_queued_notice_wakes_it(desk):
     desk.send("by the queue")
     request = desk.models.wait_for("| by the queue")
     assert not [m for m in request.messages if m.get("role") == "user" and "| by the" in str(m)]
+
+
+def test_two_terminals_under_one_app_server_are_two_sessions(desk):
+    codex = desk.install("codex")
+    desk.open("codex")
+    desk.session(name="project")
+    desk.open("codex")
+    second = desk.session(name="project-2", wakeable=True)
+    calls = [codex.shell("swb send peer -m shell"), codex.tool("send", to="peer", body="tool")]
+    desk.models.script(*(Reply(calls=[call]) for call in calls))
+    desk.send("who are you?", to="project-2")
+    until(lambda: len(desk.peer_inbox()) == 2, desk.peer_inbox)
+    assert {message["from"] for message in desk.peer_inbox()} == {second["agent_id"]}

@@ -29,6 +29,7 @@ def test_mail_reaches_a_terminal_busy_or_idle(desk, harness):
     # Busy: the mail comes at the next tool boundary, and the running command is left to finish.
     held = desk.held_command(program)
     models.script(held.reply, Reply(calls=[program.shell("swb send peer -m from-shell")]))
+    assert "swb.toml" not in terminal.screen  # Gemini CLI warns of a policy that it doubts.
     terminal.submit("start work")
     assert "You are project@alpha" in models.wait_for("start work").text
     held.wait_until_running()
@@ -90,7 +91,10 @@ def test_codex_asks_an_idle_claude_code_on_another_host(desks):
     bravo.session(harness="claude", host="alpha", activity="idle", wakeable=True)
 
     def respond(request):
-        if request.api == "anthropic" and "mcp__swb__reply\n" not in request.text.partition("| Is")[2]:
+        if (
+            request.api == "anthropic"
+            and "mcp__swb__reply\n" not in request.text.partition("| Is")[2]
+        ):
             return claude.replying("Yes, frozen at v7.")(request)
         if request.api == "responses" and "Is the schema final?" not in request.text:
             ask = codex.tool("send", to="project@alpha", body="Is the schema final?")
@@ -106,11 +110,17 @@ def test_codex_asks_an_idle_claude_code_on_another_host(desks):
 
 
 SPAWNS = {
-    "claude": Call("Agent", {"description": "sub", "prompt": "help"}),
-    "codex": Call("spawn_agent", {"message": "help"}, namespace="multi_agent_v1"),
-    "opencode": Call("task", {"description": "sub", "prompt": "help", "subagent_type": "general"}),
-    "gemini": Call("invoke_agent", {"agent_name": "generalist", "prompt": "help"}),
+    "claude": Call("Agent", {"description": "sub", "prompt": "SUB-JOB"}),
+    "codex": Call("spawn_agent", {"message": "SUB-JOB"}, namespace="multi_agent_v1"),
+    "opencode": Call(
+        "task", {"description": "sub", "prompt": "SUB-JOB", "subagent_type": "general"}
+    ),
+    "gemini": Call("invoke_agent", {"agent_name": "generalist", "prompt": "SUB-JOB"}),
 }
+
+
+def is_parent(request):
+    return any("SUB-JOB" in str(m) and m.get("role") != "user" for m in request.messages[1:])
 
 
 @pytest.mark.parametrize("harness", SPAWNS)
@@ -119,7 +129,7 @@ def test_a_subagent_never_takes_its_parents_mail(desk, harness):
     held, parent_may_go_on = desk.held_command(program), threading.Event()
 
     def respond(request):
-        if "PARENT-JOB" in request.text:
+        if is_parent(request):
             return Reply("ok", hold=parent_may_go_on)
         if "held.sh" not in request.text:
             return held.reply
@@ -127,11 +137,11 @@ def test_a_subagent_never_takes_its_parents_mail(desk, harness):
 
     models.script(Reply(calls=[SPAWNS[harness]]))
     models.respond = respond
-    desk.open(harness).submit("PARENT-JOB")
+    desk.open(harness, *["gemini", "--yolo"] * (harness == "gemini")).submit("PARENT-JOB")
     held.wait_until_running()
     desk.send("for the parent")
     held.finish()
     assert "| for the parent" not in models.wait_for("finished-42").text
     parent_may_go_on.set()
-    assert "PARENT-JOB" in models.wait_for("| for the parent").text
+    assert is_parent(models.wait_for("| for the parent"))
     assert len(desk.roster()) == 1

@@ -118,8 +118,9 @@ class Directory(Feature):
             return None
         # Any host can log any id, but only the host that an id names may answer to it.
         name, members = agent_id.split(":")[1], self.node.members
-        hosts = [host for host in by_host if members.name(host) == name and members.is_member(host)]
-        hosts = hosts or [member.id for member in members.named(name)] or [*by_host]
+        if len(by_host) == 1 and members.name(only := next(iter(by_host))) == name:
+            return self.mailboxes.get(by_host[only][1])
+        hosts = [member.id for member in members.named(name)] or [*by_host]
         _, found = max((by_host[host] for host in hosts if host in by_host), default=("", ""))
         return self.mailboxes.get(found)
 

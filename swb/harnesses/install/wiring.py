@@ -170,7 +170,7 @@ def _gemini(folder: Path, launch: Launch) -> Iterator[File]:
     lists = _under_hooks(_groups(hooks, matchers))
     yield SharedFile(folder / "settings.json", lists, ("mcpServers",), launch.server("gemini"))
     # Priority 0 lets any rule of the user's own win.
-    rule = '[[rule]]\nmcpName = "swb"\ntoolName = "{}"\ndecision = "allow"\npriority = 0\n'
+    rule = '[[rule]]\ntoolName = "mcp_swb_{}"\ndecision = "allow"\npriority = 0\n'
     policy = "\n".join([f"# {MARK}\n", *map(rule.format, TOOLS)])
     yield WholeFile(folder / "policies/swb.toml", policy)
 
