@@ -102,13 +102,14 @@ def check_litestream(*, allow_wal_race: bool) -> None:
 @contextmanager
 def sole_follower(database: Path) -> Iterator[int]:
     """Yield the descriptor of a lock that keeps a second Litestream off the database."""
+    database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with database.with_name(f"{database.name}.follow").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Conflict(
-                f"Litestream already follows {database}, and a database takes one replica. "
-                "End the other `swb backup --follow`, or run `swb backup --stop`."
+                f"Litestream already follows {database}. First end that `swb backup --follow`, "
+                "or if it is a service, run `swb backup --stop`."
             ) from None
         yield lock.fileno()
 

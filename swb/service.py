@@ -8,6 +8,7 @@ Stopping and removing need only the service's name and folder.
 
 import os
 import plistlib
+import pwd
 import re
 import shutil
 import subprocess
@@ -218,6 +219,9 @@ class Detached(Manager):
 
 def manager() -> Manager:
     """The best manager that works for this user here."""
+    # A stand-in HOME, as in a sandbox or a test, must not put services into the real account.
+    if Path.home().resolve() != _account_home():
+        return Detached()
     if sys.platform == "darwin" and _succeeds("launchctl", "print", _launchd_domain()):
         return Launchd()
     # Containers and WSL often have systemctl with no systemd behind it.
@@ -312,6 +316,12 @@ def _write_private(path: Path, content: bytes) -> bool:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_atomically(path, content)
     return True
+
+
+def _account_home() -> Path | None:
+    with suppress(KeyError):  # A container may run under a uid that has no account.
+        return Path(pwd.getpwuid(os.getuid()).pw_dir).resolve()
+    return None
 
 
 def _launchd_domain() -> str:

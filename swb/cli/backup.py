@@ -83,7 +83,7 @@ def add(commands: Commands) -> None:
         """Make this host's database from a backup. It never overwrites one."""
         chosen = settings.load()
         backup.refuse_existing(chosen.database)
-        with state.locked(chosen.state_dir):
+        with state.locked(chosen.state_dir), backup.sole_follower(chosen.database):
             backup.restore(source, chosen.database, _replica_name(chosen))
         calls.show(Restored(str(chosen.database), (chosen.state_dir / "key").exists()), as_json)
 
@@ -104,6 +104,9 @@ def _follow(chosen: Settings, base: str, *, as_service: bool, allow_wal_race: bo
     if as_service:
         args = ["--follow", base, *(["--allow-wal-race"] if allow_wal_race else [])]
         manager, follower = service.manager(), upkeep.backup_service(chosen, args)
+        manager.stop(follower)
+        with backup.sole_follower(chosen.database):
+            pass  # The service would fail on this where nobody sees it.
         manager.start(follower)
         calls.say(f"Replicating to {replica}", f"Its log: {manager.logs(follower)}")
         return

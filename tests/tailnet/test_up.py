@@ -25,7 +25,6 @@ def fresh(mesh):
 
     yield add
     for host in mesh.hosts:
-        (host.state_dir / "down").touch() if host.state_dir.exists() else None
         upkeep.end_agentd(host.state_dir)
 
 
