@@ -10,15 +10,17 @@ from swb.bench import stores
 from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency, timed_ms
 from swb.scratch import Host, Mesh
 
-# "the" is in nine messages of ten, and "deploy" and "timeout" each in one of ten or fewer.
+# The store's words follow Zipf's law, with "the" first, "deploy" 14th and "timeout" 30th.
 QUERIES: dict[str, dict[str, Any]] = {
     "a rare word": {"query": "needle"},
     "the commonest word": {"query": "the"},
     "three common words": {"query": "deploy timeout staging"},
     "a phrase": {"query": '"deploy timeout"'},
     "a prefix": {"query": "migr*"},
+    "a prefix of very common words": {"query": "tes*"},
     "a common word from one sender": {"query": "the", "sender": "s7"},
     "a phrase of common words that never occurs": {"query": '"lint staging retry timeout"'},
+    "the worst phrase, of the five commonest words": {"query": '"to the a in of"'},
 }
 
 
@@ -49,7 +51,8 @@ def _building(host: Host, messages: int) -> Iterator[Row]:
         while "warning" in host.call("search", query="needle"):
             pass
 
-    call, samples = Caller(host), []
+    call = Caller(host)
+    samples: list[float] = []
     with ThreadPoolExecutor(1) as pool:
         building = pool.submit(timed_ms, build)
         while not samples or not building.done():

@@ -18,7 +18,7 @@ from swb.features.search import words
 from swb.protocol.limits import HOUR_MS
 
 # Raise it when the tables or the handling of words change.
-FORMAT = 1
+FORMAT = 2
 
 _TABLES = f"""
     CREATE VIRTUAL TABLE entries USING fts5 (
@@ -28,13 +28,32 @@ _TABLES = f"""
         original UNINDEXED,  -- the body as it was written, if that differs
         columnsize = 0, tokenize = "{words.TOKENIZER}"
     );
+    -- Of documents and tasks, again, so that finding them never reads a common word's long list.
+    CREATE VIRTUAL TABLE titles USING fts5 (
+        title, facets, columnsize = 0, tokenize = "{words.TOKENIZER}"
+    );
     CREATE TABLE topics (topic TEXT PRIMARY KEY, entry INTEGER NOT NULL) WITHOUT ROWID;
     -- Lets a search for recent entries stop early, though clocks and arrivals are out of order.
     CREATE TABLE hours (hour INTEGER PRIMARY KEY, first_entry INTEGER NOT NULL);
     CREATE TABLE progress (position BLOB NOT NULL, last_entry INTEGER NOT NULL);
+    INSERT INTO progress VALUES ('{{"format": {FORMAT}}}', 0);
 """
 # Added to the rank of an entry whose title matches, which puts it ahead of all others.
 _TITLE_RANK = 2**48
+_BY_TITLE = f"""
+    SELECT titles.rowid + {_TITLE_RANK}, card, '', coalesce(original, body)
+    FROM titles (:in_title) CROSS JOIN entries ON entries.rowid = titles.rowid
+    WHERE titles.rowid >= :first AND titles.rowid < :below - {_TITLE_RANK} AND at_ms >= :since_ms
+    ORDER BY titles.rowid DESC LIMIT :limit
+"""
+_BY_ANY_TEXT = f"""
+    SELECT rowid, card, highlight(entries, 1, '{words.MATCH_START}', '{words.MATCH_END}'),
+        coalesce(original, body)
+    FROM entries (:anywhere)
+    WHERE rowid >= :first AND rowid < :below AND at_ms >= :since_ms
+        AND +rowid NOT IN (SELECT rowid FROM titles (:in_title))
+    ORDER BY rowid DESC LIMIT :limit
+"""
 
 
 class Position(Struct):
@@ -54,6 +73,7 @@ class Entry(NamedTuple):
     at_ms: int
     card: bytes
     original: str | None
+    leads: bool = False  # Whether a match of its title puts it first.
 
 
 class Query(NamedTuple):
@@ -76,9 +96,6 @@ def facet(name: str, value: str = "") -> str:
     return blake2b(f"{name}:{value}".encode(), digest_size=6).hexdigest() + "0"
 
 
-TITLED = facet("titled")
-
-
 class Index:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -95,7 +112,7 @@ class Index:
         if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
             db.executescript(f"BEGIN; {_TABLES} COMMIT;")
         row = db.execute("SELECT position FROM progress").fetchone()
-        return json.decode(row[0], type=Position) if row else Position()
+        return json.decode(row[0], type=Position) if row else Position(format=0)
 
     @property
     def _opened(self) -> sqlite3.Connection:
@@ -125,51 +142,44 @@ class Index:
             db.execute("BEGIN IMMEDIATE")
             among = "FROM topics WHERE topic IN (SELECT value FROM json_each(?))"
             listed = [json.encode(topics).decode()]
-            db.execute(f"DELETE FROM entries WHERE rowid IN (SELECT entry {among})", listed)
+            for table in ("entries", "titles"):
+                db.execute(f"DELETE FROM {table} WHERE rowid IN (SELECT entry {among})", listed)
             db.execute(f"DELETE {among}", listed)
-            (last,) = db.execute("SELECT coalesce(max(last_entry), 0) FROM progress").fetchone()
+            (last,) = db.execute("SELECT last_entry FROM progress").fetchone()
             numbered = list(enumerate(entries, last + 1))
             _insert(
                 db,
                 "INSERT INTO entries (rowid, title, body, facets, at_ms, card, original)",
-                [(number, *entry[1:]) for number, entry in numbered],
+                [(number, *entry[1:-1]) for number, entry in numbered],
             )
+            titles = [(n, entry.title, entry.facets) for n, entry in numbered if entry.leads]
+            _insert(db, "INSERT INTO titles (rowid, title, facets)", titles)
             _insert(db, "INSERT INTO topics", [(entry.topic, n) for n, entry in numbered])
             hours = {entry.at_ms // HOUR_MS: number for number, entry in reversed(numbered)}
             _insert(db, "INSERT OR IGNORE INTO hours", list(hours.items()))
             progress = (json.encode(position), last + len(entries))
-            db.execute(
-                "REPLACE INTO progress (rowid, position, last_entry) VALUES (1, ?, ?)", progress
-            )
+            db.execute("UPDATE progress SET position = ?, last_entry = ?", progress)
 
     def search(self, query: Query) -> list[Found]:
         """Those whose title matches, then the rest, and each newest first.
 
         BM25 would have to score every match, and a common word has a million.
         """
+        db, since_ms = self._opened, query.since_ms or 0
         filters = "".join(f" AND facets: ({' OR '.join(each)})" for each in query.facets)
-        in_title = f"facets: {TITLED} AND title: ({query.expression})"
-        anywhere = f"{{title body}}: ({query.expression})"
-        found = self._newest(in_title + filters, query, _TITLE_RANK)
-        rest = query._replace(limit=query.limit - len(found))
-        return found + self._newest(f"({anywhere}{filters}) NOT ({in_title})", rest, 0)
-
-    def _newest(self, match: str, query: Query, base_rank: int) -> list[Found]:
-        db = self._opened
-        below = _TITLE_RANK if query.below_rank is None else query.below_rank - base_rank
-        since_ms = query.since_ms or 0
-        (first,) = db.execute(
-            "SELECT min(first_entry) FROM hours WHERE hour >= ?", (since_ms // HOUR_MS,)
-        ).fetchone()
-        if first is None or below <= first:
-            return []
-        rows = db.execute(
-            "SELECT rowid, card, highlight(entries, 1, ?, ?), coalesce(original, body) "
-            "FROM entries WHERE entries MATCH ? AND rowid >= ? AND rowid < ? AND at_ms >= ? "
-            "ORDER BY rowid DESC LIMIT ?",
-            (words.MATCH_START, words.MATCH_END, match, first, below, since_ms, query.limit),
-        )
-        return [Found(base_rank + n, card, words.snippet(*texts)) for n, card, *texts in rows]
+        first = "SELECT min(first_entry) FROM hours WHERE hour >= ?"
+        values = {
+            "in_title": f"title: ({query.expression}){filters}",
+            "anywhere": f"{{title body}}: ({query.expression}){filters}",
+            "first": db.execute(first, (since_ms // HOUR_MS,)).fetchone()[0] or 2 * _TITLE_RANK,
+            "below": query.below_rank or 2 * _TITLE_RANK,
+            "since_ms": since_ms,
+        }
+        found: list[Found] = []
+        for select in (_BY_TITLE, _BY_ANY_TEXT):
+            rows = db.execute(select, values | {"limit": query.limit - len(found)})
+            found += [Found(rank, card, words.snippet(*texts)) for rank, card, *texts in rows]
+        return found
 
 
 def _insert(db: sqlite3.Connection, statement: str, rows: Sequence[Sequence[object]]) -> None:

@@ -28,11 +28,12 @@ from swb.protocol.errors import SwbError
 T = TypeVar("T")
 
 # The loop gets a turn after this many events or characters, which take about half a millisecond.
-SLICE_EVENTS = 64
+SLICE_EVENTS = 24
 SLICE_CHARACTERS = 8192
 # One transaction of the index ends at either of these.
 BATCH_TOPICS = 1000
 BATCH_CHARACTERS = 2_000_000
+PRUNED_AT_ONCE = 200
 # Indexing waits for a burst to end, but lets no more than a few seconds' work pile up.
 BUSY_EVENTS_PER_TICK = 500
 MAX_BACKLOG_EVENTS = 100_000
@@ -69,6 +70,7 @@ class _Batch:
             item.card.at_ms,
             json.encode(item.card),
             None if parts == originals else "".join(originals),
+            leads=item.card.kind in ("doc", "task"),
         )
 
 
@@ -173,13 +175,15 @@ class Indexer(Feature):
     async def _index_batch(self, read_id: int, goal_id: int) -> None:
         batch = _Batch()
         pruned = self.db.execute(
-            "SELECT id, topic FROM local_pruned ORDER BY id LIMIT ?", (SLICE_EVENTS * 4,)
+            "SELECT id, topic FROM local_pruned ORDER BY id LIMIT ?", (PRUNED_AT_ONCE,)
         ).fetchall()
         for _, topic in pruned:
             await batch.add(topic, self._sources.read(topic))
         while read_id < goal_id and not batch.is_full():
             read_id = await self._read_slice(batch, read_id, goal_id)
             await asyncio.sleep(0)
+        if self._read_id is None:
+            return  # Meanwhile a search found the index damaged.
         if batch.entries:
             entries = [entry for entry in batch.entries.values() if entry]
             position = self._position(read_id)

@@ -8,7 +8,7 @@ from swb.features.documents import Versions
 from swb.features.mail import Mail, Sent
 from swb.features.projects import project_of, short_name
 from swb.features.rooms import RoomRegister
-from swb.features.search.index import TITLED, facet
+from swb.features.search.index import facet
 from swb.features.tasks.board import Board
 from swb.features.tasks.events import Noted, Opened
 from swb.node.node import Node
@@ -42,8 +42,6 @@ class Item(NamedTuple):
             found += (facet("project", name), facet("project", card.project.lower()))
         if card.room_id:
             found.append(facet("room", card.room_id))
-        if card.kind in ("doc", "task"):
-            found.append(TITLED)
         return " ".join(found)
 
 

@@ -49,7 +49,7 @@ def indexed(clean_text: str) -> str:
 
 def expression(query: str) -> str:
     """Every word or quoted phrase of a query, as FTS5 strings, in which nothing is syntax."""
-    phrases = {}
+    phrases: dict[str, None] = {}
     for term in _TERM.finditer(cleaned(query)):
         text = term[0] if term[1] is None else term[1]
         is_prefix = term[1] is None and text.endswith("*") and _ends_in_a_stem(text.rstrip("*"))
