@@ -18,6 +18,8 @@ from swb.protocol.ids import Who
 from swb.protocol.text import one_line
 
 SHARED = ""
+# Keeps a field's help out of a model's tools.
+SELF_EVIDENT = Meta(extra_json_schema={"x-self-evident": True})
 
 
 class FromProject(Request, kw_only=True):

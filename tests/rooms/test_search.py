@@ -64,6 +64,7 @@ def author(solo):
         ("auth/login.py", [6]),
         ("logi*", [6]),
         ("logi", []),
+        ("- faili*", [6]),
         ("🚀", [7]),
         ("today", [7]),
         ("NEAR(x y) {title}: c++ don't", [8]),
@@ -87,6 +88,13 @@ def test_no_text_is_a_syntax_error_and_a_match_keeps_its_place(query, before):
     (found,) = index.search(Query(words.expression("zq7needle"), [], None, None, 1))
     assert [found.snippet.text[a:b] for a, b in found.snippet.matches] == ["zq7needle"]
     index.close()
+
+
+@pytest.mark.parametrize("word", ["migration", "running", "payload", "serializer", "silently"])
+def test_every_prefix_of_a_word_finds_it_despite_stemming(solo, author, word):
+    msg_id = Session(solo, unique("s")).send("operator", word)["msg_id"]
+    for length in range(3, len(word) + 1):
+        assert msg_id in [hit["id"] for hit in find(solo, f"{word[:length]}*")], word[:length]
 
 
 def test_a_snippet_shows_where_the_words_meet(solo, project):

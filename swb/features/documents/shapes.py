@@ -6,20 +6,22 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from swb.features.projects import FromProject, Reader
+from swb.features.projects import SELF_EVIDENT, FromProject, Reader
 from swb.features.sessions import Me
 from swb.node.operations import Answer, doc
 from swb.protocol.ids import whole
 from swb.protocol.view import Block, Line, Table
 
-DocName = Annotated[str, Meta(min_length=1, max_length=4096), doc("name, or project:name.")]
+DocName = Annotated[
+    str, Meta(min_length=1, max_length=4096), doc("name, or project:name."), SELF_EVIDENT
+]
 VersionName = Annotated[str, Meta(pattern=whole("[1-9][0-9]{0,14}(-[a-z0-9]{1,16})?"))]
 
 
 class PutDoc(FromProject):
     me: Me
     name: DocName
-    text: Annotated[str, doc("The whole text, up to 1 MiB.")]
+    text: Annotated[str, doc("The whole text, up to 1 MiB."), SELF_EVIDENT]
     base: Annotated[
         Annotated[list[VersionName], Meta(max_length=100)] | None,
         doc("The versions that this replaces. By default, those that you last read or wrote."),
@@ -29,7 +31,9 @@ class PutDoc(FromProject):
 class GetDoc(FromProject):
     name: DocName
     me: Reader = None
-    version: Annotated[VersionName | None, doc("An older one, such as 2 or 2-k7f2qa.")] = None
+    version: Annotated[
+        VersionName | None, doc("An older one, such as 2 or 2-k7f2qa."), SELF_EVIDENT
+    ] = None
 
 
 class DeleteDoc(FromProject):

@@ -7,14 +7,14 @@ from typing import Annotated
 from msgspec import Meta
 
 from swb.features.mail.shapes import Messages
-from swb.features.projects import FromProject, Reader
+from swb.features.projects import SELF_EVIDENT, FromProject, Reader
 from swb.features.sessions import Me
 from swb.node.operations import Answer, doc
 from swb.protocol.envelope import Envelope
 from swb.protocol.ids import Who
 from swb.protocol.view import Block, Line, Table
 
-RoomName = Annotated[Who, doc("#name, or #project:name.")]
+RoomName = Annotated[Who, doc("#name, or #project:name."), SELF_EVIDENT]
 
 
 class CreateRoom(FromProject):
@@ -70,6 +70,7 @@ class ReadHistory(FromProject):
     before: Annotated[
         Annotated[str, Meta(pattern="^[0-9a-f]{14}-", max_length=64)] | None,
         doc("The last answer's next_before."),
+        SELF_EVIDENT,
     ] = None
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from swb.features.projects import FromProject, Reader
+from swb.features.projects import SELF_EVIDENT, FromProject, Reader
 from swb.features.search.sources import Kind
 from swb.node.operations import Answer, doc
 from swb.protocol.ids import Cursor, Who
@@ -14,7 +14,7 @@ from swb.protocol.view import Block, Line
 
 
 class Find(FromProject):
-    query: Annotated[str, Meta(max_length=1000), doc('Words, "a phrase", prefix*.')]
+    query: Annotated[str, Meta(max_length=1000), doc('Words, "a phrase", prefix*.'), SELF_EVIDENT]
     me: Reader = None
     kind: Annotated[Kind | None, doc("Only this kind.")] = None
     sender: Annotated[Who | None, doc("Only what this session wrote.")] = None

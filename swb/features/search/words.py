@@ -14,12 +14,11 @@ from swb.protocol.text import without_controls
 
 # Marks are part of a word in Indic scripts, and symbols make emoji searchable.
 TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M* So Co'"
+_WORD_CATEGORIES = ("L", "N", "M", "So", "Co")
 # Control characters, which `cleaned` text can't contain.
 GAP, MATCH_START, MATCH_END = "\x1f", "\x02", "\x03"
 
 SNIPPET_LENGTH = 160
-# A shorter prefix would merge a large part of the index.
-MIN_PREFIX = 3
 
 # Each of these is a word by itself, so a run of them is found wherever it occurs. They are
 # symbols, and the scripts without spaces: Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean.
@@ -32,7 +31,14 @@ _PLAIN = str.maketrans(
     {letter: unicodedata.normalize("NFKD", letter)[0] for letter in _LETTERS_WITH_BASES}
     | dict(zip("øØłŁđĐ\u0131\ufe0f", "oOlLdDi ", strict=True))
 )
-_TERM = re.compile(r'["“„]([^"“”]*)["“”]|\S+')
+_TERM = re.compile(r'["“„][^"“”]*["“”]|\S+')
+# A shorter prefix would merge a large part of the index.
+_PREFIX = re.compile(r"[^\W_]{3}\*+\Z")
+_ENDINGS = re.findall(
+    r"\w+",
+    "able al ally ance ancy ant ate ating ation ational ative ator ed ement ence ency ent er ful "
+    "ible ic ical ication ility ing ion ism ity ive ization ize izer ly ment ness ous ously",
+)
 _MATCH = re.compile(f"{MATCH_START}([^{MATCH_END}]*){MATCH_END}")
 
 
@@ -49,16 +55,30 @@ def indexed(clean_text: str) -> str:
 
 def expression(query: str) -> str:
     """Every word or quoted phrase of a query, as FTS5 strings, in which nothing is syntax."""
-    phrases: dict[str, None] = {}
+    terms = []
     for term in _TERM.finditer(cleaned(query)):
-        text = term[0] if term[1] is None else term[1]
-        is_prefix = term[1] is None and text.endswith("*") and _ends_in_a_stem(text.rstrip("*"))
-        phrases['"' + indexed(text).replace('"', " ") + '"' + "*" * is_prefix] = None
-    return " ".join(phrases) or '""'
+        text = indexed(term[0]).replace('"', " ")
+        if _PREFIX.search(text):
+            terms.append(_starting_with(text.rstrip("*")))
+        elif any(unicodedata.category(each).startswith(_WORD_CATEGORIES) for each in text):
+            terms.append(f'"{text}"')
+    return " AND ".join(dict.fromkeys(terms)) or '""'
 
 
-def _ends_in_a_stem(text: str) -> bool:
-    return len(text) >= MIN_PREFIX and text[-MIN_PREFIX:].isalnum()
+def _starting_with(prefix: str) -> str:
+    # The index holds stems, and "migrati" reaches past the end of "migrat". So the words that
+    # complete the prefix with an English ending are looked for too.
+    rests = {
+        ending[cut:]
+        for ending in _ENDINGS
+        for cut in range(len(ending))
+        if prefix.lower().endswith(ending[:cut]) and (cut or ending in ("ing", "ed", "ment"))
+    }
+    options = [f'"{prefix}"*', *(f'"{prefix}{rest}"' for rest in sorted(rests))]
+    if prefix.lower().endswith("y"):
+        # FTS5 stems the prefix too: "pay" to "pai", which misses "payload", but "paye" to "pay".
+        options.append(f'"{prefix}e"*')
+    return f"({' OR '.join(options)})"
 
 
 class Snippet(NamedTuple):
