@@ -60,7 +60,9 @@ class SimulatedWorld(World):
 
     async def commit(self, db):
         await self._sync_or_crash("before a commit")
-        if self.host.disk_full and self.host.node.log.changes.records:
+        # Other programs free and take space too, so some commits get through.
+        failing = self.host.disk_full and self.sim.random.random() < 0.6
+        if failing and self.host.node.log.changes.records:
             self.sim.fired["full disk"] += 1
             error = sqlite3.OperationalError("database or disk is full")
             error.sqlite_errorcode = sqlite3.SQLITE_FULL
@@ -74,7 +76,7 @@ class SimulatedWorld(World):
             self.sim.fired[f"crash {moment}"] += 1
             self.host.power_off()
             await asyncio.Future()
-        await asyncio.sleep(self.sim.random.random() * 0.005)
+        await asyncio.sleep(self.sim.random.random() * (0.1 if self.host.disk_full else 0.005))
 
     def report(self, error):
         self.sim.failures.append(error)

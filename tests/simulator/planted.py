@@ -1,6 +1,6 @@
 """Plants bugs, one at a time, in a copy of the source, to show that the simulator catches them.
 
-python -m tests.simulator.planted
+python -m tests.simulator.planted [WORDS OF ONE BUG]
 """
 
 import shutil
@@ -71,7 +71,7 @@ def first_failure(path, right, wrong):
 
 if __name__ == "__main__":
     missed = 0
-    for bug, *change in BUGS:
+    for bug, *change in [each for each in BUGS if " ".join(sys.argv[1:]) in each[0]]:
         failure = first_failure(*change)
         missed += not failure
         print(f"{bug}: {f'caught by seed {failure}' if failure else 'MISSED'}", flush=True)

@@ -104,7 +104,7 @@ class Inboxes(Feature):
         self._deliveries: dict[tuple[str, int], int] = {}
 
     def reload(self) -> None:
-        self._bequests_due: dict[str, None] = {}
+        self._bequests_due: dict[str, int] = {}  # By mailbox: the local id to look after.
         self._next_expiry_ms = 0.0
 
     # Reading
@@ -213,16 +213,16 @@ class Inboxes(Feature):
 
     def settle(self) -> None:
         while self._bequests_due:
-            self._pass_on(self._bequests_due.popitem()[0])
+            self._pass_on(*self._bequests_due.popitem())
 
     def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
         if mailbox.heir and mailbox.host == self.node.host:
-            self._bequests_due[mailbox.id] = None
+            self._bequests_due[mailbox.id] = 0
 
-    def _pass_on(self, mailbox_id: str) -> None:
+    def _pass_on(self, mailbox_id: str, after: int) -> None:
         """Give an ended session's successor the unshown mail that was sent to their name."""
         mailbox = self._directory.mailboxes.get(mailbox_id)
-        for letter in self.waiting(mailbox_id, unshown=True, limit=-1):
+        for letter in self.waiting(mailbox_id, unshown=True, after=after, limit=-1):
             sent = letter.sent
             if not sent.to_name:
                 continue
@@ -323,7 +323,8 @@ class Inboxes(Feature):
         if step < Step.SHOWN:
             self.node.changed(("inbox", mailbox))
             if (owner := self._directory.mailboxes.get(mailbox)) is None or owner.heir:
-                self._bequests_due[mailbox] = None
+                after = self._bequests_due.get(mailbox, origin.local_id)
+                self._bequests_due[mailbox] = min(after, origin.local_id - 1)
 
     def _unfile(self, mailbox: str, local_id: int, *, closed: bool) -> None:
         self.db.execute(
