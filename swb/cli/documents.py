@@ -26,7 +26,7 @@ def add(commands: Commands) -> None:
         name: Name,
         file: Annotated[
             Path | None,
-            typer.Argument(metavar="[FILE]", help="UTF-8 text. Standard input if not given."),
+            typer.Argument(metavar="FILE", help="UTF-8 text. Standard input if not given."),
         ] = None,
         text: Annotated[str | None, typer.Option("--text", "-m", help="The text itself.")] = None,
         base: Annotated[

@@ -1,7 +1,7 @@
 """A room, a document that two sessions edit at once, and a search over both."""
 
 from swb.demo.stage import Stage
-from swb.scratch import wait_until
+from swb.scratch import Host, wait_until
 
 
 def show(stage: Stage) -> None:
@@ -23,12 +23,9 @@ def _room(stage: Stage) -> None:
     text = "@ops we ship at noon. Is there a rollback plan?"
     stage.tell(f"web@alpha → #release: {text}")
     with stage.timed("both other members have it, and it wakes only ops"):
-        posted = stage.alpha.call("send", from_="web", to="#release", body=text)
+        stage.alpha.call("send", from_="web", to="#release", body=text)
         for name in ("api", "ops"):
-            inbox = members[name].call("inbox", me=name, unshown=True, wait_seconds=30)["messages"]
-            stage.expect(text in [message["body"] for message in inbox], f"the post for {name}")
-    for name in ("api", "ops"):
-        members[name].call("ack", me=name, msg_id=posted["msg_id"])
+            _receive(members[name], name, text)
 
 
 def _document(stage: Stage) -> None:
@@ -40,9 +37,7 @@ def _document(stage: Stage) -> None:
     bravo.call("doc_put", me="api", name="runbook", text="Migrate. Deploy.")
     charlie.call("doc_put", me="ops", name="runbook", text="Deploy. Rollback: redeploy v41.")
     for name, host in (("api", bravo), ("ops", charlie)):
-        notices = host.call("inbox", me=name, unshown=True, wait_seconds=30)["messages"]
-        stage.expect(any("concurrently" in n["body"] for n in notices), f"a notice for {name}")
-        host.call("ack", me=name, msg_id=notices[-1]["msg_id"])
+        _receive(host, name, "edited concurrently")
     both = charlie.call("doc_get", me="ops", name="runbook")
     texts = [version["text"] for version in (both, *both["conflicts"])]
     stage.tell(f"Both are told, and both versions are kept: {texts[0]!r} and {texts[1]!r}.")
@@ -50,3 +45,11 @@ def _document(stage: Stage) -> None:
     merged = charlie.call("doc_put", me="ops", name="runbook", text=text)
     stage.expect(not merged["conflict"], "the merge to settle it")
     stage.tell(f"ops@charlie merges them as version {merged['version']}.")
+
+
+def _receive(host: Host, name: str, text: str) -> None:
+    def arrived() -> list[str]:
+        inbox = host.call("inbox", me=name, unshown=True, wait_seconds=1)["messages"]
+        return [message["msg_id"] for message in inbox if text in message["body"]]
+
+    host.call("ack", me=name, msg_id=wait_until(arrived, f"{text!r} to reach {name}")[0])
