@@ -17,7 +17,7 @@ from swb.features.tasks.events import (
     Spec,
     Stopped,
 )
-from swb.features.tasks.model import OPEN, OUTCOME_RANK, READY, SATISFIED, Attempt, Task
+from swb.features.tasks.model import OPEN, OUTCOME_RANK, READY, SATISFIED, Attempt, Copy, Task
 from swb.features.tasks.queues import Queues
 from swb.features.tasks.rollcall import RollCall
 from swb.log.projection import Origin, folds
@@ -77,6 +77,8 @@ class Board(Feature):
         self.open = self.queues.open
         # By open task: the dependencies that it still waits for.
         self.unmet: dict[str, set[str]] = {}
+        # Each task and dependency that was found missing, with the ticks since. `Copies` tends it.
+        self.lacking: dict[tuple[str, str], int] = {}
         statuses = ", ".join(f"'{status}'" for status in sorted(OPEN))
         for task in self.select(f"status IN ({statuses}) ORDER BY local_id"):
             self._track(task)
@@ -88,6 +90,11 @@ class Board(Feature):
     def get(self, task_id: str) -> Task | None:
         """Its newest state, which outside a write may not be committed yet."""
         return self.open.get(task_id) or self.stored(task_id)
+
+    def known(self, task_id: str | None) -> Task | None:
+        """The same, unless the event that opened it is missing."""
+        task = self.get(task_id) if task_id else None
+        return task if task and task.stamp else None
 
     def stored(self, task_id: str) -> Task | None:
         row = self.db.execute("SELECT local_task FROM tasks WHERE id = ?", (task_id,)).fetchone()
@@ -126,16 +133,6 @@ class Board(Feature):
 
     def children(self, task_id: str) -> list[Task]:
         return self.select("parent = ? AND status != 'deleted'", task_id)
-
-    def latest(self, task: Task) -> Attempt | None:
-        return task.latest(self.node.members.removed)
-
-    def running(self, task: Task) -> Attempt | None:
-        return self.latest(task) if task.status == "in_progress" else None
-
-    def deciding(self, task: Task) -> Attempt | None:
-        """The attempt that the task's status and result come from, if any."""
-        return None if task.status in READY or task.status == "blocked" else self.latest(task)
 
     def result(self, attempt: Attempt | None) -> str | None:
         if attempt is None or attempt.local_result_id is None:
@@ -185,6 +182,7 @@ class Board(Feature):
         task = self._task(event.task)
         attempt = task.attempt(origin.stamp, event.holder)
         attempt.agent_id, attempt.model = event.agent_id, event.model
+        attempt.granter = None if event.inherited else origin.host
         attempt.round, attempt.started_ms = event.round, origin.wall_ms
         self._save(task, origin, event.round)
 
@@ -226,9 +224,12 @@ class Board(Feature):
     @folds
     def _carried(self, event: Carried, origin: Origin) -> None:
         task = self._task(event.task)
-        task.carried = {**(task.carried or {}), event.dependency: (event.status, origin.local_id)}
-        if task.id in self.unmet and self._is_met(task, event.dependency):
-            self.unmet[task.id].discard(event.dependency)
+        earlier = task.copy_of(event.dependency)
+        if earlier is None or earlier.stamp < origin.stamp:
+            copy = Copy(origin.stamp, event.status, origin.local_id)
+            task.copies = {**(task.copies or {}), event.dependency: copy}
+        if task.id in self.open:
+            self.unmet[task.id] = self._unmet(task)
         self._save(task, origin)
 
     def _task(self, task_id: str) -> Task:
@@ -258,7 +259,7 @@ class Board(Feature):
         before, before_round = task.status, task.round
         task.round = max(round, before_round)
         if task.stamp:
-            own = task.own_status(self.node.members.removed)
+            own = task.judge()
             if own is not None and own != "in_progress":
                 self._untrack(task)
             elif task.id not in self.open:
@@ -281,9 +282,10 @@ class Board(Feature):
                 listener(task, before, before_round)
 
     def _store(self, task: Task, changed_id: int, *, placed: bool) -> None:
-        is_new = not task.local_changed_id
+        is_new = not task.local_id
+        task.local_id = task.local_id or changed_id
         task.local_changed_id = changed_id
-        spec, attempt = task.spec, self.deciding(task)
+        spec, attempt = task.spec, task.deciding
         status = "deleted" if task.deleted else task.status
         state = (status, attempt.holder if attempt else spec.assignee, changed_id, _encode(task))
         place = (spec.plan, spec.parent, spec.creator)
@@ -293,8 +295,8 @@ class Board(Feature):
             return
         self.db.execute(
             "UPDATE tasks SET (status, assignee, local_changed_id, local_task) = (?, ?, ?, ?) "
-            "WHERE id = ?",
-            (*state, task.id),
+            "WHERE local_id = ?",
+            (*state, task.local_id),
         )
         if placed:
             update = "UPDATE tasks SET (plan, parent, creator) = (?, ?, ?) WHERE id = ?"
@@ -302,8 +304,8 @@ class Board(Feature):
 
     def _track(self, task: Task) -> None:
         self.queues.add(task)
-        if needs := task.spec.depends_on:
-            self.unmet[task.id] = {each for each in needs if not self._is_met(task, each)}
+        if task.spec.depends_on:
+            self.unmet[task.id] = self._unmet(task)
 
     def _untrack(self, task: Task) -> None:
         if task.id in self.open:
@@ -317,17 +319,23 @@ class Board(Feature):
             [(dependency, task.id) for dependency in task.spec.depends_on],
         )
 
+    def _unmet(self, task: Task) -> set[str]:
+        return {each for each in task.spec.depends_on if not self._is_met(task, each)}
+
     def _is_met(self, task: Task, dependency_id: str) -> bool:
-        dependency = self.get(dependency_id)
-        if dependency and dependency.stamp:
+        copy = task.copy_of(dependency_id)
+        if copy and copy.status in SATISFIED:
+            return True
+        if dependency := self.known(dependency_id):
             return dependency.status in SATISFIED
-        return (task.carried or {}).get(dependency_id, ("", 0))[0] in SATISFIED
+        self.lacking.setdefault((task.id, dependency_id), 0)
+        return False
 
     # Pruning
 
     def kept_days(self, topic: str) -> int | None:
-        task = self.get(topic.removeprefix(TOPIC))
-        if task is None or not task.stamp:
+        task = self.known(topic.removeprefix(TOPIC))
+        if task is None:
             return KEEP_ABANDONED_DAYS
         # A host that we haven't heard since may have posted work that needs this result.
         if task.status in OPEN or not self._roll_call.heard_all_since(
@@ -336,7 +344,7 @@ class Board(Feature):
             return None
         # A failed dependant may yet be retried, and a running parent may yet read the result.
         needed = task.spec.parent in self.open or any(
-            each.status not in SATISFIED and not each.deleted
+            not (each.status in SATISFIED or each.deleted or each.copy_of(task.id))
             for each in self.all_dependants(task.id)
         )
         if needed:

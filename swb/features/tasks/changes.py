@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.duties import Duties
@@ -16,7 +17,7 @@ from swb.features.tasks.events import (
 )
 from swb.features.tasks.model import BROKEN, OPEN, SATISFIED, Attempt, Task
 from swb.features.tasks.notices import Notices
-from swb.features.tasks.posting import FindDocument, assignee, check_size
+from swb.features.tasks.posting import assignee, check_size
 from swb.features.tasks.shapes import Change
 from swb.node.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
@@ -32,8 +33,8 @@ _OUTCOMES: dict[str | None, Outcome] = {
 
 
 class Changes:
-    def __init__(self, node: Node, me: Mailbox, find_document: FindDocument) -> None:
-        self._node, self._me, self._find_document = node, me, find_document
+    def __init__(self, node: Node, me: Mailbox) -> None:
+        self._node, self._me = node, me
         self._board = node.feature(Board)
         self._directory = node.feature(Directory)
 
@@ -130,9 +131,7 @@ class Changes:
         attempt, usage = self._own_attempt(task, change.attempt), tuple(change.usage)
         if outcome and outcome == attempt.outcome and self._board.result(attempt) == change.result:
             outcome = None
-        elif (outcome or change.status == "in_progress") and (
-            self._board.running(task) is not attempt
-        ):
+        elif (outcome or change.status == "in_progress") and (task.running is not attempt):
             ended = f"already ended as {attempt.outcome}" if attempt.outcome else "no longer counts"
             stop = task.current_stop
             raise Conflict(
@@ -152,7 +151,7 @@ class Changes:
         for attempt in reversed(task.attempts):
             if attempt.holder == self._me.id and attempt_id in (None, attempt.id):
                 return attempt
-        running = self._board.running(task)
+        running = task.running
         holder = running and self._directory.mailboxes.get(running.holder)
         state = f"{self._directory.label(holder)} has it" if holder else f"It is {task.status}"
         what = f"attempt {one_line(attempt_id)!r} of task" if attempt_id else "task"
@@ -169,7 +168,8 @@ class Changes:
                 raise Conflict(f"Task {task.id} is in progress. Cancel and retry it to move it.")
             who = change.assigned_to.strip()
             assigned = assignee(self._node, self._me, who, task.audience) if who else None
-        attached = [self._find_document(self._me, name) for name in change.documents]
+        reference = self._node.feature(Documents).reference
+        attached = [reference(name, self._me) for name in change.documents]
         documents = tuple(dict.fromkeys([*spec.documents, *attached]))
         if len(documents) > MOST_DOCUMENTS:
             raise TooLarge(f"A task takes {MOST_DOCUMENTS} documents at most. Merge some.")
@@ -181,7 +181,7 @@ class Changes:
         if self._me.is_operator:
             return
         for each in _reach(task, lambda below: self._known([below.spec.parent])):
-            attempt = self._board.deciding(each)
+            attempt = each.deciding
             if self._me.id in (each.spec.creator, each.spec.assignee, attempt and attempt.holder):
                 return
         raise Forbidden(
@@ -193,7 +193,7 @@ class Changes:
         return _reach(task, lambda each: self._board.children(each.id))
 
     def _known(self, ids: Iterable[str | None]) -> list[Task]:
-        return [task for each in ids if each and (task := self._board.get(each)) and task.stamp]
+        return [task for each in ids if (task := self._board.known(each))]
 
     def _broken(self, ids: Iterable[str]) -> list[Task]:
         return [task for task in self._known(ids) if task.status not in OPEN | SATISFIED]

@@ -2,16 +2,16 @@
 
 - A home ends the tasks behind a broken one, and reopens them when that one is retried or skipped.
 - A holder's host reports that the holder has died. If that host is removed, the home does.
-- Any host that must drop a result which an open task needs logs a copy first.
 """
 
 from msgspec.structs import replace
 
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.events import Carried, Opened, Reported, Stopped
-from swb.features.tasks.model import BROKEN, OPEN, Attempt, Task
+from swb.features.tasks.events import Carried, Opened, Reported, Stopped, StopStatus
+from swb.features.tasks.model import BROKEN, IN_WORDS, OPEN, WAITING, Attempt, Task
 from swb.features.tasks.rollcall import RollCall
+from swb.log.projection import Origin, folds
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.ids import host_of
@@ -31,13 +31,11 @@ class Duties(Feature):
         self._directory = node.feature(Directory)
         self._roll_call = node.feature(RollCall)
         self._board.on_change.append(self._task_changed)
-        self._board.on_forget.append(self._copy_if_needed)
         self._directory.on_change.append(self._session_changed)
         self._roll_call.on_resume.append(self._review_all)
 
     def reload(self) -> None:
         self._due: dict[str, None] = {}
-        self._copies: list[Carried] = []
         self._review_all()
 
     def reopen(self, task: Task) -> None:
@@ -46,12 +44,6 @@ class Duties(Feature):
         self.node.emit(replace(opened, round=task.round + 1))
 
     def settle(self) -> None:
-        while self._copies:
-            copy = self._copies.pop()
-            dependency = self._board.get(copy.dependency)
-            if copy.task in self._board.open and not (dependency and dependency.stamp):
-                self.node.emit(copy)
-                self._due[copy.task] = None
         if self._roll_call.paused:
             return
         if self._removals != len(self.node.members.removed):
@@ -60,8 +52,12 @@ class Duties(Feature):
         while self._due:
             due, self._due = self._due, {}
             for task_id in due:
-                if task := self._board.get(task_id):
+                if task := self._board.known(task_id):
                     self._review(task)
+
+    @folds
+    def _carried(self, event: Carried, origin: Origin) -> None:
+        self._due[event.task] = None
 
     def _review_all(self) -> None:
         self._removals = len(self.node.members.removed)
@@ -69,7 +65,10 @@ class Duties(Feature):
 
     def _task_changed(self, task: Task, before: str, before_round: int) -> None:
         board, due = self._board, self._due
-        if task.status == "in_progress" or (before not in OPEN and task.status in OPEN):
+        if task.status == "in_progress":
+            if task.latest and self._death(task.latest):
+                due[task.id] = None
+        elif before not in WAITING and (task.spec.depends_on or task.spec.parent):
             due[task.id] = None
         if task.status in BROKEN:
             due.update(board.queues.dependants.get(task.id, {}))
@@ -85,8 +84,10 @@ class Duties(Feature):
 
     def _review(self, task: Task) -> None:
         is_home = self._board.heir(task.spec.home) == self.node.host
-        if running := self._board.running(task):
-            self._review_holder(task, running, is_home=is_home)
+        attempt = task.running
+        reason = attempt and self._death(attempt)
+        if attempt and reason and (is_home or host_of(attempt.holder) == self.node.host):
+            self.node.emit(Reported(task.id, attempt.id, attempt.holder, "lost", reason=reason))
         if not is_home or task.deleted:
             return
         if task.status in OPEN:
@@ -97,15 +98,15 @@ class Duties(Feature):
             if (cause := self._board.get(cause_id)) and cause.round > cause_round:
                 self.reopen(task)
 
-    def _review_holder(self, task: Task, attempt: Attempt, *, is_home: bool) -> None:
-        host, holder = host_of(attempt.holder), self._directory.mailboxes.get(attempt.holder)
+    def _death(self, attempt: Attempt) -> str | None:
+        """What became of its holder, if this host is the one to know."""
+        host = host_of(attempt.holder)
+        if host in self.node.members.removed:
+            return f"its worker's host, {self.node.members.name(host)}, was removed from the mesh"
+        holder = self._directory.mailboxes.get(attempt.holder)
         if host == self.node.host and holder and holder.ended:
-            reason = f"{self._directory.label(holder)} {_DEATHS[holder.ended]}"
-        elif is_home and host in self.node.members.removed:
-            reason = f"its worker's host, {self.node.members.name(host)}, was removed from the mesh"
-        else:
-            return
-        self.node.emit(Reported(task.id, attempt.id, attempt.holder, "lost", reason=reason))
+            return f"{self._directory.label(holder)} {_DEATHS[holder.ended]}"
+        return None
 
     def _inherited_stop(self, task: Task) -> Stopped | None:
         # A subtask that was posted while its parent was being cancelled. A retry overrules this.
@@ -114,34 +115,12 @@ class Duties(Feature):
             return Stopped(task.id, "cancelled", f"its parent, {short(parent.id)}, was cancelled")
         unmet = self._board.unmet.get(task.id, ()) if task.status == "blocked" else ()
         for dependency_id in sorted(unmet):
-            dependency = self._board.get(dependency_id)
-            if dependency and dependency.status in ("failed", "cancelled"):
-                verb = "failed" if dependency.status == "failed" else "was cancelled"
-                title = one_line(dependency.spec.title, 60)
-                reason = f"it depends on {short(dependency_id)} ({title}), which {verb}"
-                cause = (dependency_id, dependency.round)
-                status = "failed" if dependency.status == "failed" else "cancelled"
+            dependency = self._board.known(dependency_id)
+            ended = dependency or task.copy_of(dependency_id)
+            if ended and ended.status in BROKEN:
+                status: StopStatus = "failed" if ended.status == "failed" else "cancelled"
+                title = f" ({one_line(dependency.spec.title, 60)})" if dependency else ""
+                reason = f"it depends on {short(dependency_id)}{title}, which {IN_WORDS[status]}"
+                cause = (dependency_id, dependency.round if dependency else 0)
                 return Stopped(task.id, status, reason, task.round, cause=cause)
         return None
-
-    def _copy_if_needed(self, forgotten: Task) -> None:
-        board = self._board
-        needs = [(each, forgotten.id) for each in board.queues.dependants.get(forgotten.id, ())]
-        # A task that was retried survives its own pruning, and may be met before its dependencies.
-        if forgotten.round and forgotten.status in OPEN:
-            needs += [(forgotten.id, each) for each in forgotten.spec.depends_on]
-        for task_id, dependency_id in needs:
-            dependency = board.get(dependency_id)
-            if dependency and dependency.status in ("completed", "skipped"):
-                attempt = board.deciding(dependency)
-                title, summary = dependency.spec.title, attempt.summary if attempt else None
-                self._copies.append(
-                    Carried(
-                        task_id,
-                        dependency_id,
-                        title,
-                        dependency.status,
-                        board.result(attempt),
-                        summary,
-                    )
-                )

@@ -84,6 +84,7 @@ class Granted(TaskEvent, tag="task.granted"):
     take: str  # The call that is waiting for it.
     model: str | None = None
     round: Count = 0
+    inherited: bool = False  # The home was removed, and this host is its heir.
 
 
 class Reported(TaskEvent, tag="task.reported"):

@@ -21,7 +21,7 @@ from swb.features.tasks.changes import Changes
 from swb.features.tasks.grants import Grants
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import OPEN, READY, Task
-from swb.features.tasks.posting import FindDocument, Posting
+from swb.features.tasks.posting import Posting
 from swb.features.tasks.rollcall import RollCall
 from swb.features.tasks.views import Views
 from swb.node.feature import Feature
@@ -53,7 +53,6 @@ class Tasks(Feature):
         self.sessions = node.feature(Sessions)
         self.board = node.feature(Board)
         self._grants = node.feature(Grants)
-        self.find_document: FindDocument = lambda _me, name: name
 
     # Posting
 
@@ -81,7 +80,7 @@ class Tasks(Feature):
         me = self.sessions.caller(request.me)
 
         def post() -> str:
-            posting = Posting(self.node, me, [request], self.find_document)
+            posting = Posting(self.node, me, [request])
             posting.post(request.home, None, "task" if request.notify else "never")
             return posting.ids[0]
 
@@ -93,7 +92,7 @@ class Tasks(Feature):
         me = self.sessions.caller(request.me)
 
         def post() -> PostedGraph:
-            posting = Posting(self.node, me, request.tasks, self.find_document)
+            posting = Posting(self.node, me, request.tasks)
             plan = posting.post(
                 request.home, request.parent, "graph" if request.notify else "never"
             )
@@ -263,7 +262,7 @@ class Tasks(Feature):
             task = self.board.stored(task_id)
             if task is None or task.status == "unknown":
                 return False  # It may be on its way from another host.
-            attempt = self.board.deciding(task)
+            attempt = task.deciding
             if task.deleted or (request.attempt and request.attempt != (attempt and attempt.id)):
                 return True
             return task.status != request.status if request.status else task.status not in OPEN
@@ -275,11 +274,16 @@ class Tasks(Feature):
             await self.node.wait_for([key], has_news, request.wait_seconds)
         return Waited(Views(self.node).full(self.board.find(request.task_id, committed=True)))
 
-    def of(self, mailbox: Mailbox) -> list[Task]:
-        """The open tasks that a session holds or is assigned."""
-        return self.board.select(
-            "status IN ('in_progress', 'assigned') AND assignee = ? ORDER BY local_id", mailbox.id
-        )
+    def recap(self, mailbox: Mailbox) -> list[str]:
+        """A session's open work, for after a compaction or a resume."""
+        query = "status IN ('in_progress', 'assigned') AND assignee = ? ORDER BY local_id"
+        lines = [
+            f"You {'hold' if task.running else 'are assigned'} task {task.id}: {task.spec.title}"
+            for task in self.board.select(query, mailbox.id)
+        ]
+        if posted := sum(task.spec.creator == mailbox.id for task in self.board.open.values()):
+            lines.append(f"Tasks that you posted and that are still open: {posted}")
+        return lines
 
     def _conditions(self, request: shapes.ListTasks) -> dict[str, tuple[object, ...]]:
         """SQL for each filter, with its values."""
@@ -308,7 +312,7 @@ class Tasks(Feature):
         return found
 
     def _changes(self, me: Mailbox) -> Changes:
-        return Changes(self.node, me, self.find_document)
+        return Changes(self.node, me)
 
     def _state(self, task_id: str) -> TaskState:
         task = self.board.get(task_id)
@@ -337,7 +341,7 @@ class Tasks(Feature):
             [("task", task_id)], lambda: self.board.stored(task_id), min(wait_s, ARRIVAL_S)
         )
         task = self.board.find(typed)
-        if running := self.board.running(task):
+        if running := task.running:
             return [task] if running.holder == me.id else []
         if objection := Matching(self.node).objection(me, task.audience):
             raise Forbidden(f"You can't take task {task.id}: {objection}.")
@@ -350,7 +354,7 @@ class Tasks(Feature):
     async def _take_if_ready(self, me: Mailbox, change: shapes.Change) -> None:
         """A session may finish a task that it never formally took, if it could have."""
         task = self.board.find(change.task_id)
-        latest = self.board.latest(task)
+        latest = task.latest
         # If its own attempt is why the task is ready again, this is a repeat or a late report.
         is_late = latest and latest.holder == me.id and change.status != "in_progress"
         if task.status in READY and not is_late and not await self._take_named(me, task.id, 0):

@@ -27,7 +27,7 @@ from swb.protocol.ids import host_of
 MOST_AT_ONCE = 1000
 # How long a home has to answer before it is asked again. Even a take that won't wait allows this.
 ANSWER_S = 3.0
-# After a home says no to what we think it has, one of us is behind, and news normally ends the wait.
+# When a home declines what we think it has, one of us is behind. News normally ends the wait.
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.02, 1.0
 
 
@@ -71,8 +71,20 @@ class Grants(Feature):
         take = self._takes[take_id] = _Take(me.id)
         try:
             await self._wait_for_grants(take_id, take, count, task_id, wait_s)
-            kept, take.grants = take.grants[:count], take.grants[count:]
-            return [task for grant in kept if (task := self._still_held(*grant))]
+            # The home may be ahead of this host, and a taker must get all of a task's inputs.
+            await self.node.wait_for(
+                ["tasks"], lambda: not any(self._lags(task) for task, _ in take.grants), ANSWER_S
+            )
+            grants, take.grants = take.grants, []
+            held: list[Task] = []
+            for grant in grants:
+                task = self._board.open.get(grant[0])
+                attempt = task and not self._lags(task.id) and task.running
+                if task and attempt and attempt.id == grant[1] and len(held) < count:
+                    held.append(task)
+                else:
+                    take.grants.append(grant)
+            return held
         finally:
             del self._takes[take_id]
             if take.grants:
@@ -90,12 +102,9 @@ class Grants(Feature):
                 return
             wish = Wish(take_id, Taker.of(me), count, task_id)
             if home := self._best_home(wish, asked):
-                if await self._ask(home, wish, take):
-                    asked.add(home)
-                    continue
-                if clock() >= deadline:
-                    return
                 asked.add(home)
+                if not await self._ask(home, wish, take) and clock() >= deadline:
+                    return
                 continue
             if (left_s := deadline - clock()) <= 0:
                 return
@@ -180,10 +189,9 @@ class Grants(Feature):
         return wish.count
 
     def _log_grant(self, task: Task, wish: Wish) -> None:
-        taker = wish.taker
-        self.node.emit(
-            Granted(task.id, taker.mailbox, taker.agent_id, wish.take, taker.model, task.round)
-        )
+        taker, inherited = wish.taker, task.spec.home != self.node.host
+        holder = (taker.mailbox, taker.agent_id)
+        self.node.emit(Granted(task.id, *holder, wish.take, taker.model, task.round, inherited))
 
     # The taker's side
 
@@ -217,13 +225,8 @@ class Grants(Feature):
                         Reported(task_id, attempt_id, attempt.holder, "returned", reason=reason)
                     )
 
-    def _still_held(self, task_id: str, attempt_id: str) -> Task | None:
-        task = self._board.open.get(task_id)
-        running = task and self._board.running(task)
-        if running and running.id == attempt_id:
-            return task
-        self.node.write_soon(partial(self._hand_back, [(task_id, attempt_id)]))
-        return None
+    def _lags(self, task_id: str) -> bool:
+        return bool(self._board.unmet.get(task_id)) or not self._board.known(task_id)
 
     def _session_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
         self.node.changed(("taker", mailbox.id))

@@ -1,18 +1,24 @@
 """What is known of one task, merged from its events in any order, and the status that follows."""
 
-from collections.abc import Container
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from swb.features.tasks.events import Outcome, Spec, Status, Stopped, Usage
-from swb.protocol.ids import host_of
 
 READY = frozenset({"pending", "assigned"})
-OPEN = READY | {"blocked", "in_progress"}
+WAITING = READY | {"blocked"}
+OPEN = WAITING | {"in_progress"}
 # Dependants go ahead after these, and end with their dependency after the others.
 SATISFIED = frozenset({"completed", "skipped"})
 BROKEN = frozenset({"failed", "cancelled"})
+
+IN_WORDS = {
+    "completed": "was completed",
+    "failed": "failed",
+    "skipped": "was skipped",
+    "cancelled": "was cancelled",
+}
 
 # If one attempt is reported twice, which takes a restore or a removal, the better news stands.
 OUTCOME_RANK = {None: 0, "returned": 1, "lost": 2, "failed": 3, "completed": 4}
@@ -22,6 +28,7 @@ class Attempt(Struct, array_like=True, gc=False):
     id: str
     holder: str
     agent_id: str = ""  # Empty until its grant arrives, which may be after its report.
+    granter: str | None = None  # None for an heir, which needn't be the home that was named.
     model: str | None = None
     round: int = 0
     started_ms: int = 0
@@ -34,9 +41,11 @@ class Attempt(Struct, array_like=True, gc=False):
     usage: tuple[Usage, ...] = ()
     usage_stamp: str = ""
 
-    @property
-    def granter(self) -> str:
-        return host_of(self.id.partition("-")[2])
+
+class Copy(NamedTuple):
+    stamp: str
+    status: Status
+    local_id: int
 
 
 class Audience(NamedTuple):
@@ -59,19 +68,20 @@ class Task(Struct, array_like=True, gc=False):
     created_on: str = ""
     created_ms: int = 0
     updated_ms: int = 0
+    local_id: int = 0
     local_opened_id: int = 0
     has_brief: bool = False
     local_changed_id: int = 0
     local_changed_elapsed_ms: int = 0
     amended_stamp: str = ""
     attempts: list[Attempt] = []  # By id, which is the order in which they were granted.
+    latest_index: int | None = None
     stop: Stopped | None = None
     stop_stamp: str = ""
     stopped_ms: int = 0
     deleted: bool = False
     local_note_ids: tuple[int, ...] = ()
-    # By dependency: its status, and the event that holds the copy.
-    carried: dict[str, tuple[Status, int]] | None = None
+    copies: dict[str, Copy] | None = None  # Of dependencies, by id.
 
     @property
     def audience(self) -> Audience:
@@ -82,6 +92,9 @@ class Task(Struct, array_like=True, gc=False):
     def current_stop(self) -> Stopped | None:
         stop = self.stop
         return stop if stop and stop.round == self.round and stop.status == self.status else None
+
+    def copy_of(self, dependency: str) -> Copy | None:
+        return self.copies.get(dependency) if self.copies else None
 
     def attempt(self, attempt_id: str, holder: str) -> Attempt:
         """The attempt's entry, made if this is the first word of it."""
@@ -94,38 +107,39 @@ class Task(Struct, array_like=True, gc=False):
             self.attempts.sort(key=lambda each: each.id)
         return attempt
 
-    def granted(self, removed: Container[str]) -> list[Attempt]:
-        """The attempts that count: those granted by its home, or by an heir once that is gone."""
-        home = self.spec.home
-        return [
-            each
-            for each in self.attempts
-            if each.agent_id and (each.granter == home or home in removed)
-        ]
+    def granted(self) -> list[Attempt]:
+        return [each for each in self.attempts if self._counts(each)]
 
-    def latest(self, removed: Container[str]) -> Attempt | None:
+    @property
+    def latest(self) -> Attempt | None:
         """This round's newest attempt. No earlier one can change the task's status or result."""
-        if self.attempts:
-            for attempt in reversed(self.granted(removed)):
-                if attempt.round == self.round:
-                    return attempt
-        return None
+        return None if self.latest_index is None else self.attempts[self.latest_index]
 
-    def own_status(self, removed: Container[str]) -> Status | None:
-        """None while it is waiting, when its dependencies decide."""
-        latest = self.latest(removed)
+    @property
+    def running(self) -> Attempt | None:
+        return self.latest if self.status == "in_progress" else None
+
+    @property
+    def deciding(self) -> Attempt | None:
+        """The attempt that the task's status and result come from, if any."""
+        return None if self.status in WAITING else self.latest
+
+    def judge(self) -> Status | None:
+        """Find the latest attempt, and give the status. None if its dependencies decide that."""
+        latest, spent, self.latest_index = None, 0, None
+        for index, attempt in enumerate(self.attempts):
+            if attempt.round == self.round and self._counts(attempt):
+                latest, self.latest_index = attempt, index
+                spent += attempt.outcome in ("failed", "lost")
         if latest and latest.outcome == "completed":
             return "completed"
         if self.stop and self.stop.round == self.round:
             return self.stop.status
         if self.deleted:
             return "cancelled"
-        if latest is None:
-            return None
-        if latest.outcome is None:
+        if latest and latest.outcome is None:
             return "in_progress"
-        spent = sum(
-            each.round == self.round and each.outcome in ("failed", "lost")
-            for each in self.granted(removed)
-        )
         return "failed" if spent >= self.spec.max_attempts else None
+
+    def _counts(self, attempt: Attempt) -> bool:
+        return attempt.agent_id != "" and attempt.granter in (self.spec.home, None)

@@ -3,7 +3,7 @@
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.model import OPEN, Task
+from swb.features.tasks.model import IN_WORDS, OPEN, Task
 from swb.features.tasks.views import Views
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -70,10 +70,10 @@ class Notices(Feature):
     def _tell_of_end(self, task: Task, before: str) -> None:
         spec, stop = task.spec, task.current_stop
         if before == "in_progress" and (stop or task.deleted):
-            attempt = self._board.latest(task)
+            attempt = task.latest
             if attempt and not attempt.outcome and not (stop and stop.by == attempt.holder):
-                why = f": {stop.reason}" if stop else ""
-                self._add(attempt.holder, f"Stop work on {_name(task)}. It is {task.status}{why}.")
+                why = stop.reason if stop and stop.by else task.status
+                self._add(attempt.holder, f"Stop work on {_name(task)}. It was {why}.")
         failed_itself = task.status == "failed" and not stop
         wanted = spec.notify == "task" or (spec.notify == "graph" and failed_itself)
         if wanted and self._local(spec.creator) and not self._ended_by_creator(task):
@@ -82,7 +82,7 @@ class Notices(Feature):
     def _ended_by_creator(self, task: Task) -> bool:
         if stop := task.current_stop:
             return stop.by == task.spec.creator
-        attempt = self._board.latest(task)
+        attempt = task.latest
         return bool(attempt and attempt.holder == task.spec.creator and attempt.outcome != "lost")
 
     def _ending(self, task: Task) -> str:
@@ -90,7 +90,9 @@ class Notices(Feature):
         by = f" by {view.worker}" if task.status == "completed" else ""
         detail = one_line(view.reason or view.summary or view.result or "", EXCERPT_CHARS)
         more = f" (`swb task show {short(task.id)}` has the rest)" if view.result_cut else ""
-        return f"Your {_name(task)} is {task.status}{by}{': ' if detail else '.'}{detail}{more}"
+        return (
+            f"Your {_name(task)} {IN_WORDS[task.status]}{by}{': ' if detail else '.'}{detail}{more}"
+        )
 
     def _graph_ending(self, plan: str, creator: str) -> str:
         counts = self.db.execute(

@@ -1,11 +1,12 @@
 """Turns drafts into events. A graph is checked whole before any of it is logged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal
 
 from msgspec import json
 
+from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import ID_LENGTH, Board
 from swb.features.tasks.events import Opened, Spec
@@ -19,11 +20,8 @@ from swb.protocol.text import one_line, suggestion
 
 TEXT_BYTES = MIB
 OPTIONS_BYTES = 64 * 1024
-_ULID_TIME_CHARS = 10
-_ULID_DIGITS = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ" * 8
-
-# Gives the full name of a document that a session means, or raises.
-FindDocument = Callable[[Mailbox, str], str]
+_ENDING_CHARS = 8
+_DIGITS = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ" * 8
 
 
 def check_size(name: str, text: str) -> None:
@@ -44,12 +42,10 @@ def assignee(node: Node, me: Mailbox, who: str, audience: Audience) -> str:
 class Posting:
     """One call's drafts. Make it and use it inside a write."""
 
-    def __init__(
-        self, node: Node, me: Mailbox, drafts: Sequence[Draft], find_document: FindDocument
-    ) -> None:
+    def __init__(self, node: Node, me: Mailbox, drafts: Sequence[Draft]) -> None:
         self._node, self._me, self._drafts = node, me, drafts
         self._board = node.feature(Board)
-        self._find_document = find_document
+        self._documents = node.feature(Documents)
         self.ids = self._new_ids()
         self.keys: dict[str, str] = {}
         for draft, task_id in zip(drafts, self.ids, strict=True):
@@ -68,10 +64,9 @@ class Posting:
         }
         self._refuse_cycles(links)
         plan, home = self._plan(links), self._home(home_name)
+        shared = Spec("", self._me.id, self._me.agent_id, home, plan, notify=notify)
         events = [
-            self._opened(
-                draft, task_id, Spec("", "", "", home, plan, notify=notify), *links[task_id]
-            )
+            self._opened(draft, task_id, shared, *links[task_id])
             for draft, task_id in zip(self._drafts, self.ids, strict=True)
             if not (draft.task_id and self._was_posted(draft, task_id))
         ]
@@ -80,23 +75,26 @@ class Posting:
         return plan
 
     def _new_ids(self) -> list[str]:
-        # ULIDs, made in bulk: one at a time they would cost more than the rest of posting.
-        world, random_chars = self._node.world, ID_LENGTH - _ULID_TIME_CHARS
-        time = world.ulid()[:_ULID_TIME_CHARS]
-        digits = (
-            world.random_bytes(random_chars * len(self._drafts)).translate(_ULID_DIGITS).decode()
-        )
+        """ULIDs that rise through the graph, which keeps its index entries on the same pages.
+
+        Each is the time, a part that is random for the call, a count, and a random ending.
+        """
+        world = self._node.world
+        start = world.ulid()[: ID_LENGTH - 4 - _ENDING_CHARS]
+        endings = world.random_bytes(_ENDING_CHARS * len(self._drafts)).translate(_DIGITS).decode()
         ids = [
-            draft.task_id.upper() if draft.task_id else time + digits[start : start + random_chars]
-            for draft, start in zip(self._drafts, range(0, len(digits), random_chars), strict=True)
+            draft.task_id.upper()
+            if draft.task_id
+            else f"{start}{n:04}{endings[n * _ENDING_CHARS : (n + 1) * _ENDING_CHARS]}"
+            for n, draft in enumerate(self._drafts)
         ]
         if len(set(ids)) < len(ids):
             raise InvalidArgument("Two tasks have the same `task_id`. Give each its own, or none.")
         return ids
 
     def _was_posted(self, draft: Draft, task_id: str) -> bool:
-        earlier = self._board.get(task_id)
-        if earlier is None or not earlier.stamp:
+        earlier = self._board.known(task_id)
+        if earlier is None:
             return False
         if earlier.spec.title != one_line(draft.title, 500) or earlier.deleted:
             raise Conflict(f"`task_id` {task_id} belongs to another task. Use a new id, or none.")
@@ -105,6 +103,8 @@ class Posting:
     def _links(self, draft: Draft, parent: str | None) -> tuple[tuple[str, ...], str | None]:
         """The ids of a draft's dependencies and of its parent."""
         parent = draft.parent or parent
+        if not (parent or draft.depends_on):
+            return (), None
         parent_id = self._resolve(parent, "parent", draft) if parent else None
         if (earlier := self._earlier.get(parent_id or "")) and earlier.status == "cancelled":
             raise Conflict(f"Its parent, {earlier.id}, was cancelled. Retry that first.")
@@ -174,8 +174,8 @@ class Posting:
             assigned = assignee(self._node, me, draft.assigned_to, audience)
         spec = Spec(
             title,
-            me.id,
-            me.agent_id,
+            shared.creator,
+            shared.created_by,
             shared.home,
             shared.plan,
             draft.key,
@@ -186,7 +186,7 @@ class Posting:
             assigned,
             draft.priority,
             draft.max_attempts,
-            tuple([self._find_document(me, name) for name in draft.documents]),
+            tuple([self._documents.reference(name, me) for name in draft.documents]),
             shared.notify,
         )
         return Opened(task_id, spec, draft.description, draft.options)

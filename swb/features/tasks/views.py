@@ -31,7 +31,7 @@ class Views:
     def row(self, task: Task, result_chars: int | None = None) -> TaskRow:
         assert task.status != "unknown"
         spec, members = task.spec, self._node.members
-        attempts = task.granted(members.removed) if task.attempts else ()
+        attempts = task.granted() if task.attempts else ()
         row = TaskRow(
             task.id,
             spec.title,
@@ -55,7 +55,7 @@ class Views:
             spec.documents,
             task.round,
         )
-        if attempt := self._board.deciding(task):
+        if attempt := task.deciding:
             self._add_attempt(row, attempt, result_chars)
         elif spec.assignee:
             row.assigned_to, row.worker = self._session(spec.assignee, spec.assignee)
@@ -80,12 +80,18 @@ class Views:
             notes = [(log.event(origin.local_id, Noted), origin) for origin in origins]
             row.notes = [Note(note.by, time_at(at.wall_ms), note.text) for note, at in notes]
         if history or len(task.attempts) > 1:
-            row.history = [self._past(each) for each in task.granted(self._node.members.removed)]
+            row.history = [self._past(each) for each in task.granted()]
         return row
 
     def waiting_because(self, task: Task) -> str | None:
         if task.status == "blocked":
             unmet = sorted(self._board.unmet.get(task.id, ()))
+            if (
+                unmet
+                and (task.id, unmet[0]) in self._board.lacking
+                and not self._board.known(unmet[0])
+            ):
+                return f"it depends on {unmet[0]}, which has not reached this host"
             more = f" and {len(unmet) - 3} more" if len(unmet) > 3 else ""
             return f"it depends on {', '.join(map(short, unmet[:3]))}{more}" if unmet else None
         if task.status not in READY:
@@ -143,15 +149,15 @@ class Views:
         return found
 
     def _dependency(self, task: Task, dependency_id: str) -> Dependency | None:
-        found = self._board.stored(dependency_id)
-        if found and found.status != "unknown":
-            attempt = self._board.deciding(found) if found.status in SATISFIED else None
-            result, summary = self._board.result(attempt), attempt.summary if attempt else None
-            return Dependency(found.id, found.spec.title, found.status, result, summary)
-        if carried := (task.carried or {}).get(dependency_id):
-            copy = self._node.log.event(carried[1], Carried)
-            return Dependency(dependency_id, copy.title, copy.status, copy.result, copy.summary)
-        return None
+        found, copy = self._board.stored(dependency_id), task.copy_of(dependency_id)
+        if copy and not (found and found.status in SATISFIED):
+            event = self._node.log.event(copy.local_id, Carried)
+            return Dependency(dependency_id, event.title, event.status, event.result, event.summary)
+        if found is None or found.status == "unknown":
+            return None
+        attempt = found.deciding if found.status == "completed" else None
+        result, summary = self._board.result(attempt), attempt.summary if attempt else None
+        return Dependency(found.id, found.spec.title, found.status, result, summary)
 
     def _session(self, mailbox_id: str, agent_id: str) -> tuple[str, str]:
         """Its present agent id and name, or `agent_id` for both if it has left the roster."""
