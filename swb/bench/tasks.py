@@ -56,7 +56,12 @@ def schedule(host: Host, count: int) -> float:
     held = call("task_batch", me=taker, take=IN_FLIGHT)["tasks"]
     while held:
         results = [
-            {"task_id": task["task_id"], "attempt": task["attempt"], "status": "completed", "result": "ok"}
+            {
+                "task_id": task["task_id"],
+                "attempt": task["attempt"],
+                "status": "completed",
+                "result": "ok",
+            }
             for task in held
         ]
         held = call("task_batch", me=taker, updates=results, take=IN_FLIGHT)["tasks"]

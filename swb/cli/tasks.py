@@ -1,5 +1,94 @@
-from swb.verbs.tree import Commands
+"""The task commands that read a file or standard input."""
+
+import sys
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from msgspec import json
+
+from swb.cli import calls
+from swb.features.tasks.answers import TaskList
+from swb.features.tasks.model import OPEN, SATISFIED
+from swb.features.tasks.shapes import MOST_IN_GRAPH
+from swb.protocol.errors import InvalidArgument, TooLarge
+from swb.protocol.limits import REQUEST_BYTES, WAIT_SECONDS
+from swb.verbs.tree import Commands, JsonFlag
+
+MeOption = Annotated[str | None, typer.Option("--me", help="Act as this session.")]
 
 
 def add(commands: Commands) -> None:
-    pass
+    @commands.add("task post", "swb task post release.toml --wait")
+    def post(
+        file: Annotated[Path, typer.Argument(help="JSON or TOML, or - for standard input.")],
+        home: Annotated[str | None, typer.Option(help="The host that gives them out.")] = None,
+        wait: Annotated[bool, typer.Option("--wait", help="Wait until all have ended.")] = False,
+        me: MeOption = None,
+        as_json: JsonFlag = False,
+    ) -> None:
+        """Post a whole graph of tasks from a file, or none if any is wrong."""
+        graph = _parse_graph(_read(file), file) | ({"home": home} if home else {})
+        posted = calls.call("task_graph", **{**graph, "me": me or calls.me()})
+        if not wait or calls.screen(as_json).columns:
+            calls.show(posted, as_json)
+        if wait:
+            ended = _wait_for_end(posted.plan, set(posted.task_ids))
+            calls.show(ended, as_json)
+            if any(task.status not in SATISFIED for task in ended.tasks):
+                raise typer.Exit(3)
+
+    @commands.add("task done", "make test 2>&1 | swb task done 4QJ8ZC")
+    def done(
+        task_id: Annotated[str, typer.Argument(help="A task's id, or its last 6 characters.")],
+        result: Annotated[
+            str | None, typer.Option("--result", "-m", help="Read from standard input if piped.")
+        ] = None,
+        me: MeOption = None,
+        as_json: JsonFlag = False,
+    ) -> None:
+        """Complete a task, with its result."""
+        if result is None and not sys.stdin.isatty():
+            result = _read(Path("-"))
+        fields = {"task_id": task_id, "status": "completed", "result": result}
+        calls.show(calls.call("task_update", me=me or calls.me(), **fields), as_json)
+
+
+def _read(file: Path) -> str:
+    name = "Standard input" if str(file) == "-" else str(file)
+    try:
+        with sys.stdin.buffer if str(file) == "-" else file.open("rb") as stream:
+            data = stream.read(REQUEST_BYTES + 1)
+        if len(data) > REQUEST_BYTES:
+            raise TooLarge(f"{name} is over {REQUEST_BYTES:,} bytes. Split it.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise InvalidArgument(f"{name} can't be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"{name} must be saved as UTF-8: {error}.") from None
+
+
+def _parse_graph(text: str, file: Path) -> dict[str, Any]:
+    suffix = file.suffix.lower()
+    looks_like_json = "".join(text[:1000].split())[:2].startswith(("{", "[{"))
+    is_json = suffix == ".json" or (suffix != ".toml" and looks_like_json)
+    try:
+        graph = json.decode(text) if is_json else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{file} is not {'JSON' if is_json else 'TOML'}: {error}.") from None
+    return graph if isinstance(graph, dict) else {"tasks": graph}
+
+
+def _wait_for_end(plan: str, task_ids: set[str]) -> TaskList:
+    rows, after = {}, 0
+    waiting = set(task_ids)
+    while waiting:
+        news = calls.call(
+            "tasks", plan=plan, after=after, limit=MOST_IN_GRAPH, wait_seconds=WAIT_SECONDS
+        )
+        after = news.next_after
+        rows |= {task.task_id: task for task in news.tasks if task.task_id in task_ids}
+        task_ids = task_ids.difference(news.deleted)
+        waiting = {each for each in task_ids if each not in rows or rows[each].status in OPEN}
+    return TaskList([rows[each] for each in sorted(task_ids)], None, after)

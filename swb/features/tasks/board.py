@@ -17,7 +17,16 @@ from swb.features.tasks.events import (
     Spec,
     Stopped,
 )
-from swb.features.tasks.model import OPEN, OUTCOME_RANK, READY, SATISFIED, Attempt, Copy, Task
+from swb.features.tasks.model import (
+    BROKEN,
+    OPEN,
+    OUTCOME_RANK,
+    READY,
+    SATISFIED,
+    Attempt,
+    Copy,
+    Task,
+)
 from swb.features.tasks.queues import Queues
 from swb.features.tasks.rollcall import RollCall
 from swb.log.projection import Origin, folds
@@ -31,6 +40,7 @@ from swb.protocol.text import one_line
 ID_LENGTH = 26
 # People and models may give just the end of an id, which is random.
 SHORT_ID_LENGTH = 6
+HELD_BACK_DAYS = 365
 
 _NO_SPEC = Spec("", "", "", "", "")
 _encode = msgpack.Encoder().encode
@@ -156,19 +166,20 @@ class Board(Feature):
         if not event.round and host_of(event.spec.creator) != origin.host:
             return
         task, stamp = self._task(event.task), origin.stamp
-        if not task.stamp or stamp < task.stamp:
+        is_first = not task.stamp or stamp < task.stamp
+        if is_first:
             if task.stamp:
                 self._unlink(task)
             task.spec = _amend(event.spec, task.spec) if task.amended_stamp else event.spec
-            task.stamp, task.created_on, task.created_ms = stamp, origin.host, origin.wall_ms
-            task.local_opened_id = origin.local_id
-            task.has_brief = bool(event.description or event.options)
+            task.stamp, task.created_ms = stamp, origin.wall_ms
             if needs := event.spec.depends_on:
                 rows = [(dependency, task.id) for dependency in needs]
                 self.db.executemany("INSERT OR IGNORE INTO task_dependencies VALUES (?, ?)", rows)
-            self._save(task, origin, event.round, placed=True)
-        else:
-            self._save(task, origin, event.round)
+        if stamp > task.revised_stamp if event.revised else is_first and not task.revised_stamp:
+            task.revised_stamp = stamp if event.revised else ""
+            task.created_on, task.local_opened_id = origin.host, origin.local_id
+            task.has_brief = bool(event.description or event.options)
+        self._save(task, origin, event.round, placed=is_first)
 
     @folds
     def _amended(self, event: Amended, origin: Origin) -> None:
@@ -337,18 +348,17 @@ class Board(Feature):
         task = self.known(topic.removeprefix(TOPIC))
         if task is None:
             return KEEP_ABANDONED_DAYS
-        # A host that we haven't heard since may have posted work that needs this result.
-        if task.status in OPEN or not self._roll_call.heard_all_since(
-            task.local_changed_elapsed_ms
-        ):
+        behind = [each for each in self.all_dependants(task.id) if not each.copy_of(task.id)]
+        if task.status in OPEN or any(each.status in OPEN for each in behind):
             return None
-        # A failed dependant may yet be retried, and a running parent may yet read the result.
-        needed = task.spec.parent in self.open or any(
-            not (each.status in SATISFIED or each.deleted or each.copy_of(task.id))
-            for each in self.all_dependants(task.id)
+        may_be_needed = (
+            task.spec.parent in self.open
+            or any(each.status in BROKEN and not each.deleted for each in behind)  # If retried.
+            # A host that we haven't heard since may have posted work that depends on it.
+            or not self._roll_call.heard_all_since(task.local_changed_elapsed_ms)
         )
-        if needed:
-            return None
+        if may_be_needed:
+            return HELD_BACK_DAYS
         is_done = task.status in SATISFIED or task.deleted
         return KEEP_FINISHED_DAYS if is_done else KEEP_ABANDONED_DAYS
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
+from msgspec.structs import replace
+
 from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import Board, short
@@ -17,8 +19,8 @@ from swb.features.tasks.events import (
 )
 from swb.features.tasks.model import BROKEN, OPEN, SATISFIED, Attempt, Task
 from swb.features.tasks.notices import Notices
-from swb.features.tasks.posting import assignee, check_size
-from swb.features.tasks.shapes import Change
+from swb.features.tasks.posting import assignee, check_options, check_size
+from swb.features.tasks.shapes import Change, Retry
 from swb.node.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
 from swb.protocol.text import one_line, without_controls
@@ -45,8 +47,8 @@ class Changes:
         found = self._board.get(self._board.full_id(change.task_id)) if only_usage else None
         task = found or self._board.find(change.task_id)
         report, amendment = self._report(task, change), self._amendment(task, change)
-        if report is None and change.status in _OUTCOMES and change.attempt:
-            return task.id  # Its answer was lost, and this is a repeat.
+        if change.status in _OUTCOMES and not (report and report.outcome):
+            change = replace(change, note=None)  # Its answer was lost, and this is a repeat.
         if change.note and not change.status and len(task.local_note_ids) >= MOST_NOTES:
             raise TooLarge(f"Task {task.id} has {MOST_NOTES:,} notes. Use a pinned document.")
         if change.status == "cancelled":
@@ -87,11 +89,11 @@ class Changes:
         self._stop(self._board.find(task.id), "skipped", note, task)
         return [task.id]
 
-    def retry(self, task: Task, note: str | None, *, redo: bool) -> list[str]:
+    def retry(self, task: Task, request: Retry) -> list[str]:
         self._check_authority(task, "retry")
         if task.status in OPEN:
             raise Conflict(f"Task {task.id} is {task.status}. Only one that has ended is retried.")
-        if task.status == "completed" and not redo:
+        if task.status == "completed" and not request.redo:
             raise Conflict(f"Task {task.id} completed. Set `redo` to run it again all the same.")
         # It could only fail again while something that it depends on is broken.
         again = _reach(task, lambda each: self._broken(each.spec.depends_on))
@@ -99,9 +101,10 @@ class Changes:
             if each.deleted:
                 raise Conflict(f"It depends on {each.id}, which was deleted. Post it anew.")
             self._check_authority(each, "retry")
-        self._note(task, note)
+        check_options(request.options)
+        self._note(task, request.note)
         for each in again:
-            self._node.feature(Duties).reopen(each)
+            self._node.feature(Duties).reopen(each, request.options if each is task else None)
         return [each.id for each in again]
 
     def delete(self, task: Task) -> list[str]:

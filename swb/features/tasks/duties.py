@@ -4,6 +4,8 @@
 - A holder's host reports that the holder has died. If that host is removed, the home does.
 """
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from swb.features.sessions import Directory, Mailbox
@@ -38,10 +40,12 @@ class Duties(Feature):
         self._due: dict[str, None] = {}
         self._review_all()
 
-    def reopen(self, task: Task) -> None:
+    def reopen(self, task: Task, options: dict[str, Any] | None = None) -> None:
         """Inside a write: start a task's next round."""
         opened = self.node.log.event(task.local_opened_id, Opened)
-        self.node.emit(replace(opened, round=task.round + 1))
+        revised = options is not None
+        opened.options = opened.options if options is None else options
+        self.node.emit(replace(opened, round=task.round + 1, revised=revised))
 
     def settle(self) -> None:
         if self._roll_call.paused:

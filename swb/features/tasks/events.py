@@ -66,6 +66,8 @@ class Opened(TaskEvent, tag="task.opened"):
     description: str = ""
     options: dict[str, Any] = {}
     round: Count = 0
+    # Its options replace the earlier ones, and the task now counts as posted on this host.
+    revised: bool = False
 
 
 class Amended(TaskEvent, tag="task.amended"):

@@ -16,9 +16,10 @@ from swb.features.tasks.answers import (
     TaskState,
     Waited,
 )
-from swb.features.tasks.board import Board, decode_task, short
+from swb.features.tasks.board import Board, short
 from swb.features.tasks.changes import Changes
 from swb.features.tasks.grants import Grants
+from swb.features.tasks.listing import Listing
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import OPEN, READY, Task
 from swb.features.tasks.posting import Posting
@@ -177,9 +178,7 @@ class Tasks(Feature):
     async def task_retry(self, request: shapes.Retry) -> Affected:
         """Reset a task in place, with what failed behind it."""
         changes = self._changes(self.sessions.caller(request.me))
-        return await self._act(
-            request, lambda task: changes.retry(task, request.note, redo=request.redo)
-        )
+        return await self._act(request, lambda task: changes.retry(task, request))
 
     @operation(verb=_on_one("delete", hidden=("note",)))
     async def task_delete(self, request: shapes.Act) -> Affected:
@@ -197,47 +196,19 @@ class Tasks(Feature):
     # Reading
 
     @operation(
-        verb=Verb("task list", "swb task list --status open", hidden=["task_id"], thin=True),
+        verb=Verb(
+            "task list",
+            "swb task list --status open",
+            hidden=["task_id", "full", "result_chars", "after"],
+            thin=True,
+        ),
         tools="tasks",
         tool_fields=["task_id", "status", "plan"],
         read_only=True,
     )
     async def tasks(self, request: shapes.ListTasks) -> TaskList:
         """List tasks, or read one in full."""
-        conditions = self._conditions(request)
-        following = request.after is not None
-        where = " AND ".join(conditions)
-        order = "local_changed_id, local_id" if following else "local_id DESC"
-        query = f"SELECT local_id, local_task FROM tasks WHERE {where} ORDER BY {order} LIMIT ?"
-        # One event may change many tasks, and a follower's page must not split them.
-        values = [
-            *(v for group in conditions.values() for v in group),
-            -1 if following else request.limit + 1,
-        ]
-        rows = await self.node.wait_for(
-            ["tasks"], lambda: self.db.execute(query, values).fetchall(), request.wait_seconds
-        )
-        answer = TaskList([], None, self.node.log.newest_id())
-        found: list[Task] = []
-        for _, encoded in rows:
-            task = decode_task(encoded)
-            if len(found) >= request.limit:
-                if not following:
-                    answer.next_cursor = rows[request.limit - 1][0]
-                    break
-                if task.local_changed_id != found[-1].local_changed_id:
-                    answer.next_after = found[-1].local_changed_id
-                    break
-            found.append(task)
-        views = Views(self.node)
-        for task in found if following else reversed(found):
-            if task.deleted:
-                answer.deleted.append(task.id)
-            elif request.task_id:
-                answer.tasks.append(views.full(task))
-            else:
-                answer.tasks.append(views.row(task, request.result_chars))
-        return answer
+        return await Listing(self.node, request).read()
 
     @operation(verb=_on_one("show"), read_only=True, mcp=False)
     async def task_show(self, request: shapes.Show) -> Shown:
@@ -256,23 +227,19 @@ class Tasks(Feature):
     @operation(verb=_on_one("wait", "--wait 600", ("status", "attempt")), read_only=True, mcp=False)
     async def task_wait(self, request: shapes.Wait) -> Waited:
         """Wait for a task to end. The command fails unless it completed or was skipped."""
-        task_id = self.board.full_id(request.task_id)
+        task_id = (await self._arrived(request.task_id, request.wait_seconds)).id
 
         def has_news() -> bool:
             task = self.board.stored(task_id)
             if task is None or task.status == "unknown":
-                return False  # It may be on its way from another host.
+                return not self.board.known(task_id)  # Pruned, or else not yet committed.
             attempt = task.deciding
             if task.deleted or (request.attempt and request.attempt != (attempt and attempt.id)):
                 return True
             return task.status != request.status if request.status else task.status not in OPEN
 
-        key = ("task", task_id)
-        if await self.node.wait_for(
-            [key], lambda: self.board.stored(task_id), min(request.wait_seconds, ARRIVAL_S)
-        ):
-            await self.node.wait_for([key], has_news, request.wait_seconds)
-        return Waited(Views(self.node).full(self.board.find(request.task_id, committed=True)))
+        await self.node.wait_for([("task", task_id)], has_news, request.wait_seconds)
+        return Waited(Views(self.node).full(self.board.find(task_id, committed=True)))
 
     def recap(self, mailbox: Mailbox) -> list[str]:
         """A session's open work, for after a compaction or a resume."""
@@ -285,32 +252,6 @@ class Tasks(Feature):
             lines.append(f"Tasks that you posted and that are still open: {posted}")
         return lines
 
-    def _conditions(self, request: shapes.ListTasks) -> dict[str, tuple[object, ...]]:
-        """SQL for each filter, with its values."""
-        board, directory = self.board, self.sessions.directory
-        found: dict[str, tuple[object, ...]] = {"plan != ''": ()}
-        if request.after is None:
-            found["status != 'deleted'"] = ()
-        else:
-            found["local_changed_id > ?"] = (request.after,)
-        if request.task_id:
-            found["id = ?"] = (board.full_id(request.task_id),)
-        if request.status:
-            statuses = tuple(sorted(OPEN)) if request.status == "open" else (request.status,)
-            found[f"status IN ({', '.join('?' * len(statuses))})"] = statuses
-        if request.plan:
-            member = board.stored(plan := board.full_id(request.plan))
-            found["plan = ?"] = (member.spec.plan if member and member.stamp else plan,)
-        if request.parent:
-            found["parent = ?"] = (board.full_id(request.parent),)
-        if request.assigned_to:
-            found["assignee = ?"] = (directory.recipient(request.assigned_to).id,)
-        if request.created_by:
-            found["creator = ?"] = (directory.recipient(request.created_by).id,)
-        if request.cursor:
-            found["local_id < ?"] = (request.cursor,)
-        return found
-
     def _changes(self, me: Mailbox) -> Changes:
         return Changes(self.node, me)
 
@@ -321,11 +262,10 @@ class Tasks(Feature):
 
     async def _act(self, request: shapes.Act, act: Callable[[Task], list[str]]) -> Affected:
         def decide() -> Affected:
-            task_id = self.board.find(request.task_id).id
-            affected = act(self.board.find(task_id))
-            after = self.board.get(task_id)
+            affected = act(task := self.board.find(request.task_id))
+            after = self.board.get(task.id)
             assert after
-            return Affected(task_id, "deleted" if after.deleted else after.status, affected)
+            return Affected(task.id, "deleted" if after.deleted else after.status, affected)
 
         return await self.node.write(decide)
 
@@ -336,11 +276,7 @@ class Tasks(Feature):
         return me
 
     async def _take_named(self, me: Mailbox, typed: str, wait_s: float) -> list[Task]:
-        task_id = self.board.full_id(typed)
-        await self.node.wait_for(
-            [("task", task_id)], lambda: self.board.stored(task_id), min(wait_s, ARRIVAL_S)
-        )
-        task = self.board.find(typed)
+        task = await self._arrived(typed, wait_s)
         if running := task.running:
             return [task] if running.holder == me.id else []
         if objection := Matching(self.node).objection(me, task.audience):
@@ -357,6 +293,14 @@ class Tasks(Feature):
         latest = task.latest
         # If its own attempt is why the task is ready again, this is a repeat or a late report.
         is_late = latest and latest.holder == me.id and change.status != "in_progress"
-        if task.status in READY and not is_late and not await self._take_named(me, task.id, 0):
-            if why := Views(self.node).waiting_because(self.board.find(task.id)):
-                raise Unreachable(f"Task {task.id} can't be given to you now: {why}.")
+        if task.status not in READY or is_late or await self._take_named(me, task.id, 0):
+            return
+        if why := Views(self.node).waiting_because(self.board.find(task.id)):
+            raise Unreachable(f"Task {task.id} can't be given to you now: {why}.")
+
+    async def _arrived(self, typed: str, wait_s: float) -> Task:
+        task_id = self.board.full_id(typed)
+        await self.node.wait_for(
+            [("task", task_id)], lambda: self.board.known(task_id), min(wait_s, ARRIVAL_S)
+        )
+        return self.board.find(typed)

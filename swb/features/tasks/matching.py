@@ -10,6 +10,8 @@ from swb.node.node import Node
 
 # A session with tags such as `from:alpha` takes only work that was posted on those hosts.
 FROM = "from:"
+# A session with the tag `only:plan` takes only work that requires `plan`.
+ONLY = "only:"
 
 
 class Taker(Struct, frozen=True):
@@ -29,6 +31,7 @@ def may_take(taker: Taker, audience: Audience, members: Members) -> bool:
     return (
         audience.assignee in (None, taker.mailbox)
         and _is_capable(taker.tags, audience)
+        and not _unasked(taker.tags, audience)
         and _accepts(taker.tags, audience.created_on, members)
     )
 
@@ -39,12 +42,16 @@ def _is_capable(tags: frozenset[str], audience: Audience) -> bool:
     )
 
 
-def _sources(tags: frozenset[str]) -> list[str]:
-    return sorted(tag.removeprefix(FROM) for tag in tags if tag.startswith(FROM))
+def _values(tags: frozenset[str], prefix: str) -> list[str]:
+    return sorted(tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix))
+
+
+def _unasked(tags: frozenset[str], audience: Audience) -> list[str]:
+    return [tag for tag in _values(tags, ONLY) if tag not in audience.required_all]
 
 
 def _accepts(tags: frozenset[str], host: str, members: Members) -> bool:
-    sources = _sources(tags)
+    sources = _values(tags, FROM)
     return not sources or not {"any", host, members.name(host).lower()}.isdisjoint(sources)
 
 
@@ -61,9 +68,11 @@ class Matching:
             missing = tuple(tag for tag in audience.required_all if tag not in tags)
             choice = audience.required_any if tags.isdisjoint(audience.required_any) else ()
             return f"{label} lacks {_needs(missing, choice)}"
+        if unasked := _unasked(tags, audience):
+            return f"{label} takes only work that requires {' and '.join(unasked)}"
         if not _accepts(tags, audience.created_on, self._members):
             return (
-                f"{label} could do it, but takes work only from {', '.join(_sources(tags))}; "
+                f"{label} could do it, but takes work only from {', '.join(_values(tags, FROM))}; "
                 f"its owner can add --from {self._members.name(audience.created_on)}"
             )
         return None
@@ -88,9 +97,10 @@ class Matching:
         if not capable:
             needs = _needs(audience.required_all, audience.required_any)
             return f"no session has {needs}" if needs else "no session is running"
-        willing = [m for m in capable if _accepts(m.tags, audience.created_on, self._members)]
+        willing = [m for m in capable if may_take(Taker.of(m), audience, self._members)]
         if not willing:
-            return self.objection(capable[0], audience)
+            nearest = min(capable, key=lambda mailbox: len(_unasked(mailbox.tags, audience)))
+            return self.objection(nearest, audience)
         if all(self._liveness.state(mailbox) == "unreachable" for mailbox in willing):
             return f"{directory.label(willing[0])} could do it, but its host is unreachable"
         return None

@@ -71,6 +71,7 @@ class Task(Struct, array_like=True, gc=False):
     local_id: int = 0
     local_opened_id: int = 0
     has_brief: bool = False
+    revised_stamp: str = ""
     local_changed_id: int = 0
     local_changed_elapsed_ms: int = 0
     amended_stamp: str = ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import json
 
@@ -30,6 +30,11 @@ def check_size(name: str, text: str) -> None:
             f"`{name}` is {size:,} bytes, and the most is {TEXT_BYTES:,}. Nothing was stored. "
             "Shorten it, or give the path of a file."
         )
+
+
+def check_options(options: dict[str, Any] | None) -> None:
+    if options and len(json.encode(options)) > OPTIONS_BYTES:
+        raise TooLarge(f"`options` is over {OPTIONS_BYTES:,} bytes. Use `description` for text.")
 
 
 def assignee(node: Node, me: Mailbox, who: str, audience: Audience) -> str:
@@ -163,10 +168,7 @@ class Posting:
         if not title:
             raise InvalidArgument("`title` is blank. Say in a line what the task is.")
         check_size("description", draft.description)
-        if draft.options and len(json.encode(draft.options)) > OPTIONS_BYTES:
-            raise TooLarge(
-                f"`options` is over {OPTIONS_BYTES:,} bytes. Use `description` for text."
-            )
+        check_options(draft.options)
         required_all, required_any = _tags(draft.required_all), _tags(draft.required_any)
         assigned = None
         if draft.assigned_to:

@@ -111,6 +111,7 @@ class Act(Request):
 
 class Retry(Act):
     redo: Annotated[bool, doc("Even if it completed.")] = False
+    options: Annotated[dict[str, Any] | None, doc("In place of its present options.")] = None
 
 
 class Resume(Request):
@@ -128,6 +129,7 @@ class ListTasks(Request):
     cursor: Annotated[Cursor, doc("For older ones: the last answer's next_cursor.")] = 0
     after: Annotated[Cursor | None, doc("Only changes since the last answer's next_after.")] = None
     wait_seconds: Annotated[WaitSeconds, doc("Wait this long for any to match.")] = 0
+    full: Annotated[bool, doc("With options, notes, attempts and whole results.")] = False
     result_chars: Annotated[int, Meta(ge=0, le=16_384), doc("Cut results in a list here.")] = 1000
 
 

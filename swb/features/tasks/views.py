@@ -68,12 +68,12 @@ class Views:
             row.usage = _by_model(usage)
         return row
 
-    def full(self, task: Task, *, history: bool = True) -> TaskRow:
+    def full(self, task: Task, *, history: bool = True, inputs: bool = True) -> TaskRow:
         row, log = self.row(task), self._node.log
         if task.has_brief:
             opened = log.event(task.local_opened_id, Opened)
-            row.description, row.options = opened.description, opened.options
-        if task.spec.depends_on:
+            row.description, row.options = opened.description if inputs else "", opened.options
+        if inputs and task.spec.depends_on:
             row.dependencies = self._dependencies(task)
         if task.local_note_ids:
             origins = sorted(map(log.origin, task.local_note_ids), key=lambda each: each.stamp)
