@@ -11,6 +11,7 @@ from msgspec import json
 from swb.cli import calls
 from swb.features.tasks.answers import TaskList
 from swb.features.tasks.model import OPEN, SATISFIED
+from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.shapes import MOST_IN_GRAPH
 from swb.protocol.errors import InvalidArgument, TooLarge
 from swb.protocol.limits import REQUEST_BYTES, WAIT_SECONDS
@@ -81,14 +82,17 @@ def _parse_graph(text: str, file: Path) -> dict[str, Any]:
 
 
 def _wait_for_end(plan: str, task_ids: set[str]) -> TaskList:
-    rows, after = {}, 0
-    waiting = set(task_ids)
-    while waiting:
+    ended: dict[str, TaskRow] = {}
+    after = 0
+    while len(ended) < len(task_ids):
         news = calls.call(
             "tasks", plan=plan, after=after, limit=MOST_IN_GRAPH, wait_seconds=WAIT_SECONDS
         )
         after = news.next_after
-        rows |= {task.task_id: task for task in news.tasks if task.task_id in task_ids}
-        task_ids = task_ids.difference(news.deleted)
-        waiting = {each for each in task_ids if each not in rows or rows[each].status in OPEN}
-    return TaskList([rows[each] for each in sorted(task_ids)], None, after)
+        task_ids.difference_update(news.deleted)
+        for task_id in [*news.deleted, *(task.task_id for task in news.tasks)]:
+            ended.pop(task_id, None)
+        ended |= {
+            t.task_id: t for t in news.tasks if t.task_id in task_ids and t.status not in OPEN
+        }
+    return TaskList([ended[task_id] for task_id in sorted(ended)], None, after)

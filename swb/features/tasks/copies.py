@@ -43,7 +43,8 @@ class Copies(Feature):
                 self.node.emit(copy)
 
     async def tick(self) -> None:
-        lacking, due = self._board.lacking, []
+        lacking = self._board.lacking
+        due: list[tuple[str, str]] = []
         for need, ticks in list(lacking.items()):
             del lacking[need]
             if not self._is_needed(*need) or self._board.known(need[1]):

@@ -120,7 +120,7 @@ class Resume(Request):
 
 class ListTasks(Request):
     task_id: Annotated[Reference | None, doc("Only this one, in full.")] = None
-    status: Annotated[Status | Literal["open"] | None, doc("Only these.")] = None
+    status: Annotated[Literal[Status, "open"] | None, doc("Only these.")] = None
     plan: Annotated[Reference | None, doc("Only the graph that this task is in.")] = None
     parent: Annotated[Reference | None, doc("Only this task's subtasks.")] = None
     assigned_to: Annotated[Who | None, doc("Only this session's.")] = None
