@@ -1,8 +1,10 @@
 """Puts the command line together."""
 
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from swb.catalog import OPERATIONS
 from swb.cli import (
@@ -43,10 +45,30 @@ MODULES = [
 ]
 
 
+SECTIONS = {
+    "Set up": "demo up down invite join hosts install uninstall doctor",
+    "Look": "ui watch peers whoami search",
+    "Talk": "send inbox ack status thread room doc",
+    "Share work": "claim claims release handoff task worker team ask",
+}
+
+
+class _Sections(TyperGroup):
+    """Lists the commands under headings, because forty in one list help nobody."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        unlisted = {name: command for name, command in self.commands.items() if not command.hidden}
+        for heading, names in [*SECTIONS.items(), ("More", None)]:
+            listed = [(name, unlisted.pop(name)) for name in (names or " ".join(unlisted)).split()]
+            with formatter.section(heading):
+                formatter.write_dl([(f"{n:<9}", c.get_short_help_str(200)) for n, c in listed])
+
+
 def build() -> typer.Typer:
     commands = Commands(
         typer.Typer(
             name="swb",
+            cls=_Sections,
             help="A peer-to-peer switchboard for coding agents.",
             epilog="Example: swb demo",
             no_args_is_help=True,
