@@ -86,7 +86,11 @@ class Commands:
     def add_verbs(self, operations: Iterable[Operation], run: Callable[[Invocation], Any]) -> None:
         for op in operations:
             if op.verb:
-                self.add(op.verb.words, op.verb.example, help=op.help)(_command(op, op.verb, run))
+                parsing = {"ignore_unknown_options": bool(op.verb.free_text)}
+                add = self.add(
+                    op.verb.words, op.verb.example, help=op.help, context_settings=parsing
+                )
+                add(_command(op, op.verb, run))
 
     def build(self) -> typer.Typer:
         groups: dict[str, typer.Typer] = {}
@@ -123,6 +127,8 @@ class Commands:
 
 def _command(op: Operation, verb: Verb, run: Callable[[Invocation], Any]) -> Callable[..., Any]:
     def command(*, as_json: bool, **values: Any) -> Any:
+        if verb.free_text:
+            values[verb.free_text] = " ".join(values[verb.free_text])
         given = {item.encode_name: values.get(item.name) for item in op.fields.values()}
         fields = {name: value for name, value in given.items() if value not in (None, [], ())}
         return run(Invocation(op, verb, fields, as_json))
@@ -148,6 +154,8 @@ def _parameter(item: types.Field, verb: Verb) -> inspect.Parameter | None:
     if isinstance(kind, types.ListType):
         inner = plain_type(msgspec.structs.replace(item, type=kind.item_type))
         python_type = list[str] if _SCALARS.get(type(inner)) is str else None
+    if name == verb.free_text:
+        python_type = list[str]
     if python_type is None:
         return None  # Nested values have no place on a command line.
     if isinstance(kind, types.LiteralType):

@@ -166,7 +166,9 @@ def test_only_a_documents_current_versions_are_found(solo, project):
 
 
 def test_the_command_line_searches(solo, author):
-    (hit,) = json.loads(solo.swb("search", "foo-bar", "--kind", "mail").stdout)["hits"]
+    (hit,) = json.loads(solo.swb("search", "foo-bar", "--kind", "mail", "--flag", "-takes").stdout)[
+        "hits"
+    ]
     assert (hit["sender"], hit["title"]) == ("author@solo", "to operator@solo")
 
 

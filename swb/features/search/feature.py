@@ -34,7 +34,13 @@ class Search(Feature):
         self._indexer = node.feature(Indexer)
 
     @operation(
-        verb=Verb("search", "swb search 'schema migration' --since 2d", arguments=["query"]),
+        verb=Verb(
+            "search",
+            "swb search schema migration --since 2d",
+            arguments=["query"],
+            free_text="query",
+            thin=True,
+        ),
         tools="rooms",
         tool_fields=["query"],
         read_only=True,
