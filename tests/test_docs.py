@@ -15,7 +15,7 @@ from swb.settings import Settings
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("adr/*.md")])
 SKILLS = sorted(ROOT.glob("hooks/**/SKILL.md"))
-CLI = typer.main.get_group(app.build())
+CLI = typer.main.get_command(app.build())
 
 
 def commands(group=CLI, words=()):
@@ -64,6 +64,11 @@ def test_every_command_has_help_and_a_valid_example_and_is_in_the_docs():
         example = re.search(r"swb .*", command.epilog)[0]
         assert problem_with(example.rstrip(")")) is None, words
         assert command.hidden or f"swb {' '.join(words)}" in manual, words
+
+
+def test_the_overview_lists_every_command_once(mesh):
+    listed = re.findall(r"^  ([a-z]+)  ", mesh.add("box").swb("--help").stdout, re.MULTILINE)
+    assert sorted(listed) == sorted(name for name, c in CLI.commands.items() if not c.hidden)
 
 
 def test_every_page_and_setting_is_listed():

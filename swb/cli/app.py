@@ -58,8 +58,8 @@ class _Sections(TyperGroup):
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         unlisted = {name: command for name, command in self.commands.items() if not command.hidden}
-        for heading, names in [*SECTIONS.items(), ("More", None)]:
-            listed = [(name, unlisted.pop(name)) for name in (names or " ".join(unlisted)).split()]
+        for heading, names in [*SECTIONS.items(), ("More", " ".join(unlisted))]:
+            listed = [(name, unlisted.pop(name)) for name in names.split() if name in unlisted]
             with formatter.section(heading):
                 formatter.write_dl([(f"{n:<9}", c.get_short_help_str(200)) for n, c in listed])
 
