@@ -86,7 +86,7 @@ def model_tags(model: str) -> dict[str, str]:
     family = next((each for each in FAMILIES if re.search(each.pattern, bare)), None)
     size = _SIZE.search(bare.partition(":")[2]) or _SIZE.search(bare)
     tags = {
-        "model": name,
+        "model": bare,
         "family": family and family.name,
         "provider": provider or (family and family.maker),
         "tier": _tier(family, bare, size),
@@ -105,8 +105,10 @@ def _split(model: str) -> tuple[str | None, str]:
         return None, model
     if re.search(r"-v\d+$", first) and rest.isdigit():
         return None, model  # Bedrock's ids end like `-v1:0`.
-    if first != "ollama" and (_OLLAMA_TAG.fullmatch(rest) or re.search(r"[\d/]", first)):
+    if first != "ollama" and _OLLAMA_TAG.fullmatch(rest):
         return "ollama", model
+    if re.search(r"[\d/]", first):  # No provider is spelled so. OpenRouter has `maker/name:free`.
+        return None if "/" in first else "ollama", model
     return PROVIDERS.get(first, first), rest
 
 

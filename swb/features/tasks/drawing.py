@@ -1,8 +1,9 @@
 """Tasks on a terminal. A graph is drawn as `git log --graph` is, a task to a line:
 
-    ● 4QJ8ZC  completed    Write the schema
-    ├─╮
-    │ ◐ 9XK2MB  in_progress  Build the client
+    ●    4QJ8ZC  completed    Write the schema
+    ├─◐  9XK2MB  in_progress  Build the client
+    ○ │  T7HD3A  pending      Build the server
+    ◌─╯  C5WN0E  blocked      Test them together
 
 Each lane carries one task's result down to the tasks that still need it.
 """
@@ -31,7 +32,7 @@ _LOOKS = {
 }
 
 
-def graph(tasks: Sequence[TaskRow], marked: str | None = None) -> Iterator[Block]:
+def graph(tasks: Sequence[TaskRow], marked: str | None = None) -> Iterator[Line]:
     plans: dict[str, list[TaskRow]] = {}
     for task in tasks:
         plans.setdefault(task.plan, []).append(task)
@@ -55,7 +56,7 @@ def graph(tasks: Sequence[TaskRow], marked: str | None = None) -> Iterator[Block
 
 
 def _in_order(tasks: list[TaskRow]) -> list[TaskRow]:
-    """As given, except that each comes after its dependencies and its parent."""
+    """As given, except that each comes after its dependencies."""
     places = {task.task_id: place for place, task in enumerate(tasks)}
     behind: dict[int, list[int]] = {}
     waits = []

@@ -36,8 +36,10 @@ class Notices(Feature):
             self._mail.notify(assignee, _assignment(task))
 
     def _task_changed(self, task: Task, before: str, _before_round: int) -> None:
-        self._count(task)
-        if task.status not in ("pending", "blocked") or before == "in_progress":
+        is_open = task.status in OPEN
+        if is_open != (before in OPEN):
+            self._count(task)
+        if not is_open or task.status == "assigned":
             _, first = self._changed.get(task.id, (task, before))
             self._changed[task.id] = (task, first)
 
@@ -50,22 +52,24 @@ class Notices(Feature):
         if not self._changed:
             return
         changed, self._changed = self._changed, {}
-        graphs: dict[tuple[str, str], Task] = {}
+        graphs: dict[tuple[str, str], list[Task]] = {}
         for task, before in changed.values():
-            if task.status == before:
-                continue
-            if task.status == "assigned" and task.spec.assignee != task.spec.creator:
+            if task.status == "assigned" != before and task.spec.assignee != task.spec.creator:
                 self._add(task.spec.assignee, _assignment(task))
-            if task.status not in OPEN:
+            elif task.status not in OPEN:
                 self._tell_of_end(task, before)
                 if task.spec.notify == "graph":
-                    graphs[task.spec.plan, task.spec.creator] = task
-        for graph, last in graphs.items():
-            if not self._open.get(graph):
-                self._open.pop(graph, None)
-                if self._local(graph[1]) and not self._ended_by_creator(last):
-                    self._add(graph[1], self._graph_ending(*graph))
+                    graphs.setdefault((task.spec.plan, task.spec.creator), []).append(task)
+        for (plan, creator), ended in graphs.items():
+            if not self._open.get((plan, creator)):
+                self._open.pop((plan, creator), None)
+                if self._local(creator) and not self._creator_knows(ended):
+                    self._add(creator, self._graph_ending(plan, creator))
         self._send()
+
+    def _creator_knows(self, ended: list[Task]) -> bool:
+        causes = [task for task in ended if not (task.current_stop and task.current_stop.cause)]
+        return bool(causes) and all(map(self._ended_by_creator, causes))
 
     def _tell_of_end(self, task: Task, before: str) -> None:
         spec, stop = task.spec, task.current_stop
