@@ -163,3 +163,11 @@ def test_whoever_takes_a_task_can_read_its_documents(alpha, project, other):
     assert texts(taker, attached) == ["the creator's"]
     with pytest.raises(NotFound, match="Closest match: 'brief'"):
         creator("task_create", title="Build it", documents=["breif"])
+
+
+def test_a_cut_list_says_how_many_are_left_out(alpha, project):
+    author = project.session(alpha)
+    for name in "abc":
+        author("doc_put", name=name, text=name)
+    page = author("docs", limit=2)
+    assert len(page["docs"]) == 2 and page["more"] == len(listed(author)) - 2

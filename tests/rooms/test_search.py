@@ -84,8 +84,8 @@ def test_no_text_is_a_syntax_error_and_a_match_keeps_its_place(query, before):
     index = Index(":memory:")
     index.open()
     index.update([], [Entry("t", "", words.indexed(original), "", 0, b"", original)], Position())
-    index.search(Query(words.expression(query + before), [], None, None, 1))
-    (found,) = index.search(Query(words.expression("zq7needle"), [], None, None, 1))
+    index.search(Query(query + before, [], None, None, 1))
+    (found,) = index.search(Query("zq7needle", [], None, None, 1))
     assert [found.snippet.text[a:b] for a, b in found.snippet.matches] == ["zq7needle"]
     index.close()
 
@@ -104,6 +104,14 @@ def test_a_snippet_shows_where_the_words_meet(solo, project):
     (hit,) = find(solo, "kestrel osprey")
     assert "the kestrel met an Osprey at dawn" in hit["snippet"] and len(hit["snippet"]) < 170
     assert [hit["snippet"][a:b] for a, b in hit["matches"]] == ["kestrel", "Osprey"]
+
+
+@pytest.mark.parametrize(("query", "written"), [("crepe", "Crêpe"), ("tern", "terns")])
+def test_a_snippet_finds_its_word_deep_in_a_long_text(solo, project, query, written):
+    me = project.session(solo)
+    me("doc_put", name=query, text=f"pattern {'lorem ipsum ' * 5000}{written}")
+    (hit,) = find(solo, query, sender=me.name)
+    assert [hit["snippet"][a:b] for a, b in hit["matches"]] == [written]
 
 
 def test_every_kind_is_found_and_can_be_filtered(solo, project, other):

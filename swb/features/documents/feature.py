@@ -123,13 +123,13 @@ class Documents(Feature):
         """List shared documents."""
         _, here = projects.caller_of(self._sessions, request.me, request.cwd)
         newest = {version.topic: version for version in reversed(self.versions.all_current())}
-        return DocList(
-            [
-                self._describe(version, here)
-                for version in sorted(newest.values(), key=lambda v: (v.project != here, v.topic))
-                if request.all or here == SHARED or version.project in (here, SHARED)
-            ]
-        )
+        found = [
+            version
+            for version in sorted(newest.values(), key=lambda each: -each.wall_ms)
+            if request.all or here == SHARED or version.project in (here, SHARED)
+        ]
+        page = [self._describe(version, here) for version in found[: request.limit]]
+        return DocList(page, len(found) - len(page))
 
     @operation(verb=Verb("doc history", "swb doc history plan", arguments=["name"]), read_only=True)
     async def doc_history(self, request: ListVersions) -> VersionList:
@@ -162,7 +162,7 @@ class Documents(Feature):
         written = _parse(name)
         owners = self.versions.owners(written.name, deleted_too=deleted_too)
         if (project := written.owner(here, owners, anywhere=anywhere)) is None:
-            known = [self.label(version, here) for version in self.versions.all_current()[:500]]
+            known = [self.label(version, here) for version in self.versions.all_current()[:200]]
             raise NotFound(
                 f"There is no document {one_line(name)!r} here."
                 f"{suggestion(one_line(name), known)} `docs` lists them."

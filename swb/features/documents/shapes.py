@@ -44,6 +44,7 @@ class DeleteDoc(FromProject):
 class ListDocs(FromProject):
     me: Reader = None
     all: Annotated[bool, doc("Include other projects' documents.")] = False
+    limit: Annotated[int, Meta(ge=1, le=10_000), doc("At most this many, latest first.")] = 100
 
 
 class ListVersions(FromProject):
@@ -88,6 +89,7 @@ class Document(VersionInfo, Answer, kw_only=True):
 
 class DocList(Answer):
     docs: list[Document]
+    more: int = 0  # How many the limit left out.
 
     def view(self) -> Iterable[Block]:
         yield Table(
@@ -104,6 +106,8 @@ class DocList(Answer):
             ],
             "No documents yet. Pin one with `swb doc put NAME FILE`.",
         )
+        if self.more:
+            yield Line(f"And {self.more:,} more. Raise --limit, or use `swb search`.", "dim")
 
 
 class VersionList(Answer):

@@ -7,7 +7,6 @@ from msgspec import json
 
 from swb.features import projects
 from swb.features.rooms import Rooms
-from swb.features.search import words
 from swb.features.search.index import Found, Query, facet
 from swb.features.search.indexer import Indexer
 from swb.features.search.shapes import Find, Hit, Hits
@@ -49,7 +48,7 @@ class Search(Feature):
         """Search mail, rooms, documents and tasks."""
         _, here = projects.caller_of(self._sessions, request.me, request.cwd)
         query = Query(
-            words.expression(request.query),
+            request.query,
             self._facets(request, here),
             _time_ms(request.since, self.node.world.wall_ms()) if request.since else None,
             request.cursor,

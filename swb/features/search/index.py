@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec import Struct, json
 
 from swb.features.search import words
+from swb.features.search.snippets import Snippet, Snippets
 from swb.protocol.limits import HOUR_MS
 
 # Raise it when the tables or the handling of words change.
@@ -41,14 +42,13 @@ _TABLES = f"""
 # Added to the rank of an entry whose title matches, which puts it ahead of all others.
 _TITLE_RANK = 2**48
 _BY_TITLE = f"""
-    SELECT titles.rowid + {_TITLE_RANK}, card, '', coalesce(original, body)
+    SELECT titles.rowid + {_TITLE_RANK}, card, body, original
     FROM titles (:in_title) CROSS JOIN entries ON entries.rowid = titles.rowid
     WHERE titles.rowid >= :first AND titles.rowid < :below - {_TITLE_RANK} AND at_ms >= :since_ms
     ORDER BY titles.rowid DESC LIMIT :limit
 """
-_BY_ANY_TEXT = f"""
-    SELECT rowid, card, highlight(entries, 1, '{words.MATCH_START}', '{words.MATCH_END}'),
-        coalesce(original, body)
+_BY_ANY_TEXT = """
+    SELECT rowid, card, body, original
     FROM entries (:anywhere)
     WHERE rowid >= :first AND rowid < :below AND at_ms >= :since_ms
         AND +rowid NOT IN (SELECT rowid FROM titles (:in_title))
@@ -77,7 +77,7 @@ class Entry(NamedTuple):
 
 
 class Query(NamedTuple):
-    expression: str
+    text: str
     facets: list[list[str]]  # One of each list must be present.
     since_ms: int | None
     below_rank: int | None
@@ -87,7 +87,7 @@ class Query(NamedTuple):
 class Found(NamedTuple):
     rank: int
     card: bytes
-    snippet: words.Snippet
+    snippet: Snippet
 
 
 @lru_cache(4096)
@@ -111,6 +111,7 @@ class Index:
         db.execute("PRAGMA synchronous = NORMAL")
         if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
             db.executescript(f"BEGIN; {_TABLES} COMMIT;")
+        Snippets.prepare(db)
         row = db.execute("SELECT position FROM progress").fetchone()
         return json.decode(row[0], type=Position) if row else Position(format=0)
 
@@ -166,19 +167,21 @@ class Index:
         BM25 would have to score every match, and a common word has a million.
         """
         db, since_ms = self._opened, query.since_ms or 0
+        expression = words.expression(query.text)
         filters = "".join(f" AND facets: ({' OR '.join(each)})" for each in query.facets)
         first = "SELECT min(first_entry) FROM hours WHERE hour >= ?"
         values = {
-            "in_title": f"title: ({query.expression}){filters}",
-            "anywhere": f"{{title body}}: ({query.expression}){filters}",
+            "in_title": f"title: ({expression}){filters}",
+            "anywhere": f"{{title body}}: ({expression}){filters}",
             "first": db.execute(first, (since_ms // HOUR_MS,)).fetchone()[0] or 2 * _TITLE_RANK,
             "below": query.below_rank or 2 * _TITLE_RANK,
             "since_ms": since_ms,
         }
         found: list[Found] = []
+        snippets = Snippets(db, query.text)
         for select in (_BY_TITLE, _BY_ANY_TEXT):
             rows = db.execute(select, values | {"limit": query.limit - len(found)})
-            found += [Found(rank, card, words.snippet(*texts)) for rank, card, *texts in rows]
+            found += [Found(rank, card, snippets.of(*texts)) for rank, card, *texts in rows]
         return found
 
 

@@ -1,4 +1,4 @@
-"""Text on its way into FTS5, a person's query as an FTS5 expression, and snippets on the way out.
+"""Text on its way into FTS5, and a person's query in FTS5's language.
 
 FTS5 splits at spaces and punctuation, folds case and most Latin accents, and stems English. What
 it lacks is done here, character for character, so that a match's place in the indexed text gives
@@ -7,18 +7,15 @@ its place in the original.
 
 import re
 import unicodedata
-from itertools import chain, islice
-from typing import NamedTuple
+from itertools import chain
 
 from swb.protocol.text import without_controls
 
 # Marks are part of a word in Indic scripts, and symbols make emoji searchable.
 TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M* So Co'"
 _WORD_CATEGORIES = ("L", "N", "M", "So", "Co")
-# Control characters, which `cleaned` text can't contain.
-GAP, MATCH_START, MATCH_END = "\x1f", "\x02", "\x03"
-
-SNIPPET_LENGTH = 160
+# Parts two words. It is a control character, which `cleaned` text can't contain.
+GAP = "\x1f"
 
 # Each of these is a word by itself, so a run of them is found wherever it occurs. They are
 # symbols, and the scripts without spaces: Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean.
@@ -39,7 +36,6 @@ _ENDINGS = re.findall(
     "able al ally ance ancy ant ate ating ation ational ative ator ed ement ence ency ent er ful "
     "ible ic ical ication ility ing ion ism ity ive ization ize izer ly ment ness ous ously",
 )
-_MATCH = re.compile(f"{MATCH_START}([^{MATCH_END}]*){MATCH_END}")
 
 
 def cleaned(text: str) -> str:
@@ -53,7 +49,7 @@ def indexed(clean_text: str) -> str:
     return _UNSPACED.sub(lambda run: GAP.join(["", *run[0], ""]), clean_text.translate(_PLAIN))
 
 
-def expression(query: str) -> str:
+def expression(query: str, joined_by: str = "AND") -> str:
     """Every word or quoted phrase of a query, as FTS5 strings, in which nothing is syntax."""
     terms = []
     for term in _TERM.finditer(cleaned(query)):
@@ -62,7 +58,7 @@ def expression(query: str) -> str:
             terms.append(_starting_with(text.rstrip("*")))
         elif any(unicodedata.category(each).startswith(_WORD_CATEGORIES) for each in text):
             terms.append(f'"{text}"')
-    return " AND ".join(dict.fromkeys(terms)) or '""'
+    return f" {joined_by} ".join(dict.fromkeys(terms)) or '""'
 
 
 def _starting_with(prefix: str) -> str:
@@ -79,38 +75,3 @@ def _starting_with(prefix: str) -> str:
         # FTS5 stems the prefix too: "pay" to "pai", which misses "payload", but "paye" to "pay".
         options.append(f'"{prefix}e"*')
     return f"({' OR '.join(options)})"
-
-
-class Snippet(NamedTuple):
-    text: str
-    matches: list[tuple[int, int]]
-
-
-def snippet(highlighted: str, original: str) -> Snippet:
-    """One line of `original`, around the place where most different words of the query match."""
-    found = _matches(highlighted)
-
-    def variety(first: tuple[int, int]) -> int:
-        near = (m for m in found if first[0] <= m[0] < first[0] + SNIPPET_LENGTH // 2)
-        return len({original[start:end].lower() for start, end in near})
-
-    focus = max(found, key=variety, default=(0, 0))[0]
-    start = max(0, min(focus - SNIPPET_LENGTH // 4, len(original) - SNIPPET_LENGTH))
-    if start:
-        start = original.find(" ", start, focus) + 1 or start
-    end = start + SNIPPET_LENGTH
-    before, after = "…" * (start > 0), "…" * (end < len(original))
-    shift = len(before) - start
-    return Snippet(
-        before + re.sub(r"\s", " ", original[start:end]) + after,
-        [(a + shift, min(b, end) + shift) for a, b in found if start <= a < end],
-    )
-
-
-def _matches(highlighted: str, at_most: int = 40) -> list[tuple[int, int]]:
-    found, read, end = [], 0, 0
-    for match in islice(_MATCH.finditer(highlighted), at_most):
-        start = end + match.start() - read - highlighted.count(GAP, read, match.start())
-        read, end = match.end(), start + len(match[1]) - match[1].count(GAP)
-        found.append((start, end))
-    return found
