@@ -94,7 +94,7 @@ class Sources:
         task = self._board.stored(task_id)
         if task is None or task.deleted or task.status == "unknown":
             return None
-        spec, attempt = task.spec, self._board.deciding(task)
+        spec, attempt = task.spec, task.deciding
         texts: list[str | None] = []
         if task.has_brief:
             texts.append(self._log.event(task.local_opened_id, Opened).description)
