@@ -247,7 +247,7 @@ class Board(Feature):
         self._save(task, origin)
 
     def _task(self, task_id: str) -> Task:
-        return self.get(task_id) or Task(task_id, _NO_SPEC)
+        return self.open.get(task_id) or self.stored(task_id) or Task(task_id, _NO_SPEC)
 
     def _save(self, task: Task, origin: Origin, round: int = 0, *, placed: bool = False) -> None:
         was_satisfied = task.status in SATISFIED

@@ -1,12 +1,13 @@
 """Builds the rows that callers see from the board."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from swb.features.sessions import Directory
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.events import Carried, Noted, Opened, Usage
 from swb.features.tasks.matching import Matching
-from swb.features.tasks.model import OPEN, READY, SATISFIED, Attempt, Audience, Task
+from swb.features.tasks.model import READY, SATISFIED, WAITING, Attempt, Audience, Task
 from swb.features.tasks.rollcall import RollCall
 from swb.features.tasks.rows import AttemptRow, Dependency, Note, TaskRow
 from swb.node.node import Node
@@ -15,6 +16,9 @@ from swb.protocol.limits import MIB
 
 # The dependencies' results in one answer share this, so that a wide fan-in stays deliverable.
 DEPENDENCY_CHARS = 16 * MIB
+
+# The tasks of a graph or a batch share their few times.
+_time = lru_cache(maxsize=64)(time_at)
 
 
 class Views:
@@ -31,7 +35,6 @@ class Views:
     def row(self, task: Task, result_chars: int | None = None) -> TaskRow:
         assert task.status != "unknown"
         spec, members = task.spec, self._node.members
-        attempts = task.granted() if task.attempts else ()
         row = TaskRow(
             task.id,
             spec.title,
@@ -42,9 +45,9 @@ class Views:
             spec.created_by,
             members.name(task.created_on),
             members.name(self._board.heir(spec.home)),
-            time_at(task.created_ms),
-            time_at(task.updated_ms),
-            sum(attempt.outcome != "returned" for attempt in attempts),
+            _time(task.created_ms),
+            _time(task.updated_ms),
+            0,
             spec.key,
             spec.parent,
             spec.depends_on,
@@ -59,12 +62,16 @@ class Views:
             self._add_attempt(row, attempt, result_chars)
         elif spec.assignee:
             row.assigned_to, row.worker = self._session(spec.assignee, spec.assignee)
-        if task.status in OPEN:
+        if task.status in WAITING:
             row.waiting_because = self.waiting_because(task)
         elif stop := task.current_stop:
-            row.reason, row.finished_at = stop.reason, time_at(task.stopped_ms)
+            row.reason, row.finished_at = stop.reason, _time(task.stopped_ms)
             row.caused_by = stop.cause[0] if stop.cause else None
-        if usage := [each for attempt in attempts for each in attempt.usage]:
+        usage: list[Usage] = []
+        for each in task.granted():
+            row.attempts += each.outcome != "returned"
+            usage += each.usage
+        if usage:
             row.usage = _by_model(usage)
         return row
 
@@ -78,7 +85,7 @@ class Views:
         if task.local_note_ids:
             origins = sorted(map(log.origin, task.local_note_ids), key=lambda each: each.stamp)
             notes = [(log.event(origin.local_id, Noted), origin) for origin in origins]
-            row.notes = [Note(note.by, time_at(at.wall_ms), note.text) for note, at in notes]
+            row.notes = [Note(note.by, _time(at.wall_ms), note.text) for note, at in notes]
         if history or len(task.attempts) > 1:
             row.history = [self._past(each) for each in task.granted()]
         return row
@@ -111,11 +118,11 @@ class Views:
 
     def _add_attempt(self, row: TaskRow, attempt: Attempt, result_chars: int | None) -> None:
         row.assigned_to, row.worker = self._session(attempt.holder, attempt.agent_id)
-        row.attempt, row.started_at = attempt.id, time_at(attempt.started_ms)
+        row.attempt, row.started_at = attempt.id, _time(attempt.started_ms)
         row.model = attempt.usage[-1].model if attempt.usage else attempt.model
         if attempt.finished_ms is None:
             return
-        row.finished_at, row.summary = time_at(attempt.finished_ms), attempt.summary
+        row.finished_at, row.summary = _time(attempt.finished_ms), attempt.summary
         row.reason = attempt.reason if row.status == "failed" else None
         if result_chars == 0:
             row.result_cut = attempt.local_result_id is not None
@@ -128,8 +135,8 @@ class Views:
             attempt.id,
             attempt.agent_id,
             self._session(attempt.holder, attempt.agent_id)[1],
-            time_at(attempt.started_ms),
-            None if attempt.finished_ms is None else time_at(attempt.finished_ms),
+            _time(attempt.started_ms),
+            None if attempt.finished_ms is None else _time(attempt.finished_ms),
             attempt.outcome,
             attempt.reason,
             attempt.model,
