@@ -1,0 +1,176 @@
+"""A run at the terminal: the status line, Ctrl-C, and the answer."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+from msgspec import json, to_builtins
+from rich.console import Console
+from rich.live import Live
+from rich.markdown import Markdown
+from rich.text import Text
+
+from swb import settings
+from swb.cli import calls
+from swb.planner import api, export, report
+from swb.planner.shapes import Limits, Progress, Result, Settings, amended
+from swb.protocol.errors import InvalidArgument
+from swb.protocol.text import one_line, without_controls
+from swb.protocol.view import Line, Table
+from swb.thin.connection import MAX_STDIN_BYTES
+
+PARTIAL_EXIT_CODE = 3
+
+
+def read(path: Path | None) -> str:
+    """A file's text, or standard input's."""
+    try:
+        with path.open("rb") if path else sys.stdin.buffer as file:
+            return file.read(MAX_STDIN_BYTES).decode("utf-8-sig").replace("\r\n", "\n").strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise InvalidArgument(f"Can't read {path or 'standard input'} as UTF-8: {error}.") from None
+
+
+def prices(flags: Sequence[str]) -> dict[str, dict[str, float]]:
+    found = {}
+    for flag in flags:
+        model, _, pair = flag.replace("$", "").rpartition("=")
+        try:
+            found[model.strip()] = dict(
+                zip(("input", "output"), map(float, pair.split(",")), strict=True)
+            )
+        except ValueError:
+            model = ""
+        if not model.strip():
+            raise typer.BadParameter(f"write --price {flag!r} like qwen3:8b=0.2,0.6")
+    return found
+
+
+def run(
+    goal: str | None,
+    run_id: str | None,
+    changes: Mapping[str, Any],
+    outputs: Sequence[Path],
+    detach: bool,
+    as_json: bool,
+) -> int:
+    """Gives the exit code."""
+    for path in outputs:
+        export.check(path)
+    if detach and (outputs or not (run_id or "on" in changes)):
+        raise typer.BadParameter("--detach needs --on HOST, and leaves nothing for -o to write")
+    if goal is None:
+        opening = api.resume(run_id or "", changes)
+    else:
+        limits = to_builtins(settings.load().section("ask", Limits))
+        opening = api.start(goal, amended(amended(Settings(), {"limits": limits}), changes))
+    logging.basicConfig(format="swb: %(message)s", handlers=[_Warnings()])
+    as_json = not calls.screen(as_json).columns
+    result, ended_by = asyncio.run(_follow(opening, detach, as_json))
+    if result is None:
+        return 0
+    if as_json:
+        print(json.encode(result).decode(), flush=True)
+    else:
+        _show(result, with_answer=not outputs)
+    # An empty file is no reason to replace one that may hold an earlier answer.
+    for path in outputs if result.answer else ():
+        export.write(result, path)
+        _tell(f"Wrote {path}")
+    if not result.partial:
+        return 0
+    _tell(f"swb: {result.stopped_because} To go on: swb ask --resume {result.run_id}")
+    return 128 + ended_by if ended_by else PARTIAL_EXIT_CODE
+
+
+async def _follow(opening: api.Opening, detach: bool, as_json: bool) -> tuple[Result | None, int]:
+    """Gives the result, and the signal that stopped the run."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    # Set before anything is posted, so that no signal leaves a run behind unmentioned.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    async with opening as run:
+        if detach:
+            run.detach()
+            hint = f"Run {run.id} goes on. For its answer: swb ask --resume {run.id}"
+            print(json.encode({"run_id": run.id}).decode() if as_json else hint)
+            return None, 0
+        _tell(f"Run {run.id}" + (" (SIMULATED)" if run.settings.simulate else ""))
+        with _status_line(run):
+            ending, signalled = map(asyncio.ensure_future, (run.result(), signals.get()))
+            await asyncio.wait([ending, signalled], return_when=asyncio.FIRST_COMPLETED)
+            if signalled.cancel():
+                return ending.result(), 0
+            ending.cancel()
+            # Closing the terminal is part of shutting the laptop, which such a run outlives.
+            if signalled.result() == signal.SIGHUP and run.settings.on:
+                run.detach()
+                return None, 0
+            return await run.stop(), signalled.result()
+
+
+@contextmanager
+def _status_line(run: api.Asking) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    line = Live(console=Console(file=sys.stderr), transient=True, auto_refresh=False)
+
+    async def refresh() -> None:
+        while True:
+            text = _status(run.progress(), run.settings)
+            line.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+            await asyncio.sleep(0.2)
+
+    refreshing = asyncio.create_task(refresh())
+    try:
+        with line:
+            yield
+    finally:
+        refreshing.cancel()
+
+
+def _status(now: Progress, chosen: Settings) -> str:
+    parts = [
+        "SIMULATED" if chosen.simulate else "",
+        now.phase if now.mode == "auto" else f"{now.mode}: {now.phase}",
+        f"{now.done}/{now.steps} done, {now.running} running" if now.steps else "",
+        f"{now.failed} failed" if now.failed else "",
+        f"{int(now.seconds // 60)}:{int(now.seconds % 60):02}",
+        f"{report.dollars(now.cost_usd)} of {report.dollars(chosen.limits.max_cost)}",
+        one_line(now.waiting_because),
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def _show(result: Result, *, with_answer: bool) -> None:
+    calls.say(*(Line(warning, "bold yellow") for warning in report.warnings(result)))
+    if with_answer and result.answer:
+        Console().print(Markdown(without_controls(result.answer), hyperlinks=False), "")
+    rows = [
+        (row.role, row.model, row.calls, row.input_tokens, row.output_tokens, report.price(row))
+        for row in result.spend
+    ]
+    calls.say(
+        Table(["role", "model", "calls", "in", "out", "cost"], rows, "No usage was reported."),
+        report.total(result),
+        *(Line(note, "yellow") for note in result.notes),
+    )
+
+
+def _tell(text: str) -> None:
+    print(without_controls(text), file=sys.stderr, flush=True)
+
+
+class _Warnings(logging.Handler):
+    """Looks up standard error each time, as the status line replaces it to stay below the rest."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell(self.format(record))

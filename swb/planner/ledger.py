@@ -1,0 +1,81 @@
+"""What a run has spent, and what it has promised.
+
+Each call is posted with a cap that its worker keeps to. The whole cap is set aside until the worker
+reports, so the calls in flight on all hosts together can't pass the run's limit.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from swb.planner.calls import Call
+from swb.planner.shapes import Limits, Spend
+
+
+@dataclass(frozen=True)
+class Amount:
+    usd: float = 0
+    tokens: int = 0
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.usd + other.usd, self.tokens + other.tokens)
+
+    def __mul__(self, factor: float) -> "Amount":
+        return Amount(self.usd * factor, int(self.tokens * factor))
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return self + other * -1
+
+    def covers(self, other: "Amount") -> bool:
+        return self.usd >= other.usd and self.tokens >= other.tokens
+
+    def at_most(self, other: "Amount") -> "Amount":
+        return Amount(min(self.usd, other.usd), min(self.tokens, other.tokens))
+
+    def at_least(self, other: "Amount") -> "Amount":
+        return Amount(max(self.usd, other.usd), max(self.tokens, other.tokens))
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.spent = Amount()
+        self.reserved = Amount()
+        """For calls that are waiting or running."""
+        self.unreported = Amount()
+        """For calls whose worker died or fell silent, which may have cost their whole cap."""
+
+    def replace(self, old: Call | None, new: Call) -> None:
+        if old:
+            self._enter(old, -1)
+        self._enter(new, 1)
+
+    def _enter(self, call: Call, sign: int) -> None:
+        used = Amount(
+            sum(usage.cost_usd or 0 for usage in call.usage),
+            sum(usage.input_tokens + usage.output_tokens for usage in call.usage),
+        )
+        rest = (Amount(call.cap_usd, call.cap_tokens) - used).at_least(Amount()) * sign
+        self.spent += used * sign
+        if call.is_open:
+            self.reserved += rest
+        elif call.unreported:
+            self.unreported += rest
+
+    def left(self, limits: Limits) -> Amount:
+        """Below zero if a worker that keeps to no cap has overspent."""
+        limit = Amount(limits.max_cost, limits.max_tokens)
+        left = limit - self.spent - self.reserved - self.unreported
+        # Sums of floats leave dust, which must not read as a debt.
+        return Amount(round(left.usd, 10), left.tokens)
+
+
+def split(calls: Iterable[Call]) -> list[Spend]:
+    rows: dict[tuple[str, str], Spend] = {}
+    for call in calls:
+        for usage in call.usage:
+            row = rows.setdefault((call.mark.role, usage.model), Spend(call.mark.role, usage.model))
+            row.calls += usage.calls
+            row.input_tokens += usage.input_tokens
+            row.output_tokens += usage.output_tokens
+            if usage.cost_usd is not None:
+                row.cost_usd = round((row.cost_usd or 0) + usage.cost_usd, 10)
+    return list(rows.values())

@@ -1,0 +1,154 @@
+"""A run in words and figures, while it goes on and when it has ended."""
+
+from swb.planner import ledger, prompts
+from swb.planner.run import Run
+from swb.planner.shapes import Progress, Result, Spend, StepReport
+from swb.protocol.text import one_line
+
+SIMULATED = "SIMULATED: no model was called, and nothing was spent. The text is a placeholder."
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def progress(run: Run, seconds: float, held_up_by: str | None) -> Progress:
+    return Progress(
+        run.id,
+        _phase(run),
+        run.mode,
+        steps=len(run.plan.steps),
+        done=run.counts["done"],
+        running=sum(call.status == "in_progress" for call in run.open.values()),
+        failed=run.counts["failed"],
+        seconds=seconds,
+        cost_usd=round(run.ledger.spent.usd, 10),
+        reserved_usd=round(run.ledger.reserved.usd, 10),
+        tokens=run.ledger.spent.tokens,
+        waiting_because=held_up_by or waiting_because(run),
+    )
+
+
+def waiting_because(run: Run) -> str:
+    return next((call.reason for call in run.open.values() if call.reason), "")
+
+
+def _phase(run: Run) -> str:
+    busy = {call.mark.role for call in run.open.values() if call.status == "in_progress"}
+    words = {"router": "routing", "planner": "planning", "worker": "working"}
+    phases = [word for role, word in {**words, "reviewer": "reviewing"}.items() if role in busy]
+    return ", ".join(phases) or "waiting"
+
+
+def answer(run: Run) -> str:
+    assert run.final and run.final.output
+    return _answer(run, run.final.output.result)
+
+
+def pieces(run: Run) -> str:
+    """What a stopped run has: each output that no finished step has taken up."""
+    outputs = {name: s.output for name, s in run.standings.items() if s.output and s.output.result}
+    completed = [name for name, output in outputs.items() if output.has_answer]
+    consumed = {need for name in completed for need in run.plan.steps[name].needs}
+    sections = []
+    for name, step in run.plan.steps.items():
+        if name in outputs and name not in consumed:
+            remark = "" if outputs[name].has_answer else " (unfinished)"
+            sections.append(f"## {step.title}{remark}\n\n{_answer(run, outputs[name].result)}")
+    return "\n\n".join(sections)
+
+
+def _answer(run: Run, output: str) -> str:
+    return (prompts.split_summary(output)[1] if run.mode == "plan" else output).rstrip()
+
+
+def result(run: Run, seconds: float, answer: str, stopped_because: str | None) -> Result:
+    spend = ledger.split(run.calls.values())
+    unreported_usd = round(run.ledger.unreported.usd + run.ledger.reserved.usd, 10)
+    return Result(
+        run_id=run.id,
+        goal=run.goal,
+        answer=answer,
+        partial=stopped_because is not None,
+        stopped_because=stopped_because,
+        mode=run.mode,
+        mode_reason=run.mode_reason,
+        simulated=run.settings.simulate,
+        seconds=round(seconds, 3),
+        cost_usd=round(run.ledger.spent.usd, 10),
+        unreported_usd=unreported_usd,
+        tokens=run.ledger.spent.tokens,
+        spend=spend,
+        steps=[_step(run, name) for name in run.plan.steps],
+        notes=_notes(run, spend, unreported_usd, finished=stopped_because is None),
+    )
+
+
+def _step(run: Run, name: str) -> StepReport:
+    standing = run.standings[name]
+    output, summary = standing.output, ""
+    if output:
+        failed = standing.status == "failed"
+        summary = output.why_failed if failed else prompts.split_summary(output.result)[0]
+    title = run.plan.steps[name].title
+    return StepReport(name, title, standing.status, output.id if output else None, summary)
+
+
+def _notes(run: Run, spend: list[Spend], unreported_usd: float, *, finished: bool) -> list[str]:
+    notes = []
+    standings = run.standings.items()
+    concerns = {
+        "Not done, so the answer lacks": [
+            n for n, s in standings if s.status != "done" and finished
+        ],
+        "Not reviewed": [n for n, s in standings if s.unreviewed],
+        "Sent back by the reviewer, and not revised": [n for n, s in standings if s.sent_back],
+    }
+    for concern, names in concerns.items():
+        if names:
+            notes.append(
+                f"{concern}: {one_line('; '.join(run.plan.steps[n].title for n in names))}."
+            )
+    if unpriced := sorted({row.model for row in spend if row.cost_usd is None}):
+        notes.append(
+            f"No price is known for {', '.join(unpriced)}. The cost leaves that out, and the limit "
+            f"of {run.settings.limits.max_tokens:,} tokens bounded it instead."
+        )
+    if loose := sum(call.started and not call.mark.metered for call in run.calls.values()):
+        notes.append(
+            f"{counted(loose, 'task')} went to workers that can't be held to a cap. "
+            "Only what they reported is counted."
+        )
+    if unreported_usd:
+        notes.append(
+            f"Some calls never reported, and may have cost up to {dollars(unreported_usd)} more."
+        )
+    return notes
+
+
+def warnings(result: Result) -> list[str]:
+    """What must stand above the answer, wherever it is shown."""
+    lines = [SIMULATED] if result.simulated else []
+    return [*lines, f"PARTIAL: {result.stopped_because}"] if result.partial else lines
+
+
+def route(result: Result) -> str:
+    how = {
+        "auto": "Not yet routed",
+        "direct": "Sent to one worker",
+        "plan": f"Planned in {counted(len(result.steps), 'step')}",
+    }[result.mode]
+    return f"{how} ({result.mode_reason.rstrip('.')})" if result.mode_reason else how
+
+
+def total(result: Result) -> str:
+    spent = f"{dollars(result.cost_usd)}, {result.tokens:,} tokens, {result.seconds:,.1f} s"
+    return f"{route(result)}: {spent}. Run {result.run_id}."
+
+
+def price(row: Spend) -> str:
+    return "no price" if row.cost_usd is None else dollars(row.cost_usd)

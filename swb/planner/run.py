@@ -1,0 +1,179 @@
+"""A run as the log tells it: the plan, where each step stands, and what it has cost.
+
+There is no I/O here and nothing that isn't in the run's tasks. So whoever reads them, to conduct
+the run, resume it or only watch, arrives at the same state.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from swb.planner import plan, prompts
+from swb.planner.calls import Call, Purpose
+from swb.planner.ledger import Ledger
+from swb.planner.plan import Plan, Refused, Step
+from swb.planner.shapes import Mode, Settings
+from swb.protocol.text import one_line
+
+INTERRUPTIONS = 4
+"""After this many in one sitting, a call counts as failed: it may be what kills its workers."""
+DIRECT_STEP = "answer"
+ROUTING = Purpose("router")
+
+Status = Literal["waiting", "running", "done", "failed", "skipped"]
+
+
+@dataclass(frozen=True)
+class Standing:
+    status: Status
+    next: Purpose | None = None
+    """The call that a waiting step needs, or that a running one has."""
+    output: Call | None = None
+    """The best answer so far, or the call that failed."""
+    unreviewed: bool = False
+    sent_back: bool = False
+    """The reviewer objected to `output`, and no better one has come."""
+
+
+class Run:
+    def __init__(self, run_id: str, goal: str, settings: Settings, sitting: str) -> None:
+        """`sitting` names the attempt at the run's own task: each resume is a new one."""
+        self.id, self.goal, self.settings, self.sitting = run_id, goal, settings, sitting
+        self.mode: Mode = "auto"
+        self.mode_reason = ""
+        self.plan = Plan()
+        self.turns = 0
+        self.refusal = ""
+        """Why the planner's last reply was not used."""
+        self.ledger = Ledger()
+        self.calls: dict[str, Call] = {}
+        self.open: dict[str, Call] = {}
+        self.standings: dict[str, Standing] = {}
+        self.waiting: dict[str, Purpose] = {}
+        self.counts: Counter[Status] = Counter()
+        self._tries: defaultdict[Purpose, dict[str, Call]] = defaultdict(dict)
+        self.update([])
+
+    def update(self, calls: Iterable[Call]) -> None:
+        changed = []
+        for call in calls:
+            self.ledger.replace(self.calls.get(call.id), call)
+            self.calls[call.id] = self._tries[call.mark.purpose][call.id] = call
+            self.open[call.id] = call
+            if not call.is_open:
+                del self.open[call.id]
+            changed.append(call.mark.purpose.step)
+        if self.mode == "auto":
+            changed += self._choose_mode()
+        while turn := self._finished_turn():
+            changed += self._take_turn(turn)
+        for name in dict.fromkeys(changed):
+            if step := self.plan.steps.get(name):
+                self._set_standing(name, self._standing(step))
+
+    @property
+    def next_turn(self) -> Purpose:
+        return Purpose("planner", number=self.turns + 1)
+
+    @property
+    def final(self) -> Standing | None:
+        return self.standings.get(self.plan.finish or "")
+
+    def call_for(self, purpose: Purpose) -> Call | None:
+        """The call that counts. None if one has to be made, for the first time or again."""
+        tries = self._tries_at(purpose)
+        if answered := [call for call in tries if call.has_answer]:
+            return answered[0]
+        if not tries or tries[-1].is_open:
+            return tries[-1] if tries else None
+        last, in_this_sitting = tries[-1], [c for c in tries if c.mark.sitting == self.sitting]
+        if last.was_interrupted:
+            return None if len(in_this_sitting) < INTERRUPTIONS else last
+        # A direct run has no planner to decide on a retry, so resuming it is that decision.
+        is_retried = self.mode == "direct" and purpose.role == "worker" and not in_this_sitting
+        return None if is_retried else last
+
+    def can_start(self, step: Step) -> bool:
+        # The last are the likeliest to be unfinished.
+        return all(self.standings[n].status in ("done", "skipped") for n in reversed(step.needs))
+
+    def is_obsolete(self, call: Call) -> bool:
+        """Whether the planner has since skipped or replaced the work that an open call is doing."""
+        standing = self.standings.get(call.mark.purpose.step)
+        return standing is not None and standing.next != call.mark.purpose
+
+    def _tries_at(self, purpose: Purpose) -> list[Call]:
+        return sorted(self._tries.get(purpose, {}).values(), key=lambda call: call.mark.serial)
+
+    def _finished_turn(self) -> Call | None:
+        turn = self.call_for(self.next_turn)
+        # An earlier sitting gave up on this turn and went on, and the plan must read the same now.
+        if turn is None and Purpose("planner", number=self.turns + 2) in self._tries:
+            turn = next(reversed(self._tries_at(self.next_turn)), None)
+        return turn if turn and not turn.is_open else None
+
+    def _choose_mode(self) -> list[str]:
+        if self.settings.mode != "auto":
+            self.mode, self.mode_reason = self.settings.mode, "as asked"
+        elif (routing := self.call_for(ROUTING)) and not routing.is_open:
+            word, reason = prompts.verdict(routing.result)
+            self.mode = "plan" if word == "plan" else "direct"
+            self.mode_reason = reason if word in ("plan", "direct") else "the router gave no choice"
+        if self.mode != "direct":
+            return []
+        self.plan.steps[DIRECT_STEP] = Step(DIRECT_STEP, "Answer", self.goal)
+        self.plan.finish = DIRECT_STEP
+        return [DIRECT_STEP]
+
+    def _take_turn(self, turn: Call) -> list[str]:
+        self.turns += 1
+        try:
+            if not turn.has_answer:
+                raise Refused(turn.why_failed)
+            self.refusal = ""
+            return self.plan.apply(plan.parse(turn.result), *turn.mark.plan_limits)
+        except Refused as refusal:
+            self.refusal = one_line(str(refusal), 400)
+            return []
+
+    def _set_standing(self, name: str, standing: Standing) -> None:
+        if old := self.standings.get(name):
+            self.counts[old.status] -= 1
+        self.counts[standing.status] += 1
+        self.standings[name] = standing
+        if standing.status == "waiting" and standing.next:
+            self.waiting[name] = standing.next
+        else:
+            self.waiting.pop(name, None)
+
+    def _standing(self, step: Step) -> Standing:
+        standing = self._progress(step)
+        return Standing("skipped") if step.skipped and standing.status != "done" else standing
+
+    def _progress(self, step: Step) -> Standing:
+        """A draft, then perhaps a review, then perhaps one revision."""
+        purpose = Purpose("worker", step.id, step.retries)
+        draft = self.call_for(purpose)
+        if draft is None or draft.is_open:
+            return Standing("running" if draft else "waiting", purpose)
+        if not draft.has_answer:
+            return Standing("failed", output=draft)
+        if not self.settings.review:
+            return Standing("done", output=draft)
+
+        purpose = Purpose("reviewer", step.id, step.retries)
+        review = self.call_for(purpose)
+        if review is None or review.is_open:
+            return Standing("running" if review else "waiting", purpose, draft, unreviewed=True)
+        word = prompts.verdict(review.result)[0] if review.has_answer else ""
+        if word != "revise":
+            return Standing("done", output=draft, unreviewed=word != "pass")
+
+        purpose = Purpose("worker", step.id, step.retries, revision=True)
+        revision = self.call_for(purpose)
+        if revision is None or revision.is_open:
+            return Standing("running" if revision else "waiting", purpose, draft, sent_back=True)
+        if revision.has_answer:
+            return Standing("done", output=revision)
+        return Standing("done", output=draft, sent_back=True)
