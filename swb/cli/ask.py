@@ -87,9 +87,10 @@ def add(commands: Commands) -> None:
         limits = {name: flags[name] for name in Limits.__struct_fields__ if flags[name] is not None}
         files = {"planner": planner_prompt, "worker": worker_prompt, "reviewer": reviewer_prompt}
         prompts = {role: asking.read(path) for role, path in files.items() if path}
-        chosen = {"mode": mode and mode.value, "review": review, "simulate": simulate, "on": on}
-        chosen |= {"workers": worker, "prices": asking.prices(price or []), "prompts": prompts}
-        changes = {name: value for name, value in {**chosen, "limits": limits}.items() if value}
+        chosen = {name: flags[name] for name in ("mode", "review", "simulate", "on")}
+        chosen |= {"workers": worker, "prices": asking.prices(price or [])}
+        chosen |= {"limits": limits, "prompts": prompts}
+        changes = {name: value for name, value in chosen.items() if value}
         if (goal is None) == (resume is None):
             raise typer.BadParameter("give a GOAL, in quotes, or --resume ID")
         if goal == "-":

@@ -104,7 +104,8 @@ async def _follow(opening: api.Opening, detach: bool, as_json: bool) -> tuple[Re
             return None, 0
         _tell(f"Run {run.id}" + (" (SIMULATED)" if run.settings.simulate else ""))
         with _status_line(run):
-            ending, signalled = map(asyncio.ensure_future, (run.result(), signals.get()))
+            ending = asyncio.create_task(run.result())
+            signalled = asyncio.create_task(signals.get())
             await asyncio.wait([ending, signalled], return_when=asyncio.FIRST_COMPLETED)
             if signalled.cancel():
                 return ending.result(), 0

@@ -72,7 +72,9 @@ def split(calls: Iterable[Call]) -> list[Spend]:
     rows: dict[tuple[str, str], Spend] = {}
     for call in calls:
         for usage in call.usage:
-            row = rows.setdefault((call.mark.role, usage.model), Spend(call.mark.role, usage.model))
+            row = rows.setdefault(
+                (call.mark.purpose.role, usage.model), Spend(call.mark.purpose.role, usage.model)
+            )
             row.calls += usage.calls
             row.input_tokens += usage.input_tokens
             row.output_tokens += usage.output_tokens

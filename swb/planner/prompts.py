@@ -32,14 +32,15 @@ Reply with one JSON object and nothing else. Every key is optional.
  "more": true,
  "notes": "a few lines to yourself, which is all that you will remember next turn"}
 STEP is {"id": "a-short-name", "title": "...", "brief": "...", "depends_on": ["id", ...],
- "effort": "low" | "medium" | "high", "tags": ["..."], "steps": [STEP, ...]}; id and brief are required.
+ "effort": "low" | "medium" | "high", "tags": ["..."], "steps": [STEP, ...]}
+- Only "id" and "brief" are required.
 - A step runs after its own "steps" and its "depends_on", and gets their outputs.
 - In "depends_on", "goal" hands over the goal's text, and "part-*" means every id that starts so.
 - "tags" are what its worker must have. Use only tags that are listed below, and only if needed.
 - A failed step holds up what depends on it, until you retry it or skip it.
 - "finish" names the step whose output is the answer. The run ends as soon as that step is done.
   Leave it out to see the summaries first: you are asked again when nothing can run.
-- With "more", these steps start now and you are asked for the next at once. Use it for long plans."""
+- With "more", these steps start now and you are asked for the next at once, for a long plan."""
 
 WORKER = """\
 You are doing one task for a team, and nobody can answer a question from you.

@@ -38,7 +38,7 @@ def waiting_because(run: Run) -> str:
 
 
 def _phase(run: Run) -> str:
-    busy = {call.mark.role for call in run.open.values() if call.status == "in_progress"}
+    busy = {call.mark.purpose.role for call in run.open.values() if call.status == "in_progress"}
     words = {"router": "routing", "planner": "planning", "worker": "working"}
     phases = [word for role, word in {**words, "reviewer": "reviewing"}.items() if role in busy]
     return ", ".join(phases) or "waiting"

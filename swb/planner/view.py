@@ -44,8 +44,9 @@ def _steps(run: Run, crew: Crew) -> str:
         stuck = _status(run, step) == "failed" or _lacks_a_worker(run, crew, step)
         return not stuck, step.id in consumed, step.depth
 
+    # Among equals, the newest come first.
     lines, room = {}, STEPS_BYTES
-    for step in sorted(reversed(steps), key=urgency):
+    for step in sorted(steps[::-1], key=urgency):
         line = _line(run, crew, step)
         room -= len(line.encode()) + 1
         if room < 0:

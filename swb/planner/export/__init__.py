@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
+from swb.extras import needing_extra
 from swb.files import write_atomically
 from swb.planner import report
 from swb.planner.export import blocks
@@ -13,7 +14,6 @@ from swb.planner.export.blocks import Block, Paragraph, Text
 from swb.planner.shapes import Result
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line
-from swb.workers.profile import needing_extra
 
 Renderer = Callable[[Text, Sequence[Block], Sequence[str]], bytes]
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import typst
@@ -16,11 +15,10 @@ log = logging.getLogger(__name__)
 def render(title: Text, blocks: Sequence[Block], notes: Sequence[str]) -> bytes:
     report = json.encode({"title": title, "blocks": blocks, "notes": notes}).decode()
     template = str(Path(__file__).with_name("page.typ"))
-    typeset = partial(typst.compile, template, format="pdf", sys_inputs={"report": report})
     try:
         # PDF/A refuses a letter that no font has, where plain PDF would silently draw a box.
-        return typeset(pdf_standards="a-2b")
+        return typst.compile(template, sys_inputs={"report": report}, pdf_standards="a-2b")
     except typst.TypstError as error:
         problem = error.message.removeprefix("PDF/A-2b error: ").partition(", PDF/A")[0]
         log.warning("The PDF shows boxes: %s. Install the Noto font that has it.", problem)
-        return typeset()
+        return typst.compile(template, sys_inputs={"report": report})

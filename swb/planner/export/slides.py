@@ -105,7 +105,7 @@ class _Deck:
         _write(paragraph, self._heading, size if cell_len(str(self._heading)) < 90 else size * 0.7)
         if layout == _TITLE_LAYOUT:
             paragraph.alignment = PP_ALIGN.CENTER
-        self._top: float = TOP
+        self._top = TOP
         self._box: Any = None
 
     def _new_paragraph(self, height: float) -> Any:
