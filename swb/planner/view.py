@@ -38,15 +38,15 @@ def describe(run: Run, crew: Crew) -> str:
 
 def _steps(run: Run, crew: Crew) -> str:
     steps = list(run.plan.steps.values())
+    places = {name: place for place, name in enumerate(run.plan.steps)}
     consumed = {name for step in steps if _status(run, step) == "done" for name in step.needs}
 
-    def urgency(step: Step) -> tuple[bool, bool, int]:
+    def urgency(step: Step) -> tuple[bool, bool, int, int]:
         stuck = _status(run, step) == "failed" or _lacks_a_worker(run, crew, step)
-        return not stuck, step.id in consumed, step.depth
+        return not stuck, step.id in consumed, step.depth, -places[step.id]
 
-    # Among equals, the newest come first.
     lines, room = {}, STEPS_BYTES
-    for step in sorted(steps[::-1], key=urgency):
+    for step in sorted(steps, key=urgency):
         line = _line(run, crew, step)
         room -= len(line.encode()) + 1
         if room < 0:

@@ -1,0 +1,78 @@
+"""The command line, on simulated runs."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from swb.scratch import SWB
+
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(["pydantic_ai", "pptx", "typst"]))
+from swb.thin.main import main
+sys.exit(main())
+"""
+
+
+def bare(host, *flags, stdin=b""):
+    command = [sys.executable, "-c", WITHOUT_EXTRAS, "ask", *flags]
+    return subprocess.run(command, env=host.env, cwd=host.home, input=stdin, capture_output=True)
+
+
+def test_a_simulation_needs_no_extra_and_is_labelled_everywhere(solo):
+    (solo.home / "own.txt").write_bytes("\ufeffMy own\r\nadvice\r\n".encode())
+    flags = ["--simulate", "--review", "-o", "answer.md", "--worker-prompt", "own.txt"]
+    asked = bare(solo, "-", *flags, stdin="\ufeff目标\r\n".encode())
+    result = json.loads(asked.stdout)
+    assert asked.stderr.decode() == f"Run {result['run_id']} (SIMULATED)\nWrote answer.md\n"
+    assert (result["goal"], result["simulated"], result["cost_usd"]) == ("目标", True, 0)
+    assert [row["role"] for row in result["spend"]] == ["router", "planner", "worker", "reviewer"]
+    assert (solo.home / "answer.md").read_text().startswith("> **SIMULATED")
+    task = solo.call("tasks", task_id=result["steps"][0]["task_id"])["tasks"][0]
+    assert task["description"].startswith("My own\nadvice\n\n")
+
+
+def test_a_terminal_gets_a_status_line_and_a_table_of_costs(solo):
+    ours, theirs = pty.openpty()
+    command = [*SWB, "ask", "--simulate", "goal"]
+    env = solo.env | {"TERM": "xterm", "COLUMNS": "120", "SWB_ASK_MAX_COST": "2.5"}
+    with subprocess.Popen(command, env=env, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # Linux ends a terminal's output with an error.
+            while chunk := os.read(ours, 65536):
+                shown += chunk
+    os.close(ours)
+    text = shown.decode()
+    assert process.returncode == 0, text
+    assert re.search(r"SIMULATED · .*\d:\d\d · \$0\.00 of \$2\.50", text)
+    assert re.search(r"planner +simulated +2 ", text)
+    assert "Planned in 4 steps" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        ([], 2, "give a GOAL"),
+        (["goal", "--price", "m=1"], 2, "like qwen3:8b=0.2,0.6"),
+        (["goal", "--worker", "ollama:x"], 3, "pip install '.[models]'"),
+        (["goal", "--simulate", "-o", "a.pdf"], 3, "pip install '.[export]'"),
+    ],
+)
+def test_mistakes(solo, flags, code, words):
+    asked = bare(solo, *flags)
+    assert (asked.returncode, words in asked.stderr.decode()) == (code, True), asked.stderr
+
+
+def test_the_python_example_in_the_docs(solo):
+    page = (Path(__file__).parents[2] / "docs/ask.md").read_text()
+    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    output = subprocess.check_output([sys.executable, "-c", example], env=solo.env, text=True)
+    assert "would stand here" in output
