@@ -180,7 +180,9 @@ async def resume(
             raise Conflict(f"The run is going. To change it, first run `swb task cancel {run_id}`.")
         helpers: Sequence[asyncio.Task[None]] = ()
         if task["status"] not in ("completed", "in_progress"):
-            helpers = await _staff(stack, session, run_id, settings, environ, task["created_on"])
+            # A retry counts as posted by the host that asks for it.
+            origin = task["created_on"] if task["status"] in OPEN else session.host
+            helpers = await _staff(stack, session, run_id, settings, environ, origin)
         if task["status"] not in (*OPEN, "completed"):
             await session.call_once(
                 "task_retry", me=_ME, task_id=run_id, options={SETTINGS: settings}

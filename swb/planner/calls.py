@@ -71,7 +71,7 @@ class Call:
         attempts, result = task.get("history", []), task["result"] or ""
         outcomes = [attempt.get("outcome") for attempt in attempts]
         returned = [attempt for attempt in attempts if attempt.get("outcome") == "returned"]
-        why_returned = returned[-1].get("reason") if returned else None
+        why_returned = returned[0].get("reason") if returned else None
         return cls(
             task["task_id"],
             mark_of(task),
@@ -140,7 +140,8 @@ class Feed:
             changed |= {task["task_id"]: Call.of(task) for task in ours}
             for call in filter(None, map(self._seen.get, deleted)):
                 changed[call.id] = replace(call, status="cancelled", unreported=call.is_open)
-            if len(page["tasks"]) + len(deleted) < _PAGE:
+            # A short page is not always the last: one also ends when its results are large.
+            if not (page["tasks"] or deleted):
                 self._after = after
                 self._seen |= changed
                 return list(changed.values())

@@ -40,6 +40,7 @@ class Conductor:
         self._crew = Crew([], [], {})
         self._looked_at = -float("inf")
         self._worked_at = time.monotonic()
+        self._heard_at: dict[str, float] = {}
         self._reluctant: set[str] = set()
         self._achieved = (0, 0)
         self._fruitless = 0
@@ -61,6 +62,7 @@ class Conductor:
         news = await self._feed.news(wait_s)
         self._run.update(news)
         now = time.monotonic()
+        self._heard_at |= {call.id: now for call in news}
         reluctant = {worker for call in news if call.is_open for worker in call.given_back_by}
         deaths = any(call.lost for call in news)
         if now - self._looked_at >= LOOK_AROUND_S or deaths or reluctant - self._reluctant:
@@ -146,6 +148,9 @@ class Conductor:
     def _is_stranded(self, call: Call) -> bool:
         """Whether it waits for workers that have left or turned it down, while others are keen."""
         if call.status != "pending" or self._crew.is_eager_for(call.required):
+            return False
+        # One that was only just given back may be on its way to another worker.
+        if time.monotonic() - self._heard_at[call.id] < LOOK_AROUND_S / 2:
             return False
         route = orders.route_for(self._run, self._crew, call.mark.purpose)
         return route is not None and self._crew.is_eager_for(route.required)

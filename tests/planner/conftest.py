@@ -11,7 +11,7 @@ from tests.mock_models import MockModels, Reply
 from tests.workers.conftest import no_real_keys, provider_environment, start_worker  # noqa: F401
 
 HAIKU, SONNET, OPUS = (
-    f"anthropic:claude-{name}" for name in ("haiku-4-5", "sonnet-4-5", "opus-4-5")
+    f"anthropic:claude-{name}" for name in ("haiku-4-5", "sonnet-5-5", "opus-5-5")
 )
 
 

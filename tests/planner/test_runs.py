@@ -49,7 +49,9 @@ async def test_two_waves_and_a_synthesis(run, team, solo):
         {"add": [step("all", effort="high", depends_on=["a", "b"], steps=[step("c")])]},
         {"finish": "all"},
     ]
-    result = await run("auto", [HAIKU, SONNET, OPUS])
+    result = await run(
+        "auto", [HAIKU, SONNET, OPUS], prices={SONNET: Price(3, 15), OPUS: Price(5, 25)}
+    )
 
     assert (result.answer, result.partial, result.notes) == ("RAW-all-END", False, [])
     assert (result.mode, result.mode_reason) == ("plan", "several parts")
