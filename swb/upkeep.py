@@ -52,9 +52,9 @@ def bring_up(settings: Settings, manager: Manager) -> None:
     folder, agentd = settings.state_dir, agentd_service(settings)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     managed = not isinstance(manager, Detached)
-    renamed = store_name(settings)
+    outdated = store_name(settings) or _has_other_settings(settings)
     try:
-        if renamed or (managed and not manager.is_running(agentd)):
+        if outdated or (managed and not manager.is_running(agentd)):
             take_down(settings, manager)
         if managed:
             manager.start(agentd)
@@ -88,6 +88,24 @@ def end_agentd(folder: Path) -> None:
     if pid := state.running_pid(folder):
         with suppress(psutil.NoSuchProcess):
             service.end_process(psutil.Process(pid))
+
+
+def _has_other_settings(settings: Settings) -> bool:
+    """Whether agentd was started before config.toml changed, or without this shell's settings."""
+    folder = settings.state_dir
+    with suppress(FileNotFoundError):
+        if (folder / "config.toml").stat().st_mtime > (folder / "agentd.lock").stat().st_mtime:
+            return True
+    with suppress(psutil.Error):
+        if pid := state.running_pid(folder):
+            running = psutil.Process(pid).environ()
+            unrelated = ("SWB_STATE_DIR", "SWB_DB_PATH", "SWB_HOST", *autostart.SESSION_VARIABLES)
+            return any(
+                running.get(name) != value
+                for name, value in settings.environ.items()
+                if not name.startswith(unrelated)
+            )
+    return False
 
 
 def _wait_until_ready(agentd: Service, manager: Manager) -> None:

@@ -1,9 +1,11 @@
 """Metrics, the audit log and traces, as their collectors see them."""
 
 import json
+import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
@@ -13,6 +15,12 @@ from ulid import ULID
 from swb.protocol.errors import UnknownRecipient
 from swb.scratch import wait_until
 from tests.tailnet.conftest import deliver, sessions
+
+PAGE = Path(__file__).parents[2] / "docs/observability.md"
+
+
+def _family(sample):
+    return re.sub("_(bucket|count|sum|created)$", "", sample)
 
 
 def audit(host):
@@ -42,6 +50,8 @@ def test_metrics_describe_the_mesh_and_name_no_agent(mesh):
     assert samples["swb_sessions", "live"] == samples["swb_inbox_messages",] == 1
     assert samples["swb_host_connected", "bravo"] == 1
     assert "on-alpha" not in str(samples) and "on-bravo" not in str(samples)
+    documented = set(re.findall(r"`(swb_[a-z_]+)`", PAGE.read_text()))
+    wait_until(lambda: documented == {_family(name) for name, *_ in scrape() if "swb_" in name})
     bravo.stop()
     wait_until(lambda: scrape()["swb_host_connected", "bravo"] == 0)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from swb import assets, checkup, settings, state, upkeep
+from swb.protocol.errors import RateLimited
 from swb.scratch import wait_until
 from swb.service import systemd_unit
 from tests.netns import install_tailscale, require
@@ -56,6 +57,20 @@ def test_up_and_up_join_are_the_whole_setup(fresh):
     assert state.running_pid(second.state_dir) is None
     wait_until(lambda: not first.linked())
     assert "swb hosts remove desktop" in first.swb("doctor").stdout
+
+
+def test_up_applies_changed_settings(fresh):
+    host = fresh("laptop")
+    swb(host, "up")
+    (host.state_dir / "config.toml").write_text("send_burst = 1\nsend_refill_per_minute = 0.01\n")
+    swb(host, "up")
+    (me,) = sessions(host)
+    host.call("send", from_=me, to=me, body="one")
+    with pytest.raises(RateLimited):
+        host.call("send", from_=me, to=me, body="two")
+
+    swb(host, "up", SWB_METRICS_LISTEN="127.0.0.1:0")
+    wait_until((host.state_dir / "metrics.port").exists)
 
 
 def test_a_mistyped_code_starts_nothing(fresh):
