@@ -180,6 +180,10 @@ async def _serve_file(request: web.Request, name: str | None = None) -> web.Resp
         raise NotFound("The dashboard has no such file. It is at /.")
     content, tag = _files()[name]
     headers = {**_HEADERS, "ETag": tag}
+    if name == "index.html":
+        # Otherwise the browser would learn of the modules one level of imports at a time.
+        modules = [f"</ui/{each}>; rel=modulepreload" for each in _files() if each.endswith(".js")]
+        headers["Link"] = ", ".join(modules)
     if request.headers.get("If-None-Match") == tag:
         return web.Response(status=304, headers=headers)
     kind = _TYPES[Path(name).suffix]

@@ -57,6 +57,8 @@ class Scene:
         self._talk()
         self._claim()
         self._work()
+        for name in ("web", "review", "ops"):
+            self.act(name, "inbox")
 
     def act(self, name: str, operation: str, /, **fields: Any) -> dict[str, Any]:
         return self.hosts[name].call(operation, me=name, **fields)
@@ -78,8 +80,12 @@ class Scene:
             session_id = known.get(name, name).rpartition(":")[2]
             facts = {"cwd": str(git.parent), "model": model, "summary": summary}
             host.register(name, harness, session_id=session_id, **facts)
-        for host in self.hosts.values():
-            wait_until(lambda: len(host.call("peers", project="shop")["peers"]) == len(CAST))  # noqa: B023
+
+        def all_have_met() -> bool:
+            rosters = [host.call("peers", project="shop")["peers"] for host in self.hosts.values()]
+            return all(len(roster) == len(CAST) for roster in rosters)
+
+        wait_until(all_have_met, "the sessions to meet")
 
     def _talk(self) -> None:
         self.act("spike", "end")
@@ -93,8 +99,8 @@ class Scene:
             "web", "api", "Does the API refuse a refund above the total?", ticket="ENG-12"
         )
         self.say("api", "web", ANSWER, ticket="ENG-12", in_reply_to=asked)
-        self.act("web", "inbox")
-        self.act("review", "inbox")
+        self.say("ops", "api", "Does 0042 rewrite `orders`, or only add a table?")
+        self.say("review", "web", "Round half to even, or refunds won't add up.", ticket="ENG-15")
 
     def _claim(self) -> None:
         self.act("api", "claim", subject="ENG-12", exclusive=True, note="Partial refunds")
@@ -127,7 +133,13 @@ class Scene:
             take(key, name)
         time.sleep(WORK_S)
         end("api", "api", 0.212, status="completed", result="`POST /orders/{id}/refunds` is in.")
-        end("db", "ops", 0.018, status="failed", note="The lock on `orders` timed out after 30 s.")
+        end(
+            "db",
+            "ops",
+            0.018,
+            status="failed",
+            note="The lock on the orders table timed out after 30 s.",
+        )
         take("audit", "review")
 
     def _spread(self, msg_id: str) -> None:

@@ -26,7 +26,7 @@ def expect(browser):
 
 @pytest.fixture
 def visit(browser):
-    """Opens a host's page in a new profile. A script error or a breach of the CSP fails the test."""
+    """Opens a host's page in a new profile. A script error or a CSP breach fails the test."""
     contexts, faults = [], []
 
     def visit(host, place="overview", *, sign_in=True, **options):

@@ -5,11 +5,9 @@ from itertools import combinations
 
 import pytest
 
-from swb.scratch import wait_until
-
 
 def node(page, title):
-    return page.get_by_role("link", name=f"{title}:")
+    return page.locator(".task", has=page.get_by_text(title, exact=True))
 
 
 def test_creating_following_retrying_and_cancelling(visit, expect, solo):
@@ -29,7 +27,7 @@ def test_creating_following_retrying_and_cancelling(visit, expect, solo):
 
     def attempt(**outcome):
         task = solo.call("task_take", me=worker, wait_seconds=30)["task"]
-        expect(node(page, "Fix the build")).to_have_accessible_name("Fix the build: running")
+        expect(node(page, "Fix the build").get_by_role("img")).to_have_accessible_name("running")
         usage = [{"model": "gpt-5", "cost_usd": 0.25}]
         solo.call("task_update", me=worker, task_id=task["task_id"], usage=usage, **outcome)
 
@@ -47,7 +45,7 @@ def test_creating_following_retrying_and_cancelling(visit, expect, solo):
     page.get_by_label("Title").fill("Release")
     page.keyboard.press("Enter")
     panel.get_by_role("button", name="Cancel task").click()
-    expect(node(page, "Release")).to_have_accessible_name("Release: cancelled")
+    expect(node(page, "Release").get_by_role("img")).to_have_accessible_name("cancelled")
     assert (
         node(page, "Fix the build").bounding_box()["x"] < node(page, "Release").bounding_box()["x"]
     )
@@ -65,8 +63,9 @@ def test_a_thousand_tasks_draw_only_what_is_in_view(visit, expect, solo):
     page.locator(".viewport").evaluate("port => port.scrollLeft = port.scrollWidth")
     node(page, "Merge").click()
     expect(page.locator(".panel")).to_contain_text("blocked")
-    solo.call("task_cancel", me=me, task_id=posted["keys"]["split"])
-    wait_until(lambda: "1,000 cancelled" in page.locator(".bar").inner_text())
+    solo.call("task_skip", me=me, task_id=posted["keys"]["p500"])
+    page.get_by_role("link", name="1 skipped").click()
+    expect(node(page, "Part 500")).to_be_in_viewport()
 
 
 @pytest.mark.parametrize("most_nodes", [12, 150])

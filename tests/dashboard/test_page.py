@@ -54,8 +54,10 @@ def test_a_page_on_another_port_can_neither_read_nor_write(visit, solo, alpha):
     # Our other daemon's port stands in for a dev server, with a page that has no policy.
     page.route(f"{alpha.url}/app", lambda route: route.fulfill(content_type="text/html", body=""))
     page.goto(f"{alpha.url}/app")
-    send = """url => fetch(url, {method: "POST", mode: "no-cors", credentials: "include",
-        body: JSON.stringify({from: "operator", to: "operator", body: "forged"})}).catch(() => {})"""
+    send = """url => fetch(url, {
+        method: "POST", mode: "no-cors", credentials: "include",
+        body: JSON.stringify({from: "operator", to: "operator", body: "forged"}),
+    }).catch(() => {})"""
     page.evaluate(send, f"{solo.url}/v1/send")
     assert page.evaluate("localStorage.length") == 0
     assert not solo.call("overview_threads")["threads"]
@@ -245,7 +247,7 @@ def test_the_keyboard_reaches_views_and_items(visit, expect, alpha):
         ("ArrowDown", "Migrate staging"),
     ]:
         page.keyboard.press(key)
-        expect(page.get_by_role("link", name=f"{title}:")).to_be_focused()
+        expect(page.locator(".task", has_text=title)).to_be_focused()
         expect(page.locator(".panel h2")).to_have_text(title)
     page.keyboard.press("Escape")
     expect(page.locator(".panel")).to_have_count(0)

@@ -7,13 +7,16 @@ import { h } from "./dom.js";
 const INLINE =
   /(`[^`\n]{1,300}`|\*\*[^*\n]{1,300}\*\*|(?<![\w@])@[\w.-]{0,63}\w(?:@[\w.-]{0,63}\w)?)/;
 const TINT_UP_TO_CHARS = 50_000;
+const MOST_REMEMBERED = 300;
+
+// The page is drawn again each second, and an unchanged description costs nothing to patch.
+const tinted = new Map();
 
 export function prose(text) {
-  return h(
-    ".prose",
-    { dir: "auto" },
-    text.length > TINT_UP_TO_CHARS ? text : blocks(text).map(tint),
-  );
+  if (text.length > TINT_UP_TO_CHARS) return h(".prose", { dir: "auto" }, text);
+  if (tinted.size > MOST_REMEMBERED) tinted.clear();
+  if (!tinted.has(text)) tinted.set(text, h(".prose", { dir: "auto" }, blocks(text).map(tint)));
+  return tinted.get(text);
 }
 
 function blocks(text) {

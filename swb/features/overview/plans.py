@@ -15,7 +15,7 @@ from swb.features.tasks import Board, Views
 from swb.features.tasks.events import Status
 from swb.features.tasks.model import READY, Task
 from swb.features.tasks.rows import TaskRow
-from swb.features.tasks.shapes import Show
+from swb.features.tasks.shapes import Reference, Show
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, doc, operation
@@ -27,6 +27,7 @@ _LISTED = "status NOT IN ('deleted', 'unknown')"
 
 
 class ListPlans(Request):
+    task_id: Annotated[Reference | None, doc("Only the plan that this task is in.")] = None
     limit: Annotated[int, Meta(ge=1, le=1000), doc("At most this many.")] = 50
 
 
@@ -57,6 +58,9 @@ class Plans(Feature):
     @operation(read_only=True, mcp=False)
     async def overview_plans(self, request: ListPlans) -> PlanList:
         """List plans with their progress: the unfinished ones first, then the newest."""
+        if request.task_id:
+            row = self._row(self._board.find(request.task_id, committed=True).spec.plan)
+            return PlanList([row] if row else [], False)
         plans = dict.fromkeys(task.spec.plan for task in reversed(self._board.open.values()))
         for (plan,) in self.db.execute(
             f"SELECT plan FROM tasks WHERE {_LISTED} ORDER BY local_id DESC"

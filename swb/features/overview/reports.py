@@ -5,7 +5,7 @@ Hosts are asked when someone looks, so a mesh with no page open spends nothing o
 
 from collections import Counter
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from swb.features.hosts import Hosts
 from swb.features.hosts.shapes import HostRow, ListHosts
@@ -21,6 +21,11 @@ from swb.node.operations import Answer, Request, operation
 # A host that takes longer is shown with its previous report.
 PATIENCE_S = 0.5
 COUNT_UP_TO = 100
+
+# One query, because a thousand calls of `Inboxes.count` would hold up the loop.
+_UNREAD = """SELECT value, (
+    SELECT count(*) FROM (SELECT 1 FROM local_inbox WHERE mailbox = value AND shown = 0 LIMIT ?2)
+) FROM json_each(?1)"""
 
 
 class Asked(Signal, tag="overview.asked"):
@@ -99,12 +104,16 @@ class Reports(Feature):
 
     def _report(self, question: Asked) -> Report:
         links = {peer: link.round_trip_ms for peer, link in self.node.exchange.sync.links.items()}
-        report = Report(question.round, links, {}, {})
-        for mailbox in self._directory.local():
-            if count := self._inboxes.count(mailbox.id, unshown=True, at_most=COUNT_UP_TO):
-                report.unread[mailbox.id] = count
-                if mailbox.ended and len(report.stranded) < MOST_OF_A_KIND:
-                    self._add_stranded(report, mailbox.id)
+        local = self._directory.local()
+        counts = self.db.execute(
+            _UNREAD, (json.encode([m.id for m in local]).decode(), COUNT_UP_TO)
+        )
+        report = Report(question.round, links, {each: count for each, count in counts if count}, {})
+        for mailbox in local:
+            if mailbox.ended and mailbox.id in report.unread:
+                self._add_stranded(report, mailbox.id)
+            if len(report.stranded) == MOST_OF_A_KIND:
+                break
         return report
 
     def _add_stranded(self, report: Report, mailbox: str) -> None:

@@ -1,5 +1,7 @@
 """The counts and concerns that every view of the dashboard shows."""
 
+from collections import Counter
+
 from swb import __version__
 from swb.features.claims import Ledger
 from swb.features.claims.events import Claim
@@ -31,6 +33,7 @@ class Overview(Answer):
     version: str
     operator: str  # The agent id under which the page acts.
     counts: dict[str, int]
+    sessions_by_host: dict[str, int]  # By host id.
     concerns: list[Concern]
     contested: list[str]  # The ids of the claims behind those concerns.
 
@@ -62,8 +65,9 @@ class Summary(Feature):
         concerns += [*map(self._contest, contests), *self._unwakeable(sessions)]
         concerns += [self._for_you(letter.sent.envelope) for letter in yours[:QUOTED_MAIL]]
         contested = [claim.id for contest in contests for claim in contest]
+        by_host = Counter(session.host for session in sessions)
         operator = mailboxes[self._operator].agent_id
-        return Overview(self.node.name, __version__, operator, counts, concerns, contested)
+        return Overview(self.node.name, __version__, operator, counts, by_host, concerns, contested)
 
     def _contest(self, claims: list[Claim]) -> Concern:
         named = [

@@ -171,11 +171,14 @@ function card(plan, task, box, relation) {
       class: `${look.tone ?? ""} ${task.caused_by ? "blocked" : status} ${relation}`,
       href: link("tasks", { plan, task: task_id }),
       title: [title, look.words, worker, model, figures].filter(Boolean).join("\n"),
-      "aria-label": `${title}: ${look.words}`,
       "aria-current": relation === "selected" && "true",
       vars: place(box),
     },
-    h(".name", icon(look.icon), h("strong", title)),
+    h(
+      ".name",
+      h("span", { role: "img", "aria-label": look.words }, icon(look.icon)),
+      h("strong", title),
+    ),
     box.height === CARDS.height && [
       h("span", worker ?? (needs && `needs ${needs}`)),
       h("span", model),

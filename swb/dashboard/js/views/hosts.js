@@ -10,11 +10,13 @@ const [WIDTH, HEIGHT] = [340, 190];
 // With more, labels would only cover each other.
 const MOST_LABELLED_LINKS = 6;
 const MOST_LABELLED_HOSTS = 10;
+// A few records are always on their way.
+const NOTABLE_LAG = 20;
 
-export function hostsCard(peers) {
+export function hostsCard() {
   const mesh = live("overview_mesh");
   const hosts = mesh.data?.hosts ?? [];
-  const sessionsOn = (host) => peers.filter((peer) => peer.host === host.name).length;
+  const sessionsOn = (host) => live("overview").data?.sessions_by_host[host.id] ?? 0;
   const reached = `${hosts.filter((host) => host.connected).length} of ${hosts.length} reachable`;
   return card(
     "Hosts",
@@ -32,7 +34,7 @@ export function hostsCard(peers) {
 
 function row(host, sessions) {
   const heard = !host.connected && host.last_contact && `last heard ${relative(host.last_contact)}`;
-  const lag = host.lag > 0 && `${counted(host.lag, "record")} behind`;
+  const lag = host.lag >= NOTABLE_LAG && `${counted(host.lag, "record")} behind`;
   const facts = [counted(sessions, "session"), heard || host.address, lag];
   return h(
     "li",

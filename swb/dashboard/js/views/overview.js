@@ -14,7 +14,8 @@ const SESSIONS = 8;
 const THREADS = 4;
 
 export function overviewView({ all }) {
-  const peers = roster();
+  // More than are shown, so that those which can't be reached give way to those at work.
+  const peers = roster({ limit: 5 * SESSIONS });
   const seeAll = (view) => h("a", { href: link(view), "aria-label": `See all ${view}` }, "See all");
   const sessions = ({ peers }) => (peers.length ? sessionTable(peers, SESSIONS) : noSessions());
   const threads = ({ threads }) =>
@@ -37,7 +38,7 @@ export function overviewView({ all }) {
       ),
       h(
         ".column",
-        hostsCard(peers.data?.peers ?? []),
+        hostsCard(),
         card(
           "Latest mail",
           seeAll("mail"),

@@ -50,21 +50,31 @@ export function retries({ attempts, retries = 0 }) {
   return again > 0 && `${again} ${again === 1 ? "retry" : "retries"}`;
 }
 
+/** [status, "3 failed"] for each status that occurs. */
+export function tally(counts) {
+  return Object.entries(STATUSES)
+    .filter(([status]) => counts[status])
+    .map(([status, { words }]) => [status, `${counts[status].toLocaleString()} ${words}`]);
+}
+
 export function countsInWords(counts) {
-  const present = Object.entries(STATUSES).filter(([status]) => counts[status]);
-  return present
-    .map(([status, { words }]) => `${counts[status].toLocaleString()} ${words}`)
+  return tally(counts)
+    .map(([, words]) => words)
     .join(", ");
 }
 
 export function progress(counts) {
-  const part = ([status, { tone, isWaiting }]) =>
-    counts[status] &&
-    h("span", {
+  function part([status]) {
+    const { tone, isWaiting } = STATUSES[status];
+    return h("span", {
       key: status,
       class: isWaiting ? "waiting" : tone,
       vars: { share: counts[status] },
     });
-  const parts = Object.entries(STATUSES).map((entry) => part(entry) || null);
-  return h(".progress", { role: "img", "aria-label": countsInWords(counts) }, parts);
+  }
+  return h(
+    ".progress",
+    { role: "img", "aria-label": countsInWords(counts) },
+    tally(counts).map(part),
+  );
 }

@@ -11,12 +11,12 @@ import { graph } from "./graph.js";
 import { newTaskButton, planTasks, plansPage } from "./plans.js";
 import {
   cost,
-  countsInWords,
   elapsed,
   isOpen,
   progress,
   retries,
   statusBadge,
+  tally,
   tokens,
 } from "./task-facts.js";
 
@@ -27,7 +27,7 @@ export function tasksView({ task, plan = task, limit }) {
   function content({ tasks, next_cursor }) {
     if (!tasks.length) return empty("tasks", "This plan is empty", "Its tasks were deleted.");
     return [
-      summary(tasks),
+      summary(plan, tasks, task),
       next_cursor && h("p.note", "Only the newest 10,000 tasks of this plan are shown."),
       h(".workbench", graph(plan, tasks, { selected: task }), task && panel(plan, task)),
     ];
@@ -35,20 +35,28 @@ export function tasksView({ task, plan = task, limit }) {
   return h(".plan", loaded(planTasks(plan), content));
 }
 
-function summary(tasks) {
-  const counts = {};
-  for (const { status } of tasks) counts[status] = (counts[status] ?? 0) + 1;
-  const last = tasks.at(-1);
-  const named = last.parent || !last.depends_on ? tasks[0] : last;
+function summary(plan, tasks, selected) {
+  // Any of its tasks leads to the plan, and the first may have been deleted.
+  const [row] = live("overview_plans", { task_id: tasks[0].task_id }).data?.plans ?? [];
+  const { title = "Plan", counts = {} } = row ?? {};
+  const position = tasks.findIndex((task) => task.task_id === selected);
+
+  // In a large graph, this is how to find the one that failed.
+  function toNext([status, words], index) {
+    const has = (task) => task.status === status;
+    const next = tasks.slice(position + 1).find(has) ?? tasks.find(has);
+    const props = {
+      href: link("tasks", { plan, task: next?.task_id }),
+      title: "Go to the next one",
+    };
+    return [index > 0 && ", ", h("a.quiet", props, words)];
+  }
+
   const spent = cost(tasks.flatMap((task) => task.usage ?? []));
   return h(
     "header.bar",
     iconButton("back", "All plans", { href: link("tasks") }),
-    h(
-      ".stack",
-      h("h1", named.title),
-      h("span", [countsInWords(counts), spent].filter(Boolean).join(" · ")),
-    ),
+    h(".stack", h("h1", title), h("span", tally(counts).map(toNext), spent && ` · ${spent}`)),
     progress(counts),
   );
 }

@@ -1,0 +1,21 @@
+"""Retakes docs/dashboard.png from the demo's scripted scene."""
+
+from pathlib import Path
+
+from swb.bench.browser import chromium, sign_in_link
+from swb.demo.scene import Scene
+from swb.demo.stage import Stage
+from swb.scratch import Mesh
+
+if __name__ == "__main__":
+    with Mesh() as mesh, chromium() as browser:
+        hosts = mesh.joined("alpha", "bravo", "charlie")
+        Scene(Stage(mesh, *hosts, print)).play()
+        page = browser.new_page(viewport={"width": 1440, "height": 1010}, device_scale_factor=1.5)
+        page.goto(sign_in_link(hosts[0]))
+        page.get_by_role("img", name="running").nth(1).wait_for()
+        page.wait_for_timeout(4000)  # Until the links' round trips have settled.
+        page.reload()
+        page.locator(".task").first.wait_for()
+        page.wait_for_timeout(500)
+        page.screenshot(path=Path(__file__).parents[2] / "docs" / "dashboard.png")
