@@ -19,7 +19,7 @@ export function duration(ms) {
 
 export function relative(time) {
   const ms = Date.now() - new Date(time);
-  if (Math.abs(ms) < 60_000) return "now";
+  if (Math.abs(ms) < 60_000) return ms < -5000 ? "in a moment" : "just now";
   const [largest] = duration(Math.abs(ms)).split(" ");
   return ms > 0 ? `${largest} ago` : `in ${largest}`;
 }

@@ -103,10 +103,10 @@ class Conversations(Feature):
     @operation(read_only=True, mcp=False)
     async def overview_threads(self, request: ListThreads) -> ThreadList:
         """List the threads of every session, the most recently active first."""
-        mailbox = self._mail.directory.recipient(request.session) if request.session else None
+        mailbox = self._mail.directory.recipient(request.session).id if request.session else None
         latest: dict[str, int] = {}
         older, seen = None, 0
-        async for rows, slice_start in self.walk_back(request.before, mailbox and mailbox.id):
+        async for rows, slice_start in self.walk_back(request.before, mailbox):
             for local_id, thread_id in rows:
                 if thread_id not in latest and len(latest) == request.limit:
                     return ThreadList(self._rows(latest), local_id + 1)

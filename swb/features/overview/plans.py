@@ -81,7 +81,7 @@ class Plans(Feature):
         task = self._board.find(request.task_id, committed=True)
         # The page has the graph already, and the dependencies' results can come to 16 MiB.
         row = Views(self.node).full(replace(task, spec=replace(task.spec, depends_on=())))
-        attempt = self._board.deciding(task)
+        attempt = task.deciding
         worker = attempt.holder if attempt else task.spec.assignee
         return TaskDetail(row, await self._mail_of(worker) if worker else [])
 
