@@ -2,7 +2,7 @@
 
 from swb.features.sessions import Directory
 from swb.features.tasks.answers import TaskList
-from swb.features.tasks.board import Board, decode_task
+from swb.features.tasks.board import Board
 from swb.features.tasks.model import OPEN, Task
 from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.shapes import ListTasks
@@ -21,42 +21,41 @@ class Listing:
         self._following = request.after is not None
 
     async def read(self) -> TaskList:
-        request, conditions = self._request, self._conditions()
-        order = "local_changed_id, local_id" if self._following else "local_id DESC"
-        query = f"SELECT local_id FROM tasks WHERE {' AND '.join(conditions)} ORDER BY {order}"
-        query += "" if self._following else f" LIMIT {request.limit + 1}"
+        request, conditions, log = self._request, self._conditions(), self._node.log
+        order = "2, 1" if self._following else f"1 DESC LIMIT {request.limit + 1}"
+        where = " AND ".join(conditions)
+        query = f"SELECT local_id, local_changed_id FROM tasks WHERE {where} ORDER BY {order}"
         values = [value for group in conditions.values() for value in group]
-        found = await self._node.wait_for(
-            ["tasks"],
-            lambda: self._node.log.db.execute(query, values).fetchall(),
-            request.wait_seconds,
-        )
-        page = self._page([local_id for (local_id,) in found])
+        page = TaskList([], None, 0)
+
+        def matches() -> list[tuple[int, int]]:
+            # First, as a commit may land between two reads. It is then seen twice, and not never.
+            page.next_after = log.newest_id()
+            return log.db.execute(query, values).fetchall()
+
+        self._fill(page, await self._node.wait_for(["tasks"], matches, request.wait_seconds))
         if not self._following:
             page.tasks.reverse()
         return page
 
-    def _page(self, local_ids: list[int]) -> TaskList:
-        log, views = self._node.log, Views(self._node)
-        page, last, chars = TaskList([], None, log.newest_id()), None, 0
-        for count, local_id in enumerate(local_ids):
-            row = log.db.execute("SELECT local_task FROM tasks WHERE local_id = ?", (local_id,))
-            task = decode_task(row.fetchone()[0])
-            if last and (count >= self._request.limit or chars > PAGE_CHARS):
+    def _fill(self, page: TaskList, matches: list[tuple[int, int]]) -> None:
+        views, chars = Views(self._node), 0
+        for count, (local_id, changed_id) in enumerate(matches):
+            if count >= self._request.limit or chars > PAGE_CHARS:
+                last_id, last_changed_id = matches[count - 1]
                 if not self._following:
-                    page.next_cursor = last.local_id
-                    break
+                    page.next_cursor = last_id
+                    return
                 # One event may change many tasks, and a cursor can't point between them.
-                if task.local_changed_id != last.local_changed_id:
-                    page.next_after = last.local_changed_id
-                    break
-            if task.deleted:
-                page.deleted.append(task.id)
-            else:
-                page.tasks.append(self._row(views, task))
-                chars += len(page.tasks[-1].result or "")
-            last = task
-        return page
+                if changed_id != last_changed_id:
+                    page.next_after = last_changed_id
+                    return
+            for task in self._board.select("local_id = ?", local_id):
+                if task.deleted:
+                    page.deleted.append(task.id)
+                else:
+                    page.tasks.append(self._row(views, task))
+                    chars += len(page.tasks[-1].result or "")
 
     def _row(self, views: Views, task: Task) -> TaskRow:
         request = self._request
