@@ -37,9 +37,7 @@ def main():
                 host.call("search", query="no-op")  # Lets indexing end before the other side runs.
                 rates.append((ours, myriapod(count, host.home)))
             ours, theirs = map(statistics.median, zip(*rates, strict=True))
-            print(
-                f"{count:,} tasks: swb {ours:,.0f}/s, myriapod {theirs:,.0f}/s, {ours / theirs:.2f}x"
-            )
+            print(f"{count:,}: swb {ours:,.0f}/s, myriapod {theirs:,.0f}/s, {ours / theirs:.2f}x")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ Each lane carries one task's result down to the tasks that still need it.
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 
+from rich.cells import cell_len, set_cell_size
+
 from swb.features.tasks.board import short
 from swb.features.tasks.rows import TaskRow
 from swb.protocol.text import one_line
@@ -43,13 +45,14 @@ def graph(tasks: Sequence[TaskRow], marked: str | None = None) -> Iterator[Line]
     for task in ordered:
         depth = depths[task.task_id] = min(depths.get(task.parent, -1) + 1, 6)
         titles.append("  " * depth + one_line(task.title, TITLE_CHARS - 2 * depth))
-    title_width = max(map(len, titles), default=0)
+    title_width = max(map(cell_len, titles), default=0)
     width = max(map(len, gutters or "."))
     for position, (task, title) in enumerate(zip(ordered, titles, strict=True)):
         glyph, style = _LOOKS[task.status]
         gutter = gutters[position].replace("*", glyph) if gutters else glyph
+        title = set_cell_size(title, title_width)
         remarks = _remarks(task, with_dependencies=not gutters)
-        text = f"{gutter:{width}}  {short(task.task_id)}  {task.status:11}  {title:{title_width}}"
+        text = f"{gutter:{width}}  {short(task.task_id)}  {task.status:11}  {title}"
         yield Line(
             f"{text}  {remarks}".rstrip(), f"bold {style}" if task.task_id == marked else style
         )

@@ -28,7 +28,14 @@ from swb.features.tasks.views import Views
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
-from swb.protocol.errors import Conflict, Forbidden, SwbError, Unreachable, Unregistered
+from swb.protocol.errors import (
+    Conflict,
+    Forbidden,
+    InvalidArgument,
+    SwbError,
+    Unreachable,
+    Unregistered,
+)
 
 MOST_RELATED = 50
 # How long a call that waits allows for a task to arrive from the host that has just posted it.
@@ -45,7 +52,7 @@ _DRAFT_FLAGS = {
 
 def _on_one(word: str, example: str = "", hidden: tuple[str, ...] = ()) -> Verb:
     example = f"swb task {word} 4QJ8ZC {example}".rstrip()
-    return Verb(f"task {word}", example, arguments=["task_id"], hidden=hidden, thin=True)
+    return Verb(f"task {word}", example, arguments=["task_id"], hidden=hidden)
 
 
 class Tasks(Feature):
@@ -64,7 +71,6 @@ class Tasks(Feature):
             arguments=["title"],
             flags=_DRAFT_FLAGS,
             hidden=["key"],
-            thin=True,
         ),
         tools="tasks",
         tool_fields=[
@@ -125,7 +131,6 @@ class Tasks(Feature):
             "swb task update 4QJ8ZC --note 'Half of the tests are ported.'",
             arguments=["task_id"],
             flags=_DRAFT_FLAGS,
-            thin=True,
         ),
         tools="tasks",
         tool_fields=["task_id", "status", "result", "note"],
@@ -133,6 +138,8 @@ class Tasks(Feature):
     async def task_update(self, request: shapes.Update) -> TaskState:
         """Finish, give back, skip or cancel a task, or add a note."""
         me = self.sessions.caller(request.me)
+        if request == shapes.Update(request.task_id, me=request.me):
+            raise InvalidArgument("Nothing to change. Give a `status`, a `note` or another field.")
         if request.status in ("in_progress", "completed", "failed") and not request.attempt:
             await self._take_if_ready(me, request)
         return self._state(await self.node.write(lambda: self._changes(me).update(request)))
@@ -200,7 +207,6 @@ class Tasks(Feature):
             "task list",
             "swb task list --status open",
             hidden=["task_id", "full", "result_chars", "after"],
-            thin=True,
         ),
         tools="tasks",
         tool_fields=["task_id", "status", "plan"],
