@@ -46,5 +46,7 @@ export default function swb(pi) {
   });
 
   pi.on("session_compact", () => session.tell("SessionStart", { source: "compact" }));
-  pi.on("session_shutdown", ({ reason }) => session?.end(reason === "quit" ? "exit" : "clear"));
+  pi.on("session_shutdown", ({ reason }) =>
+    session?.end(["new", "reload"].includes(reason) ? "clear" : "exit"),
+  );
 }

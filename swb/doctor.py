@@ -107,11 +107,11 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
             yield Check("FAIL", name, f"not wired as it should be in {changes[0].path}", install)
         elif name == "codex" and wiring in wired and not (_is_trusted(wiring) or name in heard):
             yield Check("FAIL", name, "wired, but its hooks are not trusted", wiring.still_to_do)
-        elif name in heard:
-            yield Check("ok", name, f"wired; last hook at {heard[name].astimezone():%b %d %H:%M}")
-        elif inside:
+        elif inside and diagnosis and not diagnosis.hooked:
             remedy = "Restart the harness, and see that its settings don't switch hooks off."
             yield Check("FAIL", name, "wired, but no hook of this session has run", remedy)
+        elif name in heard:
+            yield Check("ok", name, f"wired; last hook at {heard[name].astimezone():%b %d %H:%M}")
         else:
             yield Check("ok", name, "wired; no hook has run since agentd started")
     if wired and not shutil.which("swb"):

@@ -1,9 +1,12 @@
 """agentd's half of `swb channel`: its tools, and the orders that it waits for."""
 
+import asyncio
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from aiohttp import web
 from msgspec import DecodeError, Struct, field, json, structs, to_builtins
@@ -17,9 +20,10 @@ from swb.harnesses import tools
 from swb.harnesses.adapters import ADAPTERS
 from swb.harnesses.codex_threads import CodexThreads
 from swb.harnesses.delivery import LETTERS_AT_ONCE, Delivery
+from swb.harnesses.feature import FIRST_HOOK
 from swb.harnesses.greeting import Greeting
 from swb.harnesses.identity import UNNAMED, Identity, harness_pid, is_contained
-from swb.harnesses.waking import Waking, channel_event
+from swb.harnesses.waking import Waking, channel_event, claude_says
 from swb.node.operations import Operation
 from swb.protocol import framing, limits
 from swb.protocol.caller import Caller, ThinRequest
@@ -29,6 +33,8 @@ from swb.protocol.text import one_line, suggestion
 # A harness's own hook names its session best, so a channel gives it this long to do so.
 GRACE_S = 3
 POLL_S = 60
+
+T = TypeVar("T")
 
 
 class ToolCall(Struct):
@@ -119,19 +125,23 @@ class _Service:
 
     async def _known(self, channel: _Channel) -> Mailbox | None:
         identity, caller, harness = self._identity, channel.caller, channel.harness
-        if stated := await identity.stated(caller, register=False):
-            return stated
+        try:
+            if stated := await identity.stated(caller, register=False):
+                return stated
+        except Unregistered:
+            return None
         if harness in ADAPTERS and not ADAPTERS[harness].one_session_per_process:
             return identity.current(harness, channel.session_id)
-        return identity.of_process(caller, harness)
+        if (found := identity.of_process(caller, harness)) or harness in ADAPTERS:
+            return found
+        found = await identity.of_shell(caller)  # Some other client, started by an agent perhaps.
+        return None if found.is_operator else found
 
     async def _register(self, channel: _Channel) -> Mailbox:
         """For a harness whose hooks are not running, or ran while agentd was down."""
         caller, harness = channel.caller, channel.harness
         if "SWB_AGENT_ID" in caller.env:
             mailbox = await self._identity.stated(caller, register=True)
-        elif harness == "mcp" and not (found := await self._identity.of_shell(caller)).is_operator:
-            mailbox = found
         else:
             session_id = channel.session_id or f"{UNNAMED}{harness_pid(caller, harness)}"
             if mailbox := await self._identity.session(caller, harness, session_id):
@@ -146,34 +156,39 @@ class _Service:
         if channel.harness == "codex" and not is_contained(channel.caller):
             self._node.feature(CodexThreads).watch(channel.caller)
         orders: list[dict[str, Any]] = []
-        if mailbox := await self._known(channel) or await self._wait_for_session(channel, cursor):
+        mailbox = await self._known(channel)
+        if mailbox is None and cursor is None:
+            mailbox = await self._first_session(channel)
+        elif mailbox is None or mailbox.ended not in (None, "lapsed"):
+            mailbox = None
+            await self._pause()
+        if mailbox:
             orders, cursor = await self._orders(channel, mailbox, cursor or 0)
         return json_response({"orders": orders, "cursor": cursor or 0})
 
-    async def _wait_for_session(self, channel: _Channel, cursor: int | None) -> Mailbox | None:
-        adapter = ADAPTERS.get(channel.harness)
-        if adapter and not adapter.one_session_per_process:
-            await self._next_change(POLL_S)
+    async def _first_session(self, channel: _Channel) -> Mailbox | None:
+        """Puts a channel's session on the roster at launch, if no hook does and its id is known."""
+        caller, harness = channel.caller, channel.harness
+        if harness not in ADAPTERS or "SWB_AGENT_ID" in caller.env:
+            return await self._register(channel)
+        if harness != "claude" or is_contained(caller):
             return None
-        if adapter:
-            await self._node.wait_for(
-                ["sessions"],
-                lambda: self._identity.of_process(channel.caller, channel.harness),
-                GRACE_S,
-            )
-        return await self._known(channel) or await self._register(channel)
+        of_process = partial(self._identity.of_process, caller, harness)
+        if found := await self._node.wait_for(["sessions"], of_process, GRACE_S):
+            return found
+        # Not from its variable, which is wrong under --continue.
+        channel.session_id = claude_says(caller, "sessionId") or ""
+        return await self._register(channel) if channel.session_id else None
 
-    async def _next_change(self, timeout_s: float) -> None:
-        looks = iter([False])
-        await self._node.wait_for([("hooked",)], lambda: next(looks, True), timeout_s)
+    async def _pause(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_S):
+                await self._node.wait_woken([FIRST_HOOK, "sessions"])
 
     async def _orders(
         self, channel: _Channel, mailbox: Mailbox, cursor: int
     ) -> tuple[list[dict[str, Any]], int]:
         delivery = self._delivery
-        if mailbox.ended not in (None, "lapsed"):
-            await self._next_change(GRACE_S)
-            return [], cursor
         self._mail.sessions.liveness.touch(mailbox)
         line = delivery.line(mailbox)
         if mailbox.harness == channel.harness:
@@ -195,7 +210,7 @@ class _Service:
         return orders, letters[-1].local_id if letters else cursor
 
 
-def _decode(thin: ThinRequest, kind: "type[Any]") -> Any:
+def _decode(thin: ThinRequest, kind: type[T]) -> T:
     try:
         return json.decode(thin.stdin or b"", type=kind)
     except (DecodeError, RecursionError) as error:

@@ -7,6 +7,7 @@ message twice, and mail counts as shown only when the offer's receipt comes back
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
@@ -55,6 +56,7 @@ class Line:
     has_route: bool = False
     obstacle: str | None = None  # Why a wake by its route would fail just now.
     hooked: bool = False
+    headless: bool = False  # A script runs it, whose result mail must not delay or replace.
     open_subagents: int = 0
     passed_over: str = ""  # The latest Codex thread that its terminal was seen to open.
     orders: list[dict[str, Any]] = field(default_factory=list)  # For its channel to carry out.
@@ -164,25 +166,26 @@ class Delivery(Feature):
         """Tell the roster, and whoever waits on the line."""
         self.node.wake(("line", line.id))
         if self.is_open(line):
-            obstacle = line.obstacle if line.has_route else None
-            if line.has_route and line.wakes >= self._budget:
+            routed = line.has_route and not line.headless
+            obstacle = line.obstacle if routed else None
+            if routed and line.wakes >= self._budget:
                 obstacle = f"wake budget spent: {line.wakes} wakes since its user last typed"
             self._liveness.report(
                 self.mailbox(line),
                 activity=None if line.busy is None else "busy" if line.busy else "idle",
-                wakeable=line.has_route and not obstacle,
+                wakeable=routed and not obstacle,
                 obstacle=obstacle,
             )
 
     def due(self, line: Line) -> list[Letter]:
-        """The mail that would justify starting a turn now."""
-        if line.offer or not self.is_open(line):
+        """Mail that would justify starting a turn now."""
+        if line.offer or line.headless or not self.is_open(line):
             return []
-        letters = self._inboxes.waiting(line.id, unshown=True, waking=True, limit=LETTERS_AT_ONCE)
+        waiting = partial(self._inboxes.waiting, line.id, unshown=True, waking=True)
         if line.wakes < self._budget:
-            return letters
+            return waiting(limit=1)
         # The budget ends talk among agents. A person at a shell still gets through.
-        by_people = [each for each in letters if each.sent.sender.endswith(f".{OPERATOR}")]
+        by_people = [each for each in waiting() if each.sent.sender.endswith(f".{OPERATOR}")]
         return by_people if self._budget else []
 
     def spend_wake(self, line: Line) -> None:

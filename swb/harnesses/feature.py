@@ -16,8 +16,8 @@ from swb.harnesses.adapters import MOMENTS, Adapter, Moment, Payload, adapter_fo
 from swb.harnesses.codex_threads import CodexThreads
 from swb.harnesses.delivery import Delivery, Line, Offer
 from swb.harnesses.greeting import Greeting
-from swb.harnesses.identity import Identity, is_contained
-from swb.harnesses.waking import NOTICE, Waking, is_headless
+from swb.harnesses.identity import Identity
+from swb.harnesses.waking import NOTICE, Waking
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, operation
@@ -26,6 +26,7 @@ from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, suggestion
 
+FIRST_HOOK = "first hook"  # Woken when a session is first heard from.
 # What marks a prompt as some program's and not a person's. Only a person refills the wake budget.
 _NOT_TYPED = ("[swb]", "<task-notification>", "<cross-session-message", "<channel ")
 
@@ -44,6 +45,7 @@ class Diagnose(Request):
 
 class Diagnosis(Answer):
     session: Peer
+    hooked: bool  # Whether any hook of this session has run since agentd started.
     unacked: int
     unshown: int
     started: datetime
@@ -59,7 +61,7 @@ class _Call:
     adapter: Adapter
     mailbox: Mailbox
     line: Line
-    # A worker lends its identity to the harnesses that it runs, reads its own mail, and outlives them.
+    # A worker lends its identity to the harnesses that it runs, but answers its own mail.
     borrowed: bool
 
 
@@ -81,6 +83,7 @@ class Harnesses(Feature):
         me, count = await self.identify(request.caller), self._mail.inboxes.count
         return Diagnosis(
             self._sessions.describe(me),
+            me.id in self._delivery.lines and self._delivery.lines[me.id].hooked,
             count(me.id),
             count(me.id, unshown=True),
             time_at(self._started_ms),
@@ -105,10 +108,10 @@ class Harnesses(Feature):
             return self._around_tool(call)
         if payload.subagent or call.borrowed:
             return HookAnswer()
+        self._waking.route(mailbox, caller)
         if not line.hooked:
             line.hooked = True
-            self.node.wake(("hooked",))
-        self._waking.route(mailbox, caller)
+            self.node.wake(FIRST_HOOK)
         match moment:
             case Moment.START | Moment.COMPACTED:
                 return self._start(call)
@@ -206,7 +209,6 @@ class Harnesses(Feature):
             call.moment is Moment.STOP
             and call.adapter.continues_at_stop
             and delivery.due(line)
-            and not is_headless(call.mailbox, call.caller)
             and (offer := delivery.offer(line))
         ):
             delivery.spend_wake(line)
@@ -236,7 +238,7 @@ class Harnesses(Feature):
 
     def _follow_branch(self, call: _Call) -> None:
         mailbox = call.mailbox
-        if not mailbox.cwd or is_contained(call.caller):
+        if not mailbox.cwd:
             return
         if (checkout := find_checkout(mailbox.cwd)) != mailbox.checkout:
             self.node.write_soon(partial(self._sessions.move, mailbox, checkout))

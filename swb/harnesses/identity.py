@@ -199,6 +199,7 @@ class Identity(Feature):
             return None
         if source == "startup" and adapter_for(harness).clear_looks_like_startup:
             source = source if has_headless_words(harness, process.pid) else "clear"
+        moves = ["clear", *["resume", "fork"] * adapter_for(harness).one_session_per_process]
         fields = {
             "harness": harness,
             "session_id": session_id,
@@ -209,15 +210,14 @@ class Identity(Feature):
             "model": model,
         }
         async with self._registering:
-            before = next(
-                (
-                    mailbox
-                    for mailbox in self._in_terminal(caller, harness, process.pid)
-                    if mailbox.session_id != session_id
-                    and (source == "clear" or mailbox.session_id.startswith(UNNAMED))
-                ),
-                None,
-            )
+            # Hooks that are tried by hand share a pid, so a plain startup ends nothing.
+            others = [
+                mailbox
+                for mailbox in self._in_terminal(caller, harness, process.pid)
+                if mailbox.session_id != session_id
+                and (source in moves or mailbox.session_id.startswith(UNNAMED))
+            ]
+            before = others[0] if others else None
             try:
                 request = msgspec.convert(
                     fields | {"replaces": before and before.agent_id}, Register

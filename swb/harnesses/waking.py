@@ -28,12 +28,13 @@ ANSWER_S = 15
 CHANNEL_ANSWER_S = 2
 LOOK_AGAIN_S = (0.05, 0.1, 0.2, 0.5, 1.0)
 RETRY_S = 2
+INTERRUPT_CHECK_S = 5
+LEASE_RENEWAL_S = 300
 
 _CHANNEL_FLAGS = {"--channels", "--dangerously-load-development-channels"}
 
 
-def is_headless(mailbox: Mailbox, caller: Caller) -> bool:
-    """Whether a script runs it, whose result a peer's mail must not delay or replace."""
+def _is_headless(mailbox: Mailbox, caller: Caller) -> bool:
     if mailbox.harness == "claude" and "CLAUDE_CODE_SESSION_ATTENDED" in caller.env:
         return caller.env["CLAUDE_CODE_SESSION_ATTENDED"] == "0"
     return mailbox.process is not None and has_headless_words(mailbox.harness, mailbox.pid)
@@ -51,6 +52,7 @@ class Route:
     wake: Callable[[Line], Awaitable[None]]
     # Asks the harness itself, for when no hook has said that the turn is over.
     is_idle: Callable[[Line], Awaitable[bool]]
+    interrupts_go_unreported: bool = False
 
 
 class Waking(Feature):
@@ -67,7 +69,9 @@ class Waking(Feature):
         """Learn how to wake a session from what its hook or its channel knows."""
         line = self._delivery.line(mailbox)
         choose = {"claude": self._claude, "codex": self._codex}.get(mailbox.harness)
-        if self.is_routed(line) or choose is None or is_headless(mailbox, caller):
+        if not line.headless and not (line.hooked and line.has_route):
+            line.headless = _is_headless(mailbox, caller)
+        if self.is_routed(line) or choose is None or line.headless:
             return
         if route := choose(mailbox, caller):
             self._routed[line.id], line.has_route = line, True
@@ -78,7 +82,7 @@ class Waking(Feature):
         delivery, looks = self._delivery, 0
         try:
             while delivery.is_open(line):
-                await delivery.wait(line, lambda: delivery.due(line) or not delivery.is_open(line))
+                await self._wait_for_mail(line, route)
                 await delivery.gather(line)
                 try:
                     if delivery.due(line) and await route.is_idle(line) and self._may_wake(line):
@@ -96,9 +100,20 @@ class Waking(Feature):
             if self.is_routed(line):
                 del self._routed[line.id]
 
+    async def _wait_for_mail(self, line: Line, route: Route) -> None:
+        delivery = self._delivery
+        timeout_s = INTERRUPT_CHECK_S if route.interrupts_go_unreported else None
+        while not await delivery.wait(
+            line, lambda: delivery.due(line) or not delivery.is_open(line), timeout_s
+        ):
+            if line.busy and await route.is_idle(line):
+                delivery.set_busy(line, False)
+
     def _may_wake(self, line: Line) -> bool:
-        due = self._delivery.due(line)
-        return bool(due) and not self._liveness.has_died(self._delivery.mailbox(line))
+        if not self._delivery.due(line):
+            return False
+        mailbox = self._delivery.mailbox(line)
+        return not (mailbox.ended or self._liveness.has_died(mailbox))
 
     async def _next_turn(self, line: Line, timeout_s: float | None) -> bool:
         turns = line.turns
@@ -113,7 +128,7 @@ class Waking(Feature):
         if is_contained(caller):
             wake = partial(self._knock, partial(self._order, "claude"))
             return Route(wake, _hooks_say_idle) if inbox else None
-        status = partial(_claude_status, caller, mailbox.pid)
+        status = partial(claude_says, caller, "status")
         words = [word.partition("=")[0] for word in command_line(mailbox.pid)]
         channel_loaded = bool(_CHANNEL_FLAGS.intersection(words))
 
@@ -134,7 +149,7 @@ class Waking(Feature):
             elif inbox:
                 await self._knock(partial(self._off_loop, partial(knock.claude, inbox)), line)
 
-        return Route(wake_claude, is_idle) if inbox or channel_loaded else None
+        return Route(wake_claude, is_idle, True) if inbox or channel_loaded else None
 
     async def _push(self, line: Line, status: Callable[[], str | None]) -> bool:
         """One channel event starts the turn, and its hooks bring the rest of a burst."""
@@ -155,14 +170,14 @@ class Waking(Feature):
 
     async def _knock(self, post: Callable[[Line, str], Awaitable[None]], line: Line) -> None:
         self._delivery.set_busy(line, False)
-        turns = line.turns
+        turns, letter = line.turns, self._delivery.due(line)[:1]
         # The id makes each notice new: Claude Code drops a repeat.
         notice = f"{NOTICE} ({self.node.world.ulid()[-8:]}). If it isn't shown, call swb `inbox`."
         await post(line, notice)
         self._delivery.spend_wake(line)
 
         def answered() -> bool:
-            return line.turns != turns or not self._delivery.due(line)
+            return line.turns != turns or self._delivery.due(line)[:1] != letter
 
         if not await self._delivery.wait(line, answered, ANSWER_S):
             # It may sit behind a dialog. Another notice would only add to the pile.
@@ -227,7 +242,10 @@ class Waking(Feature):
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout_s):
                     while not released():
-                        await delivery.wait(line, lambda: released() or delivery.due(line))
+                        self._liveness.touch(delivery.mailbox(line))
+                        await delivery.wait(
+                            line, lambda: released() or delivery.due(line), LEASE_RENEWAL_S
+                        )
                         await delivery.gather(line)
                         if not released() and self._may_wake(line):
                             delivery.spend_wake(line)
@@ -239,11 +257,12 @@ class Waking(Feature):
                 self._delivery.obstruct(line, "its hook has stopped waiting")
 
 
-def _claude_status(caller: Caller, pid: int) -> str | None:
-    """What Claude Code says of itself. No hook runs when its user interrupts a turn."""
+def claude_says(caller: Caller, field: str) -> str | None:
+    """From the file in which each Claude Code notes its session id and whether it is idle."""
     folder = Path(caller.env.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+    path = folder / f"sessions/{harness_pid(caller, 'claude')}.json"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return str(msgspec.json.decode((folder / f"sessions/{pid}.json").read_bytes())["status"])
+        return str(msgspec.json.decode(path.read_bytes())[field])
     return None
 
 

@@ -46,11 +46,11 @@ def _run(args: list[str], environ: dict[str, str]) -> None:
     try:
         connection = Connection(environ)
     except NotRunning:
-        if args[1:] != ["SessionStart"]:
-            raise
-        from swb.thin.autostart import start
+        if args[1:] == ["SessionStart"]:
+            from swb.thin.autostart import spawn
 
-        connection = start(environ, None)
+            spawn(environ)  # Without waiting. The channel or the next hook registers the session.
+        raise
     if args[1:] == [WAIT]:
         connection.request("GET", "/healthz")  # Nothing may wait for an agentd that hangs.
         _signal.setitimer(_signal.ITIMER_REAL, 0)

@@ -70,6 +70,9 @@ class Desk:
         owner = self.host.register("owner", harness="script", cwd=str(self.account.project))
         self.host.call("claim", me=owner, subject=f"./{path}", exclusive=True, note="mid-rewrite")
 
+    def doctor(self):
+        return self.account.run("swb", "doctor", check=False).stdout
+
     def read(self, path):
         return (self.account.home / path).read_text()
 

@@ -138,7 +138,12 @@ PROGRAMS = {
         tool_prefix="",
     ),
     "opencode": Program(
-        _opencode, ["opencode"], ["opencode", "run"], "Ask anything", "bash", tool_prefix="swb_"
+        _opencode,
+        ["opencode", "--agent", "plan"],
+        ["opencode", "run"],
+        "Ask anything",
+        "bash",
+        tool_prefix="swb_",
     ),
     "pi": Program(_pi, ["pi"], ["pi", "-p"], "/project", "bash"),
     "gemini": Program(

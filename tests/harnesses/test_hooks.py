@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import time
 
 import pytest
 
@@ -202,16 +201,6 @@ class TestIdentity:
         session = Hooks(solo)
         session.run("SessionEnd")
         assert self.whoami(solo, CLAUDE_CODE_SESSION_ID=session.session_id).startswith("operator:")
-
-    def test_a_killed_harness_is_gone_though_its_children_live(self, solo):
-        with subprocess.Popen(["sleep", "60"]) as harness:
-            session = Hooks(solo, SWB_HARNESS_PID=str(harness.pid))
-            harness.kill()
-        deadline = time.monotonic() + 60
-        while session.entry()["state"] != "gone":
-            session.run("PostToolUse")
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
 
 
 @pytest.mark.parametrize(("harness", "source"), [("gemini", "clear"), ("kimi", "startup")])

@@ -10,6 +10,23 @@ from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import Terminal, until
 from tests.mock_models import Reply
 
+# Its MCP child is stopped first, so that it lives on. Only the sandbox's own pids are touched.
+KILL_AND_REUSE_PID = """
+import os, pathlib, psutil, sys
+claude = psutil.Process(int(sys.argv[1]))
+for child in claude.children():
+    child.suspend()
+claude.kill()
+claude.wait()
+for attempt in range(100):
+    pathlib.Path("/proc/sys/kernel/ns_last_pid").write_text(str(claude.pid - 1))
+    if (pid := os.fork()) == 0:
+        os.execlp("sleep", "sleep", "600")
+    if pid == claude.pid:
+        pathlib.Path("reused").touch()
+        break
+"""
+
 
 def test_the_session_keeps_its_mailbox_through_its_life(desk):
     claude, models = desk.install("claude"), desk.models
@@ -46,7 +63,8 @@ def test_the_session_keeps_its_mailbox_through_its_life(desk):
     assert "unanswered mail" in recap and "ENG-7" in recap and "You are project@alpha" in recap
 
     killed = desk.session(activity="idle")["agent_id"]
-    desk.account.run("sh", "-c", f"kill -9 {killed.split(':')[2]}")
+    desk.account.start(sys.executable, "-c", KILL_AND_REUSE_PID, killed.split(":")[2])
+    until((desk.account.project / "reused").exists, "no process got the pid")
     until(lambda: not desk.roster(), desk.roster)
     assert desk.send("while it was dead")["recipient_state"] == "gone"
     desk.open("claude", *claude.interactive, "--continue")
@@ -137,3 +155,19 @@ def test_the_plugin_works_in_place_of_install(desk):
     desk.session(activity="idle", wakeable=True)
     desk.send("by way of the plugin")
     assert desk.models.wait_for("| by way of the plugin").text.count("| by way of") == 1
+
+
+def test_it_starts_agentd_and_is_woken_after_a_restart(desk):
+    desk.install("claude")
+    desk.account.env |= {name: desk.host.env[name] for name in ("SWB_DISCOVERY", "SWB_MESH_LISTEN")}
+    stop_agentd = ["sh", "-c", "kill -9 $(cat ~/.local/state/swb/agentd.lock)"]
+    desk.account.run(*stop_agentd)
+    desk.host.process.wait()
+    desk.open("claude")
+    until(lambda: "ok   agentd" in desk.doctor(), desk.doctor)
+    desk.session(wakeable=True)
+    desk.account.run(*stop_agentd)
+    desk.host.process = None
+    desk.host.start()
+    desk.send("after the restart")
+    desk.models.wait_for("| after the restart")

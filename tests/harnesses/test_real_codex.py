@@ -6,10 +6,10 @@ from tests.mock_models import Reply
 
 def test_the_session_follows_its_terminal_and_ends_with_it(desk):
     codex, models = desk.install("codex"), desk.models
-    assert "FAIL codex: wired, but its hooks are not trusted" in doctor(desk)
+    assert "FAIL codex: wired, but its hooks are not trusted" in desk.doctor()
     terminal = desk.open("codex")
     first = desk.session(activity="idle", wakeable=True)
-    assert "ok   codex" in doctor(desk)
+    assert "ok   codex" in desk.doctor()
 
     # The sandbox lets a plain verb through, and denies the socket to anything else.
     models.script(Reply(calls=[codex.shell('swb send peer -m "$(echo denied)"')]))
@@ -36,10 +36,6 @@ def test_the_session_follows_its_terminal_and_ends_with_it(desk):
     desk.open("codex", "codex", "resume", "--last")
     assert "a fresh start" in models.wait_for("| after quit").text
     desk.session(name="project")
-
-
-def doctor(desk):
-    return desk.account.run("swb", "doctor", check=False).stdout
 
 
 def test_without_the_app_server_a_queued_notice_wakes_it(desk):

@@ -56,6 +56,8 @@ def test_mail_reaches_a_terminal_busy_or_idle(desk, harness):
         assert "next turn" in question["warning"]
         terminal.submit(" and the rest")
     assert models.wait_for("| are you there?") is models.requests[3]
+    if harness == "opencode":
+        assert "Plan mode ACTIVE" in str(models.requests[3].messages[-1])
     (answer,) = desk.peer_inbox()
     assert (answer["from"], answer["body"]) == (session["agent_id"], "through the tool")
     assert answer["in_reply_to"] == question["msg_id"]
@@ -117,6 +119,7 @@ SPAWNS = {
     ),
     "gemini": Call("invoke_agent", {"agent_name": "generalist", "prompt": "SUB-JOB"}),
 }
+SPAWNING_COMMANDS = {"gemini": ["gemini", "--yolo"], "opencode": ["opencode"]}
 
 
 def is_parent(request):
@@ -131,13 +134,13 @@ def test_a_subagent_never_takes_its_parents_mail(desk, harness):
     def respond(request):
         if is_parent(request):
             return Reply("ok", hold=parent_may_go_on)
-        if "held.sh" not in request.text:
+        if "finished-42" not in request.text:
             return held.reply
         return Reply("ok", [Call("complete_task", {"result": "ok"})] * (harness == "gemini"))
 
     models.script(Reply(calls=[SPAWNS[harness]]))
     models.respond = respond
-    desk.open(harness, *["gemini", "--yolo"] * (harness == "gemini")).submit("PARENT-JOB")
+    desk.open(harness, *SPAWNING_COMMANDS.get(harness, ())).submit("PARENT-JOB")
     held.wait_until_running()
     desk.send("for the parent")
     held.finish()

@@ -105,7 +105,7 @@ class Installer:
         text = (before or "").removeprefix(_BOM)
         found = self._ledger.get(str(file.path))
         if remove:
-            found = [str(file.path)] * file.path.is_symlink() if found is None else found
+            found = found or []
             after = None if before is None else file.uninstalled(text, found)
         else:
             after = file.installed(text)

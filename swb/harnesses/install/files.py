@@ -2,15 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
-from swb.harnesses.install import jsonc
+from swb.harnesses.install import jsonc, toml
 
 MARK = "Written by `swb install`, which replaces it; `swb uninstall` removes it."
 # Finds our entries whichever copy of swb wrote them, so that a moved swb replaces them.
@@ -55,7 +51,7 @@ class SharedFile:
         """What the user already has of the things that `uninstalled` would otherwise remove."""
         document = self._parse(text)
         found = [_name(keys) for keys in self._containers() if _at(document, keys) is not None]
-        for keys, items in self.lists.items():
+        for keys, items in () if _is_ours(document) else self.lists.items():
             held = _at(document, keys) or []
             found += [item for item in items if isinstance(item, str) and item in held]
         return found
@@ -63,17 +59,12 @@ class SharedFile:
     def installed(self, text: str) -> str:
         document = self._parse(text)
         for keys, items in self.lists.items():
-            held = self._made(document, keys[:-1])
-            if keys[-1] not in held:
-                held[keys[-1]] = items
-                continue
+            held = _made(document, keys[:-1]).setdefault(keys[-1], [])
             # Current items keep their place, since Codex trusts a hook by its position.
-            _remove_ours(held[keys[-1]], spare=items)
-            for item in items:
-                if item not in held[keys[-1]]:
-                    held[keys[-1]].append(item)
+            _remove_ours(held, spare=items)
+            held += [item for item in items if item not in held]
         if self.server:
-            servers = self._made(document, self.server_at)
+            servers = _made(document, self.server_at)
             if "swb" not in servers:
                 servers["swb"] = self.server
             elif _is_ours(servers["swb"]):
@@ -84,6 +75,8 @@ class SharedFile:
 
     def uninstalled(self, text: str, found: list[str]) -> str | None:
         document = self._parse(text)
+        if not (found or _is_ours(document)):
+            return text  # No sign of an install, so a rule that looks like ours is the user's.
         for keys, items in self.lists.items():
             held = _at(document, keys) or []
             _remove_ours(held, also=[item for item in items if item not in found])
@@ -95,7 +88,8 @@ class SharedFile:
             if _at(document, keys) in ({}, []) and _name(keys) not in found:
                 del _at(document, keys[:-1])[keys[-1]]
         text = self._render(text, document)
-        return None if text.strip() in ("", "{}") and str(self.path) not in found else text
+        existed = str(self.path) in found or self.path.is_symlink()
+        return None if text.strip() in ("", "{}") and not existed else text
 
     def _containers(self) -> set[Keys]:
         paths = [*self.lists, self.server_at]
@@ -105,10 +99,10 @@ class SharedFile:
         document: Any
         try:
             if self.path.suffix == ".toml":
-                document = tomlkit.parse(text)
+                document = toml.loads(text)
             else:
                 document = jsonc.loads(text) if text.strip() else {}
-        except (ValueError, RecursionError, tomlkit.exceptions.TOMLKitError) as error:
+        except (ValueError, RecursionError) as error:
             raise Untouchable(f"it can't be parsed ({error}). Correct it") from None
         for keys in sorted({(), *self._containers()}, key=len):
             kind, word = (list, "a list") if keys in self.lists else (dict, "a table")
@@ -119,30 +113,20 @@ class SharedFile:
                 raise Untouchable(f"{_name(keys) or 'its top level'} is not {word}. Correct it")
         return document
 
-    def _made(self, document: Any, keys: Keys) -> Any:
-        for key in keys:
-            if key not in document:
-                document[key] = tomlkit.table(True) if self.path.suffix == ".toml" else {}
-            document = document[key]
-        return document
-
     def _render(self, text: str, document: Any) -> str:
-        if self.path.suffix != ".toml":
+        try:
+            if self.path.suffix == ".toml":
+                return toml.rewrite(text, document)
             return jsonc.rewrite(text if text.strip() else "{}\n", document)
-        lines = list(_with_comments(text.splitlines(), tomlkit.dumps(document).splitlines()))
-        if lines == text.splitlines():
-            return text
-        newline = "\r\n" if "\r\n" in text else "\n"
-        ending = text[len(text.rstrip("\r\n")) :] if text else newline
-        return newline.join(lines).rstrip("\r\n") + ending
+        except ValueError as error:
+            remedy = "Write each table under a [header] of its own"
+            raise Untouchable(f"it can't be edited safely ({error}). {remedy}") from None
 
 
-def _with_comments(old: list[str], new: list[str]) -> Iterator[str]:
-    """tomlkit counts the comments below a table as part of it, and drops them with it."""
-    for change, i, j, k, m in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        yield from new[k:m]
-        if change != "equal":
-            yield from (line for line in old[i:j] if line.lstrip().startswith("#"))
+def _made(document: Any, keys: Keys) -> Any:
+    for key in keys:
+        document = document.setdefault(key, {})
+    return document
 
 
 def _name(keys: Keys) -> str:

@@ -125,7 +125,9 @@ def _claude(folder: Path, launch: Launch) -> Iterator[File]:
 
 def _codex(folder: Path, launch: Launch) -> Iterator[File]:
     server = launch.server("codex")
+    # Codex starts an MCP server with next to no environment.
     server["env_vars"] = ["CODEX_HOME", "SWB_STATE_DIR", "SWB_BROKER_URL", "SWB_TOKEN"]
+    server["env_vars"] += ["SWB_AGENT_ID", "SWB_CHANNEL_TOOLS"]
     server["tools"] = {tool: {"approval_mode": "approve"} for tool in TOOLS}
     yield SharedFile(folder / "config.toml", {}, ("mcp_servers",), server)
     hooks = {

@@ -1,0 +1,44 @@
+import re
+
+from tests.harnesses.fakes import Hooks, send, state
+
+
+def doctor(host, *options, **env):
+    done = host.swb("doctor", *options, **env)
+    lines = [
+        re.fullmatch(r"(ok|skip|FAIL) +(.+?): (.+)", line) for line in done.stdout.splitlines()
+    ]
+    assert lines and all(lines), done.stdout + done.stderr
+    assert done.returncode == (3 if "FAIL" in [line[1] for line in lines] else 0)
+    return {line[2]: f"{line[1]} {line[3]}" for line in lines}
+
+
+def test_it_tells_not_wired_from_no_mail(mesh):
+    host = mesh.add("patient", PATH="/usr/bin:/bin")
+    assert doctor(host)["agentd"] == "FAIL agentd is not running. Start it with `swb up`."
+    host.start()
+    (host.home / ".claude").mkdir()
+    assert doctor(host)["claude"].startswith("FAIL not wired. Run `swb install claude`")
+
+    host.swb("install", "claude")
+    inside = {"CLAUDE_CODE_SESSION_ID": "started-before-install"}
+    assert doctor(host, **inside)["claude"].startswith("FAIL wired, but no hook of this session")
+
+    session = Hooks(host)
+    found = doctor(host, CLAUDE_CODE_SESSION_ID=session.session_id)
+    assert found["claude"].startswith("ok wired") and found["mail"] == "ok no mail"
+    assert doctor(host, **inside)["claude"].startswith("FAIL wired, but no hook of this session")
+
+    message = send(host, session.id, "unread")
+    host.swb("hook", "claude", "Stop", stdin="garbage")
+    (host.home / ".claude/settings.json").write_text("{}")
+    found = doctor(host, CLAUDE_CODE_SESSION_ID=session.session_id)
+    assert found["mail"] == "ok 1 unacked, 1 not yet shown" and state(host, message) == "arrived"
+    assert found["hooks"].startswith("FAIL the last one failed: claude Stop")
+    assert found["claude"].startswith("FAIL") and "settings.json" in found["claude"]
+
+
+def test_it_registers_a_stated_identity_only_when_asked(solo):
+    stated = {"SWB_AGENT_ID": "script:solo:0:nightly"}
+    assert doctor(solo, **stated)["session"].startswith("FAIL")
+    assert "script:solo:0:nightly" in doctor(solo, "--register", **stated)["session"]
