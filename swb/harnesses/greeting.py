@@ -2,7 +2,6 @@
 
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
-from swb.features.tasks import Tasks
 from swb.harnesses.delivery import Delivery
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -21,7 +20,7 @@ UNANSWERED_LISTED = 5
 class Greeting(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self._mail, self._tasks = node.feature(Mail), node.feature(Tasks)
+        self._mail = node.feature(Mail)
         self._delivery = node.feature(Delivery)
 
     def greet(self, mailbox: Mailbox) -> None:
@@ -29,7 +28,7 @@ class Greeting(Feature):
 
         A feature adds lines by having a method `recap(mailbox)`.
         """
-        work = [f"Task {task.id} is yours: {task.spec.title}" for task in self._tasks.of(mailbox)]
+        work: list[str] = []
         for feature in self.node.features:
             if recap := getattr(feature, "recap", None):
                 work += recap(mailbox)

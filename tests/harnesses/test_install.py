@@ -30,7 +30,7 @@ USERS_FILES = {
         '// mine\n{\n  "url": "http://x/*y*/", /* a */\n  "theme": "dark", // b\n}\n'
     ),
     ".gemini/settings.json": '{\n  "ui": {} // trailing\n}\n',
-    ".kimi-code/config.toml": 'default_model = "m"\r\n\r\n[[hooks]]\r\nevent = "Stop"\r\ncommand = "x"\r\n',
+    ".kimi-code/config.toml": 'a = 1\r\n\r\n[[hooks]]\r\nevent = "Stop"\r\ncommand = "x"\r\n',
     ".junie/config.json": '{"a": 1}',
 }
 
