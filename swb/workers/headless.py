@@ -104,9 +104,8 @@ def _events(output: bytes) -> Iterator[Event]:
     for line in output.splitlines():
         # Launchers and plugins print notices of their own.
         with suppress(ValueError):
-            value = json.loads(line)
-            items = value if isinstance(value, list) else [value]
-            yield from (item for item in items if isinstance(item, dict))
+            if isinstance(event := json.loads(line), dict):
+                yield event
 
 
 def _last(events: list[Event], kind: str) -> Event:
@@ -118,8 +117,14 @@ def _all(events: list[Event], kind: str, field: str) -> list[Event]:
 
 
 class Claude(_Headless):
+    def _prompt(self, job: Job) -> str:
+        # In a prompt that is not marked as a program's, `@path` reads any file without asking.
+        message = {"role": "user", "content": super()._prompt(job)}
+        return json.dumps({"type": "user", "message": message, "client_composed": True}) + "\n"
+
     def _command(self, job: Job, resume: str | None) -> list[str]:
-        command = ["--print", "--output-format", "json", *(["--resume", resume] if resume else [])]
+        command = ["--print", "--verbose", "--input-format=stream-json"]
+        command += ["--output-format=stream-json", *(["--resume", resume] if resume else [])]
         if mode := {"edit": "acceptEdits", "full": "bypassPermissions"}.get(self._permissions):
             command += ["--permission-mode", mode]
         if job.options.max_cost_usd is not None:
@@ -139,6 +144,8 @@ class Claude(_Headless):
         answer: str = result.get("result", "")
         if result["subtype"].startswith("error_max") or result.get("stop_reason") == "max_tokens":
             raise CutOff(f"claude reached a limit ({result['subtype']}).", answer)
+        if result["is_error"] and "output token maximum" in answer:
+            raise CutOff(answer)
         if result["is_error"]:
             busy = result.get("api_error_status") in (401, 429, 529)
             reason = answer or "; ".join(result.get("errors", []))
@@ -158,6 +165,8 @@ class Codex(_Headless):
         conversation.id = _last(events, "thread.started").get("thread_id")
         if failure := _last(events, "turn.failed"):
             reason = failure["error"]["message"]
+            if "max_output_tokens" in reason:
+                raise CutOff(reason)
             busy = "429 Too Many" in reason or "usage limit" in reason
             raise (Unavailable if busy else JobFailed)(f"codex: {reason}")
         if not (used := _last(events, "turn.completed").get("usage")):

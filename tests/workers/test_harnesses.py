@@ -30,7 +30,7 @@ def swb(account, *arguments):
 def do_task(account, harness, *flags):
     account.start("swb", "worker", "--harness", harness, "--name", "w", *flags)
     until(lambda: swb(account, "peers")["peers"], "the worker did not start")
-    task_id = swb(account, "task", "create", "/clear the first question")["task_id"]
+    task_id = swb(account, "task", "create", "/clear up @../secret.txt")["task_id"]
     return swb(account, "task", "wait", task_id, "--wait", "80")["task"]
 
 
@@ -42,12 +42,14 @@ def test_a_task_and_a_follow_up(rig, harness):
         Reply("Let me see.", calls=[touch]), Reply("first answer"), Reply("second answer")
     )
 
+    account.write("secret.txt", "top secret")
     if harness == "claude":
         account.run("swb", "install", harness)
 
     task = do_task(account, harness)
     assert (task["status"], task["result"]) == ("completed", "first answer")
-    assert "| /clear the first question" in models.requests[0].text
+    assert "| /clear up @../secret.txt" in models.requests[0].text
+    assert "top secret" not in models.requests[0].text
     # Kimi reports no tokens.
     assert sum(u["input_tokens"] for u in task.get("usage", [])) == (0 if harness == "kimi" else 20)
     # By their own defaults the others ask first, and nobody is there to agree.
