@@ -84,7 +84,9 @@ def worker(
         str | None, _option("bwrap, podman or docker. Default: the first found.", "ENGINE")
     ] = None,
     image: Annotated[str | None, _option("The container's image.", "NAME")] = None,
-    network: Annotated[bool, typer.Option("--network", help="Let the sandbox connect.")] = False,
+    network: Annotated[
+        bool, typer.Option("--network", help="Let tools reach any address.")
+    ] = False,
     permissions: Annotated[
         str | None, _option("The harness's: normal (default), edit or full.", "LEVEL")
     ] = None,

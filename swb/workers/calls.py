@@ -30,7 +30,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from swb.protocol.errors import SwbError
+from swb.protocol.errors import InvalidArgument
 from swb.workers.backend import CutOff, Job, JobFailed, Price, Unavailable, Usage
 from swb.workers.prices import overridden_price, price_of
 
@@ -84,11 +84,15 @@ def _provider(name: str, base_url: str | None) -> Provider[Any]:
 def connect(model: str, base_url: str | None = None) -> Model:
     """The client for `PROVIDER:NAME`, with its key from the provider's usual variable."""
     if ":" not in model:
-        raise SwbError(f"Write the model {model!r} as PROVIDER:NAME, such as ollama:qwen3:8b.")
+        raise InvalidArgument(
+            f"Write the model {model!r} as PROVIDER:NAME, such as ollama:qwen3:8b."
+        )
     try:
         return infer_model(model, lambda provider: _provider(provider, base_url))
     except (UserError, ValueError, ImportError) as error:
-        raise SwbError(f"Can't use the model {model!r}: {error}") from None
+        # The rest of pydantic-ai's advice is for those who program against it.
+        problem = str(error).partition(" or pass it via")[0].rstrip(".")
+        raise InvalidArgument(f"Can't use the model {model!r}: {problem}.") from None
 
 
 def _input_tokens_at_most(messages: list[ModelMessage], request: ModelRequestParameters) -> int:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from swb.protocol.errors import SwbError
+from swb.protocol.errors import InvalidArgument
 from swb.workers.backend import Unavailable
 
 GRACE_S = 2
@@ -45,7 +45,7 @@ def inherited_environment() -> dict[str, str]:
 def require_program(program: str) -> str:
     if path := shutil.which(program):
         return path
-    raise SwbError(f"{program} is not on PATH. Install it, or add its folder to PATH.")
+    raise InvalidArgument(f"{program} is not on PATH. Install it, or add its folder to PATH.")
 
 
 @functools.cache

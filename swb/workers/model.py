@@ -3,14 +3,16 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 from pydantic_ai import Agent, AgentRunResult, UsageLimits
 from pydantic_ai.exceptions import AgentRunError, OutputTokenLimitExceeded, UsageLimitExceeded
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter
+from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
 
-from swb.protocol.errors import SwbError
+from swb.protocol.errors import InvalidArgument
 from swb.workers.backend import Backend, CutOff, Job, JobFailed
 from swb.workers.calls import ContextFull, MeteredModel, Patience, connect
 
@@ -18,6 +20,11 @@ INSTRUCTIONS = (
     "You are a worker in a team of agents, and nobody can answer a question from you. "
     "Do what the brief asks. Your final message is the result: make it complete in itself."
 )
+
+
+def _is_hosted(name: str, client: Model) -> bool:
+    on_ollama_com = urlsplit(client.base_url or "").hostname == "ollama.com"
+    return on_ollama_com or name.endswith("cloud") or not name.startswith("ollama:")
 
 
 class ModelBackend(Backend):
@@ -39,9 +46,14 @@ class ModelBackend(Backend):
         """`base_url` is for `model` alone, so that a fallback's key never goes there."""
         self.model = model
         self.name = model.partition(":")[2].rpartition("/")[2]
-        self.tags = [*tags, *(["tools"] if toolsets else [])]
         self._models = [(model, connect(model, base_url))]
         self._models += [(fallback, connect(fallback)) for fallback in fallbacks]
+        self.tags = [*tags, *(["tools"] if toolsets else [])]
+        # Correct what the model's name alone would say about where a task's text goes.
+        if base_url and model.startswith("openai"):
+            self.tags.append("provider:custom")
+        if model.startswith("ollama:") and any(_is_hosted(*each) for each in self._models):
+            self.tags.append("host:cloud")
         self._instructions = instructions or ""
         self._max_output_tokens = max_output_tokens
         self._patience = patience
@@ -58,7 +70,7 @@ class ModelBackend(Backend):
                 try:
                     await stack.enter_async_context(toolset)
                 except Exception as error:
-                    raise SwbError(f"Can't start {toolset.label}: {error}") from error
+                    raise InvalidArgument(f"Can't start {toolset.label}: {error}") from error
             yield
 
     def metered(self, job: Job) -> MeteredModel:

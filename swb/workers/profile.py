@@ -100,7 +100,9 @@ def load(*layers: Mapping[str, Any]) -> Profile:
     try:
         profile = msgspec.convert(fields, Profile)
     except msgspec.ValidationError as error:
-        raise InvalidArgument(f"Worker setting: {error}. See `swb worker --help`.") from None
+        problem, _, key = str(error).rstrip("`").partition(" - at `$.")
+        problem = "Use letters, digits, '.', '_' and '-'" if "regex" in problem else problem
+        raise InvalidArgument(f"`{key}`: {problem}. See `swb worker --help`.") from None
     for kind, keys in _ONLY_FOR.items():
         if kind != profile.kind and (stray := sorted(keys & fields.keys())):
             raise InvalidArgument(f"`{stray[0]}` is for --{kind} workers, not --{profile.kind}.")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -16,7 +17,7 @@ from a2a.helpers import get_message_text
 from a2a.utils.errors import A2AError
 from google.protobuf.json_format import MessageToJson  # type: ignore[import-untyped]
 
-from swb.protocol.errors import SwbError
+from swb.protocol.errors import InvalidArgument
 from swb.workers.backend import Backend, Job, JobFailed, Unavailable
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ TOKEN_VARIABLE = "SWB_A2A_TOKEN"
 CANCEL_TIMEOUT_S = 10
 LONGEST_POLL_GAP_S = 5
 MAX_FAILED_POLLS = 12
+MAX_SKILL_TAGS = 48  # A session may declare 64 tags in all.
 
 _State = types.TaskState
 _UNDER_WAY = (_State.TASK_STATE_UNSPECIFIED, _State.TASK_STATE_SUBMITTED, _State.TASK_STATE_WORKING)
@@ -55,11 +57,12 @@ class RemoteBackend(Backend):
                 )
                 self._client = ClientFactory(config).create(card)
             except (A2AError, ValueError, httpx.InvalidURL) as error:
-                raise SwbError(
-                    f"No A2A agent at {self._url}: {error}. "
+                raise InvalidArgument(
+                    f"No A2A agent at {self._url}: {str(error).rstrip('.')}. "
                     f"If it needs a token, set {TOKEN_VARIABLE}."
                 ) from None
-            self.tags = ["a2a", *(f"skill:{skill.id}" for skill in card.skills)]
+            skills = [re.sub(r"[^\w.:/-]+", "-", skill.id)[:90] for skill in card.skills]
+            self.tags = ["a2a", *(f"skill:{skill}" for skill in skills[:MAX_SKILL_TAGS])]
             yield
 
     async def _authorize(self, request: httpx.Request) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from swb.protocol.errors import SwbError
+from swb.protocol.errors import InvalidArgument
 from swb.workers import children
 
 ENGINES = ("bwrap", "podman", "docker")
@@ -38,17 +38,19 @@ class Sandbox:
     """Files and folders that must stay out of sight, such as swb's state."""
 
     async def check(self) -> None:
-        """Raise `SwbError` unless commands can run here, and safely."""
+        """Raise `InvalidArgument` unless commands can run here, and safely."""
         for path in (Path.home(), *self.private):
             for shown in (self.folder, *map(Path, _SYSTEM)):
                 if path.resolve().is_relative_to(shown.resolve()):
-                    raise SwbError(
+                    raise InvalidArgument(
                         f"The sandbox would show {path}, which is inside {shown}. "
                         "Name a work folder that holds no keys with --dir."
                     )
         finished = await self.run(["true"], max_bytes=1000)
         if finished.status:
-            raise SwbError(f"The sandbox does not start: {finished.complaint(self._program())}")
+            raise InvalidArgument(
+                f"The sandbox does not start: {finished.complaint(self._program())}"
+            )
 
     async def run(
         self, command: Sequence[str], text: str = "", *, max_bytes: int
@@ -79,7 +81,7 @@ class Sandbox:
     def _program(self) -> str:
         if engine := self.engine or next(filter(shutil.which, ENGINES), None):
             return children.require_program(engine)
-        raise SwbError(
+        raise InvalidArgument(
             "Shell and file tools need a sandbox. Install bubblewrap (Linux), Podman or Docker."
         )
 

@@ -10,7 +10,7 @@ from pydantic_ai import FunctionToolset, Tool
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset
 
-from swb.protocol.errors import SwbError
+from swb.protocol.errors import InvalidArgument
 from swb.workers.children import Finished
 from swb.workers.sandbox import Sandbox
 
@@ -102,7 +102,9 @@ def built_in(groups: Collection[str], sandbox: Sandbox) -> AbstractToolset[Any]:
     if "fetch" in groups:
         from pydantic_ai.common_tools.web_fetch import web_fetch_tool
 
-        tools.append(web_fetch_tool(max_content_length=MAX_SHOWN_BYTES))
+        tools.append(
+            web_fetch_tool(max_content_length=MAX_SHOWN_BYTES, allow_local_urls=sandbox.network)
+        )
     if "search" in groups:
         from pydantic_ai.common_tools.duckduckgo import duckduckgo_search_tool
 
@@ -121,4 +123,4 @@ def mcp_servers(path: Path) -> list[AbstractToolset[Any]]:
             clean.flush()
             return load_mcp_toolsets(clean.name)
     except (OSError, ValueError) as error:
-        raise SwbError(f"Can't read the mcpServers file {path}: {error}") from None
+        raise InvalidArgument(f"Can't read the mcpServers file {path}: {error}") from None

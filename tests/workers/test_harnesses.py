@@ -8,6 +8,8 @@ from tests.harnesses.programs import PROGRAMS, is_aside
 from tests.harnesses.sandbox import Account, Sandbox, until, why_unavailable
 from tests.mock_models import MockModels, Reply
 
+GRANTED = ("--permissions", "full")
+
 
 @pytest.fixture
 def rig(request):
@@ -46,14 +48,14 @@ def test_a_task_and_a_follow_up(rig, harness):
     if harness == "claude":
         account.run("swb", "install", harness)
 
-    task = do_task(account, harness)
+    task = do_task(account, harness, *(GRANTED if harness == "gemini" else ()))
     assert (task["status"], task["result"]) == ("completed", "first answer")
     assert "| /clear up @../secret.txt" in models.requests[0].text
     assert "top secret" not in models.requests[0].text
     # Kimi reports no tokens.
     assert sum(u["input_tokens"] for u in task.get("usage", [])) == (0 if harness == "kimi" else 20)
-    # By their own defaults the others ask first, and nobody is there to agree.
-    assert (account.project / "made").exists() == (harness in ("codex", "opencode", "pi"))
+    # These two ask first, and nobody is there to agree. So would Gemini, if it had no grant.
+    assert (account.project / "made").exists() == (harness not in ("claude", "kimi"))
 
     sent = swb(account, "send", "w", "-m", "the second question", "--wait", "80")
     assert sent["reply"]["body"] == "second answer"
@@ -63,12 +65,3 @@ def test_a_task_and_a_follow_up(rig, harness):
         "worker",
         "operator",
     }
-
-
-@pytest.mark.parametrize("harness", ["gemini"])
-def test_the_owner_can_grant_more_than_the_normal_permissions(rig, harness):
-    account, models = rig
-    models.script(Reply(calls=[PROGRAMS[harness].shell("touch made")]), Reply("done"))
-    do_task(account, harness, "--permissions", "full", "--model", "gemini-3.5-flash-lite")
-    assert (account.project / "made").exists()
-    assert models.requests[0].model == "gemini-3.5-flash-lite"

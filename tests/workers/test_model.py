@@ -190,3 +190,8 @@ async def test_a_conversation_that_outgrows_the_model_loses_its_older_half(model
         "second",
         "third",
     ]
+
+
+def test_a_local_model_with_a_hosted_fallback_does_not_pass_for_local(models):
+    assert "host:cloud" not in ModelBackend(LOCAL, fallbacks=["ollama:gemma3:4b"]).tags
+    assert "host:cloud" in ModelBackend(LOCAL, fallbacks=[CLAUDE]).tags

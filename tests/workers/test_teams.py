@@ -183,3 +183,19 @@ def test_mistakes_are_explained(hosts, lead):
 def test_the_operator_can_manage_a_team_from_the_command_line(hosts, lead):
     deleted = hosts[0].swb("team", "delete", lead.team)
     assert json.loads(deleted.stdout)["deleted"]
+
+
+def test_removing_a_host_stops_the_workers_that_it_started_elsewhere(mesh):
+    alpha, bravo = mesh.joined("alpha", "bravo")
+    (bravo.home / "guests").mkdir()
+    (bravo.state_dir / "config.toml").write_text(PROFILES)
+    alpha.call("team_create", me="operator", team="left")
+    team = alpha.call("team_add", me="operator", name="orphan", host="bravo", profile="guest")
+    pid = pid_of(team["members"][0])
+    try:
+        assert bravo.swb("hosts", "remove", "alpha").returncode == 0
+        wait_until(lambda: not is_running(pid))
+    finally:
+        if is_running(pid):
+            os.kill(pid, signal.SIGKILL)
+    assert bravo.call("team_list")["teams"] == []

@@ -8,6 +8,9 @@ import pytest
 
 pytest.importorskip("pydantic_ai", reason="needs the models extra")
 
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
 from swb.protocol.errors import SwbError
 from swb.workers import tools
 from swb.workers.backend import CutOff, Job
@@ -40,6 +43,15 @@ def folder(tmp_path):
     (tmp_path / "secret.txt").write_text("top secret")
     (tmp_path / "work").mkdir()
     return tmp_path / "work"
+
+
+@pytest.fixture
+async def page():
+    async def serve(request):
+        return web.Response(text="<h1>Herons</h1>", content_type="text/html")
+
+    async with RawTestServer(serve) as server:
+        yield str(server.make_url("/"))
 
 
 @pytest.fixture
@@ -126,8 +138,9 @@ async def test_a_work_folder_that_holds_private_files_is_refused(folder):
         await Sandbox(folder.parent, private=[folder.parent / "secret.txt"]).check()
 
 
-async def test_fetch_refuses_a_private_address(use, models):
-    assert "private" in (await use("web_fetch", url=models.url)).lower()
+async def test_fetch_reads_a_page_at_a_private_address_only_if_granted(use, page):
+    assert "private" in (await use("web_fetch", url=page)).lower()
+    assert "Herons" in await use("web_fetch", url=page, network=True)
 
 
 @needs_bwrap

@@ -72,7 +72,9 @@ def test_a_rate_limited_worker_gives_the_task_to_another_vendors(solo, start_wor
     pytest.importorskip("pydantic_ai", reason="needs the models extra")
     models.respond = lambda request: Failure(429) if request.api == "chat" else Reply("done")
     keys = provider_environment(models)
-    start_worker(solo, "limited", "--model", "ollama:qwen3:8b", "--retries=0", "--tag=llm", **keys)
+    limited = start_worker(
+        solo, "limited", "--model", "ollama:qwen3:8b", "--retries=0", "--tag=llm", **keys
+    )
     task_id = post(solo, "Think", required_all=["llm"])
     models.wait_for("Think")
     reaches(solo, task_id, "pending")
@@ -80,7 +82,8 @@ def test_a_rate_limited_worker_gives_the_task_to_another_vendors(solo, start_wor
     done = reaches(solo, task_id)
     assert done["usage"][0]["model"] == "anthropic:claude-haiku-4-5"
     assert done["usage"][0]["cost_usd"] > 0
-    assert len(models.requests) == 2
+    assert done["attempts"] == 1
+    assert "Taking no tasks for 15 s" in limited.log.read_text()
 
     models.script(Reply("half", cut_off=True))
     cut = reaches(solo, post(solo, "Go on", assigned_to="other"), "failed")

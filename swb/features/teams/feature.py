@@ -125,7 +125,11 @@ class Teams(Feature):
     @operation(verb=Verb("team list", "swb team list"), tools="teams", read_only=True)
     async def team_list(self, request: ListTeams) -> TeamList:
         """List the teams and their workers."""
-        teams = [team for team in self._roster.teams.values() if not team.deleted]
+        teams = [
+            team
+            for team in self._roster.teams.values()
+            if not team.deleted and self.node.members.is_member(host_of(team.id))
+        ]
         if request.team:
             teams = [team for team in teams if team.name.lower() == request.team.lower()]
         return TeamList([self._view(team) for team in sorted(teams, key=lambda team: team.name)])

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 import psutil
 from msgspec import Struct
+from msgspec.structs import replace
 
 from swb import settings
 from swb.features.sessions import Directory, Mailbox, processes
@@ -58,6 +59,19 @@ class Launcher(Feature):
 
     async def tick(self) -> None:
         self._children = [child for child in self._children if child.poll() is None]
+        # A host that was removed from the mesh can no longer tell its workers to stop.
+        for member in self._roster.members.values():
+            if self._is_abandoned(member) and member.id not in self._acting:
+                self._acting.add(member.id)
+                self.node.spawn(self._obey(replace(member, wanted=False)))
+
+    def _is_abandoned(self, member: Member) -> bool:
+        asker = host_of(member.team)
+        return (
+            member.host == self.node.host != asker
+            and asker in self.node.members.removed
+            and self._running(member) is not None
+        )
 
     async def _obey_forever(self) -> None:
         while True:
@@ -109,7 +123,9 @@ class Launcher(Feature):
             ) from None
         allowed = [terms.start_from] if isinstance(terms.start_from, str) else terms.start_from
         named = {found.id for name in allowed for found in self.node.members.named(name)}
-        if not (is_local or asker in named or "any" in allowed):
+        if "any" in allowed:
+            named = {other.id for other in self.node.members.others()}
+        if not (is_local or asker in named):
             raise Forbidden(
                 f"{self.node.name} has not allowed this worker. Its owner can add a "
                 f"[workers.{member.profile or 'NAME'}] table to its config.toml, with "
@@ -154,8 +170,13 @@ class Launcher(Feature):
         if terms.worktree:
             folder, branch = await asyncio.to_thread(worktrees.create, folder, member)
             note = f"It works on the branch {branch}."
-        if not self._running(member):
-            await self._launch(member, folder)
+        try:
+            if not self._running(member):
+                await self._launch(member, folder)
+        except SwbError:
+            if terms.worktree:
+                await asyncio.to_thread(worktrees.remove_if_clean, folder)
+            raise
         return Outcome(
             member.id, member.order, folder=str(folder), is_worktree=terms.worktree, note=note
         )
@@ -197,7 +218,8 @@ class Launcher(Feature):
                         return
                     await asyncio.sleep(POLL_S)
         child.kill()
-        said = one_line(log.read_text(errors="replace")[-500:], 500)
+        last_words = log.read_text(errors="replace").strip().rpartition("\nswb: ")[2]
+        said = one_line(last_words[-500:], 500)
         raise InvalidArgument(f"{member.name} did not start on {self.node.name}: {said}")
 
     async def _stop(self, member: Member) -> Outcome:

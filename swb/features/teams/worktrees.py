@@ -47,7 +47,10 @@ def create(folder: Path, member: Member) -> tuple[Path, str]:
 
 
 def remove_if_clean(worktree: Path) -> str:
-    """Commits stay on their branch, and work that is not committed stays where it is."""
-    if not worktree.exists() or _git(worktree, "worktree", "remove", ".") is None:
-        return f"Its commits are on the branch swb/{worktree.name}."
-    return f"Its worktree has changes that are not committed, so it is kept: {worktree}"
+    """Work that is not committed stays where it is, and commits that are not merged stay too."""
+    root, branch = worktree.parent.with_suffix(""), f"swb/{worktree.name}"
+    if worktree.exists() and _git(root, "worktree", "remove", str(worktree)) is not None:
+        return f"Its worktree has changes that are not committed, so it is kept: {worktree}"
+    if _git(root, "branch", "--delete", branch) is None:
+        return "It left no commits to merge."
+    return f"Its commits are on the branch {branch}."
