@@ -1,5 +1,6 @@
 """Months pass, on a real node and database whose clocks the test moves."""
 
+import asyncio
 from contextlib import closing
 
 import pytest
@@ -12,6 +13,7 @@ from swb.log.world import World
 from swb.node.node import Node
 from swb.protocol.errors import NotFound
 from swb.protocol.limits import DAY_MS
+from swb.scratch import wait_until
 from swb.settings import Settings
 
 
@@ -73,6 +75,23 @@ async def test_pruned_text_leaves_the_index_and_pinned_documents_stay(node):
         assert (await call(node, "doc_get", name="kept")).text == "an otter"
         with pytest.raises(NotFound):
             await call(node, "doc_get", name="deleted", version="1")
+
+
+async def test_the_index_gives_its_space_back(node, tmp_path):
+    def size():
+        return sum(file.stat().st_size for file in tmp_path.glob("swb.search*"))
+
+    async with node.running():
+        for number in range(100):
+            body = " ".join(f"otter{number}x{each}" for each in range(1000))
+            await call(node, "send", to="operator", body=f"otter {body}")
+        assert await found(node)
+        full = size()
+        for _ in range(2):
+            node.world.days += 31
+            await node.prune()
+        assert await found(node) == []
+        await asyncio.to_thread(wait_until, lambda: size() < full / 10, "the index to shrink")
 
 
 async def test_a_search_that_cannot_wait_for_the_index_says_so(node, monkeypatch):

@@ -19,7 +19,8 @@ from swb.features.search.snippets import Snippet, Snippets
 from swb.protocol.limits import HOUR_MS
 
 # Raise it when the tables or the handling of words change.
-FORMAT = 2
+FORMAT = 3
+SHRINK_PAGES = 500
 
 _TABLES = f"""
     CREATE VIRTUAL TABLE entries USING fts5 (
@@ -105,6 +106,7 @@ class Index:
         """Gives how far it had got."""
         self.close()
         db = self._db = sqlite3.connect(self._path, isolation_level=None)
+        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA journal_size_limit = 16777216")
         # A power cut may cost the last few batches, which the log still has.
@@ -160,6 +162,24 @@ class Index:
             _insert(db, "INSERT OR IGNORE INTO hours", list(hours.items()))
             progress = (json.encode(position), last + len(entries))
             db.execute("UPDATE progress SET position = ?, last_entry = ?", progress)
+
+    def size(self) -> int:
+        return int(self._opened.execute("SELECT count(*) FROM topics").fetchone()[0])
+
+    def shrink(self) -> bool:
+        """Give a little of the space of deleted entries back to the disk. True once it all is."""
+        db = self._opened
+        before = db.total_changes
+        for table in ("entries", "titles"):
+            db.execute(f"INSERT INTO {table} ({table}, rank) VALUES ('merge', ?)", [-SHRINK_PAGES])
+        # Each command counts as one change, and any more mean that it found work to do.
+        merged = db.total_changes - before > 2
+        # Unlike `execute`, this steps the pragma to its end.
+        db.executescript(f"PRAGMA incremental_vacuum({2 * SHRINK_PAGES})")
+        if merged or db.execute("PRAGMA freelist_count").fetchone()[0]:
+            return False
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return True
 
     def search(self, query: Query) -> list[Found]:
         """Those whose title matches, then the rest, and each newest first.

@@ -85,10 +85,12 @@ class Indexer(Feature):
         self._index = Index(node.settings.database.with_suffix(".search"))
         self._thread = ThreadPoolExecutor(1, "search")
         self._read_id: int | None = None  # The last event dealt with. None while it isn't open.
+        self._shrink_due = False
         self._wanted = asyncio.Event()
         self._failure: Exception | None = None
         self._retry_at_ms = 0.0
         self._newest_id_at_tick = 0
+        self._pruned = 0  # Topics dropped since the file was last shrunk.
 
     async def start(self) -> None:
         self.node.spawn(self._follow_forever())
@@ -157,6 +159,17 @@ class Indexer(Feature):
             await self._index_batch(self._read_id, goal_id)
             self.node.wake("indexed")
         self.node.wake("indexed")
+        if self._shrink_due:
+            await self._shrink()
+
+    async def _shrink(self) -> None:
+        # It rewrites all the lists of words, which is worth it only after a large pruning.
+        if self._read_id is not None and self._pruned * 4 > await self._run(self._index.size):
+            while not await self._run(self._index.shrink):
+                if self._wanted.is_set() or self._read_id is None:
+                    return  # News comes first, and this goes on afterwards.
+            self._pruned = 0
+        self._shrink_due = False
 
     async def _open(self) -> None:
         held = await self._run(self._index.open)
@@ -191,6 +204,8 @@ class Indexer(Feature):
         if self._read_id is not None:
             self._read_id = read_id
         if pruned:
+            self._pruned += len(pruned)
+            self._shrink_due = True
             done = "DELETE FROM local_pruned WHERE id <= ?"
             await self.node.write(lambda: self.db.execute(done, pruned[-1][:1]).rowcount)
 
