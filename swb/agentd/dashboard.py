@@ -3,7 +3,7 @@
 import hmac
 import secrets
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
@@ -26,7 +26,7 @@ PAGE_OPERATIONS = {
     *("send", "ack", "rooms", "room_create", "room_join", "room_leave"),
     *("docs", "doc_get", "doc_history"),
     *("claims", "release"),
-    *("tasks", "task_create", "task_retry", "task_skip", "task_cancel"),
+    *("task_create", "task_retry", "task_skip", "task_cancel"),
 }
 
 _TYPES = {
@@ -46,7 +46,6 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
 }
 
 
@@ -59,8 +58,8 @@ def install(agentd: Agentd) -> None:
     agentd.route("POST", "/ui/sign-out-all", browsers.sign_out_all)
     # The files hold no data, and a browser needs them to sign in.
     for path in ("/", "/sign-in"):
-        agentd.route("GET", path, partial(_serve_file, name="index.html"), public=True)
-    agentd.route("GET", "/ui/{name:.+}", _serve_file, public=True)
+        agentd.route("GET", path, _serve_page, public=True)
+    agentd.route("GET", "/ui/{version}/{name:.+}", _serve_file, public=True)
 
 
 class Browsers:
@@ -165,26 +164,31 @@ def _require_own_page(request: web.Request) -> None:
 
 
 @cache
-def _files() -> dict[str, tuple[bytes, str]]:
-    """Each file's content and tag, read together so that an upgrade can't mix two versions."""
-    found = {path: path.read_bytes() for path in FOLDER.rglob("*") if path.suffix in _TYPES}
-    return {
-        path.relative_to(FOLDER).as_posix(): (content, f'"{sha256(content).hexdigest()[:16]}"')
-        for path, content in found.items()
-    }
+def _files() -> tuple[str, dict[str, bytes]]:
+    """A path that changes when any file does, and the files. One reading can't mix two versions."""
+    paths = sorted(path for path in FOLDER.rglob("*") if path.suffix in _TYPES)
+    files = {path.relative_to(FOLDER).as_posix(): path.read_bytes() for path in paths}
+    return f"/ui/{sha256(b''.join(files.values())).hexdigest()[:12]}/", files
 
 
-async def _serve_file(request: web.Request, name: str | None = None) -> web.Response:
-    name = name or request.match_info["name"]
-    if name not in _files():
-        raise NotFound("The dashboard has no such file. It is at /.")
-    content, tag = _files()[name]
-    headers = {**_HEADERS, "ETag": tag}
-    if name == "index.html":
-        # Otherwise the browser would learn of the modules one level of imports at a time.
-        modules = [f"</ui/{each}>; rel=modulepreload" for each in _files() if each.endswith(".js")]
-        headers["Link"] = ", ".join(modules)
-    if request.headers.get("If-None-Match") == tag:
-        return web.Response(status=304, headers=headers)
-    kind = _TYPES[Path(name).suffix]
-    return web.Response(body=content, content_type=kind, charset="utf-8", headers=headers)
+async def _serve_page(_request: web.Request) -> web.Response:
+    base, files = _files()
+    # Otherwise the browser would learn of the modules one level of imports at a time.
+    modules = [f"<{base}{name}>; rel=modulepreload" for name in files if name.endswith(".js")]
+    page = files["index.html"].replace(b"/ui/VERSION/", base.encode())
+    return _file_response(page, ".html", {"Cache-Control": "no-store", "Link": ", ".join(modules)})
+
+
+async def _serve_file(request: web.Request) -> web.Response:
+    (base, files), name = _files(), request.match_info["name"]
+    if name not in files or not request.path.startswith(base):
+        raise NotFound("This version of the dashboard has no such file. Reload the page.")
+    kept = {"Cache-Control": "max-age=31536000, immutable"}
+    return _file_response(files[name], Path(name).suffix, kept)
+
+
+def _file_response(content: bytes, suffix: str, headers: dict[str, str]) -> web.Response:
+    kind = _TYPES[suffix]
+    return web.Response(
+        body=content, content_type=kind, charset="utf-8", headers=_HEADERS | headers
+    )

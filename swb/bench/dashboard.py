@@ -49,20 +49,25 @@ def measure(scale: Scale) -> Iterator[Row]:
                 page.add_init_script(_WATCH)
                 return page
 
-            samples = [_first_view_ms(new_page(), host) for _ in range(scale.of(5, 1))]
-            yield latency("dashboard: first view", samples, f"sign-in and empty cache, {size}")
+            first, again = [], []
+            for _ in range(scale.of(5, 1)):
+                with new_page() as page:
+                    first.append(_first_view_ms(page, host))
+                    again.append(_first_view_ms(page, host))
+            yield latency("dashboard: first view, new browser profile", first, size)
+            yield latency("dashboard: first view, files cached", again, size)
             page = new_page()
-            page.goto(browser.sign_in_link(host))
-            page.evaluate("firstView")
+            _first_view_ms(page, host)
             yield latency("dashboard: a message appears", _messages(page, call, runs), size)
             yield from _plan(page, call, scale.of(1000, 50), runs)
 
 
 def _first_view_ms(page: "Page", host: Host) -> float:
+    """From opening a link to the frame with sessions, unread mail, threads and hosts."""
+    page.goto("about:blank")
+    time.sleep(2 * PAUSE_S)  # The browser is still starting this tab's process.
     page.goto(browser.sign_in_link(host))
-    took_ms = page.evaluate("async () => await firstView - performance.timeOrigin")
-    page.close()
-    return float(took_ms)
+    return float(page.evaluate("async () => await firstView - performance.timeOrigin"))
 
 
 def _appears_ms(page: "Page", selector: str, change: Callable[[], object]) -> float:

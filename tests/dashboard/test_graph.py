@@ -72,7 +72,7 @@ def test_a_thousand_tasks_draw_only_what_is_in_view(visit, expect, solo):
 def test_layouts_run_left_to_right_and_never_overlap(visit, solo, most_nodes):
     page, chance = visit(solo, sign_in=False), random.Random(most_nodes)
     lay_out = """async ([count, edges]) => {
-        const { layOut } = await import("/ui/js/layout.js");
+        const { layOut } = await import(new URL("layout.js", document.scripts[0].src));
         const all = layOut(count, edges, { width: 100, height: 20, gapX: 10, gapY: 4 });
         return [all.width, all.height, all.boxes.map(({ x, y }) => [x, y])];
     }"""

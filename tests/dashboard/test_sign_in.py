@@ -99,8 +99,9 @@ def test_files_are_served_under_a_strict_policy(solo):
     policy = page.headers["Content-Security-Policy"]
     assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy
     assert "unsafe" not in policy
-    assert fetch(solo, "/", {"If-None-Match": page.headers["ETag"]}, method="GET").status == 304
-    for path in ("/ui/__init__.py", "/ui/../settings.py", "/ui/%2e%2e/settings.py"):
+    base = re.search(r"/ui/\w+/", page.text)[0]
+    assert "immutable" in fetch(solo, f"{base}js/main.js", method="GET").headers["Cache-Control"]
+    for path in (f"{base}__init__.py", f"{base}%2e%2e/settings.py", "/ui/older/js/main.js"):
         assert fetch(solo, path, method="GET").status == 404
 
 

@@ -82,7 +82,7 @@ export function signedOut(reason) {
 }
 
 function logo() {
-  return h("img.logo", { src: "/ui/icon.svg", alt: "" });
+  return h("img.logo", { src: import.meta.resolve("../icon.svg"), alt: "" });
 }
 
 export function applyTheme() {

@@ -12,22 +12,24 @@ from swb.features.mail import Mail
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
 from swb.features.overview.conversations import Conversations, Entry
 from swb.features.tasks import Board, Views
+from swb.features.tasks.board import decode_task
 from swb.features.tasks.events import Status
 from swb.features.tasks.model import READY, Task
 from swb.features.tasks.rows import TaskRow
-from swb.features.tasks.shapes import Reference, Show
+from swb.features.tasks.shapes import MOST_IN_GRAPH, Show
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, doc, operation
 from swb.protocol.envelope import time_at
+from swb.protocol.errors import NotFound
 from swb.protocol.text import one_line
 
 WORKER_MESSAGES = 30
+TASKS_AT_ONCE = 200
 _LISTED = "status NOT IN ('deleted', 'unknown')"
 
 
 class ListPlans(Request):
-    task_id: Annotated[Reference | None, doc("Only the plan that this task is in.")] = None
     limit: Annotated[int, Meta(ge=1, le=1000), doc("At most this many.")] = 50
 
 
@@ -44,6 +46,11 @@ class PlanList(Answer):
     has_more: bool
 
 
+class WholePlan(Answer):
+    summary: PlanRow
+    tasks: list[TaskRow]  # The newest 10,000, oldest first and without their texts.
+
+
 class TaskDetail(Answer):
     task: TaskRow
     conversation: list[Entry]  # Its worker's latest mail.
@@ -58,9 +65,6 @@ class Plans(Feature):
     @operation(read_only=True, mcp=False)
     async def overview_plans(self, request: ListPlans) -> PlanList:
         """List plans with their progress: the unfinished ones first, then the newest."""
-        if request.task_id:
-            row = self._row(self._board.find(request.task_id, committed=True).spec.plan)
-            return PlanList([row] if row else [], False)
         plans = dict.fromkeys(task.spec.plan for task in reversed(self._board.open.values()))
         for (plan,) in self.db.execute(
             f"SELECT plan FROM tasks WHERE {_LISTED} ORDER BY local_id DESC"
@@ -74,6 +78,25 @@ class Plans(Feature):
                 rows.append(row)
             await asyncio.sleep(0)
         return PlanList(rows, len(plans) > request.limit)
+
+    @operation(read_only=True, mcp=False)
+    async def overview_plan(self, request: Show) -> WholePlan:
+        """Read the plan that a task is in. Unlike `tasks`, it lets other calls in as it goes."""
+        # Not `find`: a plan's id is that of its first task, which may have been deleted.
+        task = self._board.stored(self._board.full_id(request.task_id))
+        if task is None or (summary := self._row(task.spec.plan)) is None:
+            raise NotFound(f"No plan on this host has a task {one_line(request.task_id)!r}.")
+        newest = self.db.execute(
+            f"SELECT local_task FROM tasks WHERE plan = ? AND {_LISTED} "
+            "ORDER BY local_id DESC LIMIT ?",
+            (summary.plan, MOST_IN_GRAPH),
+        ).fetchall()
+        views, rows = Views(self.node), []
+        for count, (encoded,) in enumerate(reversed(newest), 1):
+            rows.append(views.row(decode_task(encoded), 0))
+            if count % TASKS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return WholePlan(summary, rows)
 
     @operation(read_only=True, mcp=False)
     async def overview_task(self, request: Show) -> TaskDetail:

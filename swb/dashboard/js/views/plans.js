@@ -15,12 +15,7 @@ import { countsInWords, progress } from "./task-facts.js";
 
 const PAGE = 50;
 const MOST_PLANS = 1000;
-const MOST_TASKS = 10_000;
 const MOST_INSET_TASKS = 12;
-
-export function planTasks(plan) {
-  return live("tasks", { plan, limit: MOST_TASKS, result_chars: 0 });
-}
 
 export function plansPage(limit = PAGE) {
   const advice =
@@ -48,20 +43,16 @@ export function latestPlanCard() {
   if (size(latest) === 1 || size(latest) > MOST_INSET_TASKS) {
     return card("Latest plan", seeAll, h("ul.rows", row(latest)));
   }
-  const tasks = planTasks(latest.plan).data?.tasks;
+  const tasks = live("overview_plan", { task_id: latest.plan }).data?.tasks;
   const summary = h(
     "a.quiet.muted",
     { href: link("tasks", { plan: latest.plan }) },
     countsInWords(latest.counts),
   );
-  return card(
-    latest.title,
-    summary,
-    tasks?.length > 0 && graph(latest.plan, tasks, { inset: true }),
-  );
+  return card(latest.title, summary, tasks && graph(latest.plan, tasks, { inset: true }));
 }
 
-function size({ counts }) {
+export function size({ counts }) {
   return Object.values(counts).reduce((sum, count) => sum + count);
 }
 

@@ -2,13 +2,14 @@
 
 import { actionButton } from "../actions.js";
 import { h } from "../dom.js";
+import { counted } from "../format.js";
 import { live } from "../live.js";
-import { badge, empty, iconButton, loaded, time, who, whoLink } from "../parts.js";
+import { badge, iconButton, loaded, time, who, whoLink } from "../parts.js";
 import { prose } from "../prose.js";
 import { link } from "../router.js";
 import { message } from "./conversation.js";
 import { graph } from "./graph.js";
-import { newTaskButton, planTasks, plansPage } from "./plans.js";
+import { newTaskButton, plansPage, size } from "./plans.js";
 import {
   cost,
   elapsed,
@@ -24,21 +25,16 @@ const OUTCOME_TONES = { completed: "good", failed: "bad", lost: "bad" };
 
 export function tasksView({ task, plan = task, limit }) {
   if (!plan) return plansPage(limit);
-  function content({ tasks, next_cursor }) {
-    if (!tasks.length) return empty("tasks", "This plan is empty", "Its tasks were deleted.");
-    return [
-      summary(plan, tasks, task),
-      next_cursor && h("p.note", "Only the newest 10,000 tasks of this plan are shown."),
-      h(".workbench", graph(plan, tasks, { selected: task }), task && panel(plan, task)),
-    ];
-  }
-  return h(".plan", loaded(planTasks(plan), content));
+  const content = ({ summary, tasks }) => [
+    planBar(summary, plan, tasks, task),
+    size(summary) > tasks.length &&
+      h("p.note", `Only the newest ${counted(tasks.length, "task")} are shown.`),
+    h(".workbench", graph(plan, tasks, { selected: task }), task && panel(plan, task)),
+  ];
+  return h(".plan", loaded(live("overview_plan", { task_id: plan }), content));
 }
 
-function summary(plan, tasks, selected) {
-  // Any of its tasks leads to the plan, and the first may have been deleted.
-  const [row] = live("overview_plans", { task_id: tasks[0].task_id }).data?.plans ?? [];
-  const { title = "Plan", counts = {} } = row ?? {};
+function planBar({ title, counts }, plan, tasks, selected) {
   const position = tasks.findIndex((task) => task.task_id === selected);
 
   // In a large graph, this is how to find the one that failed.
