@@ -20,7 +20,7 @@ from swb.harnesses import tools
 from swb.harnesses.adapters import ADAPTERS
 from swb.harnesses.codex_threads import CodexThreads
 from swb.harnesses.delivery import LETTERS_AT_ONCE, Delivery
-from swb.harnesses.feature import FIRST_HOOK
+from swb.harnesses.feature import PROMPTED
 from swb.harnesses.greeting import Greeting
 from swb.harnesses.identity import UNNAMED, Identity, harness_pid, is_contained
 from swb.harnesses.waking import Waking, channel_event, claude_says
@@ -183,7 +183,7 @@ class _Service:
     async def _pause(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_S):
-                await self._node.wait_woken([FIRST_HOOK, "sessions"])
+                await self._node.wait_woken([PROMPTED, "sessions"])
 
     async def _orders(
         self, channel: _Channel, mailbox: Mailbox, cursor: int

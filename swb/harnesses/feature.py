@@ -26,7 +26,7 @@ from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, suggestion
 
-FIRST_HOOK = "first hook"  # Woken when a session is first heard from.
+PROMPTED = "prompted"  # A key for channels, which learn their session from a prompt's hook.
 # What marks a prompt as some program's and not a person's. Only a person refills the wake budget.
 _NOT_TYPED = ("[swb]", "<task-notification>", "<cross-session-message", "<channel ")
 
@@ -109,9 +109,7 @@ class Harnesses(Feature):
         if payload.subagent or call.borrowed:
             return HookAnswer()
         self._waking.route(mailbox, caller)
-        if not line.hooked:
-            line.hooked = True
-            self.node.wake(FIRST_HOOK)
+        line.hooked = True
         match moment:
             case Moment.START | Moment.COMPACTED:
                 return self._start(call)
@@ -168,6 +166,7 @@ class Harnesses(Feature):
 
     def _prompt(self, call: _Call) -> HookAnswer:
         line, prompt = call.line, call.payload.prompt_text
+        self.node.wake(PROMPTED)
         self._delivery.saw_in_prompt(line, prompt)
         if not any(mark in prompt for mark in _NOT_TYPED):
             line.wakes = 0

@@ -127,3 +127,19 @@ def test_bad_lines_get_errors_and_the_next_still_works(solo):
     assert [a["error"]["code"] for a in answers if "error" in a] == [-32700, -32600, -32601, -32700]
     results = {answer["id"]: answer["result"] for answer in answers if "result" in answer}
     assert results[2]["isError"] and results[3] == {}
+
+
+def test_where_channels_are_loaded_one_event_starts_the_turn(solo):
+    command = ["sh", "-c", "swb channel claude; true", "claude", "--channels", "server:swb"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=solo.env, **pipes) as claude:
+        session = Hooks(solo, SWB_HARNESS_PID=str(claude.pid))
+        print('{"method": "notifications/initialized"}', file=claude.stdin, flush=True)
+        session.run("UserPromptSubmit", prompt="work")
+        first, _ = send(solo, session.id, "first"), send(solo, session.id, "second")
+        session.run("Stop")
+        content = json.loads(claude.stdout.readline())["params"]["content"]
+        assert "| first" in content and state(solo, first) == "arrived"
+        rest = session.context("UserPromptSubmit", prompt=f"<channel source=swb>\n{content}")
+        assert "| second" in rest and "| first" not in rest
+        wait_for_state(solo, first, "shown")

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from swb import assets
+from tests.harnesses.container import contained
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import Terminal, until
 from tests.mock_models import Reply
@@ -70,45 +71,6 @@ def test_the_session_keeps_its_mailbox_through_its_life(desk):
     desk.open("claude", *claude.interactive, "--continue")
     assert models.wait_for("| while it was dead").text.count("| while it was dead") == 1
     assert desk.session(name="project")["agent_id"].endswith(killed.rpartition(":")[2])
-
-
-def contained(desk, *command):
-    """In pid and network namespaces of its own, with only the mock model's port passed in."""
-    relay = f"{desk.account.home}/model.sock"
-    port = desk.models.url.rpartition(":")[2]
-    desk.account.start(sys.executable, "-c", RELAY, "outside", relay, port)
-    inside = f'ip link set lo up; "$0" -c "$1" inside {relay} {port} & shift; "$@"; true'
-    spaces = ["unshare", "--pid", "--net", "--uts", "--fork", "--mount-proc"]
-    return [*spaces, "sh", "-c", f"hostname box; {inside}", sys.executable, RELAY, *command]
-
-
-RELAY = """
-import asyncio, sys
-side, path, port = sys.argv[1:]
-async def copy(reader, writer):
-    while data := await reader.read(65536):
-        writer.write(data)
-    writer.close()
-async def relay(reader, writer):
-    inward = asyncio.open_unix_connection(path) if side == "inside" else None
-    far_reader, far_writer = await (inward or asyncio.open_connection("127.0.0.1", port))
-    await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
-async def main():
-    inside = asyncio.start_server(relay, "127.0.0.1", port) if side == "inside" else None
-    await (await (inside or asyncio.start_unix_server(relay, path))).serve_forever()
-asyncio.run(main())
-"""
-
-
-def test_in_a_container_it_is_woken_through_its_channel(desk):
-    claude, models = desk.install("claude"), desk.models
-    desk.open("claude", *contained(desk, *claude.interactive))
-    session = desk.session(activity="idle", wakeable=True, host="alpha")
-    assert session["agent_id"].startswith("claude:alpha:")
-    models.script(Reply(calls=[claude.shell("swb send peer -m from-inside")]))
-    desk.wait_for_state(desk.send("hello in there"), "shown")
-    assert desk.peer_inbox()[0]["from"] == session["agent_id"]
-    assert desk.account.run("pgrep", "-fc", "swb serve").stdout.strip() == "1"
 
 
 @pytest.mark.parametrize("place", ["host", "container"])

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from swb.scratch import join
+from tests.harnesses.container import contained
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import until
 from tests.mock_models import Call, Reply
@@ -148,3 +149,15 @@ def test_a_subagent_never_takes_its_parents_mail(desk, harness):
     parent_may_go_on.set()
     assert is_parent(models.wait_for("| for the parent"))
     assert len(desk.roster()) == 1
+
+
+@pytest.mark.parametrize("harness", ["claude", "codex"])
+def test_in_a_container_it_is_woken_through_its_channel(desk, harness):
+    program, models = desk.install(harness), desk.models
+    desk.open(harness, *contained(desk, *program.interactive)).submit("first prompt")
+    models.wait_for("first prompt")
+    session = desk.session(activity="idle", wakeable=True, host="alpha")
+    models.script(Reply(calls=[program.shell("swb send peer -m from-inside")]))
+    desk.wait_for_state(desk.send("hello in there"), "shown")
+    assert desk.peer_inbox()[0]["from"] == session["agent_id"]
+    assert desk.account.run("pgrep", "-fc", "swb serve").stdout.strip() == "1"
