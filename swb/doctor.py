@@ -12,6 +12,8 @@ from typing import Any
 from msgspec import json
 
 from swb import __version__, checkup, settings
+from swb.catalog import OPERATIONS
+from swb.harnesses import tools
 from swb.harnesses.feature import Diagnosis
 from swb.harnesses.install import Installer
 from swb.harnesses.install.wiring import WIRINGS, Wiring
@@ -28,6 +30,7 @@ TIMEOUT_S = 5
 def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
     try:
         chosen = settings.load()
+        tools.offered(OPERATIONS.values(), chosen)
     except SwbError as error:
         yield Check("FAIL", "settings", str(error), "Correct it, then run `swb doctor` again.")
         return

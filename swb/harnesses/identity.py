@@ -237,7 +237,7 @@ class Identity(Feature):
             return Process(pid, watchable=True)
         # Every terminal's hooks run under one shared app-server, whose pid says nothing of them.
         with suppress(codex.CodexUnavailable):
-            async with codex.app_server(codex.home(caller.env), timeout_s=1) as server:
+            async with codex.app_server(codex.home(caller.env)) as server:
                 port = await server.terminal_port(session_id)
             if port:
                 terminal = await asyncio.to_thread(codex.terminal_on, port)

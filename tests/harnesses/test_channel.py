@@ -143,3 +143,8 @@ def test_where_channels_are_loaded_one_event_starts_the_turn(solo):
         rest = session.context("UserPromptSubmit", prompt=f"<channel source=swb>\n{content}")
         assert "| second" in rest and "| first" not in rest
         wait_for_state(solo, first, "shown")
+
+
+def test_a_mistyped_group_of_tools_is_named(solo):
+    done = solo.swb("channel", stdin='{"id": 1, "method": "tools/list"}', SWB_CHANNEL_TOOLS="male")
+    assert "Closest match: 'mail'" in json.loads(done.stdout)["error"]["message"]

@@ -68,6 +68,16 @@ def test_mail_reaches_a_terminal_busy_or_idle(desk, harness):
         assert "half a thought" not in last
         terminal.wait_for("half a thought")
 
+    # Mail that comes while the model writes its last words needs no second send.
+    desk.session(activity="idle")
+    last_words = threading.Event()
+    models.script(Reply("ok", hold=last_words))
+    terminal.submit(" finish up")
+    models.wait_for("finish up")
+    desk.send("just too late")
+    last_words.set()
+    assert models.wait_for("| just too late").text.count("| just too late") == 1
+
 
 @pytest.mark.parametrize("harness", PROGRAMS)
 def test_a_headless_run_is_kept_from_a_claimed_file_and_exits(desks, harness):
