@@ -34,6 +34,7 @@ export function capped(number) {
 }
 
 export function dollars(amount) {
+  if (amount === 0) return "$0";
   return `$${amount.toFixed(amount < 0.01 ? 4 : amount < 1 ? 3 : 2)}`;
 }
 
