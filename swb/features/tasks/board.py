@@ -348,7 +348,7 @@ class Board(Feature):
     # Pruning
 
     def kept_days(self, topic: str) -> int | None:
-        task = self.known(topic.removeprefix(TOPIC))
+        task = self.get(topic.removeprefix(TOPIC))
         if task is None:
             return KEEP_ABANDONED_DAYS
         behind = [each for each in self.all_dependants(task.id) if not each.copy_of(task.id)]
@@ -357,7 +357,8 @@ class Board(Feature):
         may_be_needed = (
             task.spec.parent in self.open
             or any(each.status in BROKEN and not each.deleted for each in behind)  # If retried.
-            # A host that we haven't heard since may have posted work that depends on it.
+            # A host that we haven't heard since may have posted work that depends on it. Or it
+            # may hold the task's start while we hold its end, which alone must not be pruned.
             or not self._roll_call.heard_all_since(task.local_changed_elapsed_ms)
         )
         if may_be_needed:

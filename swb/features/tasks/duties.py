@@ -108,9 +108,11 @@ class Duties(Feature):
         if host in self.node.members.removed:
             return f"its worker's host, {self.node.members.name(host)}, was removed from the mesh"
         holder = self._directory.mailboxes.get(attempt.holder)
-        if host == self.node.host and holder and holder.ended:
-            return f"{self._directory.label(holder)} {_DEATHS[holder.ended]}"
-        return None
+        if host != self.node.host:
+            return None
+        if holder is None:
+            return f"{attempt.agent_id} is no longer on the roster"
+        return holder.ended and f"{self._directory.label(holder)} {_DEATHS[holder.ended]}"
 
     def _inherited_stop(self, task: Task) -> Stopped | None:
         # A subtask that was posted while its parent was being cancelled. A retry overrules this.
