@@ -18,6 +18,7 @@ from swb.bench.measure import (
     latency,
     timed_ms,
 )
+from swb.harnesses.install.wiring import Launch
 from swb.protocol.errors import SwbError
 from swb.scratch import Host, Mesh
 from swb.thin.connection import describe
@@ -67,7 +68,7 @@ def _with_many_claims(host: Host, scale: Scale) -> Iterator[Row]:
     for number in range(claims):
         call("claim", me=holder, subject=SHAPES[number % len(SHAPES)].format(number))
     yield latency(f"edit hook in agentd, {claims:,} claims", _edit_hooks(call, editor, root, scale))
-    command = [SWB_SCRIPT, "hook", "claude", "PreToolUse"]
+    command = Launch({}).words("hook", "claude", "PreToolUse")
     name = f"edit hook, whole process, {claims:,} claims"
     yield against_bare_python(name, lambda: command, env, runs, _payload(editor, root, 0))
 
