@@ -24,7 +24,7 @@ from swb.protocol.ids import host_of
 PING_EVERY_MS = 3000
 # A sleeping laptop never closes its socket; only silence reveals it. Three pings and a margin.
 SILENCE_MS = 10_000
-# Also ends the rumour of a route that neighbours pass round after its host has gone.
+# Presence and signals go this far. Records go any distance.
 MAX_HOPS = 8
 # Neighbours announce heads once a tick, so one tick of being behind is normal.
 STALLED_TICKS = 3
@@ -72,6 +72,7 @@ class Sync:
         self.routes: dict[str, Route] = {}
         self.presence: dict[str, bytes] = {}
         self._holdings = holdings
+        self._longest_hops: dict[str, int] = {}
         self._sources: dict[str, str] = {}
         self._refused: set[str] = set()
         self._stalled_ticks: dict[str, int] = {}
@@ -138,6 +139,9 @@ class Sync:
             if now_ms - link.pinged_ms >= PING_EVERY_MS:
                 self._ready[peer] = None
         self._moved = {}
+        longest_hops = {host: min(route.hops + 1, MAX_HOPS) for host, route in self.routes.items()}
+        self._plan_due |= longest_hops != self._longest_hops
+        self._longest_hops = longest_hops
         for host in sorted(self._refused):
             self._choose(host, None)
         self._refused.clear()
@@ -250,8 +254,11 @@ class Sync:
         routes = {peer: Route(peer, 1) for peer in self.links}
         for peer, link in self.links.items():
             for host, onward in link.routes.items():
-                best_hops = routes[host].hops if host in routes else MAX_HOPS + 1
-                if onward.hops + 1 < best_hops and self.me not in (host, onward.via):
+                # When a host goes, its neighbours offer each other ever longer routes to it.
+                # Letting a route grow by only one hop a tick ends that rumour in two rounds.
+                best = routes.get(host)
+                longest = best.hops - 1 if best else self._longest_hops.get(host, MAX_HOPS)
+                if onward.hops < longest and self.me not in (host, onward.via):
                     routes[host] = Route(peer, onward.hops + 1)
         routes = {host: route for host, route in routes.items() if self._holdings.is_member(host)}
         if routes != self.routes:

@@ -72,7 +72,7 @@ class SimulatedWorld(World):
         await self._sync_or_crash("after a commit")
 
     async def _sync_or_crash(self, moment):
-        if self.host.crash_at == moment and self.host.node.log.changes.records:
+        if self.host.crash_at == moment and self.host.up and self.host.node.log.changes.records:
             self.sim.fired[f"crash {moment}"] += 1
             self.host.power_off()
             await asyncio.Future()
