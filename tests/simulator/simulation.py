@@ -60,7 +60,7 @@ class Simulation:
         self.random = Random(seed)
         self.folder = folder
         # Most bugs need few hosts, and small meshes are quick.
-        large = self.random.randint(6, 20) if self.random.random() < 0.03 else 0
+        large = self.random.randint(6, 20) if self.random.random() < 0.01 else 0
         self.size = size or large or self.random.choice([2, 2, 3, 3, 3, 4, 5])
         self.hosts = []
         self.members = []  # Once healed: the hosts that are still in the mesh.
