@@ -61,8 +61,11 @@ def bring_up(settings: Settings, manager: Manager) -> None:
             _wait_until_ready(agentd, manager)
     finally:
         (folder / "down").unlink(missing_ok=True)
+    environ = {**os.environ, "SWB_HOST": settings.host}
     try:
-        connection.connect_or_start({**os.environ, "SWB_HOST": settings.host}).close()
+        with suppress(connection.NotRunning):
+            return connection.Connection(environ).close()
+        autostart.start(environ, None, asked=True).close()
     except connection.NoDaemon as error:
         raise DaemonFailed(str(error)) from None
 

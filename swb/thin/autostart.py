@@ -16,11 +16,17 @@ SERVE = [sys.executable, "-P", "-m", "swb", "serve", "--unless-running"]
 SESSION_VARIABLES = ("CLAUDE", "CODEX_", "SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION", "SWB_PROC")
 
 
-def spawn(environ: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Popen[bytes]":
     """Start agentd in the background, without waiting for it."""
     folder = os.path.abspath(state_dir(environ))
     if os.path.exists(f"{folder}/down"):
         raise NoDaemon("agentd was stopped with `swb down`. Start it with `swb up`.")
+    # A container that shares its host's state folder must not start a second agentd on it.
+    if not asked and _is_mounted(os.path.realpath(folder)):
+        raise NoDaemon(
+            f"agentd is not running, and {folder} is mounted from elsewhere. Run `swb up` on the "
+            "host that it belongs to, or here if it is this container's own."
+        )
     kept = {k: v for k, v in environ.items() if not k.startswith(SESSION_VARIABLES)}
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -38,8 +44,21 @@ def spawn(environ: Mapping[str, str]) -> "subprocess.Popen[bytes]":
         raise NoDaemon(f"Can't start agentd: {error}. Check SWB_STATE_DIR.") from None
 
 
-def start(environ: Mapping[str, str], timeout_s: float | None) -> Connection:
-    process, deadline = spawn(environ), time.monotonic() + START_S
+def _is_mounted(folder: str) -> bool:
+    # os.path.ismount misses a bind mount within one file system.
+    try:
+        with open("/proc/self/mountinfo", errors="surrogateescape") as table:
+            mounts = {line.split(" ")[4].replace(r"\040", " ") for line in table}
+    except OSError:  # Containers run Linux.
+        return False
+    return folder in mounts or f"{folder}/agentd.sock" in mounts
+
+
+def start(
+    environ: Mapping[str, str], timeout_s: float | None, *, asked: bool = False
+) -> Connection:
+    """`asked` says that a person wants it started, and not just a command that found none."""
+    process, deadline = spawn(environ, asked=asked), time.monotonic() + START_S
     log = f"{state_dir(environ)}/agentd.log"
     look_again_at = time.monotonic() + 3
     while time.monotonic() < deadline:
@@ -53,5 +72,5 @@ def start(environ: Mapping[str, str], timeout_s: float | None) -> Connection:
             raise NoDaemon(f"agentd failed to start: {reason.removeprefix('swb: ')} (see {log})")
         # The one that held the lock may have been on its way out.
         if process.returncode == 0 and time.monotonic() > look_again_at:
-            process, look_again_at = spawn(environ), time.monotonic() + 3
+            process, look_again_at = spawn(environ, asked=asked), time.monotonic() + 3
     raise NoDaemon(f"agentd did not start within {START_S} s. See {log}.")

@@ -52,7 +52,7 @@ def cuts(site, lengths_s=(1.5, 3.3, 6.5, 9)):
         with timed(f"the network returns after {length_s} s, until mail arrives"):
             alpha.net.heal()
             bravo.net.heal()
-            wait_until(lambda: body in bodies(bravo, two))  # noqa: B023
+            wait_until(lambda: body in bodies(bravo, two))
 
 
 def long_cuts(site):
