@@ -23,7 +23,9 @@ def megabytes(host):
 
 
 def descriptors(host):
-    return psutil.Process(host.process.pid).num_fds()
+    """Other than files, which are opened as they are first needed."""
+    process = psutil.Process(host.process.pid)
+    return process.num_fds() - len(process.open_files())
 
 
 def test_kill_9_and_sigstop_under_load(mesh):
