@@ -32,7 +32,7 @@ from pydantic_ai.settings import ModelSettings
 
 from swb.protocol.errors import InvalidArgument
 from swb.workers.backend import CutOff, Job, JobFailed, Price, Unavailable, Usage
-from swb.workers.prices import overridden_price, price_of
+from swb.workers.prices import is_published, overridden_price, price_of
 
 log = logging.getLogger(__name__)
 
@@ -220,11 +220,11 @@ class MeteredModel(WrapperModel):
     def _measure(self, name: str, response: ModelResponse) -> Usage:
         used = response.usage
         price = overridden_price(name, self._job.options.prices)
-        if price is None and price_of(name) is not None:
+        if price is None and is_published(name):
             try:
-                # This knows the discount for cached input.
-                cost_usd = float(used.cost or response.cost().total_price)
-                return Usage(name, used.input_tokens, used.output_tokens, cost_usd)
+                # This knows the discount for cached input. Once set, it is not worked out again.
+                used.cost = used.cost or response.cost().total_price
+                return Usage(name, used.input_tokens, used.output_tokens, float(used.cost))
             except LookupError:
                 price = price_of(name, input_tokens=used.input_tokens)
         return _priced(name, used.input_tokens, used.output_tokens, price)

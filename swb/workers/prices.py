@@ -1,6 +1,7 @@
 """What a model's tokens cost, from the table that genai-prices ships."""
 
 from collections.abc import Mapping
+from functools import cache
 
 import genai_prices
 
@@ -13,6 +14,11 @@ _SAMPLE_TOKENS = 1000
 def overridden_price(model: str, overrides: Mapping[str, Price]) -> Price | None:
     """The override for `PROVIDER:NAME`, which may be given for `NAME` alone."""
     return overrides.get(model) or overrides.get(model.partition(":")[2])
+
+
+@cache
+def is_published(model: str) -> bool:
+    return price_of(model) is not None
 
 
 def price_of(
