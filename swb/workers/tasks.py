@@ -86,14 +86,20 @@ class TaskLoop:
     async def _granted_unheard(self) -> list[Task]:
         """A grant's answer is lost if agentd, or this worker, stops at that moment."""
         # Taken first, because work that ends while the question is under way is in its answer.
-        known, call = set(self._held), self._session.call
-        mine = await call(
+        known = set(self._held)
+        mine = await self._session.call(
             "tasks", assigned_to=self._session.agent_id, status="in_progress", limit=1000
         )
         unheard = [task["task_id"] for task in mine["tasks"] if _attempt(task) not in known]
-        return [(await call("tasks", task_id=task_id))["tasks"][0] for task_id in unheard]
+        return [await self._in_full(task_id) for task_id in unheard]
+
+    async def _in_full(self, task_id: str) -> Task:
+        task: Task = (await self._session.call("task_show", task_id=task_id))["task"]
+        return task
 
     def _hold(self, task: Task) -> None:
+        if _attempt(task) in self._held:
+            return
         work = self._held[_attempt(task)] = self._desk.begin(self._do(task))
         work.add_done_callback(lambda _: self._held.pop(_attempt(task)))
 
@@ -112,6 +118,10 @@ class TaskLoop:
 
     async def _prepare(self, job: Job, task: Task) -> None:
         job.options = _what_is_left(task)
+        for each in task.get("dependencies", ()):
+            # A very wide fan-in comes shortened, and a program must not work from a part.
+            if each.get("result_cut") and self._desk.backend.is_program:
+                each["result"] = (await self._in_full(each["task_id"]))["result"]
         inputs = [
             brief.Input(f"result of {each['title']}", each["result"] or "", each.get("summary", ""))
             for each in task.get("dependencies", ())
