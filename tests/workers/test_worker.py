@@ -234,11 +234,12 @@ def test_a_task_brings_its_documents_and_a_command_acts_as_the_worker(solo, star
 
 def test_a_grant_whose_answer_was_lost_is_picked_up_after_a_restart(mesh, start_worker):
     host = mesh.add("flaky").start()
-    worker = start_worker(host, "steady", "--exec", "cat")
+    worker = start_worker(host, "steady", "--exec", "cat", "--concurrency=2")
     reaches(host, post(host, "Warm up"))
+    host.kill()
+    wait_until(lambda: "Can't take tasks" in worker.log.read_text())
     worker.send_signal(signal.SIGSTOP)
     try:
-        host.kill()
         host.start()
         task_id = post(host, "Unheard")
         host.call("task_take", me="steady")
