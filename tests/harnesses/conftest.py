@@ -38,6 +38,7 @@ class Desk:
         self.host.state_dir = state_dir
         self.host.env |= {"HOME": str(self.account.home), "SWB_STATE_DIR": str(state_dir)}
         self.host.command = [*sandbox.enter("/"), *self.host.command]
+        self.account.env |= {"SWB_DISCOVERY": "off", "SWB_MESH_LISTEN": "127.0.0.1:0"}
         self.host.launch()
         subprocess.run(["git", "init", "-qb", "main", self.account.project], env=self.account.env)
 

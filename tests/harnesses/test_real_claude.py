@@ -121,7 +121,6 @@ def test_the_plugin_works_in_place_of_install(desk):
 
 def test_it_starts_agentd_and_is_woken_after_a_restart(desk):
     desk.install("claude")
-    desk.account.env |= {name: desk.host.env[name] for name in ("SWB_DISCOVERY", "SWB_MESH_LISTEN")}
     stop_agentd = ["sh", "-c", "kill -9 $(cat ~/.local/state/swb/agentd.lock)"]
     desk.account.run(*stop_agentd)
     desk.host.process.wait()

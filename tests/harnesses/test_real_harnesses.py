@@ -171,3 +171,10 @@ def test_in_a_container_it_is_woken_through_its_channel(desk, harness):
     desk.wait_for_state(desk.send("hello in there"), "shown")
     assert desk.peer_inbox()[0]["from"] == session["agent_id"]
     assert desk.account.run("pgrep", "-fc", "swb serve").stdout.strip() == "1"
+
+
+def test_a_container_starts_no_second_daemon_on_a_mounted_folder(desk):
+    mounted = "mkdir state && mount --bind state state && SWB_STATE_DIR=$PWD/state swb peers"
+    done = desk.account.run("unshare", "--mount", "sh", "-c", mounted, check=False)
+    assert done.returncode == 1 and "on the host" in done.stderr
+    assert not list((desk.account.project / "state").iterdir())
