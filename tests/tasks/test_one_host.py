@@ -265,3 +265,12 @@ def test_pages_and_the_change_feed_miss_nothing(solo, lead, worker):
         deleted, after = deleted + page.get("deleted", []), page["next_after"]
     assert (changed, deleted) == (["completed", *["pending"] * 5], [ids["k0"]])
     assert solo.call("tasks", plan=ids["root"], after=after)["tasks"] == []
+
+
+def test_a_resumed_session_is_reminded_of_its_tasks(solo, session, lead):
+    worker = session(solo, session_id="resumed")
+    task_id = lead.create(title="Port the client")
+    worker.take()
+    payload = '{"session_id": "resumed", "source": "compact"}'
+    hook = solo.swb("hook", "claude", "SessionStart", stdin=payload, SWB_SESSION_PID="900001")
+    assert f"You hold task {task_id}: Port the client" in hook.stdout

@@ -144,9 +144,6 @@ class Board(Feature):
     def children(self, task_id: str) -> list[Task]:
         return self.select("parent = ? AND status != 'deleted'", task_id)
 
-    def deciding(self, task: Task) -> Attempt | None:
-        return task.deciding
-
     def result(self, attempt: Attempt | None) -> str | None:
         if attempt is None or attempt.local_result_id is None:
             return None

@@ -140,6 +140,8 @@ def _took(task: TaskRow) -> str | None:
     if not (task.started_at and task.finished_at):
         return None
     seconds = max((task.finished_at - task.started_at).total_seconds(), 0)
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
     return f"{seconds:.1f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
 
 

@@ -6,8 +6,10 @@ can be lost and are repeated, so a grant may find nobody waiting. It is then han
 """
 
 import asyncio
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -69,32 +71,43 @@ class Grants(Feature):
         """Up to `count` tasks that `me` now holds."""
         take_id = self.node.world.random_bytes(8).hex()
         take = self._takes[take_id] = _Take(me.id)
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + wait_s
         try:
-            await self._wait_for_grants(take_id, take, count, task_id, wait_s)
-            # The home may be ahead of this host, and a taker must get all of a task's inputs.
-            await self.node.wait_for(
-                ["tasks"], lambda: not any(self._lags(task) for task, _ in take.grants), ANSWER_S
-            )
-            grants, take.grants = take.grants, []
-            held: list[Task] = []
-            for grant in grants:
-                task = self._board.open.get(grant[0])
-                attempt = task and not self._lags(task.id) and task.running
-                if task and attempt and attempt.id == grant[1] and len(held) < count:
-                    held.append(task)
-                else:
-                    take.grants.append(grant)
-            return held
+            while True:
+                await self._wait_for_grants(take_id, take, count, task_id, deadline)
+                if not take.grants:
+                    return []
+                if (held := await self._accept(take, count)) or clock() >= deadline:
+                    return held
+                unwanted, take.grants = take.grants, []
+                self.node.write_soon(partial(self._hand_back, unwanted))
         finally:
             del self._takes[take_id]
             if take.grants:
                 self.node.write_soon(partial(self._hand_back, take.grants))
 
+    async def _accept(self, take: _Take, count: int) -> list[Task]:
+        """Leaves behind the grants that are surplus, or were overtaken by a cancel."""
+        # The home may be ahead of this host, and a taker must get all of a task's inputs.
+        await self.node.wait_for(
+            ["tasks"], lambda: not any(self._lags(task) for task, _ in take.grants), ANSWER_S
+        )
+        grants, take.grants = take.grants, []
+        held: list[Task] = []
+        for task_id, attempt_id in grants:
+            task = self._board.open.get(task_id)
+            attempt = task.running if task and not self._lags(task_id) else None
+            if task and attempt and attempt.id == attempt_id and len(held) < count:
+                held.append(task)
+            else:
+                take.grants.append((task_id, attempt_id))
+        return held
+
     async def _wait_for_grants(
-        self, take_id: str, take: _Take, count: int, task_id: str | None, wait_s: float
+        self, take_id: str, take: _Take, count: int, task_id: str | None, deadline: float
     ) -> None:
-        clock = asyncio.get_running_loop().time
-        deadline, backoff_s = clock() + wait_s, FIRST_BACKOFF_S
+        clock, backoff_s = asyncio.get_running_loop().time, FIRST_BACKOFF_S
         asked: set[str] = set()
         while not take.grants:
             me = self._directory.mailboxes.get(take.mailbox)
@@ -123,21 +136,22 @@ class Grants(Feature):
             paused = home == self.node.host and self._roll_call.paused
             return home not in asked and self.node.reaches(home) and not paused
 
-        def suits(home: str, audience: Audience) -> bool:
-            return can_answer(self._board.heir(home)) and may_take(
-                wish.taker, audience, self.node.members
-            )
-
-        if wish.task:
-            task = self._board.open.get(wish.task)
-            task = (
-                task
-                if task and task.status in READY and suits(task.spec.home, task.audience)
-                else None
-            )
-        else:
-            task = self._board.queues.best(self._board.queues.places(suits))
+        task = next(self._offers(wish, can_answer), None)
         return self._board.heir(task.spec.home) if task else None
+
+    def _offers(self, wish: Wish, at: Callable[[str], bool]) -> Iterator[Task]:
+        """The ready tasks of some homes that suit a wish, best first. Grant each to see more."""
+        queues, members = self._board.queues, self.node.members
+
+        def suits(home: str, audience: Audience) -> bool:
+            return at(self._board.heir(home)) and may_take(wish.taker, audience, members)
+
+        if wish.task is None:
+            yield from iter(partial(queues.best, queues.places(suits)), None)
+            return
+        task = queues.open.get(wish.task)
+        if task and task.status in READY and suits(task.spec.home, task.audience):
+            yield task
 
     async def _ask(self, home: str, wish: Wish, take: _Take) -> bool:
         """False if the home didn't answer."""
@@ -165,33 +179,15 @@ class Grants(Feature):
         if not await self.node.write(partial(self._grant, signal.wish)):
             self.node.signal(host, Declined(signal.wish.take))
 
-    def _grant(self, wish: Wish) -> int:
-        taker, queues = wish.taker, self._board.queues
-
-        def suits(home: str, audience: Audience) -> bool:
-            return self._board.heir(home) == self.node.host and may_take(
-                taker, audience, self.node.members
-            )
-
+    def _grant(self, wish: Wish) -> bool:
         if self._roll_call.paused:
-            return 0
-        if wish.task:
-            task = queues.open.get(wish.task)
-            if not (task and task.status in READY and suits(task.spec.home, task.audience)):
-                return 0
-            self._log_grant(task, wish)
-            return 1
-        places = queues.places(suits)
-        for granted in range(wish.count):
-            if (task := queues.best(places)) is None:
-                return granted
-            self._log_grant(task, wish)
-        return wish.count
-
-    def _log_grant(self, task: Task, wish: Wish) -> None:
-        taker, inherited = wish.taker, task.spec.home != self.node.host
+            return False
+        me, taker, granted = self.node.host, wish.taker, False
         holder = (taker.mailbox, taker.agent_id)
-        self.node.emit(Granted(task.id, *holder, wish.take, taker.model, task.round, inherited))
+        for task in islice(self._offers(wish, lambda home: home == me), wish.count):
+            inherited, granted = task.spec.home != me, True
+            self.node.emit(Granted(task.id, *holder, wish.take, taker.model, task.round, inherited))
+        return granted
 
     # The taker's side
 
