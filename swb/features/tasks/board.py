@@ -67,7 +67,7 @@ class Board(Feature):
             local_task BLOB NOT NULL
         )""",
         "CREATE INDEX tasks_by_plan ON tasks (plan)",
-        "CREATE INDEX tasks_by_parent ON tasks (parent) WHERE parent NOT NULL",
+        "CREATE INDEX tasks_by_parent ON tasks (parent, local_changed_id) WHERE parent NOT NULL",
         "CREATE INDEX tasks_by_status ON tasks (status)",
         """CREATE TABLE task_dependencies (
             dependency TEXT, task TEXT, PRIMARY KEY (dependency, task)
