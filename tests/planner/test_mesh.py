@@ -34,7 +34,7 @@ def completed(host, run_id):
 def test_the_budget_holds_with_64_calls_in_flight_on_three_hosts(trio, team, start_worker, launch):
     for host in trio:
         flags = ["--model", HAIKU, "--from", "any", "--concurrency", "22"]
-        start_worker(host, "w", *flags, **team.env | {"ANTHROPIC_API_KEY": host.name})
+        start_worker(host, "w", *flags, **team.env | {"ANTHROPIC_BASE_URL": f"{team.url}/{host.name}"})
     wait_until(lambda: len(trio[0].call("peers", tags=["worker"])["peers"]) == 3)
     hold, billed = threading.Event(), []
 
@@ -52,7 +52,7 @@ def test_the_budget_holds_with_64_calls_in_flight_on_three_hosts(trio, team, sta
     flags = ["--mode", "plan", "--parallel", "64", "--max-output-tokens", "4000"]
     process = launch(trio[0], "goal", *flags)
     wait_until(lambda: len(billed) >= 64, "64 calls in flight")
-    assert {request.headers["x-api-key"] for request in team.of("worker")} == {h.name for h in trio}
+    assert {request.path.split("/")[1] for request in team.of("worker")} == {h.name for h in trio}
     hold.set()
 
     result = ended(process, 3)
