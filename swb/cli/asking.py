@@ -92,12 +92,19 @@ def run(
 async def _follow(opening: api.Opening, detach: bool, as_json: bool) -> tuple[Result | None, int]:
     """Gives the result, and the signal that stopped the run."""
     signals: asyncio.Queue[int] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    def heard(number: int) -> None:
+        signals.put_nowait(number)
+        # If agentd doesn't answer, the next Ctrl-C must still get through.
+        loop.remove_signal_handler(signal.SIGINT)
+
     # Set before anything is posted, so that no signal leaves a run behind unmentioned.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+            loop.add_signal_handler(number, heard, number)
     async with opening as run:
-        if detach:
+        if detach and signals.empty():
             run.detach()
             hint = f"Run {run.id} goes on. For its answer: swb ask --resume {run.id}"
             print(json.encode({"run_id": run.id}).decode() if as_json else hint)

@@ -21,6 +21,7 @@ Use the fewest steps that reach the goal well. Steps that don't depend on each o
 A worker sees only its brief and the outputs it depends on, so make each brief complete in itself.
 You will see a short summary of each output, never the output.
 Use low effort for looking up, extracting and reformatting, and high only for hard reasoning.
+A step can take in about twenty long outputs whole. To combine more, merge them in nested steps.
 End with one step that writes the whole answer for the person who asked, in their language."""
 
 PLANNER_FORM = """\

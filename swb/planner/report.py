@@ -4,6 +4,7 @@ from swb.planner import ledger, prompts
 from swb.planner.run import Run
 from swb.planner.shapes import Progress, Result, Spend, StepReport
 from swb.protocol.text import one_line
+from swb.workers.brief import INPUT_BYTES
 
 SIMULATED = "SIMULATED: no model was called, and nothing was spent. The text is a placeholder."
 
@@ -105,6 +106,9 @@ def _notes(run: Run, spend: list[Spend], unreported_usd: float, *, finished: boo
         "Not done, so the answer lacks": [
             n for n, s in standings if s.status != "done" and finished
         ],
+        "Shown only part of its inputs, for lack of room": [
+            name for name, standing in standings if standing.output and _is_crowded(run, name)
+        ],
         "Not reviewed": [n for n, s in standings if s.unreviewed],
         "Sent back by the reviewer, and not revised": [n for n, s in standings if s.sent_back],
     }
@@ -128,6 +132,11 @@ def _notes(run: Run, spend: list[Spend], unreported_usd: float, *, finished: boo
             f"Some calls never reported, and may have cost up to {dollars(unreported_usd)} more."
         )
     return notes
+
+
+def _is_crowded(run: Run, name: str) -> bool:
+    inputs = (run.standings[need].output for need in run.plan.steps[name].needs)
+    return sum(len(call.result.encode()) for call in inputs if call) > INPUT_BYTES
 
 
 def warnings(result: Result) -> list[str]:

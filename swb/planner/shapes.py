@@ -30,7 +30,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_output_tokens: Annotated[int, Meta(ge=256, le=10**7)] | None = None
     """For each call. By default it follows the effort."""
     parallel: Annotated[int, Meta(ge=1, le=1000)] = 32
-    stall_seconds: Annotated[float, Meta(gt=0)] = 120
+    stall_seconds: Annotated[float, Meta(gt=0, le=1e9)] = 120
     """How long tasks may wait while no worker is doing any."""
 
 
@@ -59,14 +59,19 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 def amended(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """Checked settings. A change to `limits`, `prompts` or `prices` keeps the rest of them."""
-    fields = msgspec.to_builtins(settings)
-    for name, value in msgspec.to_builtins(dict(changes)).items():
+    fields = _plain(settings)
+    for name, value in _plain(dict(changes)).items():
         fields[name] = fields.get(name, {}) | value if isinstance(value, dict) else value
     try:
         return msgspec.convert(fields, Settings)
     except msgspec.ValidationError as error:
         problem = str(error).replace("`$.", "`")
         raise InvalidArgument(f"{problem}. See `swb ask --help`.") from None
+
+
+def _plain(value: object) -> dict[str, Any]:
+    # By way of JSON, as the log will hold it, so that an infinite price is refused here.
+    return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
 
 
 class Progress(Struct, frozen=True):

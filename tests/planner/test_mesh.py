@@ -34,7 +34,9 @@ def completed(host, run_id):
 def test_the_budget_holds_with_64_calls_in_flight_on_three_hosts(trio, team, start_worker, launch):
     for host in trio:
         flags = ["--model", HAIKU, "--from", "any", "--concurrency", "22"]
-        start_worker(host, "w", *flags, **team.env | {"ANTHROPIC_BASE_URL": f"{team.url}/{host.name}"})
+        start_worker(
+            host, "w", *flags, **team.env | {"ANTHROPIC_BASE_URL": f"{team.url}/{host.name}"}
+        )
     wait_until(lambda: len(trio[0].call("peers", tags=["worker"])["peers"]) == 3)
     hold, billed = threading.Event(), []
 

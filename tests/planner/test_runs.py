@@ -269,6 +269,7 @@ async def test_a_thousand_tasks_keep_the_planners_prompt_bounded(run, team):
     synthesis = team.of("worker")[-1].text
     assert len(synthesis) < 105_000
     assert "gist of part-0" in synthesis
+    assert result.notes == ["Shown only part of its inputs, for lack of room: all."]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from importlib import import_module
 from pathlib import Path
 
 from swb.extras import needing_extra
-from swb.files import write_atomically
 from swb.planner import report
 from swb.planner.export import blocks
 from swb.planner.export.blocks import Block, Paragraph, Text
@@ -34,7 +33,7 @@ def write(result: Result, path: Path) -> None:
     else:
         content = markdown(result).encode()
     try:
-        write_atomically(path, content)
+        path.write_bytes(content)
     except OSError as error:
         raise InvalidArgument(f"Can't write {path}: {error.strerror}.") from None
 
