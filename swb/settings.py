@@ -17,6 +17,7 @@ from swb.protocol.text import suggestion
 from swb.thin.connection import state_dir
 
 S = TypeVar("S", bound=Struct)
+TABLES = {"a2a", "audit", "channel", "claims", "otel", "wake", "workers"}
 
 
 class Settings(Struct):
@@ -40,12 +41,18 @@ class Settings(Struct):
     tables: dict[str, Any] = {}
     environ: dict[str, str] = {}
 
+    def __post_init__(self) -> None:
+        for name in ("listen", "mesh_listen", "metrics_listen"):
+            if (address := getattr(self, name)) is not None:
+                setattr(self, name, _checked_address(name, address))
+
     @property
     def database(self) -> Path:
         return self.db_path or self.state_dir / "swb.db"
 
     def section(self, name: str, kind: type[S]) -> S:
         """A feature's own settings: `[name]` in config.toml, and `SWB_NAME_FIELD`."""
+        assert name in TABLES
         prefix = f"SWB_{name.upper()}_"
         return _convert(kind, self.tables.get(name, {}), self.environ, prefix, {})
 
@@ -54,7 +61,9 @@ def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     flags = {name: value for name, value in flags.items() if value is not None}
     folder = Path(str(flags.get("state_dir") or state_dir(environ))).expanduser().absolute()
     config = _read_config(folder / "config.toml")
-    tables = {name: config.pop(name) for name in list(config) if isinstance(config[name], dict)}
+    tables = {key.lower(): config.pop(key) for key in list(config) if isinstance(config[key], dict)}
+    for name in tables.keys() - TABLES:
+        raise InvalidArgument(f"config.toml: no table `[{name}]`.{suggestion(name, TABLES)}")
     ours = {name: value for name, value in environ.items() if name.startswith("SWB_")}
     fixed = {**flags, "state_dir": folder, "tables": tables, "environ": ours}
     return _convert(Settings, {"host": _host_name(folder), **config}, ours, "SWB_", fixed)
@@ -97,6 +106,9 @@ def _convert(
         return msgspec.convert({**values, **flags}, kind, strict=False, dec_hook=_path)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).rstrip("`").partition(" - at `$.")
+        problem = re.sub(
+            r"Expected `str` matching.*", "Use letters, digits, '.', '_', '-'", problem
+        )
         raise InvalidArgument(
             f"Setting `{name}`: {problem}. Correct {prefix}{name.upper()} or config.toml."
         ) from None
@@ -104,6 +116,16 @@ def _convert(
 
 def _path(_kind: type, value: Any) -> Path:
     return Path(value).expanduser().absolute()
+
+
+def _checked_address(setting: str, address: str) -> str:
+    if address.strip().lower() == "off":
+        return "off"
+    try:
+        split_address(address)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"SWB_{setting.upper()}: {error}") from None
+    return address
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -33,6 +33,20 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def locked_database(path: Path) -> Iterator[None]:
+    """SWB_DB_PATH can point two state folders at one file, whose logs would then mix."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"{path.name}.lock").open("a") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise DaemonFailed(
+                f"Another state folder's agentd is using {path}. Give each its own SWB_DB_PATH."
+            ) from None
+        yield
+
+
 def running_pid(folder: Path) -> int | None:
     """The pid of the process that holds the folder, asked from any other process."""
     try:

@@ -93,8 +93,8 @@ def serve(settings: Settings, world: World | None = None) -> None:
 
 def _run(settings: Settings, world: World) -> bool:
     key = state.host_key(settings.state_dir)
-    settings.database.parent.mkdir(parents=True, exist_ok=True)
     with (
+        state.locked_database(settings.database),
         closing(database.open_writer(settings.database)) as db,
         closing(database.open_reader(settings.database)) as reader,
         closing(world),

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from swb.agentd.server import Agentd
 from swb.log.projection import Event, Origin
+from swb.log.store import Log
 from swb.node.node import Node
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument
@@ -20,7 +21,7 @@ def install(agentd: Agentd) -> None:
     node = agentd.node
 
     async def events(request: web.Request) -> web.StreamResponse:
-        after = _resume_point(request, node.log.newest_id())
+        after = _resume_point(request, node.log)
         response = web.StreamResponse(
             headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
         )
@@ -33,14 +34,13 @@ def install(agentd: Agentd) -> None:
     agentd.route("GET", "/v1/events", events)
 
 
-def _resume_point(request: web.Request, newest_id: int) -> int:
+def _resume_point(request: web.Request, log: Log) -> int:
     given = request.headers.get("Last-Event-ID") or request.query.get("after")
     if given is None:
-        return newest_id
+        return log.newest_id()
     if not (given.isascii() and given.isdigit() and len(given) < 16):
         raise InvalidArgument("`after` and Last-Event-ID take the id of an event, or 0 for all.")
-    # An id from the future means that this host was restored from a backup.
-    return min(int(given), newest_id)
+    return log.valid_cursor(int(given))
 
 
 async def _stream(node: Node, response: web.StreamResponse, after: int) -> None:

@@ -13,7 +13,7 @@ from swb.log.database import is_corruption
 from swb.node.node import Node
 from swb.node.operations import Answer, Request
 from swb.protocol import limits
-from swb.protocol.errors import Forbidden, NotFound, SwbError, TooLarge, Unauthorized
+from swb.protocol.errors import Forbidden, InvalidJson, NotFound, SwbError, TooLarge, Unauthorized
 from swb.protocol.text import one_line, suggestion
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -78,6 +78,8 @@ class Agentd:
             return error
         if isinstance(error, web.HTTPRequestEntityTooLarge):
             return TooLarge(f"A request may be {limits.REQUEST_BYTES:,} bytes at most. Send less.")
+        if isinstance(error, web.RequestPayloadError):
+            return InvalidJson("The body doesn't match its Content-Encoding or its chunk sizes.")
         self.node.report(error)
         if is_corruption(error):
             return SwbError(
@@ -141,8 +143,8 @@ class Agentd:
             public or self._has_token(request) or any(ok(request) for ok in self.authenticators)
         ):
             raise Unauthorized(
-                "Send the header `Authorization: Bearer <token>`. "
-                "The token is the file `token` in swb's state folder."
+                "The token is missing or wrong. It is the file `token` in agentd's state folder. "
+                "Send it as `Authorization: Bearer <token>`, or for swb's commands set SWB_TOKEN."
             )
 
     def _is_allowed(self, url: str) -> bool:

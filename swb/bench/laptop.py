@@ -57,6 +57,8 @@ class _SlowDisk(sqlite3.Connection):
 
 
 class _LongLink:
+    bytes_received = 0
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()

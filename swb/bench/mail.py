@@ -94,14 +94,14 @@ def commands(host: Host, scale: Scale) -> Iterator[Row]:
     runs, body = scale.of(60, 3), scale.body
     unacked = [host.call("send", from_=sender, to=reader, body=body)["msg_id"] for _ in range(runs)]
     for verb, me, arguments in [
-        ("inbox", reader, list),
-        ("ack", reader, lambda: [unacked.pop()]),
-        ("send", sender, lambda: [reader, "-m", body]),
-        ("peers", sender, list),
+        ("inbox", reader, [[]] * runs),
+        ("ack", reader, [[msg_id] for msg_id in unacked]),
+        ("send", sender, [[reader, "-m", body]] * runs),
+        ("peers", sender, [[]] * runs),
     ]:
         yield against_bare_python(
             f"swb {verb}, whole process",
-            lambda: [SWB_SCRIPT, verb, *arguments()],  # noqa: B023
+            [[SWB_SCRIPT, verb, *each] for each in arguments].pop,
             {**host.env, "SWB_AGENT_ID": me},
             runs,
         )

@@ -73,7 +73,8 @@ def _catching_up(scale: Scale) -> Iterator[Row]:
         Caller(bravo).hook("SessionStart")
         bravo.stop()
         last = flood(alpha, pairs, missed, scale.body)
-        sending, hooked, hooks_ms = Caller(alpha), Caller(bravo.start()), []
+        sending, hooked = Caller(alpha), Caller(bravo.start())
+        hooks_ms: list[float] = []
         started = time.perf_counter()
         while not hooks_ms or sending("status", msg_id=last)["state"] == "stored":
             for _ in range(5):

@@ -150,8 +150,8 @@ class Identity(Feature):
             return
         pid = caller.pid
         with suppress(psutil.Error):
-            while self._by_pid and pid > 1:
-                pid = psutil.Process(pid).ppid()
+            # Every shell descends from process 1, so a session with that pid proves nothing.
+            while self._by_pid and pid > 1 and (pid := psutil.Process(pid).ppid()) > 1:
                 yield from (mailbox for mailbox in self.with_pid(pid) if mailbox.process)
 
     def with_pid(self, pid: int) -> list[Mailbox]:

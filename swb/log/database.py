@@ -73,11 +73,8 @@ def open_reader(path: Path | str) -> sqlite3.Connection:
 
 def shrink_files(db: sqlite3.Connection) -> None:
     """Checkpoint, which is when freed pages leave the disk. It gives way to any other reader."""
-    (patience_ms,) = db.execute("PRAGMA busy_timeout").fetchone()
-    db.execute("PRAGMA busy_timeout = 0")
     with suppress(sqlite3.OperationalError):
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-    db.execute(f"PRAGMA busy_timeout = {patience_ms}")
 
 
 def _connect(path: Path | str) -> sqlite3.Connection:
@@ -110,8 +107,17 @@ def is_corruption(error: BaseException) -> bool:
     return _primary_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
+def is_busy(error: BaseException) -> bool:
+    return _primary_code(error) == sqlite3.SQLITE_BUSY
+
+
 def explained(error: Exception) -> Exception:
     """The error that a caller should see for a failed write."""
+    if is_busy(error):
+        return DaemonFailed(
+            "Another program holds the database's write lock, and nothing was stored. "
+            "Close it, and try again."
+        )
     # SQLite reports a spent quota, or no room to grow its index file, as an I/O error.
     if _primary_code(error) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
         return StorageFull(

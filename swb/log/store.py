@@ -282,6 +282,10 @@ class Log:
     def newest_id(self) -> int:
         return int(self.db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
 
+    def valid_cursor(self, local_id: int) -> int:
+        """A cursor from the future was given before a restore, so its reader must start again."""
+        return local_id if local_id < self._next_id else 0
+
     def events_after(self, local_id: int, limit: int) -> list[tuple[Event, Origin]]:
         return self._decoded("id > ? AND +topic NOT NULL ORDER BY id LIMIT ?", local_id, limit)
 

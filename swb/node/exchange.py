@@ -24,13 +24,17 @@ MAX_UNSTORED_BYTES = 256 * 1024
 class Channel(Protocol):
     """An authenticated, ordered pipe of frames. Its methods raise OSError once it has closed."""
 
+    @property
+    def bytes_received(self) -> int: ...
     async def send(self, frame: bytes) -> None: ...
     async def receive(self) -> bytes: ...
 
 
 @dataclass
 class _Connection:
+    channel: Channel
     ended: "asyncio.Future[str]"
+    bytes_at_tick: int = 0
     has_output: asyncio.Event = field(default_factory=asyncio.Event)
 
     def end(self, reason: str) -> None:
@@ -61,14 +65,14 @@ class Exchange:
     async def serve(self, peer: str, channel: Channel) -> str:
         """Exchange the log with a neighbour until the link ends. Gives the reason that it did."""
         self.close(peer, "a newer link replaced it")
-        connection = _Connection(asyncio.get_running_loop().create_future())
+        connection = _Connection(channel, asyncio.get_running_loop().create_future())
         self._connections[peer] = connection
         self.sync.connect(peer, self._log.world.steady_ms())
         self.flush()
         try:
             async with asyncio.TaskGroup() as tasks:
                 pumps = [
-                    tasks.create_task(self._pump(pump, peer, channel, connection))
+                    tasks.create_task(self._pump(pump, peer, connection))
                     for pump in (self._send_forever, self._receive_forever)
                 ]
                 reason = await connection.ended
@@ -95,7 +99,13 @@ class Exchange:
         self.flush()
 
     def tick(self) -> None:
-        for peer in self.sync.tick(self._log.world.steady_ms()):
+        now_ms = self._log.world.steady_ms()
+        for peer, connection in self._connections.items():
+            # On a slow link one large frame can take longer than the silence that ends a link.
+            if connection.channel.bytes_received != connection.bytes_at_tick:
+                connection.bytes_at_tick = connection.channel.bytes_received
+                self.sync.links[peer].heard_ms = now_ms
+        for peer in self.sync.tick(now_ms):
             self.close(peer, f"it was silent for {SILENCE_MS // 1000} s")
         self.flush()
 
@@ -108,11 +118,9 @@ class Exchange:
         if self.sync.routes is not routes:
             self._node.wake("routes")
 
-    async def _pump(
-        self, pump: Callable[..., Any], peer: str, channel: Channel, connection: _Connection
-    ) -> None:
+    async def _pump(self, pump: Callable[..., Any], peer: str, connection: _Connection) -> None:
         try:
-            await pump(peer, channel, connection)
+            await pump(peer, connection)
         except Exception as error:
             self._fail(connection, error)
 
@@ -121,23 +129,23 @@ class Exchange:
             self._node.report(error)
         connection.end(str(error) or type(error).__name__)
 
-    async def _send_forever(self, peer: str, channel: Channel, connection: _Connection) -> None:
+    async def _send_forever(self, peer: str, connection: _Connection) -> None:
         while not connection.ended.done():
             frame = self.sync.next_frame(peer, self._log.world.steady_ms())
             if frame is None:
                 connection.has_output.clear()
                 await connection.has_output.wait()
                 continue
-            await channel.send(frames.encode(frame))
+            await connection.channel.send(frames.encode(frame))
             if isinstance(frame, frames.Records):
                 # A fast network never makes `send` wait, and a long catch-up must not hog the loop.
                 await asyncio.sleep(0)
 
-    async def _receive_forever(self, peer: str, channel: Channel, connection: _Connection) -> None:
+    async def _receive_forever(self, peer: str, connection: _Connection) -> None:
         world = self._log.world
         unstored_bytes = 0
         while True:
-            data = await channel.receive()
+            data = await connection.channel.receive()
             if connection.ended.done():
                 return
             frame = frames.decode(data)

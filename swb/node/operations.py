@@ -8,6 +8,7 @@ gives `POST /v1/ack`, the MCP tool `ack`, `swb ack`, and their entries in schema
 """
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -96,7 +97,7 @@ class Operation:
 
     def from_json(self, body: bytes) -> Request:
         try:
-            return self._decoder.decode(body or b"{}")
+            return self._decoder.decode(body.removeprefix(BOM_UTF8) or b"{}")
         except msgspec.ValidationError as error:
             raise self._invalid(error) from None
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -123,13 +124,24 @@ class Operation:
             return InvalidArgument(f"{problem}. `{self.name}` takes: {', '.join(self.fields)}.")
         path = path.rstrip("`")
         problem = re.sub(r"Expected `str` matching regex.*", "Not of the right form", problem)
-        meaning = description(self.fields[path]) if path in self.fields else ""
+        item = self.fields.get(re.sub(r"\[\d+\]$", "", path))
+        meaning = f"{description(item)}{choices(item)}" if item else ""
         return InvalidArgument(f"`{path}`: {problem}. {meaning}".rstrip())
 
 
 def description(item: msgspec.inspect.Field) -> str:
     extra = item.type.extra_json_schema if isinstance(item.type, msgspec.inspect.Metadata) else {}
     return str((extra or {}).get("description", ""))
+
+
+def choices(item: msgspec.inspect.Field) -> str:
+    """A sentence that lists the values that a field takes, with a space in front, or nothing."""
+    kind = plain_type(item)
+    if isinstance(kind, msgspec.inspect.ListType):
+        return choices(msgspec.structs.replace(item, type=kind.item_type))
+    if isinstance(kind, msgspec.inspect.LiteralType):
+        return f" One of: {', '.join(map(str, kind.values))}."
+    return ""
 
 
 def plain_type(item: msgspec.inspect.Field) -> msgspec.inspect.Type:

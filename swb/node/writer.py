@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from swb.log.database import explained, is_corruption, shrink_files
+from swb.log.database import explained, is_busy, is_corruption, shrink_files
 from swb.log.store import Changes, Log
 
 T = TypeVar("T")
@@ -17,6 +17,7 @@ GATHER_TURNS = 8
 BATCH_EVENTS = 128
 BATCH_WRITES = 64
 BATCH_BYTES = 512 * 1024
+LOCK_PATIENCE_MS = 5000
 
 
 class Write(NamedTuple):
@@ -47,6 +48,7 @@ class Writer:
         self._wanted.set()
 
     async def run(self) -> None:
+        self._log.db.execute("PRAGMA busy_timeout = 0")
         try:
             while True:
                 while not self._queue:
@@ -69,6 +71,7 @@ class Writer:
         log = self._log
         batch: list[tuple[Write, Any, Exception | None]] = []
         try:
+            await self._begin()
             if not self._decide(batch):
                 return
             await self._commit()
@@ -80,17 +83,28 @@ class Writer:
                 _answer(write, None, explained(error))
             if is_corruption(error):
                 raise
-            log.roll_back(commit_failed=True)
+            if not is_busy(error) or log.db.in_transaction:
+                log.roll_back(commit_failed=True)
             return
         self._pruned |= log.changes.pruned
         self._on_commit(log.changes)
         for outcome in batch:
             _answer(*outcome)
 
+    async def _begin(self) -> None:
+        # Litestream takes the write lock now and then. SQLite's own waiting would stall the loop.
+        deadline_ms = self._log.world.steady_ms() + LOCK_PATIENCE_MS
+        while True:
+            try:
+                return self._log.begin()
+            except sqlite3.OperationalError as error:
+                if not is_busy(error) or self._log.world.steady_ms() > deadline_ms:
+                    raise
+            await asyncio.sleep(0.002)
+
     def _decide(self, batch: list[tuple[Write, Any, Exception | None]]) -> bool:
-        """Run queued writes in a new transaction. False if it had to be abandoned."""
+        """Run queued writes in the open transaction. False if it had to be abandoned."""
         log, db = self._log, self._log.db
-        log.begin()
         events = log.changes.events
         while self._queue and len(batch) < BATCH_WRITES and not _is_full(log.changes):
             write = self._queue.popleft()

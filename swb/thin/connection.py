@@ -55,13 +55,14 @@ def broker(environ: "Mapping[str, str]") -> "tuple[str, str] | None":
     folder = state_dir(environ)
     url, token = environ.get("SWB_BROKER_URL", "").strip(), environ.get("SWB_TOKEN", "").strip()
     config = _read(f"{folder}/config.toml")
-    if b"broker_url" in config or (url and b"token" in config):
+    if b"broker" in config.lower() or (url and b"token" in config.lower()):
         import tomllib
 
         try:
             settings = tomllib.loads(config.decode("utf-8-sig"))
         except ValueError as error:
             raise NoDaemon(f"{folder}/config.toml is not valid TOML: {error}.") from None
+        settings = {name.lower().replace("-", "_"): value for name, value in settings.items()}
         url, token = url or str(settings.get("broker_url", "")), token or settings.get("token", "")
     if not url:
         return None

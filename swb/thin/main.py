@@ -63,6 +63,8 @@ def forward(args: list[str]) -> int | None:
 
 def _ask(connection: Connection, body: bytes) -> tuple[bytes, bytes, bytes]:
     status, answer = connection.request("POST", "/thin/cli", body)
+    if status >= 500:  # It may have taken effect, so running it again could do it twice.
+        return b"1", b"swb: agentd failed. Its log has the details.\n", b""
     if status != 200 or answer.count(b"\0") < 2:
         return b"", b"", b""
     outcome, errors, output = answer.split(b"\0", 2)

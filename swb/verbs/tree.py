@@ -9,7 +9,7 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
-from swb.node.operations import CALLER_FIELDS, Operation, Verb, description, plain_type
+from swb.node.operations import CALLER_FIELDS, Operation, Verb, choices, description, plain_type
 from swb.protocol.caller import Caller
 from swb.protocol.errors import InvalidArgument, TooLarge
 from swb.thin.connection import MAX_STDIN_BYTES
@@ -149,7 +149,7 @@ def _sign(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> 
 
 
 def _parameter(item: types.Field, verb: Verb) -> inspect.Parameter | None:
-    name, kind, help_text = item.encode_name, plain_type(item), description(item)
+    name, kind, help_text = item.encode_name, plain_type(item), description(item) + choices(item)
     python_type: Any = _SCALARS.get(type(kind))
     if isinstance(kind, types.ListType):
         inner = plain_type(msgspec.structs.replace(item, type=kind.item_type))
@@ -158,8 +158,6 @@ def _parameter(item: types.Field, verb: Verb) -> inspect.Parameter | None:
         python_type = list[str]
     if python_type is None:
         return None  # Nested values have no place on a command line.
-    if isinstance(kind, types.LiteralType):
-        help_text += f" One of: {', '.join(map(str, kind.values))}."
     if name in CALLER_FIELDS:
         help_text = "Act as this session, not as the one that this shell belongs to."
     elif name == verb.stdin:

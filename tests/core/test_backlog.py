@@ -1,4 +1,4 @@
-"""One session's backlog costs the others nothing, counted in SQLite steps so that it can't flake."""
+"""One session's backlog costs the others nothing, counted in SQLite's steps and not in time."""
 
 from swb.bench.stores import offline
 from swb.features.mail import Mail

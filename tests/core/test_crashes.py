@@ -119,6 +119,23 @@ def test_hosts_that_both_wrote_while_apart_end_with_the_same_tables(mesh):
     assert [message["seq"] for message in threads[0]] == [1, 2, 2]
 
 
+def test_following_a_thread_misses_nothing_when_a_reply_comes_late(mesh):
+    alpha, bravo = two_sessions(mesh)
+    thread = {"thread_id": alpha.call("send", from_="web", to="api", body="1")["thread_id"]}
+    wait_to_agree(alpha, bravo)
+    bravo.kill()
+    for body in "2345":
+        alpha.call("send", from_="web", to="api", body=body, **thread)
+    alpha.kill()
+    bravo.start().call("send", from_="api", to="web", body="late", **thread)
+    wait_to_agree(alpha.start(), bravo)
+    seen, after = set(), 0
+    while (page := alpha.call("thread", me="web", limit=2, after=after, **thread))["messages"]:
+        seen |= {message["body"] for message in page["messages"]}
+        after = page["next_after"]
+    assert seen == {*"12345", "late"}
+
+
 def test_a_backlog_of_12000_stays_in_its_own_inbox_and_pages_in_order(mesh):
     host = mesh.add("solo", SWB_SEND_BURST="0").start()
     hoarder, other = host.register("hoarder"), host.register("other")

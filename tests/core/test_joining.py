@@ -11,6 +11,7 @@ from swb.log import records
 from swb.log.keys import HostKey
 from swb.mesh import frames, handshake
 from swb.mesh.members import Profile
+from swb.mesh.sync import SILENCE_MS
 from swb.protocol import errors
 from swb.scratch import wait_linked
 from tests.core.helpers import bodies, event_count, wait_for_state
@@ -61,13 +62,13 @@ def test_what_a_host_wrote_before_joining_reaches_the_mesh(mesh):
     assert bodies(bravo, early) == ["hi"]
 
 
-async def dial(host, key, **hello):
+async def dial(host, key, name="guest", **hello):
     server = state.host_key(host.state_dir).public
     address = f"127.0.0.1:{(host.state_dir / 'mesh.port').read_text().strip()}"
     channel = await handshake.connect(address, server)
     try:
         await handshake.greet(
-            channel, key, server, handshake.Hello(key.public, "run", Profile("guest"), **hello)
+            channel, key, server, handshake.Hello(key.public, "run", Profile(name), **hello)
         )
     except BaseException:
         channel.close()
@@ -114,3 +115,18 @@ async def test_a_malformed_or_badly_signed_frame_closes_that_link_only(trio):
         channel.close()
         assert alpha.linked() >= {"bravo", "charlie"}
     assert event_count(alpha) == before
+
+
+async def test_a_frame_that_trickles_in_is_not_taken_for_silence(trio):
+    alpha, key = trio[0], HostKey(b"t" * 32)
+    secret = handshake.Invite.parse(alpha.call("invite")["code"]).secret
+    (await dial(alpha, key, "trickler", secret=secret)).close()
+    channel, frame = await dial(alpha, key, "trickler"), frames.encode(frames.Ping(7.0))
+    data = len(frame).to_bytes(4) + frame
+    for place in range(len(data)):
+        channel._writer.write(data[place : place + 1])
+        await asyncio.sleep((SILENCE_MS / 1000 + 2) / len(data))
+    while not isinstance(answer := frames.decode(await channel.receive()), frames.Pong):
+        pass
+    channel.close()
+    assert answer.sent_ms == 7

@@ -10,7 +10,7 @@ from ulid import ULID
 
 from swb.protocol import errors
 from swb.scratch import wait_until
-from tests.core.helpers import bodies, event_count, wait_for_state
+from tests.core.helpers import bodies, event_count, query, wait_for_state
 
 ENVELOPE = json.loads((Path(__file__).parents[2] / "schemas/envelope.v3.json").read_text())
 
@@ -191,6 +191,8 @@ def test_the_rate_limit_stops_one_sender_only(mesh):
     host = mesh.add("limited", SWB_SEND_BURST="3", SWB_SEND_REFILL_PER_MINUTE="0.001").start()
     loud, quiet = host.register("loud"), host.register("quiet")
     for number in range(3):
+        with pytest.raises(errors.NotFound):
+            host.call("send", from_=loud, to=quiet, body="refused", in_reply_to=str(ULID()))
         host.call("send", from_=loud, to=quiet, body=str(number))
     with pytest.raises(errors.RateLimited, match="Try again in"):
         host.call("send", from_=loud, to=quiet, body="3")
@@ -240,3 +242,40 @@ def test_peers_pages_through_everyone_once(solo):
         if not (cursor := page["next_cursor"]):
             break
     assert len(found) == len(set(found)) and set(found) >= expected
+
+
+def test_mail_follows_a_name_back_to_the_session_that_resumes(solo, tmp_path):
+    def start(session_id):
+        cwd = str(tmp_path / "shuttle")
+        return solo.call("register", harness="claude", session_id=session_id, pid=0, cwd=cwd)
+
+    solo.call("end", me=start("original")["agent_id"])
+    sent = [str(number) for number in range(120)]  # More than one transaction passes on.
+    for body in sent:
+        solo.call("send", from_="operator", to="shuttle", body=body)
+    solo.call("end", me=start("by-mistake")["agent_id"])
+    resumed = start("original")["agent_id"]
+    wait_until(lambda: query(solo, "SELECT count(*) FROM receipts WHERE turn = 1") == [(120,)])
+    assert bodies(solo, resumed) == sent
+
+
+def test_a_retry_is_known_after_its_recipient_is_renamed(solo):
+    reader = solo.register("before-rename")
+    message = {"from_": "operator", "to": "before-rename", "body": "once", "msg_id": str(ULID())}
+    first = solo.call("send", **message)
+    solo.call("heartbeat", me=reader, name="after-rename")
+    assert solo.call("send", **message)["sent_at"] == first["sent_at"]
+
+
+def test_a_cursor_from_before_a_restore_starts_again(solo):
+    me = solo.register("stale-cursor")
+    solo.call("send", from_=me, to=me, body="new")
+    assert len(solo.call("inbox", me=me, after=10**12)["messages"]) == 1
+
+
+def test_no_session_can_pass_for_swbs_own_notices(solo, tmp_path):
+    for fields in ({"name": "SWB"}, {"name": "other", "harness": "swb"}):
+        with pytest.raises(errors.InvalidArgument, match="swb's own"):
+            solo.register(**fields)
+    session = {"harness": "claude", "session_id": "s", "pid": 0, "cwd": str(tmp_path / "swb")}
+    assert solo.call("register", **session)["name"] == "swb-2"

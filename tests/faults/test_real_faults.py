@@ -3,8 +3,9 @@
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
@@ -152,3 +153,20 @@ def test_hundreds_of_connections_that_never_authenticate_keep_no_member_out(mesh
         wait_for_state(bravo, sent["msg_id"], "arrived")
         assert descriptors(alpha) < before + 100
         wait_until(lambda: descriptors(alpha) <= before + 2, "the strangers to be dropped")
+
+
+def test_another_holder_of_the_write_lock_delays_writes_and_nothing_else(mesh):
+    host = mesh.add("shared").start()
+    sending = Caller(host)
+    with closing(sqlite3.connect(host.state_dir / "swb.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        sending.start("send", from_="operator", to="operator", body="patient")
+        assert [bodies(host, "operator") for _ in range(20)] == [[]] * 20
+        other.execute("COMMIT")
+    assert sending.finish()["state"] == "arrived"
+
+
+def test_two_state_folders_cant_share_a_database(mesh):
+    first = mesh.add("first").start()
+    refused = mesh.add("second", SWB_DB_PATH=str(first.state_dir / "swb.db")).swb("serve")
+    assert refused.returncode == 1 and "SWB_DB_PATH" in refused.stderr

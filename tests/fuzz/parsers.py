@@ -94,6 +94,8 @@ def frame_target():
     node = started_node()
 
     class Scripted:
+        bytes_received = 0
+
         def __init__(self, data):
             self.frames = data.split(b"\xc1\xc1")
 

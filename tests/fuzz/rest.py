@@ -27,7 +27,7 @@ def main():
         sessions = [host.register("a"), host.register("b")]
         sent = host.call("send", from_="a", to="b", body="hello")
         known = dict.fromkeys(["me", "from", "to"], sessions)
-        known |= dict.fromkeys(["msg_id", "thread_id"], [sent["msg_id"]])
+        known |= {"msg_id": [sent["msg_id"]], "thread_id": [sent["thread_id"]]}
         known["task_id"] = [host.call("task_create", me="a", title="work")["task_id"]]
         spec = json.loads((ROOT / "schemas/openapi.json").read_text())
         spec["paths"] = {

@@ -38,6 +38,8 @@ class Pipe:
 
 
 class End:
+    bytes_received = 0  # Frames arrive whole here.
+
     def __init__(self, outgoing, incoming):
         self.outgoing, self.incoming = outgoing, incoming
         self.receive = incoming.get

@@ -35,8 +35,8 @@ BUGS = [
     (
         "a receipt can lower a message's state",
         "swb/features/mail/inboxes.py",
-        "SET step = excluded.step WHERE excluded.step > step",
-        "SET step = excluded.step",
+        "WHERE (excluded.turn, excluded.step) > (turn, step)",
+        "",
     ),
     (
         "a host that adopts a floor keeps what was pruned",

@@ -18,7 +18,9 @@ from swb.features.mail.shapes import (
     Send,
     Status,
 )
+from swb.features.mail.unread import Unread
 from swb.features.sessions import Mailbox, Sessions
+from swb.features.sessions.directory import NOTICES
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
@@ -27,9 +29,6 @@ from swb.protocol.envelope import Envelope, clean_body, time_at
 from swb.protocol.errors import InvalidArgument, MsgIdConflict, NotFound
 from swb.protocol.ids import agent_id
 from swb.protocol.text import one_line
-
-# The sender of notices, such as "your message expired". It has no mailbox.
-NOTICES = "swb"
 
 _WARNINGS = {
     "idle": "{} has made no call for over 15 minutes, and may not read this soon.",
@@ -54,7 +53,7 @@ class Mail(Feature):
         self.sessions = node.feature(Sessions)
         self.directory = self.sessions.directory
         self.inboxes = node.feature(Inboxes)
-        self.inboxes.on_lost.append(self._tell_of_expiry)
+        node.feature(Unread).on_lost.append(self._tell_of_expiry)
         self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
         # By the first character of `to`, such as "#": gives the audience, inside the write.
         self.audiences: dict[str, Callable[[Mailbox, Send], Audience]] = {}
@@ -72,7 +71,7 @@ class Mail(Feature):
                 "artifacts": ["--artifact"],
             },
             stdin="body",
-            hidden=["authority"],
+            hidden=["authority", "v", "seq", "sent_at", "transport", "reply_to"],
             thin=True,
         ),
         tools="mail",
@@ -94,16 +93,16 @@ class Mail(Feature):
     )
     async def inbox(self, request: ReadInbox) -> Messages:
         """Read your unacked mail, oldest first. It stays until you ack or reply."""
-        me = self.sessions.caller(request.me)
+        me, after = self.sessions.caller(request.me), self.node.log.valid_cursor(request.after)
         letters = await self.node.wait_for(
             [("inbox", me.id)],
             lambda: self.inboxes.waiting(
-                me.id, unshown=request.unshown, after=request.after, limit=request.limit
+                me.id, unshown=request.unshown, after=after, limit=request.limit
             ),
             request.wait_seconds,
         )
         messages = self.deliver(me, letters)
-        next_after = letters[-1].local_id if letters else request.after
+        next_after = letters[-1].local_id if letters else after
         return Messages(messages, self.names(messages), next_after)
 
     @operation(
@@ -144,17 +143,20 @@ class Mail(Feature):
     async def thread(self, request: ReadThread) -> Messages:
         """Read a conversation, in the same order on every host."""
         me, thread_id = self.sessions.caller(request.me), request.thread_id.upper()
+        after = self.node.log.valid_cursor(request.after)
         rows = self.db.execute(
             "SELECT seq, local_id FROM messages WHERE thread_id = ? AND seq > ? AND local_id > ? "
             # A follower pages by arrival, because a late message can have an early seq.
-            + ("ORDER BY local_id" if request.after else "ORDER BY seq, topic"),
-            (thread_id, request.after_seq, request.after),
-        )
+            + ("ORDER BY local_id" if after else "ORDER BY seq, topic"),
+            (thread_id, request.after_seq, after),
+        ).fetchall()
         page: list[int] = []
         for _, same_seq in groupby(rows, key=lambda row: row[0]):
             if len(page) >= request.limit:
                 break
             page += [local_id for _, local_id in same_seq]
+        # The cursor stops short of anything left out. A follower may then see a late reply twice.
+        next_after = min([max(page, default=after), *(row[1] - 1 for row in rows[len(page) :])])
         if not page and not self._last_seq(thread_id):
             raise NotFound(
                 f"No thread {thread_id} has reached this host. Use a message's thread_id."
@@ -162,7 +164,7 @@ class Mail(Feature):
         self.inboxes.mark_shown(me.id, self.letters_among(me, page))
         messages = [self.inboxes.read(local_id).envelope for local_id in page]
         messages.sort(key=lambda message: (message.seq, message.msg_id))
-        return Messages(messages, self.names(messages), max(page, default=request.after))
+        return Messages(messages, self.names(messages), next_after)
 
     # For other features
 
@@ -207,17 +209,22 @@ class Mail(Feature):
     def post(self, sender: Mailbox, request: Send) -> Posted:
         """Inside a write: send a message."""
         recipient = None
+        earlier = [sent for _, sent in self.inboxes.find(request.msg_id)] if request.msg_id else []
         if audience_of := self.audiences.get(request.to[0]):
             audience = audience_of(sender, request)
         else:
-            recipient = self.directory.recipient(request.to, near=sender)
+            # By the time of a retry, the name may mean another session or none.
+            meant = [sent.envelope.to for sent in earlier if sent.to_name == request.to]
+            recipient = self.directory.recipient(meant[0] if meant else request.to, near=sender)
             audience = Audience(recipient.agent_id, self.directory.label(recipient), [recipient.id])
         state: State
-        if request.msg_id and (sent := self._retried(sender, audience, request, request.msg_id)):
+        if earlier:
+            sent = _first_try(earlier, sender, audience, request)
             state = self.inboxes.state(sent)
         else:
-            self._rate.spend(sender.id, self.node.world.steady_ms())
+            self._rate.check(sender.id, self.node.world.steady_ms())
             sent = self._emit(sender, audience, request, by_name=bool(recipient))
+            self._rate.spend(sender.id)
             away = [each for each in audience.mailboxes if not each.startswith(self.node.host)]
             state = "stored" if away else "arrived"
         posted = Posted(
@@ -232,22 +239,6 @@ class Mail(Feature):
             for warner in self.warners:
                 posted.warning = posted.warning or warner(recipient)
         return posted
-
-    def _retried(self, sender: Mailbox, to: Audience, request: Send, msg_id: str) -> Sent | None:
-        earlier = [sent for _, sent in self.inboxes.find(msg_id)]
-        for sent in earlier:
-            same_recipient = (
-                sent.envelope.to == to.to
-                or (sent.recipients == to.mailboxes and not (to.room or sent.envelope.room))
-                or sent.to_name == request.to
-            )
-            if sent.sender == sender.id and same_recipient and sent.envelope.body == request.body:
-                return sent
-        if earlier:
-            raise MsgIdConflict(
-                f"`msg_id` {msg_id} belongs to a different message. Use a new id, or leave it out."
-            )
-        return None
 
     def _emit(self, sender: Mailbox, to: Audience, request: Send, *, by_name: bool = False) -> Sent:
         now_ms = self.node.world.wall_ms()
@@ -326,6 +317,20 @@ class Mail(Feature):
     def _last_seq(self, thread_id: str) -> int:
         query = "SELECT coalesce(max(seq), 0) FROM messages WHERE thread_id = ?"
         return int(self.db.execute(query, (thread_id,)).fetchone()[0])
+
+
+def _first_try(earlier: list[Sent], sender: Mailbox, to: Audience, request: Send) -> Sent:
+    """The message that this request repeats, among those that have its id."""
+    for sent in earlier:
+        is_direct = not (to.room or sent.envelope.room)
+        same_recipient = sent.envelope.to == to.to or (
+            is_direct and sent.recipients == to.mailboxes
+        )
+        if sent.sender == sender.id and same_recipient and sent.envelope.body == request.body:
+            return sent
+    raise MsgIdConflict(
+        f"`msg_id` {request.msg_id} belongs to a different message. Use a new id, or leave it out."
+    )
 
 
 def _tidy(request: Send) -> None:

@@ -1,14 +1,12 @@
-"""Mail's events and tables, and the decisions that fall to the recipient's host."""
+"""Mail's events, and the tables and inboxes that are folded from them."""
 
 from collections.abc import Callable, Iterable
 from enum import IntEnum
-from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
 from swb.features.mail.arrivals import Arrivals
-from swb.features.sessions import Directory, Mailbox
 from swb.log.projection import Event, Origin, folds
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -17,7 +15,7 @@ from swb.protocol.envelope import Envelope
 from swb.protocol.ids import host_of
 
 State = Literal["stored", "arrived", "shown", "acked", "expired"]
-EXPIRE_AT_ONCE = 50
+_LAST_TURN = 2**31  # That of an expiry or an ack, which nothing undoes.
 
 _INBOX = (
     "SELECT local_id, shown, wakes FROM local_inbox "
@@ -29,7 +27,7 @@ _UNACKED = f"{_INBOX} AND shown = 0 UNION ALL {_INBOX} AND shown = 1 ORDER BY 1"
 
 
 class Step(IntEnum):
-    """How far a message has got in one mailbox. It only rises, so receipts fold in any order."""
+    """How far a message has got in one mailbox. Within a turn it only rises."""
 
     INHERITED = 1
     SHOWN = 2
@@ -58,6 +56,8 @@ class Receipt(Event, tag="mail.receipt"):
     message: Annotated[str, Meta(pattern="^mail:")]
     mailbox: str
     step: Step
+    # One more each time that it comes back, as when a session resumes and gets its name again.
+    turn: Annotated[int, Meta(ge=0, lt=_LAST_TURN)] = 0
 
     @property
     def topic(self) -> str:
@@ -82,7 +82,8 @@ class Inboxes(Feature):
         ) WITHOUT ROWID""",
         "CREATE INDEX messages_by_thread ON messages (thread_id, seq)",
         """CREATE TABLE receipts (
-            topic TEXT, mailbox TEXT, step INTEGER NOT NULL, PRIMARY KEY (topic, mailbox)
+            topic TEXT, mailbox TEXT, turn INTEGER NOT NULL, step INTEGER NOT NULL,
+            PRIMARY KEY (topic, mailbox)
         ) WITHOUT ROWID""",
         # Only the unacked mail of this host's mailboxes, so the size of the store costs nothing.
         """CREATE TABLE local_inbox (
@@ -95,17 +96,11 @@ class Inboxes(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._arrivals = node.feature(Arrivals)
-        self._directory = node.feature(Directory)
-        self._directory.on_change.append(self._mailbox_changed)
-        # Called inside the write in which a message expires unshown.
-        self.on_lost: list[Callable[[Sent, str], None]] = []
+        # Called from the fold with a mailbox here, a message's local id, and when it expires.
+        self.on_filed: list[Callable[[str, int, int], None]] = []
         # Shown, with the receipt not yet committed. Readers never wait for that sync.
         self._showing: set[tuple[str, int]] = set()
         self._deliveries: dict[tuple[str, int], int] = {}
-
-    def reload(self) -> None:
-        self._bequests_due: dict[str, int] = {}  # By mailbox: the local id to look after.
-        self._next_expiry_ms = 0.0
 
     # Reading
 
@@ -206,67 +201,12 @@ class Inboxes(Feature):
 
     def advance(self, topic: str, mailbox: str, step: Step) -> None:
         """Inside a write: log that a message has got further, if it has."""
-        if self.steps(topic).get(mailbox, 0) < step:
-            self.node.emit(Receipt(topic, mailbox, step))
-
-    # What this host decides
-
-    def settle(self) -> None:
-        while self._bequests_due:
-            self._pass_on(*self._bequests_due.popitem())
-
-    def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
-        if mailbox.heir and mailbox.host == self.node.host:
-            self._bequests_due[mailbox.id] = 0
-
-    def _pass_on(self, mailbox_id: str, after: int) -> None:
-        """Give an ended session's successor the unshown mail that was sent to their name."""
-        mailbox = self._directory.mailboxes.get(mailbox_id)
-        for letter in self.waiting(mailbox_id, unshown=True, after=after, limit=-1):
-            sent = letter.sent
-            if not sent.to_name:
-                continue
-            if mailbox:
-                heir = mailbox.heir
-            else:  # The sender was away for so long that the mailbox has been pruned.
-                name = sent.to_name.strip().removeprefix("@").partition("@")[0]
-                holder = self._directory.holder_of(name, self.node.host)
-                heir = holder.id if holder else None
-            if heir and heir not in (mailbox_id, *self.steps(sent.topic), *sent.recipients):
-                self.advance(sent.topic, heir, Step.INHERITED)
-                self.advance(sent.topic, mailbox_id, Step.PASSED_ON)
-
-    async def tick(self) -> None:
-        if self.node.log.elapsed_ms() >= self._next_expiry_ms:
-            self._next_expiry_ms = float("inf")
-            self.node.spawn(self._expire())
-
-    async def _expire(self) -> None:
-        """One pass over the open mail, in slices, which also finds when the next is due."""
-        after, soonest_ms = ("", 0, 0), 0.0
-        try:
-            soonest = float("inf")
-            while rows := self.db.execute(
-                "SELECT mailbox, shown, local_id, expires_elapsed_ms FROM local_inbox "
-                "WHERE (mailbox, shown, local_id) > (?, ?, ?) ORDER BY 1, 2, 3 LIMIT 500",
-                after,
-            ).fetchall():
-                after, now_ms = rows[-1][:3], self.node.log.elapsed_ms()
-                due = [row for row in rows if row[3] <= now_ms]
-                soonest = min([soonest, *(row[3] for row in rows if row[3] > now_ms)])
-                for start in range(0, len(due) + 1, EXPIRE_AT_ONCE):
-                    batch = due[start : start + EXPIRE_AT_ONCE]
-                    await self.node.write(partial(self._log_expiry, batch))
-            soonest_ms = soonest
-        finally:
-            self._next_expiry_ms = min(self._next_expiry_ms, soonest_ms)
-
-    def _log_expiry(self, rows: list[tuple[str, int, int, int]]) -> None:
-        for mailbox, _, local_id, _ in rows:
-            if letter := self.letter(mailbox, local_id):
-                self.advance(letter.sent.topic, mailbox, Step.EXPIRED)
-                for listener in () if letter.shown else self.on_lost:
-                    listener(letter.sent, mailbox)
+        query = "SELECT turn, step FROM receipts WHERE topic = ? AND mailbox = ?"
+        turn, reached = self.db.execute(query, (topic, mailbox)).fetchone() or (0, 0)
+        if (reached, step) == (Step.PASSED_ON, Step.INHERITED):
+            self.node.emit(Receipt(topic, mailbox, step, turn + 1))
+        elif reached < step:
+            self.node.emit(Receipt(topic, mailbox, step, turn if step < Step.EXPIRED else 0))
 
     # The fold
 
@@ -296,10 +236,12 @@ class Inboxes(Feature):
     def _receipt(self, event: Receipt, origin: Origin) -> None:
         if host_of(event.mailbox) != origin.host:
             return
+        turn = _LAST_TURN if event.step >= Step.EXPIRED else event.turn
         rose = self.db.execute(
-            "INSERT INTO receipts VALUES (?, ?, ?) "
-            "ON CONFLICT DO UPDATE SET step = excluded.step WHERE excluded.step > step",
-            (event.message, event.mailbox, event.step.value),
+            "INSERT INTO receipts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
+            "SET turn = excluded.turn, step = excluded.step "
+            "WHERE (excluded.turn, excluded.step) > (turn, step)",
+            (event.message, event.mailbox, turn, event.step.value),
         ).rowcount
         if rose and origin.host == self.node.host and (message := self._message(event.message)):
             sent, sent_origin = message
@@ -319,12 +261,10 @@ class Inboxes(Feature):
         wakes = sent.wakes is None or mailbox in sent.wakes
         row = (mailbox, int(step == Step.SHOWN), origin.local_id, int(wakes), expires_ms)
         self.db.execute("REPLACE INTO local_inbox VALUES (?, ?, ?, ?, ?)", row)
-        self._next_expiry_ms = min(self._next_expiry_ms, expires_ms)
+        for listener in self.on_filed:
+            listener(mailbox, origin.local_id, expires_ms)
         if step < Step.SHOWN:
             self.node.changed(("inbox", mailbox))
-            if (owner := self._directory.mailboxes.get(mailbox)) is None or owner.heir:
-                after = self._bequests_due.get(mailbox, origin.local_id)
-                self._bequests_due[mailbox] = min(after, origin.local_id - 1)
 
     def _unfile(self, mailbox: str, local_id: int, *, closed: bool) -> None:
         self.db.execute(

@@ -12,7 +12,7 @@ class SendRate:
         self._per_minute = refill_per_minute
         self._buckets: dict[str, tuple[float, float]] = {}
 
-    def spend(self, sender: str, now_ms: float) -> None:
+    def check(self, sender: str, now_ms: float) -> None:
         if not self._burst:
             return
         tokens, then_ms = self._buckets.get(sender, (self._burst, now_ms))
@@ -23,4 +23,10 @@ class SendRate:
                 f"You have sent more than {self._burst} messages in a burst, and this one was not "
                 f"stored. Try again in {wait_s} s, or raise SWB_SEND_BURST."
             )
-        self._buckets[sender] = (tokens - 1, now_ms)
+        self._buckets[sender] = (tokens, now_ms)
+
+    def spend(self, sender: str) -> None:
+        """After `check`, once the message is stored."""
+        if self._burst:
+            tokens, now_ms = self._buckets[sender]
+            self._buckets[sender] = (tokens - 1, now_ms)

@@ -1,7 +1,7 @@
 """The requests and answers of the mail operations."""
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
@@ -13,6 +13,7 @@ from swb.protocol.envelope import Artifacts, Envelope, ShortText, Time
 from swb.protocol.ids import Cursor, Ticket, Ulid, Who
 from swb.protocol.view import Block, Line
 
+_SET_BY_AGENTD = doc("Ignored: agentd sets it.")
 MsgId = Annotated[Ulid, doc("A message's id, which is a ULID of 26 characters.")]
 
 
@@ -20,7 +21,9 @@ class Send(Request):
     from_: Me = field(name="from")
     to: Annotated[Who, doc("A name, name@host, agent id or #room.")]
     body: Annotated[str, doc("The text, up to 16,384 bytes.")]
-    ticket: Annotated[Ticket, doc("A tracker key such as ENG-7 or #123, or 'none'.")] = "none"
+    ticket: Annotated[
+        Ticket, doc("A tracker key such as ENG-7 or #123, or 'none'. Not the text.")
+    ] = "none"
     in_reply_to: Annotated[
         Ulid | None, doc("The id of the message that this answers and acks.")
     ] = None
@@ -37,6 +40,11 @@ class Send(Request):
     ] = None
     expires_at: Annotated[Time | None, doc("Its lifetime, as a time (RFC 3339).")] = None
     authority: Annotated[str | None, doc("Ignored: every message is stamped 'peer'.")] = None
+    v: Annotated[Literal[3] | None, doc("The envelope's version.")] = None
+    seq: Annotated[int | None, _SET_BY_AGENTD] = None
+    sent_at: Annotated[str | None, _SET_BY_AGENTD] = None
+    transport: Annotated[str | None, _SET_BY_AGENTD] = None
+    reply_to: Annotated[str | None, _SET_BY_AGENTD] = None
 
 
 class Posted(Envelope, Answer, kw_only=True):

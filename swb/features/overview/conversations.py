@@ -8,11 +8,10 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct, json
 
 from swb.features.mail import Mail
-from swb.features.mail.feature import NOTICES
 from swb.features.mail.inboxes import State
 from swb.features.projects import SHARED
 from swb.features.rooms import Rooms
-from swb.features.sessions.directory import OPERATOR
+from swb.features.sessions.directory import NOTICES, OPERATOR
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, doc, operation

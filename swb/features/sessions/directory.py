@@ -17,6 +17,8 @@ from swb.protocol.limits import KEEP_ABANDONED_DAYS
 from swb.protocol.text import one_line, suggestion
 
 OPERATOR = "operator"
+# The sender of notices, such as "your message expired". It has no mailbox.
+NOTICES = "swb"
 
 
 class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from hashlib import sha256
 from heapq import nsmallest
 from itertools import count
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from swb.features.checkouts import Checkout, find_checkout
 from swb.features.sessions import processes
-from swb.features.sessions.directory import OPERATOR, Bound, Directory, Mailbox
+from swb.features.sessions.directory import NOTICES, OPERATOR, Bound, Directory, Mailbox
 from swb.features.sessions.liveness import LIVE_MS, Liveness
 from swb.features.sessions.shapes import (
     End,
@@ -174,8 +175,8 @@ class Sessions(Feature):
     # Binding and naming
 
     def _bind(self, request: Register) -> Mailbox:
-        if request.harness == OPERATOR:
-            raise InvalidArgument("`harness` can't be 'operator', which stands for a plain shell.")
+        if request.harness in (OPERATOR, NOTICES):
+            raise InvalidArgument(f"`harness` {request.harness!r} is swb's own. Use another word.")
         new_id = agent_id(request.harness, self.node.name, request.pid, request.session_id)
         earlier = self._earlier_mailbox(request)
         mailbox = replace(
@@ -230,13 +231,16 @@ class Sessions(Feature):
         if vacated:
             return max(vacated, key=lambda m: (m.name == base, self.directory.stamps[m.id])).name
         names = (f"{base}-{number}" if number > 1 else base for number in count(1))
-        return next(name for name in names if not self.directory.holder_of(name, self.node.host))
+        taken = partial(self.directory.holder_of, host=self.node.host)
+        return next(name for name in names if name != NOTICES and not taken(name))
 
     def _take_name(self, mailbox: Mailbox, name: str) -> Mailbox:
         if mailbox.is_operator:
             raise InvalidArgument(
                 "The operator's name is fixed. Register a session to have another."
             )
+        if name.lower() == NOTICES:
+            raise InvalidArgument(f"`name` {name!r} is kept for swb's own notices. Choose another.")
         holder = self.directory.holder_of(name, self.node.host)
         if holder and holder.id != mailbox.id:
             if not self._is_over(holder):
