@@ -23,6 +23,7 @@ from swb.agentd import (
     audit,
     dashboard,
     events,
+    express,
     hooks,
     mcp,
     metrics,
@@ -131,7 +132,7 @@ async def _serve(agentd: Agentd) -> bool:
             path = settings.state_dir / "agentd.sock"
             local = handover.listener("SOCKET", partial(_bind_socket, path))
             listeners.callback(lambda: None if agentd.restart else _remove_socket(path))
-            await _listen(listeners, agentd.socket_app(), local)
+            await _listen_locally(listeners, agentd, local)
             if settings.metrics_listen not in (None, "off"):
                 memo = settings.state_dir / "metrics.port"
                 listener = addresses.listen("SWB_METRICS_LISTEN", settings.metrics_listen, "", memo)
@@ -148,17 +149,32 @@ async def _serve(agentd: Agentd) -> bool:
 
 
 async def _listen(stack: AsyncExitStack, app: web.Application, listener: socket.socket) -> None:
+    await web.SockSite(await _runner(stack, app, TCP_IDLE_S), listener, backlog=1024).start()
+
+
+async def _listen_locally(stack: AsyncExitStack, agentd: Agentd, listener: socket.socket) -> None:
+    aiohttp = (await _runner(stack, agentd.socket_app(), SOCKET_IDLE_S)).server
+    assert aiohttp
+    connections: set[express.Express] = set()
+    stack.push_async_callback(express.close_all, connections, SHUTDOWN_S)
+    server = await asyncio.get_running_loop().create_server(
+        lambda: express.Express(agentd, aiohttp, connections), sock=listener, backlog=1024
+    )
+    stack.callback(server.close)
+
+
+async def _runner(stack: AsyncExitStack, app: web.Application, idle_s: float) -> web.AppRunner:
     # Cancelling a handler whose client has left is what ends an abandoned long poll.
     runner = web.AppRunner(
         app,
         access_log=None,
         handler_cancellation=True,
         shutdown_timeout=SHUTDOWN_S,
-        keepalive_timeout=SOCKET_IDLE_S if listener.family == socket.AF_UNIX else TCP_IDLE_S,
+        keepalive_timeout=idle_s,
     )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    await web.SockSite(runner, listener, backlog=1024).start()
+    return runner
 
 
 def _url_of(listener: socket.socket) -> str:

@@ -18,12 +18,12 @@ from swb.protocol.text import one_line, suggestion
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_encode = json.Encoder().encode
+encode = json.Encoder().encode
 _JSON = {"Content-Type": "application/json"}
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
-    return web.Response(body=_encode(value), status=status, headers=_JSON)
+    return web.Response(body=encode(value), status=status, headers=_JSON)
 
 
 class Agentd:

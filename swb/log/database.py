@@ -54,6 +54,7 @@ def open_writer(path: Path | str) -> sqlite3.Connection:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA journal_size_limit = 16777216")
+        db.execute("PRAGMA wal_autocheckpoint = 4000")  # Just under that size.
         db.execute("PRAGMA synchronous = FULL")
         # On macOS a plain fsync stops at the drive's cache. Elsewhere this does nothing.
         db.execute("PRAGMA fullfsync = ON")

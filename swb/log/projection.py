@@ -112,6 +112,7 @@ class Projections:
                 interested = self._by_prefix.setdefault(kind.kind().partition(".")[0], [])
                 if projection not in interested:
                     interested.append(projection)
+        self._settlers = [p.settle for p in projections if type(p).settle is not Projection.settle]
         self._decode = decoder_of(tuple(self._folds))
 
     def decode(self, body: bytes) -> Event | None:
@@ -130,6 +131,10 @@ class Projections:
     def forget(self, topic: str) -> None:
         for projection in self._by_prefix[topic.partition(":")[0]]:
             projection.forget(topic)
+
+    def settle(self) -> None:
+        for settle in self._settlers:
+            settle()
 
     def reload(self) -> None:
         for projection in self.all:

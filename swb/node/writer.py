@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from swb.log.database import explained, is_busy, is_corruption, shrink_files
@@ -11,8 +12,9 @@ from swb.log.store import Changes, Log
 
 T = TypeVar("T")
 
-# Writes that come over the next few loop turns join the commit. It doubles throughput.
-GATHER_TURNS = 8
+# With this many writers, a commit waits a moment for the rest. Fewer never wait.
+CROWD = 4
+CROWD_WAIT_S = 0.001
 # A transaction stops taking writes here, so that nothing else waits long for the loop.
 BATCH_EVENTS = 128
 BATCH_WRITES = 64
@@ -34,12 +36,14 @@ class Writer:
         self._on_commit = on_commit
         self._queue: deque[Write] = deque()
         self._wanted = asyncio.Event()
+        self._expected = 0  # How many writes the next commit can count on.
         self._pruned = self._shrink_due = False
 
     def write(self, decide: Callable[[], T]) -> "asyncio.Future[T]":
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._queue.append(Write(decide, answer))
-        self._wanted.set()
+        if len(self._queue) == 1 or len(self._queue) >= self._expected:
+            self._wanted.set()
         return answer
 
     def shrink_soon(self) -> None:
@@ -57,15 +61,26 @@ class Writer:
                         shrink_files(self._log.db)
                     self._wanted.clear()
                     await self._wanted.wait()
-                for _ in range(GATHER_TURNS):
-                    queued = len(self._queue)
-                    await asyncio.sleep(0)
-                    if len(self._queue) == queued:
-                        break
+                await self._gather()
                 await self._commit_batch()
         finally:
             for write in self._queue:
                 write.answer.cancel()
+
+    async def _gather(self) -> None:
+        """Let more writes join the commit."""
+        if CROWD <= self._expected > len(self._queue):
+            # The callers that were just answered are about to write again, and one commit for all
+            # of them is quicker than two.
+            self._wanted.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CROWD_WAIT_S):
+                    await self._wanted.wait()
+        self._expected = 0
+        queued = 0
+        while queued < len(self._queue) < BATCH_WRITES:
+            queued = len(self._queue)
+            await asyncio.sleep(0)
 
     async def _commit_batch(self) -> None:
         log = self._log
@@ -86,6 +101,7 @@ class Writer:
             if not is_busy(error) or log.db.in_transaction:
                 log.roll_back(commit_failed=True)
             return
+        self._expected = min(len(batch) + len(self._queue), BATCH_WRITES)
         self._pruned |= log.changes.pruned
         self._on_commit(log.changes)
         for outcome in batch:
@@ -131,8 +147,7 @@ class Writer:
         settled = -1
         while settled != len(events):
             settled = len(events)
-            for projection in log.projections.all:
-                projection.settle()
+            log.projections.settle()
         log.seal()
         return True
 

@@ -1,6 +1,7 @@
 """Envelope v3: the one shape in which every interface returns a message."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -44,6 +45,7 @@ class Envelope(Struct, omit_defaults=True, gc=False):
     room: str | None = None
 
 
+@lru_cache(maxsize=8)  # The writes of one commit mostly share a millisecond.
 def time_at(wall_ms: int) -> datetime:
     return datetime.fromtimestamp(wall_ms / 1000, UTC)
 

@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import time
 
 import httpx2
 import pytest
 from mcp import Client as McpClient
 from mcp.client.streamable_http import streamable_http_client
 
+from swb.bench.measure import Caller
 from swb.client import Client
+from swb.thin.connection import Connection
 from tests.core.helpers import event_count, over_tcp
 
 VALID = b'"from": "operator", "to": "operator"'
@@ -115,3 +118,37 @@ async def test_the_event_stream_resumes_across_a_restart_without_gaps_or_repeats
                 else:
                     break
     assert seen == ["before", "live", "after"]
+
+
+def test_the_socket_answers_alike_however_requests_are_framed(solo):
+    def post(body, *headers):
+        lines = ["POST /v1/status HTTP/1.1", "Host: localhost", *headers, "", body]
+        return "\r\n".join(lines).encode()
+
+    msg_id = solo.call("send", from_="operator", to="operator", body="framed")["msg_id"]
+    body = json.dumps({"msg_id": msg_id})
+    plain = post(body, f"content-length: {len(body)}", "Accept: */*")
+    chunked = post(f"{len(body):x}\r\n{body}\r\n0\r\n\r\n", "Transfer-Encoding: chunked")
+    for writes, answers in [
+        ([plain, plain], 2),
+        ([plain + plain], 2),
+        ([plain[:9], plain[9:]], 1),
+        ([plain[:-5], plain[-5:]], 1),
+        ([plain, chunked, plain], 3),
+    ]:
+        connection = Connection(solo.env, timeout_s=30)
+        for data in writes:
+            connection.socket.sendall(data)
+            time.sleep(0.01)
+        for _ in range(answers):
+            status, answer = connection.response()
+            assert (status, json.loads(answer)["msg_id"]) == (200, msg_id)
+        connection.close()
+
+
+def test_a_request_behind_a_long_poll_is_answered_after_it(solo):
+    caller, me = Caller(solo), solo.register("pipelining")
+    caller.start("inbox", me=me, wait_seconds=0.2)
+    time.sleep(0.05)
+    caller.start("hosts")
+    assert (caller.finish()["messages"], len(caller.finish()["hosts"])) == ([], 1)

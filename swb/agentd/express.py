@@ -1,0 +1,83 @@
+"""A short cut on the Unix socket for the commonest request: a small, plain `POST /v1/<name>`.
+
+aiohttp's request and response objects cost a third of a send. A connection starts here, and is
+handed to aiohttp for good, unread, at the first thing that is any less simple.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable
+from http import HTTPStatus
+
+from swb.agentd.server import Agentd, encode
+from swb.node.operations import Operation
+
+# Within one read, and with only headers that change nothing about how it is read or answered.
+_PLAIN_POST = re.compile(
+    rb"POST /v1/(\w+) HTTP/1\.1\r\n"
+    rb"(?i:(?:host|user-agent|accept[\w-]*|content-type): [ -~]*\r\n|connection: keep-alive\r\n)*+"
+    rb"(?i:content-length): (\d{1,6})\r\n"
+    rb"(?i:(?:host|user-agent|accept[\w-]*|content-type): [ -~]*\r\n|connection: keep-alive\r\n)*+"
+    rb"\r\n"
+)
+_HEAD = b"HTTP/1.1 %d %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
+_REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
+
+
+class Express(asyncio.Protocol):
+    def __init__(
+        self, agentd: Agentd, aiohttp: Callable[[], asyncio.Protocol], everyone: set["Express"]
+    ) -> None:
+        self._agentd = agentd
+        self._aiohttp = aiohttp
+        self._everyone = everyone
+        self.answering: asyncio.Task[None] | None = None
+        self._early = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        self.transport = transport
+        self._everyone.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._everyone.discard(self)
+        if self.answering:
+            self.answering.cancel()  # This is what ends an abandoned long poll.
+
+    def data_received(self, data: bytes) -> None:
+        if self.answering:
+            self._early += data
+            self.transport.pause_reading()
+            return
+        plain = _PLAIN_POST.match(data)
+        found = plain and self._agentd.node.operations.get(plain[1].decode())
+        is_whole = plain and len(data) == plain.end() + int(plain[2])
+        # A client that isn't reading its answers needs aiohttp's flow control.
+        if plain and found and is_whole and not self.transport.get_write_buffer_size():
+            self.answering = asyncio.create_task(self._answer(found[0], data[plain.end() :]))
+            return
+        self._everyone.discard(self)
+        successor = self._aiohttp()
+        self.transport.set_protocol(successor)
+        successor.connection_made(self.transport)
+        successor.data_received(data)
+
+    async def _answer(self, op: Operation, request: bytes) -> None:
+        try:
+            status, body = 200, encode(await self._agentd.call(op.name, op.from_json(request)))
+        except Exception as error:
+            refusal = self._agentd.explain(error)
+            status, body = refusal.status, encode(refusal.as_json())
+        self.answering = None
+        self.transport.write(_HEAD % (status, _REASONS[status], len(body), body))
+        if self._early:
+            early, self._early = self._early, b""
+            self.transport.resume_reading()
+            self.data_received(early)
+
+
+async def close_all(everyone: set[Express], patience_s: float) -> None:
+    if answering := [each.answering for each in everyone if each.answering]:
+        await asyncio.wait(answering, timeout=patience_s)
+    for each in list(everyone):
+        each.transport.close()
