@@ -140,7 +140,11 @@ class Faults(Workload):
     async def remove(self):
         # The first host stays, so that there is one view of who is left in the end.
         if len(self.sim.hosts) > 2 and not self.sim.network.walls and not self.sim.removed:
-            remover, self.sim.removed = self.sim.any_host(), self.random.choice(self.sim.hosts[1:])
+            remover = self.sim.any_host()
+            # A joiner that removed its inviter before hearing of anyone else would be alone.
+            if not remover.up or len(remover.node.members.all) < len(self.sim.hosts):
+                return
+            self.sim.removed = self.random.choice(self.sim.hosts[1:])
             await remover.call("host_remove", name=self.sim.removed.name)
             self._fire("removal", self.sim.removed, "by", remover)
 
