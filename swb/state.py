@@ -4,12 +4,13 @@ import fcntl
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from swb.files import write_atomically
 from swb.log.keys import HostKey
-from swb.protocol.errors import DaemonFailed
+from swb.protocol.errors import DaemonFailed, SwbError
 
 
 class AlreadyRunning(DaemonFailed):
@@ -17,34 +18,31 @@ class AlreadyRunning(DaemonFailed):
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder for this process. The kernel lets go if the process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    folder.chmod(0o700)
-    with (folder / "agentd.lock").open("a+") as lock:
+def exclusively(path: Path, refusal: SwbError) -> Iterator[TextIO]:
+    """Hold a lock file for this process. The kernel lets go if the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as lock:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
-            raise AlreadyRunning(
-                f"An agentd is already running in {folder}. Stop it with `swb down`."
-            ) from None
+            raise refusal from None
+        yield lock
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    refusal = AlreadyRunning(f"An agentd is already running in {folder}. Stop it with `swb down`.")
+    with exclusively(folder / "agentd.lock", refusal) as lock:
+        folder.chmod(0o700)
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
         yield
 
 
-@contextmanager
-def locked_database(path: Path) -> Iterator[None]:
+def locked_database(path: Path) -> AbstractContextManager[TextIO]:
     """SWB_DB_PATH can point two state folders at one file, whose logs would then mix."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f"{path.name}.lock").open("a") as lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            raise DaemonFailed(
-                f"Another state folder's agentd is using {path}. Give each its own SWB_DB_PATH."
-            ) from None
-        yield
+    problem = f"Another state folder's agentd is using {path}. Give each its own SWB_DB_PATH."
+    return exclusively(path.with_name(f"{path.name}.lock"), DaemonFailed(problem))
 
 
 def running_pid(folder: Path) -> int | None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from swb.bench import browser, stores
-from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency, timed_ms
+from swb.bench.measure import Caller, Row, Scale, latency, timed_ms
 from swb.scratch import Host, Mesh
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def measure(scale: Scale) -> Iterator[Row]:
     messages, runs = scale.of(1_000_000, 2000), scale.of(20, 2)
     size = f"{messages:,} messages, {stores.SESSIONS:,} sessions"
     with Mesh() as mesh:
-        host = stores.filled(mesh, "big", messages, **UNLIMITED)
+        host = stores.filled(mesh, "big", messages)
         call = Caller(host)
         for operation in ("overview", "overview_mesh", "overview_threads"):
             samples = [timed_ms(partial(call, operation)) for _ in range(runs)]

@@ -24,11 +24,10 @@ def measure(scale: Scale) -> Iterator[Row]:
 def _large_store(scale: Scale) -> Iterator[Row]:
     messages = scale.of(1_000_000, 2000)
     with Mesh() as mesh:
-        large = stores.filled(mesh, "big", messages, **UNLIMITED)
+        large = stores.filled(mesh, "big", messages)
         empty = mesh.add("empty", **UNLIMITED).start()
         for number in range(20):  # So that `peers` has a page to give on both.
             empty.register(f"s{number}")
-        large.call("search", query="deploy")  # Waits for the index, which would be noise here.
         rounds = [_hot_operations(host, scale) for host in (large, empty)]
         samples = [[one_round() for one_round in rounds] for _ in range(scale.of(400, 10))]
         for name in samples[0][0]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from swb.bench import stores
-from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency, timed_ms
+from swb.bench.measure import Caller, Row, Scale, latency, timed_ms
 from swb.scratch import Host, Mesh
 
 # The store's words follow Zipf's law, with "the" first, "deploy" 14th and "timeout" 30th.
@@ -27,7 +27,7 @@ QUERIES: dict[str, dict[str, Any]] = {
 def measure(scale: Scale) -> Iterator[Row]:
     messages = scale.of(1_000_000, 2_000)
     with Mesh() as mesh:
-        host = stores.filled(mesh, "big", messages, **UNLIMITED)
+        host = stores.filled(mesh, "big", messages, indexed=False)
         yield from _building(host, messages)
         yield from searches(host, messages, scale.of(50, 5))
 
@@ -47,14 +47,10 @@ def searches(host: Host, messages: int, runs: int) -> Iterator[Row]:
 
 
 def _building(host: Host, messages: int) -> Iterator[Row]:
-    def build() -> None:
-        while "warning" in host.call("search", query="needle"):
-            pass
-
     call = Caller(host)
     samples: list[float] = []
     with ThreadPoolExecutor(1) as pool:
-        building = pool.submit(timed_ms, build)
+        building = pool.submit(timed_ms, partial(stores.wait_for_index, host))
         while not samples or not building.done():
             samples.append(timed_ms(partial(call, "inbox", me="s3", limit=1)))
             time.sleep(0.01)

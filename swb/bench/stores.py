@@ -12,6 +12,7 @@ from pathlib import Path
 from random import Random
 
 from swb import state
+from swb.bench.measure import UNLIMITED
 from swb.catalog import FEATURES
 from swb.features.mail import Inboxes, Mail
 from swb.features.mail.inboxes import Step
@@ -34,7 +35,7 @@ _COMMON = (
 )
 
 
-def filled(mesh: Mesh, name: str, messages: int, **env: str) -> Host:
+def filled(mesh: Mesh, name: str, messages: int, *, indexed: bool = True) -> Host:
     """A started host whose store holds that many messages, among sessions `s0` to `s999`.
 
     Set SWB_BENCH_STORES to a folder to keep such stores between runs.
@@ -44,11 +45,21 @@ def filled(mesh: Mesh, name: str, messages: int, **env: str) -> Host:
         draft = Path(tempfile.mkdtemp(dir=master.parent))
         offline(draft, name, partial(_fill, messages=messages))
         draft.rename(master)
-    host = mesh.add(name, **env)
-    with state.locked(master):
-        offline(master, name, lambda _: asyncio.sleep(0))  # Refolds a store that was kept.
-        shutil.copytree(master, host.state_dir)
+    offline(master, name, lambda _: asyncio.sleep(0))  # Refolds a store that was kept.
+    if indexed:
+        indexing = mesh.add(name, SWB_STATE_DIR=str(master)).start()
+        wait_for_index(indexing)
+        indexing.stop()
+    host = mesh.add(name, **UNLIMITED)
+    left_out = shutil.ignore_patterns("*.port", *() if indexed else ["swb.search*"])
+    shutil.copytree(master, host.state_dir, ignore=left_out)
+    os.sync()  # Or the copy's writing would slow the syncs that are about to be timed.
     return host.start()
+
+
+def wait_for_index(host: Host) -> None:
+    while "warning" in host.call("search", query="needle"):
+        pass
 
 
 @cache
