@@ -40,6 +40,10 @@ def copy(database: Path, target: Path) -> None:
 
 def restore(source: str, database: Path, host: str | None) -> None:
     """Make `database` from a copy, from a replica, or from `host`'s replica under a base URL."""
+    copies = list(Path(source).glob("swb-*Z.db"))
+    if copies and not (host and Path(source, host).is_dir()):
+        latest = max(copies, key=lambda copy: copy.name.rpartition("-")[2])
+        raise InvalidArgument(f"{source} holds copies. Name one, such as the latest: {latest}")
     with _new_database(database) as draft:
         if "://" in source or Path(source).is_dir():
             _fetch(locate(source), host, draft)

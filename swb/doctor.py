@@ -6,6 +6,7 @@ import tomllib
 import urllib.request
 from collections.abc import Iterator
 from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +107,8 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
             # Leaving one harness out, or never having run it, is no fault.
             matters = inside or (not wired and wiring.folder(os.environ).is_dir())
             yield Check("FAIL" if matters else "skip", name, "not wired", install)
+        elif not inside and (other := installer.other_mesh(wiring)):
+            yield Check("skip", name, f"wired to the mesh in {other}")
         elif wiring in wired and changes:
             yield Check("FAIL", name, f"not wired as it should be in {changes[0].path}", install)
         elif name == "codex" and wiring in wired and not (_is_trusted(wiring) or name in heard):
@@ -130,7 +133,7 @@ def _is_trusted(codex: Wiring) -> bool:
         return any(
             state.get(f"{folder}/hooks.json:user_prompt_submit:{place}:0", {}).get("trusted_hash")
             for place, group in enumerate(groups)
-            if group["hooks"][0].get("server") == "swb"
+            if any(handler.get("server") == "swb" for handler in group["hooks"][:1])
         )
     return False
 
@@ -157,6 +160,6 @@ def _metrics(chosen: Settings) -> Check:
             if b"\nswb_" in answer.read():
                 return Check("ok", "metrics", f"{url} answers")
             problem = "it serves no metric of swb's"
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, HTTPException) as error:
         problem = str(error)
     return Check("FAIL", "metrics", f"{url}: {problem}", "Make SWB_METRICS_LISTEN match it.")

@@ -22,7 +22,7 @@ from swb.harnesses.codex_threads import CodexThreads
 from swb.harnesses.delivery import LETTERS_AT_ONCE, Delivery
 from swb.harnesses.feature import PROMPTED
 from swb.harnesses.greeting import Greeting
-from swb.harnesses.identity import UNNAMED, Identity, harness_pid, is_contained
+from swb.harnesses.identity import UNNAMED, Identity, harness_pid, is_contained, stated_agent
 from swb.harnesses.waking import Waking, channel_event, claude_says
 from swb.node.operations import Operation
 from swb.protocol import framing, limits
@@ -140,7 +140,7 @@ class _Service:
     async def _register(self, channel: _Channel) -> Mailbox:
         """For a harness whose hooks are not running, or ran while agentd was down."""
         caller, harness = channel.caller, channel.harness
-        if "SWB_AGENT_ID" in caller.env:
+        if stated_agent(caller):
             mailbox = await self._identity.stated(caller, register=True)
         else:
             session_id = channel.session_id or f"{UNNAMED}{harness_pid(caller, harness)}"
@@ -169,7 +169,7 @@ class _Service:
     async def _first_session(self, channel: _Channel) -> Mailbox | None:
         """Puts a channel's session on the roster at launch, if no hook does and its id is known."""
         caller, harness = channel.caller, channel.harness
-        if harness not in ADAPTERS or "SWB_AGENT_ID" in caller.env:
+        if harness not in ADAPTERS or stated_agent(caller):
             return await self._register(channel)
         if harness != "claude" or is_contained(caller):
             return None

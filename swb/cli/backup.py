@@ -46,7 +46,7 @@ def add(commands: Commands) -> None:
     @commands.add("backup", "swb backup ~/swb.db")
     def back_up(
         path: Annotated[
-            Path | None, typer.Argument(help="A new file, or a folder to put one in.")
+            str | None, typer.Argument(help="A new file, or a folder/ to put one in.")
         ] = None,
         follow: Annotated[
             str | None,
@@ -88,8 +88,9 @@ def add(commands: Commands) -> None:
         calls.show(Restored(str(chosen.database), (chosen.state_dir / "key").exists()), as_json)
 
 
-def _copy(chosen: Settings, path: Path) -> Copied:
-    if path.is_dir():
+def _copy(chosen: Settings, typed: str) -> Copied:
+    path = Path(typed)
+    if typed.endswith("/") or path.is_dir():
         path /= f"swb-{chosen.host}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}.db"
     backup.copy(chosen.database, path)
     return Copied(str(path), path.stat().st_size)

@@ -68,8 +68,10 @@ def _staged_files() -> list[Path]:
 
 def _git(*arguments: str) -> str:
     remedy = "Run it in a git checkout, or name the paths to check."
+    # This runs without approval and outside Codex's sandbox, so the repository may name no program.
+    command = ["git", "-c", "core.fsmonitor=", *arguments]
     try:
-        done = subprocess.run(["git", *arguments], capture_output=True, check=False)
+        done = subprocess.run(command, capture_output=True, check=False)
     except OSError as error:
         raise InvalidArgument(f"git can't be run: {error}. {remedy}") from None
     if done.returncode:

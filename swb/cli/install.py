@@ -81,8 +81,19 @@ def visit(
 
 
 def wire(chosen: Settings) -> None:
-    """Wire every harness on this machine, and say what was done."""
-    calls.say(*visit(chosen, []).view())
+    """Wire the harnesses on this machine, and say what was done.
+
+    Moving one from another mesh would show its sessions to other people, so that takes `install`.
+    """
+    installer = Installer(chosen.state_dir)
+    found = {wiring.name: installer.other_mesh(wiring) for wiring in installer.choose([])}
+    free = [name for name, other in found.items() if not other]
+    if free or not found:
+        calls.say(*visit(chosen, free).view())
+    for name, other in found.items():
+        if other:
+            move = f"To move it to this one, run `swb install {name}`."
+            calls.say(f"{WIRINGS[name].title}: stays wired to the mesh in {other}. {move}")
 
 
 def add(commands: Commands) -> None:

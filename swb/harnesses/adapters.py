@@ -45,7 +45,7 @@ MOMENTS = {
     "SessionEnd": Moment.END,
 }
 
-_PATCHED_PATH = re.compile(r"^\s*\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+?)\s*$", re.M)
+_PATCHED_PATH = re.compile(r"^[ \t]*\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.*\S)", re.M)
 _EDIT_TOOLS = {"edit", "write", "multiedit", "notebookedit", "write_file", "replace", "apply_patch"}
 _KIMI_SEES_CHARACTERS = 2000
 

@@ -16,7 +16,7 @@ from swb.harnesses.adapters import MOMENTS, Adapter, Moment, Payload, adapter_fo
 from swb.harnesses.codex_threads import CodexThreads
 from swb.harnesses.delivery import Delivery, Line, Offer
 from swb.harnesses.greeting import Greeting
-from swb.harnesses.identity import Identity
+from swb.harnesses.identity import Identity, stated_agent
 from swb.harnesses.waking import NOTICE, Waking
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -129,7 +129,7 @@ class Harnesses(Feature):
         self, harness: str, moment: Moment, payload: Payload, caller: Caller
     ) -> Mailbox | None:
         identity = self._identity
-        if "SWB_AGENT_ID" in caller.env:
+        if stated_agent(caller):
             return await identity.stated(caller, register=moment is Moment.START)
         session_id = caller.env.get("SWB_SESSION_ID") or payload.session_id
         if not session_id:  # Junie leaves it out of some events.

@@ -39,6 +39,11 @@ def is_contained(caller: Caller) -> bool:
     return caller.space not in ("", process_space())
 
 
+def stated_agent(caller: Caller) -> str:
+    """Launchers such as Compose pass a variable that isn't set as an empty one."""
+    return caller.env.get("SWB_AGENT_ID", "").strip()
+
+
 def _stamp(caller: Caller) -> str | None:
     """Tells apart processes of two containers that have the same pid."""
     return caller.space if is_contained(caller) else caller.env.get("SWB_PROC_START")
@@ -99,7 +104,7 @@ class Identity(Feature):
     async def stated(self, caller: Caller, *, register: bool) -> Mailbox | None:
         """The session that the environment names outright, which wins over anything detected."""
         env = caller.env
-        if who := env.get("SWB_AGENT_ID", "").strip():
+        if who := stated_agent(caller):
             try:
                 found = self._directory.own(who)
                 if not (register and found.ended and who == found.agent_id):
@@ -170,7 +175,7 @@ class Identity(Feature):
 
     def is_own(self, caller: Caller, mailbox: Mailbox) -> bool:
         """False for a process that has lost its session to a resume elsewhere."""
-        shared = mailbox.harness == "codex" and "SWB_SESSION_PID" not in caller.env
+        shared = mailbox.harness == "codex" and not caller.env.get("SWB_SESSION_PID")
         return shared or harness_pid(caller, mailbox.harness) in (0, mailbox.pid)
 
     def current(self, harness: str, session_id: str) -> Mailbox | None:
@@ -231,7 +236,7 @@ class Identity(Feature):
 
     async def process(self, caller: Caller, harness: str, session_id: str) -> Process | None:
         pid = harness_pid(caller, harness)
-        if harness != "codex" or "SWB_SESSION_PID" in caller.env or is_contained(caller):
+        if harness != "codex" or caller.env.get("SWB_SESSION_PID") or is_contained(caller):
             return Process(pid, watchable=True)
         if pid and "app-server" not in command_line(pid):
             return Process(pid, watchable=True)

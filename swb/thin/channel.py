@@ -80,7 +80,7 @@ class Channel:
         elif call_id is None:
             return
         elif method == "initialize":
-            self._client = str(params.get("clientInfo", {}).get("name", ""))
+            self._client = str((params.get("clientInfo") or {}).get("name", ""))
             self._answer(call_id, _greeting(params.get("protocolVersion")))
         elif method == "ping":
             self._answer(call_id, {})
@@ -157,7 +157,7 @@ class Channel:
         }
         self._session = str(payload.get("session_id", ""))
         # Codex's payloads can't name a subagent, but the call comes from the subagent's thread.
-        if (thread := params.get("_meta", {}).get("threadId", self._session)) != self._session:
+        if (thread := (params.get("_meta") or {}).get("threadId", self._session)) != self._session:
             payload["agent_id"] = thread
         answered = False
         try:

@@ -63,3 +63,19 @@ def test_check_guards_a_real_commit(solo, tmp_path):
     outside = run(me, tmp_path, *SWB, "claims", "--check")
     assert outside.returncode == 3
     assert "git checkout" in outside.stdout + outside.stderr
+
+
+def test_check_runs_no_program_that_the_repository_names(solo, tmp_path):
+    root = make_repo(tmp_path / "api")
+    (me,) = sessions(solo, cwd=str(root))
+    (root / "a.py").touch()
+    git(root, "add", ".")
+    git(root, "config", "core.fsmonitor", "touch ran; false")
+    assert swb(me, root, "claims", "--check")[0] == 0
+    assert not (root / "ran").exists()
+
+
+def test_a_tilde_that_no_shell_has_expanded_is_the_home_folder(solo):
+    root = make_repo(solo.home / "tilde", "example.com:acme/tilde")
+    (me,) = sessions(solo, cwd=str(root))
+    assert solo.call("claim", me=me.id, subject="~/tilde/a.py")["subject"] == "tilde:a.py"

@@ -42,3 +42,13 @@ def test_it_registers_a_stated_identity_only_when_asked(solo):
     stated = {"SWB_AGENT_ID": "script:solo:0:nightly"}
     assert doctor(solo, **stated)["session"].startswith("FAIL")
     assert "script:solo:0:nightly" in doctor(solo, "--register", **stated)["session"]
+
+
+def test_an_empty_group_among_codexs_hooks_hides_no_trust(mesh):
+    host = mesh.add("patient", PATH="/usr/bin:/bin")
+    (codex := host.home / ".codex").mkdir()
+    (codex / "hooks.json").write_text('{"hooks": {"UserPromptSubmit": [{"hooks": []}]}}')
+    trusted = f'[hooks.state."{codex}/hooks.json:user_prompt_submit:1:0"]\ntrusted_hash = "x"\n'
+    (codex / "config.toml").write_text(trusted)
+    host.swb("install", "codex")
+    assert doctor(host)["codex"].startswith("ok wired")

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from swb.harnesses.adapters import Payload
 from swb.harnesses.install.wiring import Launch
 from swb.protocol.framing import framed_ids
 from swb.scratch import wait_until
@@ -221,3 +222,16 @@ def test_a_harness_that_a_worker_runs_leaves_its_mail_and_its_life_alone(solo):
     assert [session.run(e) for e in ("UserPromptSubmit", "PostToolUse", "SessionEnd")] == [""] * 3
     assert state(solo, message) == "arrived"
     assert send(solo, worker, "still there?")["recipient_state"] == "live"
+
+
+def test_an_empty_identity_variable_counts_as_unset(solo):
+    payload = '{"session_id": "blank"}'
+    done = solo.swb("hook", "claude", "SessionStart", stdin=payload, SWB_AGENT_ID="")
+    assert "You are" in done.stdout
+
+
+def test_the_paths_of_a_patch_with_long_runs_of_blanks():
+    blanks = " \n" * 200_000
+    patch = f"*** Add File: a b.py \r\n{blanks}+x\n*** Move to: c.py{' ' * 200_000}\n"
+    payload = Payload(cwd="/api", tool_name="apply_patch", tool_input={"command": patch})
+    assert payload.edited_paths == ["/api/a b.py", "/api/c.py"]

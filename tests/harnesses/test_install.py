@@ -104,6 +104,33 @@ def test_what_was_added_after_install_stays(home):
     }
 
 
+def test_a_users_own_hook_that_calls_an_swb_tool_stays(home):
+    mine = {"hooks": [{"type": "mcp_tool", "server": "swb", "tool": "heartbeat"}]}
+    write(home, {".claude/settings.json": json.dumps({"hooks": {"Stop": [mine]}})})
+    before = snapshot(home)
+    visit(home, "claude")
+    assert mine in json.loads((home / ".claude/settings.json").read_text())["hooks"]["Stop"]
+    visit(home, "claude", remove=True)
+    assert snapshot(home) == before
+
+
+def test_a_second_install_keeps_the_users_choices_in_our_server_entry(home):
+    visit(home, "codex")
+    config = home / ".codex/config.toml"
+    stricter = config.read_text().replace('"approve"', '"prompt"', 1)
+    config.write_text(edited := stricter.replace('["CODEX_HOME"', '["MINE", "CODEX_HOME"'))
+    assert visit(home, "codex") == [] and config.read_text() == edited
+    assert "MINE" in edited and '"prompt"' in edited
+
+
+def test_going_back_to_the_usual_state_folder_leaves_no_trace_of_the_other(home):
+    visit(home, state="elsewhere")
+    assert visit(home, state=home / ".local/state/swb") == []
+    assert [
+        name for name, (text, _) in snapshot(home).items() if b"elsewhere" in (text or b"")
+    ] == []
+
+
 def test_a_moved_swb_replaces_its_entries(home):
     visit(home, state="old")
     visit(home, state="new")

@@ -226,3 +226,11 @@ def test_retention_gives_the_disk_space_back_while_agentd_runs(mesh):
 
     grow_old(host, 23)
     wait_until(lambda: not holds(host.state_dir / "swb.db", unacked))
+
+
+def test_a_folder_of_copies_is_made_and_is_not_taken_for_a_replica(solo, tmp_path):
+    folder = tmp_path / "backups"
+    solo.swb("backup", f"{folder}/")
+    (copy,) = folder.iterdir()
+    refused = solo.swb("restore", str(folder), SWB_STATE_DIR=str(tmp_path / "spare"))
+    assert refused.returncode == 3 and str(copy) in refused.stderr

@@ -151,3 +151,14 @@ def test_the_doctor_explains_tailscale(tmp_path, monkeypatch, status, verdict, w
     found = checkup.checks(settings.load({"HOME": str(tmp_path)}), json.loads(ONE_HOST_LOST))
     (check,) = [check for check in found if check.name == "tailscale"]
     assert check.status == verdict and words in check.detail
+
+
+def test_up_for_a_second_mesh_leaves_the_harnesses_on_the_first(fresh):
+    private, team = fresh("private"), fresh("team")
+    (private.home / ".claude").mkdir()
+    swb(private, "install")
+    wired = (private.home / ".claude/settings.json").read_text()
+    assert "swb install claude" in swb(team, "up", HOME=str(private.home))
+    assert (private.home / ".claude/settings.json").read_text() == wired
+    swb(team, "install", "claude", HOME=str(private.home))
+    assert str(team.state_dir) in (private.home / ".claude/settings.json").read_text()

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import unicodedata
+from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -70,6 +71,8 @@ def parse_subject(text: str, cwd: str | None) -> Subject:
         if checkout and name in (checkout.name, posixpath.basename(checkout.root).lower()):
             return _paths(checkout, in_repo["path"])
         return Subject(name=name, pattern=_pattern(in_repo["path"], root=None))
+    if text.startswith("~/"):  # No shell expands a tool's argument, or a quoted glob.
+        text = f"{Path.home()}{text[1:]}"
     return _path_or_token(text, cwd if checkout else None)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swb.files import write_atomically
-from swb.harnesses.install.files import Untouchable
+from swb.harnesses.install.files import SharedFile, Untouchable
 from swb.harnesses.install.wiring import WIRINGS, File, Launch, Wiring
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import suggestion
@@ -41,8 +41,8 @@ class Change:
 class Installer:
     def __init__(self, folder: Path, environ: Mapping[str, str] = os.environ) -> None:
         self.environ = environ
-        usual = folder == Path(state_dir({"HOME": str(Path.home())}))
-        self._launch = Launch({} if usual else {"SWB_STATE_DIR": str(folder)})
+        self._folder, self._usual = folder, Path(state_dir({"HOME": str(Path.home())}))
+        self._launch = Launch({} if folder == self._usual else {"SWB_STATE_DIR": str(folder)})
         self._ledger_path = folder / "installed.json"
         self._ledger: dict[str, list[str]] = {}
         with suppress(FileNotFoundError, ValueError):
@@ -80,6 +80,17 @@ class Installer:
     def is_wired(self, wiring: Wiring) -> bool:
         """Whether any of swb's entries are there, current or not."""
         return bool(self.plan(wiring, remove=True)[0])
+
+    def other_mesh(self, wiring: Wiring) -> Path | None:
+        """The state folder that a harness is wired to, if that exists and is not this one."""
+        for file in wiring.files(self.environ, self._launch):
+            with suppress(Untouchable, OSError):
+                text = (_read(file.path) or "").removeprefix(_BOM)
+                if isinstance(file, SharedFile) and (named := file.state_dir(text)) is not None:
+                    folder = Path(named or self._usual)
+                    is_other = folder.is_dir() and folder.resolve() != self._folder.resolve()
+                    return folder if is_other else None
+        return None
 
     def apply(self, change: Change, *, remove: bool = False) -> None:
         if not remove:

@@ -10,7 +10,8 @@ from swb.harnesses.install import jsonc, toml
 
 MARK = "Written by `swb install`, which replaces it; `swb uninstall` removes it."
 # Finds our entries whichever copy of swb wrote them, so that a moved swb replaces them.
-_OURS = re.compile(r'swb/thin/\w+\.py|"server": "swb"|by `swb install`')
+_OURS = re.compile(r'swb/thin/\w+\.py|"server": "swb"[^{}]*"tool": "hook"|by `swb install`')
+_STATE_DIR = "SWB_STATE_DIR"
 
 Keys = tuple[str, ...]
 
@@ -67,7 +68,7 @@ class SharedFile:
             servers = _made(document, self.server_at)
             if "swb" not in servers:
                 servers["swb"] = self.server
-            elif _is_ours(servers["swb"]):
+            elif isinstance(servers["swb"], dict) and _is_ours(servers["swb"]):
                 _update(servers["swb"], self.server)
             else:
                 raise Untouchable("it has another MCP server named swb. Rename or remove that")
@@ -90,6 +91,13 @@ class SharedFile:
         text = self._render(text, document)
         existed = str(self.path) in found or self.path.is_symlink()
         return None if text.strip() in ("", "{}") and not existed else text
+
+    def state_dir(self, text: str) -> str | None:
+        """The state folder that our server entry names: empty for the usual, None if no entry."""
+        server = _at(self._parse(text), (*self.server_at, "swb")) if self.server else None
+        if not (isinstance(server, dict) and _is_ours(server)):
+            return None
+        return str(_at(server, (_variables_key(server), _STATE_DIR)) or "")
 
     def _containers(self) -> set[Keys]:
         paths = [*self.lists, self.server_at]
@@ -140,7 +148,7 @@ def _at(document: Any, keys: Keys) -> Any:
 
 
 def _is_ours(value: Any) -> bool:
-    return bool(_OURS.search(json.dumps(value, default=str)))
+    return bool(_OURS.search(json.dumps(value, default=str, sort_keys=True)))
 
 
 def _remove_ours(held: list[Any], *, spare: Any = (), also: Any = ()) -> None:
@@ -155,9 +163,24 @@ def _remove_ours(held: list[Any], *, spare: Any = (), also: Any = ()) -> None:
             del held[index]
 
 
+def _variables_key(server: Any) -> str:
+    return "environment" if "environment" in server else "env"
+
+
 def _update(held: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Set how our server starts. For the rest, such as approvals, the user's choices win."""
+    variables = _variables_key(held)
+    if _at(held, (variables, _STATE_DIR)) and variables not in wanted:
+        del held[variables][_STATE_DIR]
+        if not held[variables]:
+            del held[variables]
     for key, value in wanted.items():
-        if isinstance(value, dict) and isinstance(held.get(key), dict):
-            _update(held[key], value)
-        elif held.get(key) != value:
+        theirs: Any = held.get(key)
+        if key in ("command", "args") or type(theirs) is not type(value):
             held[key] = value
+        elif key == variables:
+            theirs.update(value)
+        elif isinstance(theirs, dict):
+            held[key] = value | theirs
+        elif isinstance(theirs, list):
+            theirs.extend([item for item in value if item not in theirs])
