@@ -79,3 +79,14 @@ def test_a_tilde_that_no_shell_has_expanded_is_the_home_folder(solo):
     root = make_repo(solo.home / "tilde", "example.com:acme/tilde")
     (me,) = sessions(solo, cwd=str(root))
     assert solo.call("claim", me=me.id, subject="~/tilde/a.py")["subject"] == "tilde:a.py"
+
+
+def test_a_claim_is_released_by_its_words_after_its_folder_comes_or_goes(solo, tmp_path):
+    root = make_repo(tmp_path / "shifting", "example.com:acme/shifting")
+    (me,) = sessions(solo, cwd=str(root))
+    (root / "src/old").mkdir(parents=True)
+    claims = {text: me.take(text) for text in ("src/old", "src/new", "deploy")}
+    (root / "src/old").rename(root / "src/new")
+    (root / "deploy").mkdir()
+    for text, claim in claims.items():
+        assert solo.call("release", me=me.id, claim_id=text)["claim_id"] == claim["claim_id"]

@@ -32,6 +32,7 @@ USERS_FILES = {
     ".gemini/settings.json": '{\n  "ui": {} // trailing\n}\n',
     ".kimi-code/config.toml": 'a = 1\r\n\r\n[[hooks]]\r\nevent = "Stop"\r\ncommand = "x"\r\n',
     ".junie/config.json": '{"a": 1}',
+    ".junie/mcp/mcp.json": '{\r\n  "mixed": 1,\n  "line ends": 2\n}\r\n',
 }
 
 
@@ -129,6 +130,14 @@ def test_going_back_to_the_usual_state_folder_leaves_no_trace_of_the_other(home)
     assert [
         name for name, (text, _) in snapshot(home).items() if b"elsewhere" in (text or b"")
     ] == []
+
+
+def test_uninstall_finds_opencodes_entry_after_a_second_config_appears(home):
+    write(home, {".config/opencode/opencode.jsonc": "{}"})
+    visit(home, "opencode")
+    write(home, {".config/opencode/opencode.json": "{}"})
+    visit(home, "opencode", remove=True)
+    assert (home / ".config/opencode/opencode.jsonc").read_text() == "{}"
 
 
 def test_a_moved_swb_replaces_its_entries(home):

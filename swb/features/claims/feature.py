@@ -244,8 +244,10 @@ class Claims(Feature):
             if _CLAIM_ID.fullmatch(text) and (claim := self.ledger.claim(text.upper())):
                 return [] if claim.state in ("requested", "void") else [claim]
             subject = _subject(text, me, cwd)
-            same = [c for c in self.ledger.overlapping(subject) if c.subject.is_same(subject)]
-            return self.ledger.held(c for c in same if anyones or c.holder == me.id)
+            near = self.ledger.overlapping(subject)
+            held = self.ledger.held(c for c in near if anyones or c.holder == me.id)
+            same = [claim for claim in held if claim.subject.is_same(subject)]
+            return same or [claim for claim in held if claim.subject.is_typed_alike(subject)]
 
         if claims := await self._find(look):
             return claims

@@ -39,6 +39,12 @@ class Subject(Struct, frozen=True, omit_defaults=True):
     def is_same(self, other: "Subject") -> bool:
         return str(self) == str(other) and same_repo(self.repo, other.repo)
 
+    def is_typed_alike(self, other: "Subject") -> bool:
+        """One text is read as a token, a file or a folder, by what is on disk at the time."""
+        if not (self.pattern and other.pattern):
+            return self.token == other.token
+        return self.pattern.removesuffix("/**") == other.pattern.removesuffix("/**")
+
 
 def same_repo(a: str, b: str) -> bool:
     """Whether two repositories of one name are the same."""

@@ -118,7 +118,7 @@ class _Source:
         elif not (text[start + 1 : member.start] + text[member.end : close]).strip():
             return text[: start + 1] + text[close:]
         # The line break in front may be what ends a comment.
-        if tail.startswith(self.newline) or not head.rstrip(" \t").endswith("\n"):
+        if tail.startswith(("\n", "\r\n")) or not head.rstrip(" \t").endswith("\n"):
             head = head.rstrip()
         return head + tail
 

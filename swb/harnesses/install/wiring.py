@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -152,6 +153,8 @@ def _opencode(folder: Path, launch: Launch) -> Iterator[File]:
         server["environment"] = launch.env
     plain, commented = folder / "opencode.json", folder / "opencode.jsonc"
     config = commented if commented.exists() and not plain.exists() else plain
+    with suppress(OSError):  # Our entry stays where it is if the other file appears later.
+        config = commented if b"swb/thin/channel.py" in commented.read_bytes() else config
     yield SharedFile(config, {}, ("mcp",), server)
     yield _script(folder / "plugins/swb.js", "opencode.js", launch)
 
