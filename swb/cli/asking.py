@@ -19,11 +19,13 @@ from rich.text import Text
 from swb import settings
 from swb.cli import calls
 from swb.planner import api, export, report
+from swb.planner.export import blocks
 from swb.planner.shapes import Limits, Progress, Result, Settings, amended
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, without_controls
 from swb.protocol.view import Line, Table
 from swb.thin.connection import MAX_STDIN_BYTES
+from swb.workers import keys
 
 PARTIAL_EXIT_CODE = 3
 
@@ -65,10 +67,12 @@ def run(
         export.check(path)
     if detach and (outputs or not (run_id or "on" in changes)):
         raise typer.BadParameter("--detach needs --on HOST, and leaves nothing for -o to write")
+    chosen = settings.load()
+    keys.load(chosen.state_dir)
     if goal is None:
         opening = api.resume(run_id or "", changes)
     else:
-        limits = to_builtins(settings.load().section("ask", Limits))
+        limits = to_builtins(chosen.section("ask", Limits))
         opening = api.start(goal, amended(amended(Settings(), {"limits": limits}), changes))
     logging.basicConfig(format="swb: %(message)s", handlers=[_Warnings()])
     as_json = not calls.screen(as_json).columns
@@ -161,7 +165,10 @@ def _status(now: Progress, chosen: Settings) -> str:
 def _show(result: Result, *, with_answer: bool) -> None:
     calls.say(*(Line(warning, "bold yellow") for warning in report.warnings(result)))
     if with_answer and result.answer:
-        Console().print(Markdown(without_controls(result.answer), hyperlinks=False), "")
+        answer = Markdown("", hyperlinks=False)
+        # Rich's own parser takes `Vec<String>` for HTML, and leaves it out.
+        answer.parsed = blocks.tokens(result.answer)
+        Console().print(answer, "")
     rows = [
         (row.role, row.model, row.calls, row.input_tokens, row.output_tokens, report.price(row))
         for row in result.spend
@@ -181,4 +188,4 @@ class _Warnings(logging.Handler):
     """Looks up standard error each time, as the status line replaces it to stay below the rest."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _tell(self.format(record))
+        _tell(keys.Redactor().complaint(self.format(record)))

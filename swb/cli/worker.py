@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("swb.workers")
 
-SHARED_KEYS = "workers.env"
-
 
 def _option(help_text: str, metavar: str, *flags: str) -> Any:
     return typer.Option(*flags, help=help_text, metavar=metavar, show_default=False)
@@ -103,6 +101,7 @@ def worker(
     }
     for key in ("profile", "service", "remove_service", "saved"):
         flags.pop(key, None)
+    from swb.workers import keys
     from swb.workers import profile as profiles
     from swb.workers.folder import WorkerFolder
 
@@ -115,7 +114,7 @@ def worker(
         return _install_service(
             described, WorkerFolder(chosen.state_dir, service), chosen.state_dir
         )
-    _load_keys(described, chosen.state_dir)
+    keys.load(chosen.state_dir, described.env_file)
     return asyncio.run(_work(described, chosen))
 
 
@@ -129,15 +128,6 @@ def _table(chosen: settings.Settings, profile: str | None) -> dict[str, Any]:
         config = chosen.state_dir / "config.toml"
         raise NotFound(f"{config} has no [workers.{profile}].{suggestion(profile, tables)}")
     return dict(tables.get(profile, {}))
-
-
-def _load_keys(profile: "Profile", state_dir: Path) -> None:
-    from swb.workers import keys
-
-    if (state_dir / SHARED_KEYS).exists():
-        os.environ.update(keys.read_file(state_dir / SHARED_KEYS) | os.environ)
-    if profile.env_file:
-        os.environ.update(keys.read_file(Path(profile.env_file)))
 
 
 def _private(profile: "Profile", state_dir: Path) -> list[Path]:
@@ -212,7 +202,7 @@ def _install_service(profile: "Profile", folder: "WorkerFolder", state_dir: Path
             pass
 
     service, inherited = _service(folder, state_dir), keys.provider_variables()
-    _load_keys(profile, state_dir)
+    keys.load(state_dir, profile.env_file)
     # A service that can't work should fail here, where somebody is looking.
     asyncio.run(try_out())
     services = manager()

@@ -1,16 +1,17 @@
 """Each model call of a run is a subtask, which carries a mark that says what it is for."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import msgspec
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
 from swb.planner.shapes import Role
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.text import one_line
-from swb.workers.backend import Usage
+from swb.workers.backend import Dollars, Tokens, Usage
 from swb.workers.session import Session
 
 OPEN = frozenset({"blocked", "pending", "assigned", "in_progress"})
@@ -40,8 +41,16 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     """For a planner's turn, the most steps and levels: a resume may change the run's own."""
 
 
-def mark_of(task: Task) -> Mark:
-    return msgspec.convert(task["options"][MARK], Mark)
+class Terms(Struct):
+    """The part of a call's options that its run reads back."""
+
+    mark: Mark = field(name=MARK)
+    max_cost_usd: Dollars
+    max_tokens: Tokens
+
+
+def terms_of(task: Task) -> Terms:
+    return msgspec.convert(task.get("options", {}), Terms)
 
 
 @dataclass(frozen=True)
@@ -68,16 +77,17 @@ class Call:
 
     @classmethod
     def of(cls, task: Task) -> Self:
+        terms = terms_of(task)
         attempts, result = task.get("history", []), task["result"] or ""
         outcomes = [attempt.get("outcome") for attempt in attempts]
         returned = [attempt for attempt in attempts if attempt.get("outcome") == "returned"]
         why_returned = returned[0].get("reason") if returned else None
         return cls(
             task["task_id"],
-            mark_of(task),
+            terms.mark,
             task["status"],
-            task["options"]["max_cost_usd"],
-            task["options"]["max_tokens"],
+            terms.max_cost_usd,
+            terms.max_tokens,
             task.get("required_all", ()),
             task["assigned_to"],
             result,
@@ -135,9 +145,10 @@ class Feed:
                 full=True,
             )
             after, wait_s, deleted = page["next_after"], 0, page.get("deleted", [])
-            # Anyone may add a subtask, and only the marked ones are calls.
-            ours = [task for task in page["tasks"] if MARK in task.get("options", {})]
-            changed |= {task["task_id"]: Call.of(task) for task in ours}
+            for task in page["tasks"]:
+                # Anyone may add a subtask, with any options. Only those with terms are calls.
+                with suppress(msgspec.ValidationError):
+                    changed[task["task_id"]] = Call.of(task)
             for call in filter(None, map(self._seen.get, deleted)):
                 changed[call.id] = replace(call, status="cancelled", unreported=call.is_open)
             # A short page is not always the last: one also ends when its results are large.

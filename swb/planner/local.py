@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+import subprocess
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -34,6 +35,25 @@ class _ForOneRun(Backend):
         return await self._inner.run(job)
 
 
+@contextmanager
+def _passing_folder() -> Iterator[Path]:
+    """It holds the run's conversations, so it goes even if this process is killed."""
+    with TemporaryDirectory(prefix="swb-ask-") as folder:
+        # Its input ends when this process does.
+        sweeper = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r _; rm -rf -- "$0"', folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            yield Path(folder)
+        finally:
+            sweeper.kill()
+            sweeper.communicate()
+
+
 @asynccontextmanager
 async def started(
     client: Client, run_id: str, settings: Settings, environ: Mapping[str, str], origin: str
@@ -44,8 +64,7 @@ async def started(
     planner = PlannerBackend(run_id, environ)
     # New names each time: a worker of an old name would take up what that one held when it died.
     prefix = f"ask-{secrets.token_hex(3)}"
-    with TemporaryDirectory(prefix="swb-ask-") as folder:
-        state_dir, parallel = Path(folder), settings.limits.parallel
+    with _passing_folder() as state_dir:
         workers = [
             Worker(client, planner, state_dir=state_dir, name=prefix, from_hosts=[origin]),
             *(
@@ -54,7 +73,7 @@ async def started(
                     _ForOneRun(model, run_id),
                     state_dir=state_dir,
                     name=f"{prefix}-{number}",
-                    concurrency=parallel,
+                    concurrency=settings.limits.parallel,
                 )
                 for number, model in enumerate(models, 1)
             ),

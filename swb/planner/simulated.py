@@ -5,7 +5,7 @@ import random
 
 from msgspec import json
 
-from swb.planner.calls import mark_of
+from swb.planner.calls import terms_of
 from swb.planner.crew import METERED, WORKER
 from swb.workers.backend import Backend, Job, JobFailed, Usage
 
@@ -36,7 +36,7 @@ class SimulatedBackend(Backend):
         if job.task is None:
             raise JobFailed("This is a simulated worker, with no model to answer mail.")
         await asyncio.sleep(random.uniform(0.3, 1) * LONGEST_CALL_S)
-        purpose = mark_of(job.task).purpose
+        purpose = terms_of(job.task).mark.purpose
         if purpose.role == "router":
             reply = "PLAN: a simulation shows the longer way"
         elif purpose.role == "planner":

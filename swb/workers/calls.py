@@ -12,6 +12,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import pydantic_ai
 from pydantic_ai.exceptions import (
@@ -62,18 +63,22 @@ class Patience:
     longest_wait_s: float = 60
 
 
+def is_ollama_cloud(url: str) -> bool:
+    return urlsplit(url).hostname == "ollama.com"
+
+
 def _provider(name: str, base_url: str | None) -> Provider[Any]:
+    # A vendor's own key is for the vendor's own address.
+    key = (base_url and os.environ.get(KEY_VARIABLE)) or "no-key"
     if name == "ollama":
         from pydantic_ai.providers.ollama import OllamaProvider
 
-        return OllamaProvider(
-            base_url or os.environ.get("OLLAMA_BASE_URL") or "http://localhost:11434/v1"
-        )
+        url = base_url or os.environ.get("OLLAMA_BASE_URL") or "http://localhost:11434/v1"
+        # With no key given, the provider reads OLLAMA_API_KEY.
+        return OllamaProvider(url, api_key=None if is_ollama_cloud(url) else key)
     if base_url is None:
         return infer_provider(name)
     provider_class: Any = infer_provider_class(name)
-    # The vendor's own key is for the vendor's own address.
-    key = os.environ.get(KEY_VARIABLE) or "no-key"
     try:
         provider: Provider[Any] = provider_class(base_url=base_url, api_key=key)
     except TypeError:

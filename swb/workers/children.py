@@ -80,6 +80,7 @@ class Child(SubprocessStreamProtocol):
         # Unlike Process.wait(), this does not wait for a grandchild that holds the pipes open.
         self.exited = asyncio.Event()
         self._errors = b""
+        self._errors_ended = asyncio.Event()
 
     @property
     def errors(self) -> str:
@@ -91,6 +92,19 @@ class Child(SubprocessStreamProtocol):
             self._errors = (self._errors + data)[-ERROR_TAIL_BYTES:]
         else:
             super().pipe_data_received(fd, data)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 2:
+            self._errors_ended.set()
+        super().pipe_connection_lost(fd, exc)
+
+    async def wait(self) -> None:
+        """Until it has exited and, if it failed, its last words are read: they can come later."""
+        await self.exited.wait()
+        if self.transport.get_returncode():
+            # A grandchild that left the group may hold the pipe open.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._errors_ended.wait(), GRACE_S)
 
     def process_exited(self) -> None:
         self._signal_group(signal.SIGKILL)
@@ -189,7 +203,7 @@ async def run(
             output = await child.stdout.readexactly(max_bytes + 1)
         except asyncio.IncompleteReadError as end:
             output = end.partial
-            await child.exited.wait()
+            await child.wait()
     status = child.transport.get_returncode()
     assert status is not None
     return Finished(status, output[:max_bytes], child.errors, len(output) > max_bytes)

@@ -68,7 +68,9 @@ class Desk:
 
     async def _perform(self, job: Job, peer: str) -> Ending:
         harness, host, _pid, session_id = peer.split(":")
-        key = self._conversation or f"{harness}:{host}:{session_id}"
+        label = self._conversation or f"{harness}:{host}:{session_id}"
+        # One kind of back end can't read another's conversation.
+        key = f"{type(self.backend).__name__} {label}"
         async with self._slots:
             if self._conversation or job.task is None:
                 job.conversation = self.folder.conversation(key)
@@ -81,7 +83,10 @@ class Desk:
             except Exception as error:
                 log.exception("The back end failed.")
                 ending = Ending("failed", note=self._note(f"The worker failed: {error!r}"))
-            self.folder.save_conversation(key, job.conversation)
+            try:
+                self.folder.save_conversation(key, job.conversation)
+            except OSError as error:
+                log.warning("A follow-up won't know of this job: %s", error)
         # Encoding also replaces the lone surrogates that a model's JSON can hold.
         result = self._redact(ending.result).encode(errors="replace")
         ending.result = result[:MAX_RESULT_BYTES].decode(errors="ignore")
@@ -100,7 +105,7 @@ class Desk:
             raise JobFailed(f"No answer in {self._timeout_s:g} s, the worker's limit.") from None
 
     def _note(self, reason: object) -> str:
-        note = self._redact(str(reason)).encode(errors="replace").decode()
+        note = self._redact.complaint(str(reason)).encode(errors="replace").decode()
         half = NOTE_CHARACTERS // 2
         return note if len(note) <= NOTE_CHARACTERS else f"{note[: half - 1]}…{note[-half:]}"
 

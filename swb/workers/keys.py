@@ -11,7 +11,11 @@ from swb.files import write_atomically
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import without_controls
 
+SHARED_FILE = "workers.env"
+
 _SECRET = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
+# Errors quote the address that failed, and a proxy's or a gateway's may hold a password.
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/@]+@")
 # A shorter value is a placeholder, and hiding it would mangle ordinary text.
 _SHORTEST_SECRET = 12
 _FOR_PROVIDERS = re.compile(
@@ -29,6 +33,14 @@ def read_file(path: Path) -> dict[str, str]:
     except (OSError, UnicodeDecodeError) as error:
         raise InvalidArgument(f"Can't read {path} as NAME=value lines in UTF-8: {error}") from None
     return {name: value for name, value in values.items() if value is not None}
+
+
+def load(state_dir: Path, env_file: str | None = None) -> None:
+    """A worker's own file overrides the environment, which overrides the shared file."""
+    if (state_dir / SHARED_FILE).exists():
+        os.environ.update(read_file(state_dir / SHARED_FILE) | os.environ)
+    if env_file:
+        os.environ.update(read_file(Path(env_file)))
 
 
 def write_file(path: Path, values: dict[str, str]) -> None:
@@ -56,7 +68,11 @@ class Redactor:
             text = text.replace(value, f"[{name}]")
         return text
 
+    def complaint(self, text: str) -> str:
+        """An error is nobody's answer, so it can also lose whatever looks like a password."""
+        return _URL_PASSWORD.sub(r"\1[password]@", self(text))
+
 
 class RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return without_controls(Redactor()(super().format(record)))
+        return without_controls(Redactor().complaint(super().format(record)))

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 from pydantic_ai import Agent, AgentRunResult, UsageLimits
@@ -14,7 +13,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from swb.protocol.errors import InvalidArgument
 from swb.workers.backend import Backend, CutOff, Job, JobFailed
-from swb.workers.calls import ContextFull, MeteredModel, Patience, connect
+from swb.workers.calls import ContextFull, MeteredModel, Patience, connect, is_ollama_cloud
 
 INSTRUCTIONS = (
     "You are a worker in a team of agents, and nobody can answer a question from you. "
@@ -23,7 +22,7 @@ INSTRUCTIONS = (
 
 
 def _is_hosted(name: str, client: Model) -> bool:
-    on_ollama_com = urlsplit(client.base_url or "").hostname == "ollama.com"
+    on_ollama_com = is_ollama_cloud(client.base_url or "")
     return on_ollama_com or name.endswith("cloud") or not name.startswith("ollama:")
 
 

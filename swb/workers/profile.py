@@ -108,7 +108,10 @@ def load(*layers: Mapping[str, Any]) -> Profile:
             raise InvalidArgument(f"`{stray[0]}` is for --{kind} workers, not --{profile.kind}.")
     for key in ("dir", "env_file", "mcp"):
         if path := getattr(profile, key):
-            setattr(profile, key, str(Path(path).expanduser().absolute()))
+            try:
+                setattr(profile, key, str(Path(path).expanduser().absolute()))
+            except RuntimeError:
+                raise InvalidArgument(f"`{key}`: {path} is in no known user's home.") from None
     if not profile.folder.is_dir():
         raise InvalidArgument(f"{profile.dir} is not a folder. Make it, or change --dir.")
     return profile

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 from ulid import ULID
 
-from swb.protocol.errors import NotFound, SwbError
+from swb.protocol.errors import InvalidArgument, NotFound, SwbError, TooLarge
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.text import one_line
 from swb.workers import brief
@@ -184,10 +184,11 @@ class TaskLoop:
     async def _send(self, update: dict[str, Any], kept: Path | None = None) -> None:
         """A result goes to disk if agentd does not take it at once."""
 
-        def keep() -> Path:
+        def keep() -> None:
             nonlocal kept
-            kept = kept or self._desk.folder.keep_result(update)
-            return kept
+            # agentd may be refusing it because the disk is full. Then memory has to do.
+            with suppress(OSError):
+                kept = kept or self._desk.folder.keep_result(update)
 
         try:
             await self._session.call(
@@ -197,16 +198,29 @@ class TaskLoop:
             keep()
             raise
         except PASSING:
-            log.warning("The result of %s is kept for this worker's next start.", update["task_id"])
             keep()
+            fate = "kept for this worker's next start" if kept else "lost: it can't be written"
+            log.warning("The result of %s is %s.", update["task_id"], fate)
         except SwbError as error:
-            refused = keep().rename(keep().with_name(f"refused-{ULID()}.json"))
-            log.warning("%s What was refused is in %s", error, refused)
-            if "status" in update and update["usage"]:
-                await self._send({name: update[name] for name in ("task_id", "attempt", "usage")})
+            keep()
+            refused = kept and kept.rename(kept.with_name(f"refused-{ULID()}.json"))
+            log.warning("%s What was refused is %s", error, f"in {refused}" if kept else "lost.")
+            if "status" in update:
+                await self._make_up_for(update, error)
         else:
             if kept:
                 kept.unlink()
+
+    async def _make_up_for(self, update: dict[str, Any], refusal: SwbError) -> None:
+        """What was spent still counts, and a task that is still ours must not hang."""
+        attempt = {name: update[name] for name in ("task_id", "attempt")}
+        changes: list[dict[str, Any]] = [{"usage": update["usage"]}] if update["usage"] else []
+        if isinstance(refusal, InvalidArgument | TooLarge):
+            changes.append({"status": "failed", "note": f"Its result was refused: {refusal}"})
+        for change in changes:
+            with suppress(SwbError):
+                me = self._session.agent_id
+                await self._session.call("task_update", me=me, **attempt, **change)
 
 
 def _what_is_left(task: Task) -> Options:

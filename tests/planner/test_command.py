@@ -11,6 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from swb.cli import asking
+from swb.planner import report
+from swb.planner.run import Run
+from swb.planner.shapes import Settings
 from swb.scratch import SWB
 
 WITHOUT_EXTRAS = """
@@ -76,3 +80,12 @@ def test_the_python_example_in_the_docs(solo):
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     output = subprocess.check_output([sys.executable, "-c", example], env=solo.env, text=True)
     assert "would stand here" in output
+
+
+def test_a_terminal_shows_what_looks_like_html(capsys):
+    run = Run("id", "goal", Settings(mode="direct"), "")
+    answer = "Use Vec<String>.\n\n<div>a block</div>"
+    asking._show(report.result(run, 0, answer, None), with_answer=True)
+    shown = capsys.readouterr().out
+    assert "Vec<String>" in shown
+    assert "<div>a block</div>" in shown

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from swb.scratch import wait_until
+from swb.workers import keys
 from tests.mock_models import Reply
 from tests.planner.conftest import HAIKU, answer, step
 
@@ -82,6 +83,7 @@ def test_an_ended_run_resumes_and_repeats_no_finished_task(solo, team, launch, h
         assert solo.call("tasks", status="open")["tasks"] == []
     process.wait()
     hold.set()
+    wait_until(lambda: not list(solo.home.glob("swb-ask-*")), "its folder to go")
 
     result = ended(launch(solo, "--resume", process.run_id[-6:].lower(), **team.env))
     assert (result["partial"], result["answer"]) == (False, "RAW-all-END")
@@ -151,3 +153,10 @@ def test_a_killed_workers_task_goes_to_another_kind(solo, team, start_worker, la
     assert result["answer"] == "from a program"
     assert "1 task went to workers that can't be held to a cap" in result["notes"][0]
     assert "never reported" in result["notes"][1]
+
+
+def test_a_runs_own_workers_read_the_shared_keys(mesh, team, launch):
+    host = mesh.add("alpha").start()
+    keys.write_file(host.state_dir / keys.SHARED_FILE, team.env)
+    process = launch(host, "goal", "--mode", "direct", "--worker", HAIKU)
+    assert "RAW-direct-END" in ended(process)["answer"]

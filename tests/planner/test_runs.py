@@ -291,3 +291,9 @@ async def test_a_run_that_cannot_work_is_refused_with_nothing_posted(
     with pytest.raises(error, match=words):
         await ask(goal, settings, environ=solo.env)
     assert solo.call("tasks", limit=1)["tasks"] == before
+
+
+async def test_a_subtask_that_only_looks_like_a_call_is_passed_over(solo):
+    async with start("goal", Settings(simulate=True), environ=solo.env) as asking:
+        solo.call("task_create", me="operator", title="odd", parent=asking.id, options={"call": 1})
+        assert not (await asking.result()).partial

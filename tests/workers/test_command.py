@@ -56,3 +56,9 @@ async def test_a_command_does_not_pass_for_the_session_that_started_the_worker(
         "echo $SWB_AGENT_ID $CLAUDE_CODE_MESSAGING_TOKEN $SWB_TASK_ID", tmp_path
     )
     assert await backend.run(Job("", task={"task_id": "T1"})) == "T1"
+
+
+async def test_the_last_words_of_a_command_that_fails_at_once_are_kept(tmp_path):
+    for _ in range(30):
+        with pytest.raises(JobFailed, match="no such thing"):
+            await CommandBackend("echo no such thing >&2; exit 1", tmp_path).run(Job(""))

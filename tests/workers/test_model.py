@@ -10,7 +10,7 @@ pytest.importorskip("pydantic_ai", reason="needs the models extra")
 
 from swb.protocol.errors import SwbError
 from swb.workers.backend import CutOff, Job, JobFailed, Options, Price, Unavailable, Usage
-from swb.workers.calls import Patience
+from swb.workers.calls import Patience, connect
 from swb.workers.model import ModelBackend
 from tests.mock_models import Failure, Reply
 
@@ -52,7 +52,8 @@ async def test_an_answer_comes_with_its_usage_and_can_be_followed_up(models, mod
     request = models.requests[1]
     assert request.api == APIS[model]
     assert re.search("France.*Paris.*Its size", request.text, re.DOTALL)
-    assert f"key-for-{re.split('[-:]', model)[0]}" in str(request.headers)
+    key = "no-key" if model == LOCAL else f"key-for-{re.split('[-:]', model)[0]}"
+    assert key in str(request.headers)
 
 
 @every_provider
@@ -148,21 +149,20 @@ async def test_a_cancelled_call_is_charged_at_its_worst(models):
     assert job.dollars_spent == pytest.approx(0.01, rel=0.01)
 
 
-async def test_a_compatible_endpoint_is_not_sent_another_vendors_key(models, monkeypatch):
+@pytest.mark.parametrize("model", ["openai-chat:mine", "ollama:mine"])
+async def test_a_compatible_endpoint_is_not_sent_another_vendors_key(models, monkeypatch, model):
     monkeypatch.delenv("OPENAI_BASE_URL")
-    await answer(Job("hello"), "openai-chat:mine", base_url=f"{models.url}/v1")
-    assert "key-for-openai" not in str(models.requests[0].headers)
+    await answer(Job("hello"), model, base_url=f"{models.url}/v1")
+    assert "key-for-" not in str(models.requests[0].headers)
 
     monkeypatch.setenv("SWB_MODEL_KEY", "key-for-mine")
-    await answer(Job("hello"), "openai-chat:mine", base_url=f"{models.url}/v1")
+    await answer(Job("hello"), model, base_url=f"{models.url}/v1")
     assert models.requests[1].headers["authorization"] == "Bearer key-for-mine"
 
 
-async def test_ollama_cloud_is_a_url_and_a_key(models, monkeypatch):
-    monkeypatch.delenv("OLLAMA_BASE_URL")
-    await answer(Job("hello"), "ollama:gpt-oss:120b", base_url=f"{models.url}/v1")
-    assert models.requests[0].model == "gpt-oss:120b"
-    assert models.requests[0].headers["authorization"] == "Bearer key-for-ollama"
+def test_ollama_cloud_is_a_url_and_a_key(models):
+    model = connect("ollama:gpt-oss:120b", "https://ollama.com/v1")
+    assert (model.model_name, model.client.api_key) == ("gpt-oss:120b", "key-for-ollama")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from swb.features.teams import worktrees
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound, Unreachable
 from swb.scratch import wait_until
 from tests.conftest import checked_mesh
@@ -115,6 +116,9 @@ def test_a_worker_has_its_own_worktree_and_no_work_is_lost_with_it(hosts, lead):
     [revived] = lead("team_revive", name="coder")["members"]
     git(worktree, "add", "draft.txt")
     git(worktree, "commit", "-m", "the worker's commit")
+    git(worktree, "switch", "--detach")
+    assert "on no branch" in worktrees.remove_if_clean(worktree)
+    git(worktree, "switch", "-")
     lead("team_delete", team=lead.team)
     assert not is_running(pid_of(revived))
     assert not worktree.exists()
@@ -170,6 +174,10 @@ def test_mistakes_are_explained(hosts, lead):
         lead("team_add", name="typo", profile="broken")
     with pytest.raises(InvalidArgument, match="Closest match: 'where'"):
         lead("team_add", name="typo", profile="were")
+    with pytest.raises(InvalidArgument, match="home directory"):
+        lead("team_add", name="typo", profile="where", cwd="~no-such-user")
+    with pytest.raises(InvalidArgument, match="whole path"):
+        lead("team_add", name="typo", profile="where", cwd=".")
     with pytest.raises(InvalidArgument, match="no git repository"):
         lead("team_add", name="typo", profile="where", worktree=True)
     with pytest.raises(Conflict, match="has a session named"):

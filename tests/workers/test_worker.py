@@ -11,6 +11,7 @@ import pytest
 from swb.protocol.errors import SwbError
 from swb.scratch import wait_until
 from swb.workers import profile
+from swb.workers.folder import WorkerFolder
 from tests.mock_models import Failure, Reply
 from tests.workers.conftest import provider_environment
 from tests.workers.helpers import STUBBORN, ask, is_running, peer, post, reaches, task
@@ -246,3 +247,37 @@ def test_a_grant_whose_answer_was_lost_is_picked_up_after_a_restart(mesh, start_
     finally:
         worker.send_signal(signal.SIGCONT)
     assert reaches(host, task_id)["result"] == "Unheard"
+
+
+def test_a_result_arrives_though_the_workers_folder_cannot_be_written(solo, start_worker):
+    start_worker(solo, "cramped", *OBEY)
+    folder = solo.state_dir / "workers" / "worker-cramped"
+    spoil = f"rm -r {folder}; touch {folder}; echo done"
+    assert reaches(solo, post(solo, spoil, assigned_to="cramped"))["result"] == "done"
+
+
+def test_a_task_whose_report_is_refused_fails_and_does_not_hang(solo, start_worker, models):
+    pytest.importorskip("pydantic_ai", reason="needs the models extra")
+    start_worker(solo, "odd", "--model", "ollama:x", **provider_environment(models))
+    dear = {"prices": {"x": {"input": 1e30, "output": 1e30}}}
+    failed = reaches(solo, post(solo, "hello", assigned_to="odd", options=dear), "failed")
+    assert "refused" in failed["reason"]
+
+
+def test_a_worker_that_changes_its_back_end_starts_a_new_conversation(solo, start_worker, models):
+    pytest.importorskip("pydantic_ai", reason="needs the models extra")
+    folder = WorkerFolder(solo.state_dir, "turncoat")
+    folder.create()
+    for key in ("kept", "Claude kept"):
+        folder.save_conversation(key, '{"id": "a harness\'s session"}')
+    models.script(Reply("afresh"))
+    flags = ("--model", "ollama:x", "--conversation", "kept")
+    start_worker(solo, "turncoat", *flags, **provider_environment(models))
+    assert ask(solo, "turncoat", "hello") == "afresh"
+
+
+def test_a_password_in_an_address_stays_out_of_the_log(solo, start_worker):
+    process = start_worker(solo, "leaky", "--exec", "echo no http://me:hunter2@proxy >&2; exit 1")
+    failed = reaches(solo, post(solo, "go", assigned_to="leaky"), "failed")
+    assert "http://me:[password]@proxy" in failed["reason"]
+    assert "hunter2" not in process.log.read_text()

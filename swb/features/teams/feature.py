@@ -69,6 +69,8 @@ class Teams(Feature):
         me = self._sessions.caller(request.me)
         if bool(request.profile) == bool(request.harness or request.model):
             raise InvalidArgument("Give a `harness` or `model`, or else a `profile`.")
+        if request.cwd and not request.cwd.startswith(("/", "~")):
+            raise InvalidArgument(f"Give `cwd` as a whole path, not {request.cwd!r}.")
         host = self._host(request.host)
 
         def add() -> Member:

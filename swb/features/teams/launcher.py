@@ -91,7 +91,8 @@ class Launcher(Feature):
     async def _obey(self, member: Member) -> None:
         try:
             outcome = await (self._start(member) if member.wanted else self._stop(member))
-        except (SwbError, OSError, ValueError) as error:
+        except Exception as error:
+            # Whatever went wrong, an order with no outcome would hold up all later ones.
             code = error.code if isinstance(error, SwbError) else InvalidArgument.code
             outcome = Outcome(member.id, member.order, str(error), code)
         finally:

@@ -49,6 +49,9 @@ def create(folder: Path, member: Member) -> tuple[Path, str]:
 def remove_if_clean(worktree: Path) -> str:
     """Work that is not committed stays where it is, and commits that are not merged stay too."""
     root, branch = worktree.parent.with_suffix(""), f"swb/{worktree.name}"
+    if worktree.exists() and _git(worktree, "symbolic-ref", "HEAD") is not None:
+        # Commits made with no branch checked out would go with it.
+        return f"Its worktree is on no branch, so it is kept: {worktree}"
     if worktree.exists() and _git(root, "worktree", "remove", str(worktree)) is not None:
         return f"Its worktree has changes that are not committed, so it is kept: {worktree}"
     if _git(root, "branch", "--delete", branch) is None:

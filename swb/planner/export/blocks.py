@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from markdown_it.tree import SyntaxTreeNode
 from msgspec import Struct
 from msgspec.structs import replace
@@ -52,10 +53,15 @@ class Table(Struct, frozen=True, tag=True):
 Block = Paragraph | Table
 
 
-def parse(markdown: str) -> list[Block]:
-    """HTML stays text and an image becomes a link, so nothing is ever fetched."""
+def tokens(markdown: str) -> list[Token]:
+    """HTML stays text."""
     parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-    return list(_blocks(SyntaxTreeNode(parser.parse(without_controls(markdown)))))
+    return parser.parse(without_controls(markdown))
+
+
+def parse(markdown: str) -> list[Block]:
+    """An image becomes a link, so nothing is ever fetched."""
+    return list(_blocks(SyntaxTreeNode(tokens(markdown))))
 
 
 def plain(text: str) -> Text:
