@@ -37,7 +37,7 @@ def add(commands: Commands) -> None:
         if wait:
             ended = _wait_for_end(posted.plan, set(posted.task_ids))
             calls.show(ended, as_json)
-            if any(task.status not in SATISFIED for task in ended.tasks):
+            if sum(task.status in SATISFIED for task in ended.tasks) < len(posted.task_ids):
                 raise typer.Exit(3)
 
     @commands.add("task done", "make test 2>&1 | swb task done 4QJ8ZC")
@@ -82,17 +82,19 @@ def _parse_graph(text: str, file: Path) -> dict[str, Any]:
 
 
 def _wait_for_end(plan: str, task_ids: set[str]) -> TaskList:
+    """Those that end. A task that is deleted before that is listed as deleted."""
     ended: dict[str, TaskRow] = {}
+    deleted: set[str] = set()
     after = 0
-    while len(ended) < len(task_ids):
+    while len(ended) + len(deleted) < len(task_ids):
         news = calls.call(
             "tasks", plan=plan, after=after, limit=MOST_IN_GRAPH, wait_seconds=WAIT_SECONDS
         )
         after = news.next_after
-        task_ids.difference_update(news.deleted)
-        for task_id in [*news.deleted, *(task.task_id for task in news.tasks)]:
-            ended.pop(task_id, None)
+        deleted |= task_ids.intersection(news.deleted) - ended.keys()
+        for task in news.tasks:
+            ended.pop(task.task_id, None)
         ended |= {
             t.task_id: t for t in news.tasks if t.task_id in task_ids and t.status not in OPEN
         }
-    return TaskList([ended[task_id] for task_id in sorted(ended)], None, after)
+    return TaskList([ended[task_id] for task_id in sorted(ended)], None, after, sorted(deleted))

@@ -103,6 +103,7 @@ def test_a_name_on_two_hosts_needs_its_host(trio, project):
         ("请@api看一下", ["api"]),
         ("mail dev@example.org or git@example.org:a/b", []),
         ("use `@property` and\n```py\n@cache\n```\n@api", ["api"]),
+        ("``a `@b` c`` and\n~~~\n@cache\n~~~\n@api, josé@example.org", ["api"]),
         ("npm i @types/node left-pad@1.3", []),
         ("https://example.org/@someone @@ -1,2 +1,2 @@ 5 @ 3 \\@api", []),
     ],

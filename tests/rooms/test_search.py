@@ -97,6 +97,35 @@ def test_every_prefix_of_a_word_finds_it_despite_stemming(solo, author, word):
         assert msg_id in [hit["id"] for hit in find(solo, f"{word[:length]}*")], word[:length]
 
 
+@pytest.mark.parametrize(
+    ("prefix", "wanted", "unwanted"),
+    [
+        ("tes", "tests", "team"),
+        ("bus", "bus", "build"),
+        ("pay", "payload", "paint"),
+        ("use", "user", "usb"),
+        ("keys", "keystore", "keiretsu"),
+        ("analys", "analysis", "analyze"),
+    ],
+)
+def test_a_prefix_is_not_stemmed(solo, prefix, wanted, unwanted):
+    me = Session(solo, unique("s"))
+    for word in (wanted, unwanted):
+        me.send("operator", word)
+    assert [hit["snippet"] for hit in find(solo, f"{prefix}*", sender=me.name)] == [wanted]
+
+
+def test_a_task_is_found_by_its_title_and_by_coloured_output(solo):
+    me = Session(solo, unique("s"))
+    task_id = me("task_create", title="Run checks")["task_id"]
+    output = "\x1b[1;31mFAILED\x1b[0m fetching\rfetched"
+    me("task_update", task_id=task_id, status="completed", result=output)
+    for word in ("checks", "FAILED"):
+        (hit,) = find(solo, word, sender=me.name)
+        assert hit["snippet"] == "Run checks FAILED fetching fetched"
+        assert [hit["snippet"][a:b] for a, b in hit["matches"]] == [word]
+
+
 def test_a_snippet_shows_where_the_words_meet(solo, project):
     filler = "lorem ipsum 填充 " * 5000
     text = f"kestrel {filler} the kestrel met an Osprey\nat dawn {filler}"

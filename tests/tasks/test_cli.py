@@ -83,6 +83,17 @@ def test_post_can_wait_for_the_end(solo, session):
     assert posting.result().returncode == 3
 
 
+def test_post_does_not_take_a_deleted_task_for_a_success(solo, session):
+    worker = session(solo, "only:doomed", "doomed")
+    graph = json.dumps([{"title": "a", "required_all": ["doomed"]}])
+    with ThreadPoolExecutor() as pool:
+        posting = pool.submit(solo.swb, "task", "post", "-", "--wait", stdin=graph)
+        task_id = worker.take(50)["task_id"]
+        worker("task_delete", task_id=task_id)
+    assert json.loads(posting.result().stdout)["deleted"] == [task_id]
+    assert posting.result().returncode == 3
+
+
 def test_the_tools_fit_their_budget_and_can_be_switched_off(tmp_path):
     def offered(groups):
         settings = Settings(tmp_path, environ={"SWB_CHANNEL_TOOLS": groups})

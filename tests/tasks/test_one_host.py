@@ -226,6 +226,25 @@ def test_a_repeat_counts_once_and_a_stale_attempt_overwrites_nothing(solo, sessi
     assert (task["usage"][0]["input_tokens"], task["usage"][0]["cost_usd"]) == (20, 2)
 
 
+def test_a_stopped_worker_does_not_end_the_retry(solo, lead, worker):
+    task_id = lead.create()
+    worker.take()
+    lead("task_cancel", task_id=task_id)
+    lead("task_retry", task_id=task_id)
+    with pytest.raises(Conflict, match="no longer counts"):
+        worker("task_update", task_id=task_id, status="failed", note="Told to stop.")
+    assert row(solo, task_id)["status"] == "pending"
+    worker.take()
+    assert worker("task_update", task_id=task_id, status="completed")["status"] == "completed"
+
+
+def test_a_refused_result_does_not_take_the_task(solo, lead, worker):
+    task_id = lead.create()
+    with pytest.raises(TooLarge):
+        worker("task_update", task_id=task_id, status="completed", result="x" * (2**20 + 1))
+    assert row(solo, task_id)["status"] == "pending"
+
+
 def test_a_dead_worker_loses_its_tasks_and_a_slow_one_keeps_its_own(solo, session, lead, worker):
     ids = lead.graph({"slow": [], "once": [], "twice": {"max_attempts": 2}})
     slow = worker.take()

@@ -3,9 +3,9 @@
 import re
 
 # Code and URLs are full of at signs that mention nobody.
-_QUOTED = re.compile(r"```.*?(?:```|\Z)|`[^`\n]*`|://\S+", re.DOTALL)
+_QUOTED = re.compile(r"(?ms)(```|^~~~).*?(?:\1|\Z)|``[^\n]+?``|`[^`\n]*`|://\S+")
 # Not the middle of an email address, and not an npm scope such as @types/node.
-_MENTION = re.compile(r"(?<![\w@\\])@(\w[\w.-]*+(?:@\w[\w.-]*+)?+)(?!/\w)", re.ASCII)
+_MENTION = re.compile(r"(?<![\wÀ-ɏ@\\])@(\w[\w.-]*+(?:@\w[\w.-]*+)?+)(?!/\w)", re.ASCII)
 
 
 def mentions(body: str) -> list[str]:

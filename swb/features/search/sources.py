@@ -106,4 +106,6 @@ class Sources:
         project = project_of(self._directory.mailboxes.get(spec.creator))
         creator = self._mail.label(spec.created_by)
         card = Card("task", task.id, spec.title, creator, project, task.updated_ms)
-        return Item(card, authors, spec.title, "\n".join(filter(None, texts)) or spec.title)
+        # With the title, for a snippet when nothing else matches. A reason repeats its note.
+        body = "\n".join(dict.fromkeys(filter(None, [spec.title, *texts])))
+        return Item(card, authors, spec.title, body)

@@ -28,9 +28,16 @@ _PLAIN = str.maketrans(
     {letter: unicodedata.normalize("NFKD", letter)[0] for letter in _LETTERS_WITH_BASES}
     | dict(zip("øØłŁđĐ\u0131\ufe0f", "oOlLdDi ", strict=True))
 )
+# As in a command's output. Dropping just the control characters would glue words together.
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_BREAKS = re.compile(r"\r(?!\n)|[\f\v]")
 _TERM = re.compile(r'["“„][^"“”]*["“”]|\S+')
 # A shorter prefix would merge a large part of the index.
 _PREFIX = re.compile(r"[^\W_]{3}\*+\Z")
+# The stemmer leaves a word alone unless a consonant follows a vowel in it.
+_HAS_AN_ENDING = re.compile(
+    r"\b(?=[a-z]*?(?:[aeiou]|\By)[b-df-hj-np-tv-z])[a-z]*(?:[esy]|ed|ing)\Z"
+)
 _ENDINGS = re.findall(
     r"\w+",
     "able al ally ance ancy ant ate ating ation ational ative ator ed ement ence ency ent er ful "
@@ -39,7 +46,7 @@ _ENDINGS = re.findall(
 
 
 def cleaned(text: str) -> str:
-    text = without_controls(text)
+    text = without_controls(_BREAKS.sub(" ", _COLOURS.sub("", text)))
     return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 
@@ -70,8 +77,11 @@ def _starting_with(prefix: str) -> str:
         for cut in range(len(ending))
         if prefix.lower().endswith(ending[:cut]) and (cut or ending in ("ing", "ed", "ment"))
     }
-    options = [f'"{prefix}"*', *(f'"{prefix}{rest}"' for rest in sorted(rests))]
-    if prefix.lower().endswith("y"):
-        # FTS5 stems the prefix too: "pay" to "pai", which misses "payload", but "paye" to "pay".
-        options.append(f'"{prefix}e"*')
+    # FTS5 stems a prefix too: "keys" to "kei", which misses "keystore", and "bus" to "bu", which
+    # finds "build". Given one more ending, it takes off just that.
+    shield = ""
+    if _HAS_AN_ENDING.search(prefix.lower()):
+        shield = "e" if prefix.lower().endswith("e") else "ful"
+        rests.add("")
+    options = [f'"{prefix}{shield}"*', *(f'"{prefix}{rest}"' for rest in sorted(rests))]
     return f"({' OR '.join(options)})"

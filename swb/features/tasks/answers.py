@@ -81,7 +81,9 @@ class TaskList(Answer):
 
     def view(self) -> Iterable[Block]:
         yield from drawing.graph(self.tasks)
-        if not self.tasks:
+        if self.deleted:
+            yield Line(f"Deleted: {', '.join(self.deleted)}", "dim")
+        elif not self.tasks:
             yield Line("No tasks. Post one with `swb task create TITLE`.", "dim")
         if self.next_cursor:
             yield Line(f"Older: swb task list --cursor {self.next_cursor}", "dim")

@@ -17,7 +17,7 @@ from swb.features.tasks.events import (
     Stopped,
     StopStatus,
 )
-from swb.features.tasks.model import BROKEN, OPEN, SATISFIED, Attempt, Task
+from swb.features.tasks.model import BROKEN, OPEN, READY, SATISFIED, Attempt, Task
 from swb.features.tasks.notices import Notices
 from swb.features.tasks.posting import assignee, check_options, check_size
 from swb.features.tasks.shapes import Change, Retry
@@ -137,9 +137,10 @@ class Changes:
         elif (outcome or change.status == "in_progress") and (task.running is not attempt):
             ended = f"already ended as {attempt.outcome}" if attempt.outcome else "no longer counts"
             stop = task.current_stop
+            remedy = " `task_take` starts a new attempt." if task.status in READY else ""
             raise Conflict(
                 f"Your attempt at task {task.id} {ended}, and nothing was changed. "
-                f"The task is {task.status}{f': {stop.reason}' if stop else ''}."
+                f"The task is {task.status}{f': {stop.reason}' if stop else ''}.{remedy}"
             )
         if outcome is None:
             is_news = usage and usage != attempt.usage

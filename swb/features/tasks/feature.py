@@ -22,7 +22,7 @@ from swb.features.tasks.grants import Grants
 from swb.features.tasks.listing import Listing
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import OPEN, READY, Task
-from swb.features.tasks.posting import Posting
+from swb.features.tasks.posting import Posting, check_size
 from swb.features.tasks.rollcall import RollCall
 from swb.features.tasks.views import Views
 from swb.node.feature import Feature
@@ -296,9 +296,11 @@ class Tasks(Feature):
     async def _take_if_ready(self, me: Mailbox, change: shapes.Change) -> None:
         """A session may finish a task that it never formally took, if it could have."""
         task = self.board.find(change.task_id)
-        latest = task.latest
-        # If its own attempt is why the task is ready again, this is a repeat or a late report.
-        is_late = latest and latest.holder == me.id and change.status != "in_progress"
+        check_size("result", change.result or "")
+        # If its own attempt is why the task is ready again, this is a repeat. If that attempt was
+        # stopped while it ran, this is about work that no longer counts.
+        own = next((each for each in reversed(task.granted()) if each.holder == me.id), None)
+        is_late = own and (own is task.latest or not own.outcome) and change.status != "in_progress"
         if task.status not in READY or is_late or await self._take_named(me, task.id, 0):
             return
         if why := Views(self.node).waiting_because(self.board.find(task.id)):
