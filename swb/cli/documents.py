@@ -8,7 +8,7 @@ import typer
 
 from swb.catalog import OPERATIONS
 from swb.cli import calls
-from swb.features.documents.feature import MAX_BYTES
+from swb.cli.files import STDIN, name_of, read_text
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound
 from swb.protocol.text import without_controls
 from swb.verbs.tree import Commands, Invocation, JsonFlag
@@ -38,8 +38,10 @@ def add(commands: Commands) -> None:
     ) -> None:
         if file and text is not None:
             raise typer.BadParameter("Give FILE or --text, not both.")
-        if file and file != Path("-"):
-            text = _read(file)
+        source = file or STDIN
+        # As from a forgotten FILE in a script, or the redirect of a command that failed.
+        if text is None and not (text := read_text(source)):
+            raise InvalidArgument(f"{name_of(source)} is empty. To pin no text, give -m ''.")
         given = {"name": name, "text": text, "base": base or None, "me": me}
         fields = {field: value for field, value in given.items() if value is not None}
         calls.run_verb(Invocation(operation, verb, fields, as_json))
@@ -58,13 +60,3 @@ def add(commands: Commands) -> None:
             raise Conflict(f"{document.warning} `--version` prints one of them.")
         text = without_controls(document.text) if sys.stdout.isatty() else document.text
         sys.stdout.buffer.write(text.encode())
-
-
-def _read(file: Path) -> str:
-    try:
-        with file.open(encoding="utf-8-sig", newline="") as opened:
-            return opened.read(MAX_BYTES + 1)  # Enough for agentd to refuse it.
-    except OSError as error:
-        raise InvalidArgument(f"Can't read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InvalidArgument(f"{file} isn't UTF-8 text. Save it as UTF-8.") from None

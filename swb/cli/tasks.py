@@ -9,12 +9,13 @@ import typer
 from msgspec import json
 
 from swb.cli import calls
+from swb.cli.files import STDIN, name_of, read_text
 from swb.features.tasks.answers import TaskList
 from swb.features.tasks.model import OPEN, SATISFIED
 from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.shapes import MOST_IN_GRAPH
-from swb.protocol.errors import InvalidArgument, TooLarge
-from swb.protocol.limits import REQUEST_BYTES, WAIT_SECONDS
+from swb.protocol.errors import InvalidArgument
+from swb.protocol.limits import WAIT_SECONDS
 from swb.verbs.tree import Commands, JsonFlag
 
 MeOption = Annotated[str | None, typer.Option("--me", help="Act as this session.")]
@@ -30,7 +31,7 @@ def add(commands: Commands) -> None:
         as_json: JsonFlag = False,
     ) -> None:
         """Post a whole graph of tasks from a file, or none if any is wrong."""
-        graph = _parse_graph(_read(file), file) | ({"home": home} if home else {})
+        graph = _parse_graph(read_text(file), file) | ({"home": home} if home else {})
         posted = calls.call("task_graph", **{**graph, "me": me or calls.me()})
         if not wait or calls.screen(as_json).columns:
             calls.show(posted, as_json)
@@ -51,23 +52,9 @@ def add(commands: Commands) -> None:
     ) -> None:
         """Complete a task, with its result."""
         if result is None and not sys.stdin.isatty():
-            result = _read(Path("-"))
+            result = read_text(STDIN)
         fields = {"task_id": task_id, "status": "completed", "result": result}
         calls.show(calls.call("task_update", me=me or calls.me(), **fields), as_json)
-
-
-def _read(file: Path) -> str:
-    name = "Standard input" if str(file) == "-" else str(file)
-    try:
-        with sys.stdin.buffer if str(file) == "-" else file.open("rb") as stream:
-            data = stream.read(REQUEST_BYTES + 1)
-        if len(data) > REQUEST_BYTES:
-            raise TooLarge(f"{name} is over {REQUEST_BYTES:,} bytes. Split it.")
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise InvalidArgument(f"{name} can't be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise InvalidArgument(f"{name} must be saved as UTF-8: {error}.") from None
 
 
 def _parse_graph(text: str, file: Path) -> dict[str, Any]:
@@ -77,7 +64,8 @@ def _parse_graph(text: str, file: Path) -> dict[str, Any]:
     try:
         graph = json.decode(text) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"{file} is not {'JSON' if is_json else 'TOML'}: {error}.") from None
+        kind = "JSON" if is_json else "TOML"
+        raise InvalidArgument(f"{name_of(file)} is not {kind}: {error}.") from None
     return graph if isinstance(graph, dict) else {"tasks": graph}
 
 

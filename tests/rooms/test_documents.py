@@ -135,7 +135,7 @@ def test_files_go_in_and_come_out(alpha, tmp_path):
     refused = alpha.swb("doc", "cat", name)
     assert refused.returncode == 3 and "--version" in refused.stderr
     file.write_text("wide", "utf-16")
-    assert "Save it as UTF-8" in alpha.swb("doc", "put", name, str(file)).stderr
+    assert "saved as UTF-8" in alpha.swb("doc", "put", name, str(file)).stderr
 
 
 def test_one_in_no_project_edits_a_projects_document_only_after_reading_it(alpha, project):
@@ -171,3 +171,12 @@ def test_a_cut_list_says_how_many_are_left_out(alpha, project):
         author("doc_put", name=name, text=name)
     page = author("docs", limit=2)
     assert len(page["docs"]) == 2 and page["more"] == len(listed(author)) - 2
+
+
+def test_empty_input_does_not_blank_a_document(alpha):
+    me, name = Session(alpha, unique("s")), unique("plan")
+    me("doc_put", name=name, text="keep")
+    assert "is empty" in alpha.swb("doc", "put", name).stderr
+    assert texts(me, name) == ["keep"]
+    assert alpha.swb("doc", "put", name, "-m", "").returncode == 0
+    assert texts(me, name) == [""]

@@ -55,8 +55,6 @@ class Documents(Feature):
             "swb doc put plan PLAN.md",
             arguments=["name"],
             flags={"text": ["--text", "-m"]},
-            stdin="text",
-            stdin_verbatim=True,
         ),
         tools="rooms",
         tool_fields=["name", "text"],
