@@ -53,6 +53,7 @@ class Line:
     notes: dict[str, str] = field(default_factory=dict)  # swb's own words, by subject.
     offer: Offer | None = None
     wakes: int = 0
+    only_agents_until: int = 0  # How far its inbox has been searched for a person's mail.
     has_route: bool = False
     obstacle: str | None = None  # Why a wake by its route would fail just now.
     hooked: bool = False
@@ -185,8 +186,11 @@ class Delivery(Feature):
         if line.wakes < self._budget:
             return waiting(limit=1)
         # The budget ends talk among agents. A person at a shell still gets through.
-        by_people = [each for each in waiting() if each.sent.sender.endswith(f".{OPERATOR}")]
-        return by_people if self._budget else []
+        while self._budget and (page := waiting(after=line.only_agents_until)):
+            if by_people := [each for each in page if each.sent.sender.endswith(f".{OPERATOR}")]:
+                return by_people
+            line.only_agents_until = page[-1].local_id
+        return []
 
     def spend_wake(self, line: Line) -> None:
         line.wakes += 1

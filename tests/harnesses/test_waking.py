@@ -99,6 +99,18 @@ def test_the_budget_ends_a_ring_and_a_person_starts_it_again(mesh):
     ring[0].wait_to_be(wakeable=True)
 
 
+def test_a_person_gets_through_behind_any_amount_of_agents_mail(mesh):
+    host = mesh.add("flooded", SWB_WAKE_BUDGET="1").start()
+    session, chatty = Claude(host), host.register("chatty", harness="script")
+    send(host, session.id, "spends the budget", from_=chatty)
+    session.take_turn()
+    session.run("Stop")
+    for _ in range(110):
+        send(host, session.id, "more", from_=chatty)
+    send(host, session.id, "from a person", from_="operator")
+    assert session.knock(timeout=20)
+
+
 def test_a_waiting_hook_is_released_by_mail_by_a_prompt_or_by_the_next(solo):
     session = Hooks(solo, "kimi")
     with ThreadPoolExecutor() as threads:
