@@ -106,6 +106,8 @@ def load(*layers: Mapping[str, Any]) -> Profile:
     for kind, keys in _ONLY_FOR.items():
         if kind != profile.kind and (stray := sorted(keys & fields.keys())):
             raise InvalidArgument(f"`{stray[0]}` is for --{kind} workers, not --{profile.kind}.")
+    if profile.instructions and profile.kind not in _ONLY_FOR:
+        raise InvalidArgument(f"`instructions` is for models and harnesses, not --{profile.kind}.")
     for key in ("dir", "env_file", "mcp"):
         if path := getattr(profile, key):
             try:

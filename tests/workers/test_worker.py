@@ -207,6 +207,8 @@ def test_a_service_keeps_its_keys_out_of_the_log_and_off_command_lines(solo):
         ({}, "Choose one of"),
         ({"exec": "cat", "model": "ollama:x"}, "Choose one of"),
         ({"exec": "cat", "tools": "shell"}, "`tools` is for --model"),
+        ({"exec": "cat", "instructions": "Be brief."}, "is for models and harnesses"),
+        ({"exec": "cat", "dir": "~no-such-user"}, "no known user"),
         ({"model": "ollama:x", "tools": "read,shel"}, "shel"),
         ({"harness": "vim"}, "harness"),
         ({"exec": "cat", "concurrency": 0}, "concurrency"),
