@@ -17,7 +17,7 @@ from swb.protocol.text import suggestion
 from swb.thin.connection import state_dir
 
 S = TypeVar("S", bound=Struct)
-TABLES = {"a2a", "audit", "channel", "claims", "otel", "wake", "workers"}
+TABLES = {"a2a", "ask", "audit", "channel", "claims", "otel", "wake", "workers"}
 
 
 class Settings(Struct):

@@ -35,6 +35,8 @@ def problem_with(line):
         command = command.commands[words.pop(0)]
     if hasattr(command, "commands") and words and words[0].isalpha() and words[0].islower():
         return f"no command {words[0]!r}"
+    if command.context_settings.get("ignore_unknown_options"):
+        return None
     known = {"--help", *(flag for p in command.params for flag in (*p.opts, *p.secondary_opts))}
     for word in words:
         if word in ("|", "&&", "||", ";", "&", "--"):

@@ -21,7 +21,7 @@ from swb.node.exchange import Exchange
 from swb.node.feature import Feature, Signal
 from swb.node.operations import Answer, Operation, Request
 from swb.node.writer import Writer
-from swb.protocol.errors import StorageFull
+from swb.protocol.errors import DaemonFailed, StorageFull
 from swb.protocol.limits import HOUR_MS
 from swb.settings import Settings
 
@@ -82,6 +82,8 @@ class Node:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with asyncio.TaskGroup() as self._group:
+            self._corruption: asyncio.Future[None] = asyncio.Future()
+            self.spawn(asyncio.wait_for(self._corruption, None), vital=True)
             self.spawn(self._writer.run(), vital=True)
             try:
                 for feature in self.features:
@@ -94,7 +96,13 @@ class Node:
 
     def spawn(self, work: Coroutine[Any, Any, Any], *, vital: bool = False) -> "asyncio.Task[Any]":
         """Run `work` until the host stops. Its failure is reported, or if vital stops the host."""
-        task = self._group.create_task(work if vital else self._reporting(work))
+        running = work if vital else self._reporting(work)
+        try:
+            task = self._group.create_task(running)
+        except RuntimeError:  # The host is stopping, and its listeners close a moment later.
+            running.close()
+            work.close()
+            raise DaemonFailed("agentd is stopping. Try again in a moment.") from None
         self._tasks[task] = None
         task.add_done_callback(self._tasks.pop)
         task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
@@ -109,7 +117,8 @@ class Node:
     def report(self, error: BaseException) -> None:
         """Note a failure that has no caller to tell. A corrupt database stops the host."""
         if is_corruption(error):
-            self.spawn(_raise(error), vital=True)
+            if not self._corruption.done():
+                self._corruption.set_exception(error)
         elif not isinstance(
             error, StorageFull
         ):  # Callers hear of that, and background work retries.
@@ -241,7 +250,3 @@ class Node:
                 part = None  # Another version may announce other things.
             self._heard[host, name] = (state, part)
         return part
-
-
-async def _raise(error: BaseException) -> None:
-    raise error

@@ -61,7 +61,6 @@ class Verb:
     arguments: Sequence[str] = ()
     flags: Mapping[str, Sequence[str]] = field(default_factory=dict)  # In place of --field-name.
     stdin: str | None = None  # The field that standard input fills, if no flag does.
-    stdin_verbatim: bool = False  # Keep the final newline.
     hidden: Sequence[str] = ()
     free_text: str | None = None  # The argument that takes every word that isn't a known option.
     # Whether agentd may run it for the thin client. Never for a verb that changes membership

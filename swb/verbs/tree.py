@@ -58,7 +58,7 @@ class Invocation:
             text = stdin.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InvalidArgument(f"Standard input must be UTF-8 text: {error}.") from None
-        self.fields[self.verb.stdin] = text if self.verb.stdin_verbatim else text.rstrip("\r\n")
+        self.fields[self.verb.stdin] = text.rstrip("\r\n")
 
     def completed(self, caller: Caller, me: str | None) -> dict[str, Any]:
         """The request's fields, with those that come from the calling shell."""

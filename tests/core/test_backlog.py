@@ -7,7 +7,8 @@ from swb.features.sessions import Sessions
 from swb.features.sessions.shapes import Register
 
 
-def test_a_backlog_adds_no_work_to_anyone_elses_send_inbox_or_ack(tmp_path):
+def test_a_backlog_adds_no_work_to_anyone_elses_send_inbox_or_ack(tmp_path, monkeypatch):
+    monkeypatch.setattr("swb.node.node.TICK_S", 3600)  # Background work would be counted too.
     costs = []
 
     async def exchange(node):
@@ -28,8 +29,7 @@ def test_a_backlog_adds_no_work_to_anyone_elses_send_inbox_or_ack(tmp_path):
         await node.write(
             lambda: [mail.post(sender, Send("a", "hoarder", "x")) for _ in range(12_000)]
         )
-        for _ in range(3):  # The cheapest leaves out any background work.
-            await exchange(node)
+        await exchange(node)
 
     offline(tmp_path, "solo", before_and_after)
-    assert min(costs[1:]) < 1.5 * costs[0]
+    assert costs[1] < 1.5 * costs[0]
