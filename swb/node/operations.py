@@ -118,7 +118,8 @@ class Operation:
         problem, _, path = one_line(str(error), 400).partition(" - at `$.")
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
             remedy = "" if path else suggestion(unknown[1], self.fields)
-            return InvalidArgument(f"`{self.name}` has no field `{unknown[1]}`.{remedy}")
+            where = path.rstrip("`") or self.name
+            return InvalidArgument(f"`{where}` has no field `{unknown[1]}`.{remedy}")
         if not path:
             return InvalidArgument(f"{problem}. `{self.name}` takes: {', '.join(self.fields)}.")
         path = path.rstrip("`")

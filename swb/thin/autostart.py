@@ -13,7 +13,15 @@ START_S = 120
 # agentd's exit code when another one holds the lock is 0 only with this flag.
 SERVE = [sys.executable, "-P", "-m", "swb", "serve", "--unless-running"]
 # agentd outlives the session that happened to start it, and must not pass for that session.
-SESSION_VARIABLES = ("CLAUDE", "CODEX_", "SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION", "SWB_PROC")
+SESSION_VARIABLES = (
+    "CLAUDE",
+    "CODEX_",
+    "SWB_AGENT_ID",
+    "SWB_CHANNEL",
+    "SWB_HARNESS",
+    "SWB_SESSION",
+    "SWB_PROC",
+)
 
 
 def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Popen[bytes]":

@@ -1,6 +1,7 @@
 """What a command prints: tables and colour on a terminal, and one line of JSON elsewhere."""
 
 import io
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -19,6 +20,7 @@ _COLOURS = {
     "red": "unreachable failed expired refused",
     "dim": "gone cancelled skipped released lapsed",
 }
+_ID = re.compile(r"[0-9A-Z]{26}")
 _STYLES = {word: style for style, words in _COLOURS.items() for word in words.split()}
 
 
@@ -60,10 +62,12 @@ def draw(blocks: Iterable[view.Block], screen: Screen) -> str:
     for block in blocks:
         if isinstance(block, view.Table) and block.rows:
             table = Table(box=None, header_style="dim", pad_edge=False)
-            for column in block.columns:
-                table.add_column(column.upper(), overflow="fold")
-            for row in block.rows:
-                cells = [_cell(value) for value in row]
+            rows = [[_cell(value) for value in row] for row in block.rows]
+            for column, *cells in zip(block.columns, *rows, strict=False):
+                # An id that is folded over two lines can't be copied.
+                has_ids = any(_ID.fullmatch(cell) for cell in cells)
+                table.add_column(column.upper(), overflow="fold", no_wrap=has_ids)
+            for cells in rows:
                 table.add_row(*(Text(c, _STYLES.get(c.partition(",")[0], "")) for c in cells))
             console.print(table)
         elif isinstance(block, view.Table):

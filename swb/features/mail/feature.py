@@ -71,7 +71,7 @@ class Mail(Feature):
                 "artifacts": ["--artifact"],
             },
             stdin="body",
-            hidden=["authority", "v", "seq", "sent_at", "transport", "reply_to"],
+            hidden=["cwd", "authority", "v", "seq", "sent_at", "transport", "reply_to"],
             thin=True,
         ),
         tools="mail",

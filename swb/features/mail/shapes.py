@@ -39,6 +39,10 @@ class Send(Request):
         Annotated[float, Meta(gt=0, le=336)] | None, doc("Its lifetime: 72 by default.")
     ] = None
     expires_at: Annotated[Time | None, doc("Its lifetime, as a time (RFC 3339).")] = None
+    cwd: Annotated[
+        Annotated[str, Meta(max_length=4096)] | None,
+        doc("A folder, which picks a #room's project."),
+    ] = None
     authority: Annotated[str | None, doc("Ignored: every message is stamped 'peer'.")] = None
     v: Annotated[Literal[3] | None, doc("The envelope's version.")] = None
     seq: Annotated[int | None, _SET_BY_AGENTD] = None

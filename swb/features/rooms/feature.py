@@ -174,7 +174,7 @@ class Rooms(Feature):
     # Posting
 
     def _audience(self, sender: Mailbox, request: Send) -> Audience:
-        here = project_of(sender)
+        here = project_of(sender, request.cwd)
         room = self.find(request.to, here)
         if not self.register.is_member(room, sender):
             name = self.label(room, here)
