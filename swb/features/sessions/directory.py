@@ -100,6 +100,7 @@ class Directory(Feature):
     def reload(self) -> None:
         self.mailboxes: dict[str, Mailbox] = {}
         self.stamps: dict[str, str] = {}
+        self._rosters: dict[tuple[str | None, bool], list[tuple[str, Mailbox]]] = {}
         self._by_name: dict[str, dict[str, None]] = {}
         # Every agent id that was ever bound, with its latest stamp and mailbox on each host.
         self._by_agent_id: dict[str, dict[str, tuple[str, str]]] = {}
@@ -114,6 +115,16 @@ class Directory(Feature):
 
     def local(self) -> list[Mailbox]:
         return [mailbox for mailbox in self.mailboxes.values() if mailbox.host == self.node.host]
+
+    def roster(self, repo: str | None, *, ended: bool) -> list[tuple[str, Mailbox]]:
+        """Mailboxes behind their sort keys: one repository's first, and then by name."""
+        if (repo, ended) not in self._rosters:
+            self._rosters[repo, ended] = sorted(
+                (f"{int(not repo or mailbox.repo != repo)}/{mailbox.name}/{mailbox.id}", mailbox)
+                for mailbox in self.mailboxes.values()
+                if ended or not mailbox.ended
+            )
+        return self._rosters[repo, ended]
 
     def by_agent_id(self, agent_id: str) -> Mailbox | None:
         if not (by_host := self._by_agent_id.get(agent_id)):
@@ -239,6 +250,7 @@ class Directory(Feature):
         self._by_session[session] = max(entry, self._by_session.get(session, entry))
 
     def _unlist(self, mailbox_id: str) -> Mailbox | None:
+        self._rosters.clear()
         mailbox = self.mailboxes.pop(mailbox_id, None)
         if mailbox and not mailbox.heir:
             named = self._by_name[mailbox.name.lower()]

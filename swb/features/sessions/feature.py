@@ -1,11 +1,12 @@
 """Binding sessions to mailboxes, naming them, and listing them."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
-from heapq import nsmallest
-from itertools import count
+from itertools import count, islice
+from operator import itemgetter
 from pathlib import PurePath
 
 from msgspec.structs import replace
@@ -122,21 +123,25 @@ class Sessions(Feature):
     async def peers(self, request: Peers) -> Roster:
         """List the sessions on every host, your own project's first."""
         repo = self.caller(request.me).repo if request.me else None
-        found = list(self.directory.mailboxes.values())
-        if not request.all:
-            found = [m for m in found if not self.directory.is_gone(m) and not m.is_operator]
-        if request.host:
-            hosts = {member.id for member in self.node.members.named(request.host)}
-            found = [m for m in found if m.host in hosts]
-        if project := (request.project or "").lower():
-            found = [
-                m for m in found if m.checkout and project in (m.checkout.name.lower(), m.repo)
-            ]
-        if tags := {tag.lower() for tag in request.tags or ()}:
-            found = [m for m in found if tags <= m.tags]
-        keyed = [(f"{int(not repo or m.repo != repo)}/{m.name}/{m.id}", m) for m in found]
-        after = request.cursor or ""
-        page = nsmallest(request.limit + 1, [entry for entry in keyed if entry[0] > after])
+        hosts = {member.id for member in self.node.members.named(request.host or "")}
+        project, tags = (request.project or "").lower(), {tag.lower() for tag in request.tags or ()}
+
+        def is_wanted(mailbox: Mailbox) -> bool:
+            checkout = mailbox.checkout
+            return (
+                (request.all or not (self.directory.is_gone(mailbox) or mailbox.is_operator))
+                and (not request.host or mailbox.host in hosts)
+                and (
+                    not project
+                    or bool(checkout and project in (checkout.name.lower(), checkout.repo))
+                )
+                and (not tags or tags <= mailbox.tags)
+            )
+
+        roster = self.directory.roster(repo, ended=request.all)
+        start = bisect_right(roster, request.cursor or "", key=itemgetter(0))
+        wanted = (entry for entry in islice(roster, start, None) if is_wanted(entry[1]))
+        page = list(islice(wanted, request.limit + 1))
         cursor = page[request.limit - 1][0] if len(page) > request.limit else None
         return Roster([self.describe(m) for _, m in page[: request.limit]], cursor)
 
