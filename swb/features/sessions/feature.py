@@ -127,14 +127,11 @@ class Sessions(Feature):
         project, tags = (request.project or "").lower(), {tag.lower() for tag in request.tags or ()}
 
         def is_wanted(mailbox: Mailbox) -> bool:
-            checkout = mailbox.checkout
+            names = (mailbox.checkout.name.lower(), mailbox.repo) if mailbox.checkout else ()
             return (
                 (request.all or not (self.directory.is_gone(mailbox) or mailbox.is_operator))
                 and (not request.host or mailbox.host in hosts)
-                and (
-                    not project
-                    or bool(checkout and project in (checkout.name.lower(), checkout.repo))
-                )
+                and (not project or project in names)
                 and (not tags or tags <= mailbox.tags)
             )
 
