@@ -10,6 +10,9 @@ from ulid import ULID
 from swb.protocol.errors import DaemonFailed
 from swb.scratch import wait_until
 
+# Reading and acking one at a time is slower than sending, so a sender must not run far ahead.
+MOST_UNREAD = 300
+
 
 @dataclass
 class Route:
@@ -67,6 +70,9 @@ class Load:
         msg_id = str(ULID())
         while time.monotonic() < self._send_until:
             time.sleep(self._pause_s)
+            if route.answered - route.acked > MOST_UNREAD:
+                time.sleep(0.02)
+                continue
             message = {"to": route.reader, "body": str(route.answered), "msg_id": msg_id}
             try:
                 route.source.call("send", from_=route.sender, **message)
