@@ -97,13 +97,15 @@ class Contests(Feature):
         if holders := self._ledger.held(rivals) or self._being_decided(rivals, before=request):
             return Verdict("refused", self._ledger.save(request, state="void"), holders)
         doubts = [rival for rival in rivals if rival.beats(request)]
+        # If the host slept through the round, a rival's request may have been pruned since.
+        is_stale = self.node.world.wall_ms() >= request.expires_ms
         unreached = {*self._rounds.unheard(this)}
         unreached.update(rival.host for rival in doubts if not self.node.reaches(rival.host))
         verdict = self._grant(
             replace(
                 wanted,
                 rank=request.rank,
-                certainty="provisional" if unreached or doubts else "confirmed",
+                certainty="provisional" if unreached or doubts or is_stale else "confirmed",
                 unreached=tuple(sorted(unreached)),
             )
         )
