@@ -1,5 +1,6 @@
 """Fixtures over real daemons. Each daemon gets a scratch home and none of our environment."""
 
+import signal
 from contextlib import contextmanager
 
 import pytest
@@ -9,6 +10,13 @@ from swb.scratch import Mesh
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, which the commands that tests interrupt
+    # would inherit. A handler isn't inherited.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _fail_if_skipped(report, config):

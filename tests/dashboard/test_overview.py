@@ -134,6 +134,7 @@ def test_other_hosts_report_their_unread_mail_and_links(mesh):
     assert [c["subject"] for c in concerns(alpha, "stranded")] == [sent[2]["thread_id"]]
     bravo.call("inbox", me=api)
     wait_until(lambda: alpha.call("overview_mesh")["unread"] == {ended: 1})
+    wait_until(lambda: alpha.call("status", msg_id=sent[2]["msg_id"])["state"] == "arrived")
 
     bravo.kill()
     wait_until(lambda: len(alpha.call("overview_mesh")["links"]) == 1)
