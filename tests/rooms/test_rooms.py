@@ -145,16 +145,16 @@ def test_two_projects_rooms_of_one_name_never_mix(alpha, tmp_path):
 
 def test_a_guest_from_another_project_can_answer_where_it_was_asked(alpha, project, other):
     host, guest = project.session(alpha), other.session(alpha)
-    host("room_create", room="lobby")
-    with pytest.raises(UnknownRecipient, match=f"#{project.name}:lobby"):
-        guest("room_join", room="lobby")
-    guest("room_create", room="lobby")
-    guest("room_join", room=f"{project.name}:lobby")
-    host.send("#lobby", "question")
+    host("room_create", room="foyer")
+    with pytest.raises(UnknownRecipient, match=f"#{project.name}:foyer"):
+        guest("room_join", room="foyer")
+    guest("room_create", room="foyer")
+    guest("room_join", room=f"{project.name}:foyer")
+    host.send("#foyer", "question")
     (post,) = guest.inbox()
     guest.send(post["room"], "answer", in_reply_to=post["msg_id"])
-    assert history(host, "lobby") == ["question", "answer"]
-    assert history(guest, "lobby") == []
+    assert history(host, "foyer") == ["question", "answer"]
+    assert history(guest, "foyer") == []
 
 
 def test_a_room_made_outside_any_project_is_shared(alpha, project):
