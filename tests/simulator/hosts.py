@@ -62,7 +62,7 @@ class SimulatedWorld(World):
         await self._sync_or_crash("before a commit")
         # Other programs free and take space too, so some commits get through.
         failing = self.host.disk_full and self.sim.random.random() < 0.6
-        if failing and self.host.node.log.changes.records:
+        if failing and self.host.up and self.host.node.log.changes.records:
             self.sim.fired["full disk"] += 1
             error = sqlite3.OperationalError("database or disk is full")
             error.sqlite_errorcode = sqlite3.SQLITE_FULL
