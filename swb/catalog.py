@@ -2,7 +2,7 @@
 
 from swb.features import claims, documents, overview, rooms, search, tasks, teams
 from swb.features.hosts import Hosts
-from swb.features.mail import Arrivals, Inboxes, Mail, Unread
+from swb.features.mail import Arrivals, Inboxes, Mail, MailExpiry
 from swb.features.sessions import Directory, Sessions
 from swb.features.sessions.liveness import Liveness
 from swb.harnesses import feature as harnesses
@@ -11,7 +11,7 @@ from swb.node.operations import operations_of
 
 # These touch nothing outside the log, so the simulator runs them too.
 REPLICATED: list[type[Feature]] = [
-    *(Hosts, Directory, Liveness, Sessions, Arrivals, Inboxes, Unread, Mail),
+    *(Hosts, Directory, Liveness, Sessions, Arrivals, Inboxes, MailExpiry, Mail),
     *claims.FEATURES,
     *rooms.FEATURES,
     *documents.FEATURES,

@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import suggestion
-from swb.thin.connection import state_dir
+from swb.system.environment import state_dir
 
 S = TypeVar("S", bound=Struct)
 TABLES = {"a2a", "ask", "audit", "channel", "claims", "otel", "wake", "workers"}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from swb.scratch import Mesh
+from swb.machine.scratch import Mesh
 
 
 def pytest_addoption(parser):

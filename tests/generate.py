@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import NODEFAULT
 
+from swb.api import schemas
 from swb.catalog import OPERATIONS
-from swb.node import schemas
 from swb.node.operations import description
 
 ROOT = Path(__file__).parents[1]

@@ -25,7 +25,7 @@ from pathlib import Path
 
 import pytest
 
-from swb.scratch import wait_until
+from swb.machine.scratch import wait_until
 
 TAILNET_SUFFIX = "tail0000.ts.net"
 MAGIC_DNS = "100.100.100.100"

@@ -17,26 +17,15 @@ from pathlib import Path
 
 from aiohttp import web
 
-from swb import state, upkeep
-from swb.agentd import (
-    a2a,
-    audit,
-    dashboard,
-    events,
-    express,
-    hooks,
-    mcp,
-    metrics,
-    rest,
-    thin_cli,
-    tracing,
-    upgrade,
-)
-from swb.agentd.server import Agentd
+from swb.agentd import a2a, dashboard, express, upgrade
+from swb.agentd.telemetry import audit, metrics, tracing
+from swb.api import events, hooks, mcp, rest, thin_cli
+from swb.api.server import Agentd
 from swb.catalog import FEATURES
 from swb.features.hosts import Hosts
 from swb.log import database
 from swb.log.world import World
+from swb.machine import agentd_service, state
 from swb.mesh import addresses
 from swb.node.node import Node
 from swb.protocol.errors import DaemonFailed, StorageFull, SwbError
@@ -70,7 +59,7 @@ def serve(settings: Settings, world: World | None = None) -> None:
     _raise_descriptor_limit()
     # A hook may have started agentd a moment before the service did. The service then replaces it.
     if os.environ.pop("SWB_TAKE_OVER", None):
-        upkeep.end_agentd(settings.state_dir)
+        agentd_service.end_agentd(settings.state_dir)
     try:
         with state.locked(settings.state_dir):
             (settings.state_dir / "down").unlink(missing_ok=True)
@@ -101,7 +90,7 @@ def _run(settings: Settings, world: World) -> bool:
         closing(world),
     ):
         node = Node(settings, key, db, reader, world, FEATURES)
-        upkeep.store_name(settings)
+        agentd_service.store_name(settings)
         return asyncio.run(_serve(Agentd(node, state.token(settings.state_dir))))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from swb.agentd.server import Agentd, json_response
+from swb.api.server import Agentd, json_response
 from swb.dashboard import FOLDER
 from swb.protocol.errors import Conflict, Forbidden, NotFound, StorageFull, Unauthorized
 from swb.protocol.limits import DAY_MS, MINUTE_MS

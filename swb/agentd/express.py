@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from http import HTTPStatus
 
-from swb.agentd.server import Agentd, encode
+from swb.api.server import Agentd, encode
 from swb.node.operations import Operation
 
 # Within one read, and with only headers that change nothing about how it is read or answered.

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import swb
-from swb.agentd.server import Agentd
+from swb.api.server import Agentd
 
 # A host that gets no calls, such as a relay, looks this often.
 LOOK_EVERY_S = 2

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import json
 
-from swb.scratch import Host
+from swb.machine.scratch import Host
 
 if TYPE_CHECKING:
     from playwright.sync_api import Browser

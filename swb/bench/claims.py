@@ -19,8 +19,8 @@ from swb.bench.measure import (
     timed_ms,
 )
 from swb.harnesses.install.wiring import Launch
+from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
-from swb.scratch import Host, Mesh
 from swb.thin.connection import describe
 
 # Files, folders and globs, with the kinds that no prefix tells apart.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from swb.bench import browser, stores
 from swb.bench.measure import Caller, Row, Scale, latency, timed_ms
-from swb.scratch import Host, Mesh
+from swb.machine.scratch import Host, Mesh
 
 if TYPE_CHECKING:
     from playwright.sync_api import Page

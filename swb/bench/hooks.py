@@ -10,7 +10,7 @@ from msgspec import json
 
 from swb.bench.measure import UNLIMITED, Row, Scale, against_bare_python, latency, timed_ms
 from swb.harnesses.install.wiring import Launch
-from swb.scratch import Host, Mesh
+from swb.machine.scratch import Host, Mesh
 
 _LAUNCH = Launch({})
 

@@ -15,8 +15,8 @@ from unittest import mock
 from swb import settings
 from swb.bench.mail import deliveries, pair
 from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency, timed_ms
+from swb.machine.scratch import Mesh, join
 from swb.node.exchange import Channel, Exchange
-from swb.scratch import Mesh, join
 
 SYNC_MS = 10
 LINK_MS = 40

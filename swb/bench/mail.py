@@ -15,8 +15,8 @@ from swb.bench.measure import (
     against_bare_python,
     latency,
 )
+from swb.machine.scratch import Host, Mesh, wait_until
 from swb.protocol.errors import SwbError
-from swb.scratch import Host, Mesh, wait_until
 
 SENDERS = 16
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec import Struct, json
 
+from swb.machine.scratch import Host
 from swb.protocol.errors import error_from_json
-from swb.scratch import Host
 from swb.thin.connection import Connection, describe
 
 # The installed command, which is what users run.

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from swb.bench import stores
 from swb.bench.mail import SENDERS, flood, pair
 from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency, timed_ms
-from swb.scratch import Host, Mesh, wait_until
+from swb.machine.scratch import Host, Mesh, wait_until
 
 
 def measure(scale: Scale) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from swb.bench import stores
 from swb.bench.measure import Caller, Row, Scale, latency, timed_ms
-from swb.scratch import Host, Mesh
+from swb.machine.scratch import Host, Mesh
 
 # The store's words follow Zipf's law, with "the" first, "deploy" 14th and "timeout" 30th.
 QUERIES: dict[str, dict[str, Any]] = {

@@ -11,7 +11,6 @@ from itertools import accumulate
 from pathlib import Path
 from random import Random
 
-from swb import state
 from swb.bench.measure import UNLIMITED
 from swb.catalog import FEATURES
 from swb.features.mail import Inboxes, Mail
@@ -21,8 +20,9 @@ from swb.features.sessions import Sessions
 from swb.features.sessions.shapes import Register
 from swb.log import database
 from swb.log.world import World
+from swb.machine import state
+from swb.machine.scratch import Host, Mesh
 from swb.node.node import Node
-from swb.scratch import Host, Mesh
 from swb.settings import Settings
 
 SESSIONS = 1000

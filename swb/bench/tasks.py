@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from swb.bench.mail import deliveries, pair
 from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency
+from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
-from swb.scratch import Host, Mesh
 
 IN_FLIGHT = 500
 RUNS = 3

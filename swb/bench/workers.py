@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from swb.bench.measure import Caller, Row, Scale, latency
 from swb.client import Client
+from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
 from swb.protocol.limits import MIB
-from swb.scratch import Host, Mesh
 from swb.workers.backend import Backend, Job
 from swb.workers.command import CommandBackend
 from swb.workers.worker import Worker

@@ -1,1 +1,1 @@
-"""The full command line. The busiest verbs usually bypass it: see `swb.thin.main`."""
+"""The full command line. The busiest verbs usually bypass it: see `swb.thin.command`."""

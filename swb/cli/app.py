@@ -6,6 +6,8 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from swb.api import render
+from swb.api.verbs import Commands
 from swb.catalog import OPERATIONS
 from swb.cli import (
     ask,
@@ -24,8 +26,6 @@ from swb.cli import (
     worker,
 )
 from swb.protocol.errors import SwbError
-from swb.verbs import render
-from swb.verbs.tree import Commands
 
 # Each has an `add(commands)` for what is more than one operation.
 MODULES = [

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from swb.api.verbs import Commands, JsonFlag
 from swb.planner.shapes import Limits
-from swb.verbs.tree import Commands, JsonFlag
 
 
 class ModeChoice(StrEnum):

@@ -10,13 +10,14 @@ from typing import Annotated
 
 import typer
 
-from swb import backup, service, settings, state, upkeep
+from swb import settings
+from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
+from swb.machine import agentd_service, backup, service, state
 from swb.node.operations import Answer
 from swb.protocol.errors import NotFound
 from swb.protocol.view import Block
 from swb.settings import Settings
-from swb.verbs.tree import Commands, JsonFlag
 
 
 class Copied(Answer):
@@ -72,7 +73,7 @@ def add(commands: Commands) -> None:
         elif follow is not None:
             _follow(chosen, follow, as_service=as_service, allow_wal_race=allow_wal_race)
         else:
-            service.manager().remove(upkeep.backup_service(chosen))
+            service.manager().remove(agentd_service.backup_service(chosen))
             calls.say("No service is following the database now.")
 
     @commands.add("restore", "swb restore ~/swb.db")
@@ -104,7 +105,7 @@ def _follow(chosen: Settings, base: str, *, as_service: bool, allow_wal_race: bo
     replica = backup.replica_of(base, name)
     if as_service:
         args = ["--follow", base, *(["--allow-wal-race"] if allow_wal_race else [])]
-        manager, follower = service.manager(), upkeep.backup_service(chosen, args)
+        manager, follower = service.manager(), agentd_service.backup_service(chosen, args)
         manager.stop(follower)
         with backup.sole_follower(chosen.database):
             pass  # The service would fail on this where nobody sees it.

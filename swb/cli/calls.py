@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import typer
 from msgspec import json
 
+from swb.api import render
+from swb.api.verbs import Invocation
 from swb.catalog import OPERATIONS
 from swb.node.operations import Answer
 from swb.protocol.caller import Caller, ThinRequest
@@ -15,8 +17,6 @@ from swb.protocol.errors import DaemonFailed, error_from_json
 from swb.protocol.view import Block
 from swb.thin import connection
 from swb.thin.connection import MAX_STDIN_BYTES
-from swb.verbs import render
-from swb.verbs.tree import Invocation
 
 A = TypeVar("A", bound=Answer)
 

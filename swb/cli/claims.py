@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.features.claims.shapes import EXIT_CLAIMED, EXIT_EXCLUSIVE
 from swb.protocol.errors import InvalidArgument
-from swb.verbs.tree import Commands, JsonFlag
 
 
 def add(commands: Commands) -> None:

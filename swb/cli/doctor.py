@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from swb import doctor as examination
+from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
+from swb.machine import doctor as examination
 from swb.node.operations import Answer
 from swb.protocol.checks import Check
 from swb.protocol.text import one_line
 from swb.protocol.view import Block, Line
-from swb.verbs.tree import Commands, JsonFlag
 
 _STYLES = {"ok": "", "skip": "dim", "FAIL": "red"}
 

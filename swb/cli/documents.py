@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from swb.api.verbs import Commands, Invocation, JsonFlag
 from swb.catalog import OPERATIONS
 from swb.cli import calls
 from swb.cli.files import STDIN, name_of, read_text
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound
 from swb.protocol.text import without_controls
-from swb.verbs.tree import Commands, Invocation, JsonFlag
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="name, or project:name.")]
 

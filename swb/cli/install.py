@@ -7,13 +7,13 @@ import typer
 from msgspec import Struct
 
 from swb import settings
+from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.harnesses.install import Installer
 from swb.harnesses.install.wiring import WIRINGS
 from swb.node.operations import Answer
 from swb.protocol.view import Block, Line
 from swb.settings import Settings
-from swb.verbs.tree import Commands, JsonFlag
 
 Names = Annotated[
     list[str] | None,

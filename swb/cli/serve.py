@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from swb import __version__, settings, state
+from swb import __version__, settings
+from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.log.database import FORMAT
+from swb.machine import state
 from swb.mesh.handshake import VERSIONS
 from swb.node.operations import Answer
 from swb.protocol.view import Block
-from swb.verbs.tree import Commands, JsonFlag
 
 
 class Version(Answer):

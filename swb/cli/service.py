@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from swb import checkup, service, settings, upkeep
+from swb import settings
+from swb.api.verbs import Commands
 from swb.cli import calls, install
 from swb.features.hosts import HostList
+from swb.machine import agentd_service, host_checks, service
 from swb.mesh.handshake import Invite
 from swb.protocol.view import Block, Line
-from swb.verbs.tree import Commands
 
 
 def add(commands: Commands) -> None:
@@ -28,10 +29,12 @@ def add(commands: Commands) -> None:
         chosen, manager = settings.load(host=host), service.manager()
         if join is not None:
             Invite.parse(join)  # A mistyped code should change nothing.
-        upkeep.bring_up(chosen, manager)
+        agentd_service.bring_up(chosen, manager)
         calls.say(f"agentd is running on {chosen.host} ({manager.name}).")
         if isinstance(manager, service.Systemd) and not manager.enable_lingering():
-            calls.say(Line(f"It will end when you log out. {checkup.linger_remedy()}", "yellow"))
+            calls.say(
+                Line(f"It will end when you log out. {host_checks.linger_remedy()}", "yellow")
+            )
         if wire:
             install.wire(chosen)
         mesh = calls.call("hosts") if join is None else calls.call("join", code=join)
@@ -40,7 +43,7 @@ def add(commands: Commands) -> None:
     @commands.add("down", "swb down")
     def down() -> None:
         """Stop agentd until the next `swb up`. Nothing is deleted."""
-        upkeep.take_down(settings.load(), service.manager())
+        agentd_service.take_down(settings.load(), service.manager())
         calls.say("agentd is stopped. Mail for this host waits on the others until `swb up`.")
 
 

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
+from swb.api.verbs import Commands, JsonFlag
 from swb.bench.measure import Row, Scale
 from swb.cli import calls
 from swb.node.operations import Answer
 from swb.protocol.limits import BODY_BYTES
 from swb.protocol.view import Block, Table
-from swb.verbs.tree import Commands, JsonFlag
 
 # Modules of `swb.bench`, each with a `measure(scale)`.
 SUITES = ["mail", "hooks", "claims", "tasks", "search", "workers", "dashboard", "scale", "laptop"]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from msgspec import json
 
+from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.cli.files import STDIN, name_of, read_text
 from swb.features.tasks.answers import TaskList
@@ -16,7 +17,6 @@ from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.shapes import MOST_IN_GRAPH
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.limits import WAIT_SECONDS
-from swb.verbs.tree import Commands, JsonFlag
 
 MeOption = Annotated[str | None, typer.Option("--me", help="Act as this session.")]
 

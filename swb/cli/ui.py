@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 
 import typer
 
+from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.dashboard import open_on_desktop
 from swb.node.operations import Answer
 from swb.protocol.view import Block, Line
 from swb.thin import connection
-from swb.verbs.tree import Commands, JsonFlag
 
 
 class Link(Answer):

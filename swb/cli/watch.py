@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 from msgspec import json
 
+from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.features.mail.inboxes import Step
 from swb.protocol.text import one_line
 from swb.protocol.view import Line
-from swb.verbs.tree import Commands, JsonFlag
 
 
 def add(commands: Commands) -> None:

@@ -13,14 +13,14 @@ import typer
 from msgspec import json
 
 from swb import settings
+from swb.api.verbs import Commands
 from swb.cli import calls
-from swb.files import write_atomically
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.text import suggestion
-from swb.verbs.tree import Commands
+from swb.system.files import write_atomically
 
 if TYPE_CHECKING:
-    from swb.service import Service
+    from swb.machine.service import Service
     from swb.workers.folder import WorkerFolder
     from swb.workers.profile import Profile
 
@@ -177,7 +177,7 @@ async def _work(profile: "Profile", chosen: settings.Settings) -> None:
 
 
 def _service(folder: "WorkerFolder", state_dir: Path) -> "Service":
-    from swb.service import Service
+    from swb.machine.service import Service
 
     return Service(
         f"swb-worker-{folder.name}",
@@ -193,7 +193,7 @@ def _service(folder: "WorkerFolder", state_dir: Path) -> "Service":
 
 
 def _install_service(profile: "Profile", folder: "WorkerFolder", state_dir: Path) -> None:
-    from swb.service import manager
+    from swb.machine.service import manager
     from swb.workers import keys
     from swb.workers.profile import backend_for
 
@@ -223,7 +223,7 @@ def _install_service(profile: "Profile", folder: "WorkerFolder", state_dir: Path
 
 
 def _remove_service(folder: "WorkerFolder") -> None:
-    from swb.service import manager
+    from swb.machine.service import manager
 
     if not folder.profile.exists():
         raise InvalidArgument(f"No worker service is called {folder.name!r}.")

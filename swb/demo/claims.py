@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from swb.demo.stage import Stage
-from swb.scratch import Host
+from swb.machine.scratch import Host
 
 TICKET = "ENG-7"
 

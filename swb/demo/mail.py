@@ -1,7 +1,7 @@
 """A question and its reply, and mail that outlasts a crash."""
 
 from swb.demo.stage import Stage
-from swb.scratch import wait_linked, wait_until
+from swb.machine.scratch import wait_linked, wait_until
 
 
 def show(stage: Stage) -> None:

@@ -1,7 +1,7 @@
 """A room, a document that two sessions edit at once, and a search over both."""
 
 from swb.demo.stage import Stage
-from swb.scratch import Host, wait_until
+from swb.machine.scratch import Host, wait_until
 
 
 def show(stage: Stage) -> None:

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from swb.demo.stage import Stage
-from swb.scratch import Host, wait_until
+from swb.machine.scratch import Host, wait_until
 
 # Each session's host, harness, model, branch and summary.
 CAST = {

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from swb.demo import claims, dashboard, mail, planner, rooms, tasks, workers
 from swb.demo.stage import Stage
+from swb.machine.scratch import Mesh
 from swb.protocol.errors import SwbError
 from swb.protocol.view import Block, Line
-from swb.scratch import Mesh
 
 # Each has a `show(stage)`.
 STEPS = [mail, claims, rooms, tasks, workers, planner]

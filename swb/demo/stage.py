@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
 from swb.protocol.view import Block, Line
-from swb.scratch import Host, Mesh
 
 
 @dataclass

@@ -5,8 +5,8 @@ from msgspec import convert
 from swb.demo.stage import Stage
 from swb.features.tasks import drawing
 from swb.features.tasks.answers import TaskList
+from swb.machine.scratch import Host
 from swb.protocol.view import Line
-from swb.scratch import Host
 
 GRAPH = [
     {"key": "spec", "title": "Specify refunds"},

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 
 from swb.features.mail import Mail
-from swb.features.mail.inboxes import Letter
+from swb.features.mail.inboxes import InboxEntry
 from swb.features.sessions import Mailbox
 from swb.features.sessions.directory import OPERATOR
 from swb.node.feature import Feature
@@ -25,7 +25,7 @@ T = TypeVar("T")
 # Longer than a hook may take, so by then a receipt has come or never will.
 OFFER_S = 3.0
 NOTES_BYTES = 3_000
-LETTERS_AT_ONCE = 100
+ENTRIES_AT_ONCE = 100
 # A wake waits for this much quiet, so that a burst starts one turn, but for no longer than that.
 QUIET_S = 0.025
 LONGEST_GATHER_S = 0.5
@@ -39,7 +39,7 @@ class WakeSettings(Struct):
 class Offer:
     token: str
     text: str
-    letters: list[Letter]
+    entries: list[InboxEntry]
     notes: list[str]
 
 
@@ -94,42 +94,44 @@ class Delivery(Feature):
     # Showing
 
     def offer(
-        self, line: Line, *, mail: bool = True, at_most: int = LETTERS_AT_ONCE
+        self, line: Line, *, mail: bool = True, at_most: int = ENTRIES_AT_ONCE
     ) -> Offer | None:
         """The notes and the mail that are due to be shown, held back from other routes."""
         if line.offer:
             return None
         notes = list(line.notes)
         words = "\n".join(line.notes.values()).encode()[:NOTES_BYTES]
-        letters = self._unshown(line, at_most) if mail else []
-        if not letters and not notes:
+        entries = self._unshown(line, at_most) if mail else []
+        if not entries and not notes:
             return None
-        text, count = self.framed(letters, framing.CONTEXT_BYTES - len(words))
+        text, count = self.framed(entries, framing.CONTEXT_BYTES - len(words))
         text = "\n".join(filter(None, [words.decode(errors="ignore"), text]))
-        line.offer = offer = Offer(self.node.world.ulid(), text, letters[:count], notes)
+        line.offer = offer = Offer(self.node.world.ulid(), text, entries[:count], notes)
         self._offers[offer.token] = (line, offer)
         loop = asyncio.get_running_loop()
         loop.call_later(OFFER_S, self.withdraw, line, offer)
         loop.call_later(20 * OFFER_S, self._offers.pop, offer.token, None)
         return offer
 
-    def framed(self, letters: list[Letter], limit: int = framing.CONTEXT_BYTES) -> tuple[str, int]:
-        messages = (letter.sent.envelope for letter in letters)
+    def framed(
+        self, entries: list[InboxEntry], limit: int = framing.CONTEXT_BYTES
+    ) -> tuple[str, int]:
+        messages = (entry.sent.envelope for entry in entries)
         return framing.frame(((self._mail.label(each.from_), each) for each in messages), limit)
 
-    def _unshown(self, line: Line, limit: int) -> list[Letter]:
+    def _unshown(self, line: Line, limit: int) -> list[InboxEntry]:
         """What a session is woken for comes before what merely waits, such as a room's chatter."""
-        letters = self._inboxes.waiting(line.id, unshown=True, limit=limit)
-        if all(letter.wakes for letter in letters):
-            return letters
+        entries = self._inboxes.waiting(line.id, unshown=True, limit=limit)
+        if all(entry.wakes for entry in entries):
+            return entries
         waking = self._inboxes.waiting(line.id, unshown=True, waking=True, limit=limit)
-        return [*waking, *(letter for letter in letters if not letter.wakes)][:limit]
+        return [*waking, *(entry for entry in entries if not entry.wakes)][:limit]
 
     def confirm(self, token: str) -> None:
         """The harness has taken an offer's text. A late receipt is as true as a prompt one."""
         if token in self._offers:
             line, offer = self._offers.pop(token)
-            self._inboxes.mark_shown(line.id, offer.letters)
+            self._inboxes.mark_shown(line.id, offer.entries)
             for subject in offer.notes:
                 if line.notes.get(subject, "")[:200] in offer.text:
                     line.notes.pop(subject, None)
@@ -146,10 +148,10 @@ class Delivery(Feature):
             if line.offer and msg_id in framing.framed_ids(line.offer.text):
                 self.confirm(line.offer.token)
             found = [local_id for local_id, _ in self._inboxes.find(msg_id)]
-            self._inboxes.mark_shown(line.id, self._mail.letters_among(self.mailbox(line), found))
+            self._inboxes.mark_shown(line.id, self._mail.entries_among(self.mailbox(line), found))
 
     def unread(self, mailbox: Mailbox) -> int:
-        return self._inboxes.count(mailbox.id, unshown=True, at_most=LETTERS_AT_ONCE)
+        return self._inboxes.count(mailbox.id, unshown=True, at_most=ENTRIES_AT_ONCE)
 
     # Waking
 
@@ -178,7 +180,7 @@ class Delivery(Feature):
                 obstacle=obstacle,
             )
 
-    def due(self, line: Line) -> list[Letter]:
+    def due(self, line: Line) -> list[InboxEntry]:
         """Mail that would justify starting a turn now."""
         if line.offer or line.headless or not self.is_open(line):
             return []

@@ -7,7 +7,6 @@ from functools import partial
 
 from msgspec import json
 
-from swb.features.checkouts import find_checkout
 from swb.features.claims import Claims
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
@@ -25,6 +24,7 @@ from swb.protocol.caller import Caller
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, suggestion
+from swb.repos.checkouts import find_checkout
 
 PROMPTED = "prompted"  # A key for channels, which learn their session from a prompt's hook.
 # What marks a prompt as some program's and not a person's. Only a person refills the wake budget.

@@ -40,8 +40,8 @@ class Greeting(Feature):
         self._delivery.line(mailbox).notes["greeting"] = "\n".join([primer, *heading, *lines])
 
     def _unanswered(self, mailbox: Mailbox) -> list[str]:
-        letters = self._mail.inboxes.waiting(mailbox.id)
-        seen = [letter.sent.envelope for letter in letters if letter.shown and letter.wakes]
+        entries = self._mail.inboxes.waiting(mailbox.id)
+        seen = [entry.sent.envelope for entry in entries if entry.shown and entry.wakes]
         lines = [
             f"- unanswered mail {each.msg_id} from {self._mail.label(each.from_)}:\n"
             + framing.quote(one_line(each.body, 80))

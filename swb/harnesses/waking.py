@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from swb.features.mail.inboxes import Letter
+from swb.features.mail.inboxes import InboxEntry
 from swb.features.sessions import Mailbox, Sessions
 from swb.harnesses import codex
 from swb.harnesses.delivery import Delivery, Line, Offer
@@ -40,8 +40,8 @@ def _is_headless(mailbox: Mailbox, caller: Caller) -> bool:
     return mailbox.process is not None and has_headless_words(mailbox.harness, mailbox.pid)
 
 
-def channel_event(letter: Letter, text: str) -> dict[str, Any]:
-    message = letter.sent.envelope
+def channel_event(entry: InboxEntry, text: str) -> dict[str, Any]:
+    message = entry.sent.envelope
     meta = {"from": message.from_, "ticket": message.ticket, "msg_id": message.msg_id}
     meta |= {"thread_id": message.thread_id, "authority": message.authority}
     return {"method": "notifications/claude/channel", "params": {"content": text, "meta": meta}}
@@ -156,7 +156,7 @@ class Waking(Feature):
         self._delivery.set_busy(line, False)
         offer = self._delivery.offer(line, at_most=1)
         assert offer
-        line.orders.append(channel_event(offer.letters[0], offer.text))
+        line.orders.append(channel_event(offer.entries[0], offer.text))
         self._delivery.spend_wake(line)
         if await self._next_turn(line, CHANNEL_ANSWER_S):
             return True
@@ -170,14 +170,14 @@ class Waking(Feature):
 
     async def _knock(self, post: Callable[[Line, str], Awaitable[None]], line: Line) -> None:
         self._delivery.set_busy(line, False)
-        turns, letter = line.turns, self._delivery.due(line)[:1]
+        turns, entry = line.turns, self._delivery.due(line)[:1]
         # The id makes each notice new: Claude Code drops a repeat.
         notice = f"{NOTICE} ({self.node.world.ulid()[-8:]}). If it isn't shown, call swb `inbox`."
         await post(line, notice)
         self._delivery.spend_wake(line)
 
         def answered() -> bool:
-            return line.turns != turns or self._delivery.due(line)[:1] != letter
+            return line.turns != turns or self._delivery.due(line)[:1] != entry
 
         if not await self._delivery.wait(line, answered, ANSWER_S):
             # It may sit behind a dialog. Another notice would only add to the pile.

@@ -15,9 +15,9 @@ class Signal(Struct, tag_field="kind"):
     """An unlogged message to another host. It may be lost, so senders must retry or time out."""
 
 
-def hears(method: Method) -> Method:
+def on_signal(method: Method) -> Method:
     """Mark `method(self, signal: SomeSignal, host: str)` as the receiver of `SomeSignal`."""
-    method.__dict__["hears"] = get_type_hints(method)["signal"]
+    method.__dict__["on_signal"] = get_type_hints(method)["signal"]
     return method
 
 

@@ -66,7 +66,9 @@ class Node:
         self.operations: dict[str, tuple[Operation, Handler]] = {
             op.name: (op, method) for each in built for method, op in marked(each, "operation")
         }
-        self._ears = {kind: method for each in built for method, kind in marked(each, "hears")}
+        self._signal_handlers = {
+            kind: method for each in built for method, kind in marked(each, "on_signal")
+        }
         self.log.open(Projections([self.members, *built]))
 
     def feature(self, kind: type[F]) -> F:
@@ -227,8 +229,8 @@ class Node:
         return sent
 
     def hear(self, host: str, body: bytes) -> None:
-        if signal := decoder_of(tuple(self._ears))(body):
-            self._ears[type(signal)](signal, host)
+        if signal := decoder_of(tuple(self._signal_handlers))(body):
+            self._signal_handlers[type(signal)](signal, host)
 
     def announce(self, name: str, state: object) -> None:
         """Set one part of this host's presence, which reaches the others without being logged."""

@@ -6,7 +6,8 @@ import sys
 import time
 from collections.abc import Mapping
 
-from swb.thin.connection import Connection, NoDaemon, NotRunning, state_dir
+from swb.system.environment import state_dir
+from swb.thin.connection import Connection, NoDaemon, NotRunning
 
 # Long enough to rebuild a large store's tables after an upgrade.
 START_S = 120

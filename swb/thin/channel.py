@@ -224,7 +224,7 @@ def _tools_without_agentd() -> "Json":
     """A harness asks once, so it needs the list even if the tools can't work yet."""
     import subprocess
 
-    listing = [sys.executable, "-P", "-m", "swb.agentd.channel"]
+    listing = [sys.executable, "-P", "-m", "swb.api.channel"]
     done = subprocess.run(listing, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         return {"error": done.stderr.decode(errors="replace").strip().rpartition("\n")[2]}

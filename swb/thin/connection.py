@@ -3,6 +3,8 @@
 import _socket
 import posix
 
+from swb.system.environment import state_dir
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -20,17 +22,6 @@ class NoDaemon(Exception):
 
 class NotRunning(NoDaemon):
     """Nothing is listening on the socket, so starting agentd would help."""
-
-
-def state_dir(environ: "Mapping[str, str]") -> str:
-    folder = environ.get("SWB_STATE_DIR", "").strip() or "~/.local/state/swb"
-    if folder.startswith("~/") and environ.get("HOME"):
-        return environ["HOME"] + folder[1:]
-    if folder.startswith("~"):
-        import os.path
-
-        return os.path.expanduser(folder)
-    return folder
 
 
 def socket_path(folder: str) -> str:

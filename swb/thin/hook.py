@@ -10,7 +10,8 @@ import sys
 if __name__ == "__main__":  # Harnesses run this file with `python -I -S`, which finds no packages.
     sys.path.append(__file__.rsplit("/", 3)[0])
 
-from swb.thin.connection import Connection, NoDaemon, NotRunning, describe, state_dir
+from swb.system.environment import state_dir
+from swb.thin.connection import Connection, NoDaemon, NotRunning, describe
 
 DEADLINE_S = 1.6
 # The one event without that deadline. It runs beside an idle harness until there is mail.

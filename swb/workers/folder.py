@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from swb.files import write_atomically
 from swb.protocol.errors import Conflict
+from swb.system.files import write_atomically
 
 KEEP_CONVERSATIONS_S = 30 * 24 * 3600
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dotenv import dotenv_values
 
-from swb.files import write_atomically
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import without_controls
+from swb.system.files import write_atomically
 
 SHARED_FILE = "workers.env"
 

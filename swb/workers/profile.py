@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from swb.extras import needing_extra
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import suggestion
+from swb.system.extras import needing_extra
 from swb.workers.backend import Backend
 from swb.workers.command import CommandBackend
 from swb.workers.headless import HEADLESS, Permissions

@@ -5,7 +5,7 @@ from pathlib import Path
 from swb.bench.browser import chromium, sign_in_link
 from swb.demo.scene import Scene
 from swb.demo.stage import Stage
-from swb.scratch import Mesh
+from swb.machine.scratch import Mesh
 
 if __name__ == "__main__":
     with Mesh() as mesh, chromium() as browser:

@@ -9,7 +9,7 @@ import pytest
 from swb.bench.browser import sign_in_link
 from swb.demo.scene import Scene
 from swb.demo.stage import Stage
-from swb.scratch import wait_until
+from swb.machine.scratch import wait_until
 
 VIEWS = ["overview", "sessions", "mail", "claims", "tasks", "documents", "search"]
 MARKUP = """\

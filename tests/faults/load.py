@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from ulid import ULID
 
+from swb.machine.scratch import wait_until
 from swb.protocol.errors import DaemonFailed
-from swb.scratch import wait_until
 
 # Reading and acking one at a time is slower than sending, so a sender must not run far ahead.
 MOST_UNREAD = 300

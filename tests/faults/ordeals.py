@@ -11,9 +11,9 @@ from random import Random
 
 import psutil
 
-from swb.scratch import Mesh, wait_linked
-from tests.core.helpers import wait_to_agree
+from swb.machine.scratch import Mesh, wait_linked
 from tests.faults.load import Load
+from tests.helpers import wait_to_agree
 
 
 def kill_and_freeze(mesh, rounds, seed=0):

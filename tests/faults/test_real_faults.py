@@ -12,11 +12,11 @@ import pytest
 
 from swb.bench.mail import flood
 from swb.bench.measure import Caller
+from swb.machine.scratch import wait_linked, wait_until
 from swb.protocol.errors import StorageFull, SwbError
-from swb.scratch import wait_linked, wait_until
-from tests.core.helpers import bodies, query, wait_for_state, wait_to_agree
-from tests.core.test_crashes import two_sessions
+from tests.agentd.test_crashes import two_sessions
 from tests.faults.ordeals import kill_and_freeze
+from tests.helpers import bodies, query, wait_for_state, wait_to_agree
 
 
 def megabytes(host):

@@ -1,1 +1,0 @@
-"""Databases as each release wrote them. Every later release must open them whole."""

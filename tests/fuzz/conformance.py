@@ -9,7 +9,7 @@ import sys
 import aiohttp
 from aiohttp import web
 
-from swb.scratch import Mesh
+from swb.machine.scratch import Mesh
 
 SUITE = ["npx", "--yes", "@modelcontextprotocol/conformance@0.1.16", "server"]
 SCENARIOS = ["server-initialize", "ping", "tools-list", "dns-rebinding-protection"]

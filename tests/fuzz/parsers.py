@@ -12,7 +12,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["swb"]):
-    from swb.agentd import hooks
+    from swb.api import hooks
     from swb.catalog import FEATURES
     from swb.harnesses.adapters import MOMENTS
     from swb.harnesses.feature import Harnesses
@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["swb"]):
     from swb.protocol.caller import Caller, ThinRequest
     from swb.protocol.errors import PeerFault, SwbError
     from swb.settings import Settings
-    from swb.thin import connection, main
+    from swb.thin import command, connection
 
 import msgspec
 
@@ -199,7 +199,7 @@ def reply_target():
             server.sendall(data)
             server.shutdown(socket.SHUT_WR)
             with suppress(connection.NoDaemon):
-                main._ask(client, b"")
+                command._ask(client, b"")
         client.close()
 
     return run, [b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\n0\0\0{}"], None

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from swb.scratch import Mesh
+from swb.machine.scratch import Mesh
 from tests.generate import ROOT
 
 # `join` would dial made-up addresses, the stream never ends, and `end` would spoil the rest.

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from swb.scratch import Host
+from swb.machine.scratch import Host
 from tests.harnesses.programs import PROGRAMS, is_aside
 from tests.harnesses.sandbox import Account, Sandbox, Terminal, until, why_unavailable
 from tests.mock_models import MockModels, Reply

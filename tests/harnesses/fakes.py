@@ -5,7 +5,7 @@ import os
 import sys
 from itertools import count
 
-from swb.scratch import wait_until
+from swb.machine.scratch import wait_until
 from swb.thin import hook
 from swb.thin.connection import Connection, describe
 

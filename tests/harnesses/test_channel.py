@@ -9,7 +9,7 @@ import anyio
 import pytest
 from mcp import Client, StdioServerParameters, stdio_client
 
-from swb.scratch import SWB
+from swb.machine.scratch import SWB
 from tests.harnesses.fakes import Hooks, send, state, wait_for_state
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from swb.harnesses.adapters import Payload
 from swb.harnesses.install.wiring import Launch
+from swb.machine.scratch import wait_until
 from swb.protocol.framing import framed_ids
-from swb.scratch import wait_until
 from tests.harnesses.fakes import HOOK, Hooks, send, state, wait_for_state
 
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swb import assets
 from swb.harnesses.install import Installer, jsonc
 from swb.harnesses.install.wiring import WIRINGS, Launch, claude_hooks
-from swb.scratch import Host
+from swb.machine.scratch import Host
+from swb.system import assets
 
 USERS_FILES = {
     ".claude/settings.json": (

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from swb import assets
+from swb.system import assets
 from tests.harnesses.container import contained
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import Terminal, until

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from swb.scratch import join
+from swb.machine.scratch import join
 from tests.harnesses.container import contained
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import until

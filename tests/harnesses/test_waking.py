@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from swb.machine.scratch import wait_until
 from swb.protocol.framing import framed_ids
-from swb.scratch import wait_until
 from tests.harnesses.fakes import Hooks, send, state, wait_for_state
 
 

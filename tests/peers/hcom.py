@@ -21,7 +21,7 @@ from pathlib import Path
 
 from swb.bench import hooks, mail
 from swb.bench.measure import Scale, latency, process_ms
-from swb.scratch import wait_until
+from swb.machine.scratch import wait_until
 
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc"]
 BROKER_PORT = 18830

@@ -13,7 +13,7 @@ import statistics
 import subprocess
 
 from swb.bench import tasks
-from swb.scratch import Mesh
+from swb.machine.scratch import Mesh
 from tests.peers.hcom import ISOLATE
 
 ROUNDS = {1000: 7, 10_000: 3}

@@ -5,8 +5,8 @@ from collections import deque
 
 import pytest
 
+from swb.machine.scratch import SWB
 from swb.planner import prompts
-from swb.scratch import SWB
 from tests.mock_models import MockModels, Reply
 from tests.workers.conftest import no_real_keys, provider_environment, start_worker  # noqa: F401
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 
 from swb.cli import asking
+from swb.machine.scratch import SWB
 from swb.planner import report
 from swb.planner.run import Run
 from swb.planner.shapes import Settings
-from swb.scratch import SWB
 
 WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["pydantic_ai", "pptx", "typst"]))
-from swb.thin.main import main
+from swb.__main__ import main
 sys.exit(main())
 """
 

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from swb.scratch import wait_until
+from swb.machine.scratch import wait_until
 from swb.workers import keys
 from tests.mock_models import Reply
 from tests.planner.conftest import HAIKU, answer, step

@@ -13,7 +13,7 @@ from swb.features.claims import Ledger
 from swb.features.claims.events import ClaimChanged, Forced, HandedOver, HandoffChanged
 from swb.features.mail import Sent
 from swb.features.sessions import Sessions
-from swb.features.sessions.directory import Bound
+from swb.features.sessions.directory import MailboxUpdated
 from swb.mesh.members import Removed
 from swb.protocol.ids import host_of
 from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS
@@ -176,7 +176,7 @@ class Claims(Workload):
                     removed.add(event.host)
                 case Forced():
                     forced.add(event.claim_id)
-                case Bound() if event.mailbox.ended == "ended":
+                case MailboxUpdated() if event.mailbox.ended == "ended":
                     ended.add(event.mailbox.id)
                 case HandoffChanged() if event.handoff.state == "accepting":
                     accepted[event.handoff.id] = event.handoff

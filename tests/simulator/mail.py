@@ -152,7 +152,7 @@ class Mail(Workload):
         target = message.target.node
         orphaned = any(
             mailbox not in target.feature(Directory).mailboxes
-            and target.feature(Inboxes).letter(mailbox, local_id)
+            and target.feature(Inboxes).entry(mailbox, local_id)
             for local_id, held in target.feature(Inboxes).find(message.msg_id)
             for mailbox in (*held.recipients, *target.feature(Inboxes).steps(held.topic))
         )

@@ -5,10 +5,10 @@ only once its inputs exist, no result is lost, and once healed all open work can
 import asyncio
 
 from swb.features.tasks import Board
-from swb.features.tasks.copies import ASK_EVERY_TICKS
 from swb.features.tasks.events import Granted, Opened, Reported, Stopped
 from swb.features.tasks.model import OPEN
-from swb.features.tasks.rollcall import CALL_EVERY_MS
+from swb.features.tasks.restore import CALL_EVERY_MS
+from swb.features.tasks.snapshots import ASK_EVERY_TICKS
 from swb.node.node import Node
 from swb.protocol.limits import DAY_MS
 from tests.simulator.workload import Workload

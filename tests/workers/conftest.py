@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from swb.scratch import SWB, wait_until
+from swb.machine.scratch import SWB, wait_until
 from tests.mock_models import MockModels
 
 PROVIDERS = ("ANTHROPIC_", "OPENAI_", "GOOGLE_", "GEMINI_", "OLLAMA_", "CLAUDE")

@@ -3,7 +3,7 @@ import inspect
 
 import psutil
 
-from swb.scratch import wait_until
+from swb.machine.scratch import wait_until
 
 # Starts a child that ignores SIGTERM and another that leaves the group, and names both.
 STUBBORN = (

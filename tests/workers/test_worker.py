@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
+from swb.machine.scratch import wait_until
 from swb.protocol.errors import SwbError
-from swb.scratch import wait_until
 from swb.workers import profile
 from swb.workers.folder import WorkerFolder
 from tests.mock_models import Failure, Reply

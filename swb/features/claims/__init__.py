@@ -1,6 +1,6 @@
 """Advisory claims on tickets, tokens and paths, and handing them from one session to another."""
 
-from swb.features.claims.contests import Contests
+from swb.features.claims.arbiter import ClaimArbiter
 from swb.features.claims.edits import EditAdvice, Edits
 from swb.features.claims.feature import Claims
 from swb.features.claims.handoffs import Handoffs
@@ -8,6 +8,6 @@ from swb.features.claims.leases import Leases
 from swb.features.claims.ledger import Ledger
 from swb.features.claims.rounds import Rounds
 
-FEATURES = (Ledger, Rounds, Leases, Contests, Handoffs, Edits, Claims)
+FEATURES = (Ledger, Rounds, Leases, ClaimArbiter, Handoffs, Edits, Claims)
 
 __all__ = ["FEATURES", "Claims", "EditAdvice", "Ledger"]

@@ -12,7 +12,7 @@ from swb.features.claims.events import Claim
 from swb.features.claims.ledger import Ledger
 from swb.features.claims.subjects import Subject, file_subject, same_repo
 from swb.features.sessions import Directory, Mailbox
-from swb.node.feature import Feature, Signal, hears
+from swb.node.feature import Feature, Signal, on_signal
 from swb.node.node import Node
 from swb.protocol.framing import quote
 from swb.protocol.ids import host_of
@@ -98,7 +98,7 @@ class Edits(Feature):
         if not (same and claim.is_open):
             self._told.pop(claim.id, None)
 
-    @hears
+    @on_signal
     def _edited(self, signal: Edited, host: str) -> None:
         if host_of(signal.mailbox) == host:
             self._note_edits(signal.mailbox, signal.files)

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from heapq import nlargest
 from typing import TypeVar
 
-from swb.features.checkouts import find_checkout
 from swb.features.claims.answers import Answers
-from swb.features.claims.contests import Contests
+from swb.features.claims.arbiter import ClaimArbiter
 from swb.features.claims.edits import EditAdvice, Edits
 from swb.features.claims.events import Claim, Forced, Handoff
 from swb.features.claims.handoffs import Handoffs
@@ -35,6 +34,7 @@ from swb.node.operations import Verb, operation
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound, Unregistered
 from swb.protocol.limits import HOUR_MS
 from swb.protocol.text import one_line, without_controls
+from swb.repos.checkouts import find_checkout
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Claims(Feature):
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
         self._rounds = node.feature(Rounds)
-        self._contests = node.feature(Contests)
+        self._contests = node.feature(ClaimArbiter)
         self._handoffs = node.feature(Handoffs)
         self._edits = node.feature(Edits)
         self._sessions.on_describe.append(self._add_to_roster)

@@ -7,7 +7,7 @@ request without seeing ours, and we have seen every request that it made before.
 from dataclasses import dataclass, field
 
 from swb.log.records import Heads
-from swb.node.feature import Feature, Signal, hears
+from swb.node.feature import Feature, Signal, on_signal
 from swb.node.node import Node
 
 # Signals can be lost, as when a link is replaced, so an unanswered one is sent again.
@@ -74,7 +74,7 @@ class Rounds(Feature):
             and (host not in this.heard or host in members.removed)
         )
 
-    @hears
+    @on_signal
     def _asked(self, signal: Ask, host: str) -> None:
         self.node.spawn(self._answer(signal, host))
 
@@ -82,7 +82,7 @@ class Rounds(Feature):
         if await self.node.wait_for(["log"], lambda: self._holds(ask.heads), ASK_AGAIN_S * ASKS):
             self.node.signal(host, Tell(ask.round_id, self._heads()))
 
-    @hears
+    @on_signal
     def _told(self, signal: Tell, host: str) -> None:
         if this := self._running.get(signal.round_id):
             this.answers.setdefault(host, signal.heads)

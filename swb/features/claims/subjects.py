@@ -10,9 +10,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from swb.features.checkouts import Checkout, find_checkout
 from swb.features.claims.patterns import MAX_EXPANDED_CHARS, has_wildcards, parse_pattern
 from swb.protocol.errors import InvalidArgument
+from swb.repos.checkouts import Checkout, find_checkout
 
 MAX_SUBJECT_CHARS = 512
 

@@ -4,7 +4,6 @@ import unicodedata
 
 from msgspec.structs import astuple
 
-from swb.features import projects
 from swb.features.documents.shapes import (
     DeleteDoc,
     DocList,
@@ -18,8 +17,8 @@ from swb.features.documents.shapes import (
 )
 from swb.features.documents.versions import Pinned, Version, Versions, topic_of
 from swb.features.mail import Mail
-from swb.features.projects import SHARED, Written, project_of
-from swb.features.sessions import Mailbox, Sessions
+from swb.features.sessions import Mailbox, Sessions, projects
+from swb.features.sessions.projects import SHARED, Written, project_of
 from swb.log.keys import base32
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -219,7 +218,7 @@ class Documents(Feature):
         self._seen.setdefault(me.id, {})[topic] = versions
 
     def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
-        if mailbox.heir:
+        if mailbox.successor:
             self._seen.pop(mailbox.id, None)
 
     # Conflicts
@@ -231,7 +230,7 @@ class Documents(Feature):
             current = self.versions.current(topic) if self.versions.in_conflict(topic) else []
             for author in dict.fromkeys(version.author for version in current):
                 mailbox = self._directory.mailboxes.get(author)
-                if mailbox and mailbox.host == self.node.host and not mailbox.heir:
+                if mailbox and mailbox.host == self.node.host and not mailbox.successor:
                     name = self.label(current[0], project_of(mailbox))
                     self._mail.notify(mailbox, _conflict_in_words(name, current), wakes=False)
 

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from msgspec import DecodeError, Struct, json
 
-from swb.files import write_atomically
 from swb.log.records import Count, WallMs
 from swb.mesh.sync import PING_EVERY_MS
 from swb.node.feature import Signal
 from swb.node.node import Node
+from swb.system.files import write_atomically
 
 
 class Echo(Signal, tag="host.echo"):

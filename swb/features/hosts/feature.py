@@ -20,20 +20,20 @@ from swb.features.hosts.shapes import (
     MakeInvite,
     RemoveHost,
 )
-from swb.files import write_atomically
 from swb.log.keys import Purpose, host_id, is_signed
 from swb.log.store import Changes
 from swb.mesh.handshake import Hello, Invite, Refused, Voucher, Welcome
 from swb.mesh.links import LINK_ERRORS, Links, cloned, explain
 from swb.mesh.members import Described, Member, Profile, Removed, Vouched
 from swb.node.exchange import Channel
-from swb.node.feature import Feature, hears
+from swb.node.feature import Feature, on_signal
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import Conflict, Forbidden, NotFound, Unreachable
 from swb.protocol.limits import DAY_MS, MINUTE_MS
 from swb.protocol.text import suggestion
+from swb.system.files import write_atomically
 
 FIRST_SYNC_S = 10
 FAREWELL_S = 10
@@ -231,11 +231,11 @@ class Hosts(Feature):
         ]
         return sorted({(one, other) for one, other in pairs})
 
-    @hears
+    @on_signal
     def _echo(self, signal: Echo, host: str) -> None:
         self.contacts.answer(signal, host)
 
-    @hears
+    @on_signal
     def _echoed(self, signal: Echoed, host: str) -> None:
         self.contacts.measure(signal, host)
 

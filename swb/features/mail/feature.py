@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
-from swb.features.mail.inboxes import Inboxes, Letter, Sent, State, Step
+from swb.features.mail.expiry import MailExpiry
+from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, State, Step
 from swb.features.mail.rate import SendRate
 from swb.features.mail.shapes import (
     Ack,
@@ -18,7 +19,6 @@ from swb.features.mail.shapes import (
     Send,
     Status,
 )
-from swb.features.mail.unread import Unread
 from swb.features.sessions import Mailbox, Sessions
 from swb.features.sessions.directory import NOTICES
 from swb.node.feature import Feature
@@ -53,7 +53,7 @@ class Mail(Feature):
         self.sessions = node.feature(Sessions)
         self.directory = self.sessions.directory
         self.inboxes = node.feature(Inboxes)
-        node.feature(Unread).on_lost.append(self._tell_of_expiry)
+        node.feature(MailExpiry).on_lost.append(self._tell_of_expiry)
         self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
         # By the first character of `to`, such as "#": gives the audience, inside the write.
         self.audiences: dict[str, Callable[[Mailbox, Send], Audience]] = {}
@@ -94,15 +94,15 @@ class Mail(Feature):
     async def inbox(self, request: ReadInbox) -> Messages:
         """Read your unacked mail, oldest first. It stays until you ack or reply."""
         me, after = self.sessions.caller(request.me), self.node.log.valid_cursor(request.after)
-        letters = await self.node.wait_for(
+        entries = await self.node.wait_for(
             [("inbox", me.id)],
             lambda: self.inboxes.waiting(
                 me.id, unshown=request.unshown, after=after, limit=request.limit
             ),
             request.wait_seconds,
         )
-        messages = self.deliver(me, letters)
-        next_after = letters[-1].local_id if letters else after
+        messages = self.deliver(me, entries)
+        next_after = entries[-1].local_id if entries else after
         return Messages(messages, self.names(messages), next_after)
 
     @operation(
@@ -161,7 +161,7 @@ class Mail(Feature):
             raise NotFound(
                 f"No thread {thread_id} has reached this host. Use a message's thread_id."
             )
-        self.inboxes.mark_shown(me.id, self.letters_among(me, page))
+        self.inboxes.mark_shown(me.id, self.entries_among(me, page))
         messages = [self.inboxes.read(local_id).envelope for local_id in page]
         messages.sort(key=lambda message: (message.seq, message.msg_id))
         return Messages(messages, self.names(messages), next_after)
@@ -179,20 +179,20 @@ class Mail(Feature):
         audience = Audience(mailbox.agent_id, "", [mailbox.id], None if wakes else [])
         self._emit(sender, audience, Send(sender.agent_id, mailbox.agent_id, body, ticket))
 
-    def deliver(self, me: Mailbox, letters: list[Letter]) -> list[Envelope]:
-        """The envelopes of letters that are being handed to their session now."""
-        self.inboxes.mark_shown(me.id, letters)
+    def deliver(self, me: Mailbox, entries: list[InboxEntry]) -> list[Envelope]:
+        """The envelopes of entries that are being handed to their session now."""
+        self.inboxes.mark_shown(me.id, entries)
         return [
             replace(
-                letter.sent.envelope,
-                to=me.agent_id if letter.sent.envelope.room else letter.sent.envelope.to,
-                delivery_count=self.inboxes.count_delivery(me.id, letter),
+                entry.sent.envelope,
+                to=me.agent_id if entry.sent.envelope.room else entry.sent.envelope.to,
+                delivery_count=self.inboxes.count_delivery(me.id, entry),
             )
-            for letter in letters
+            for entry in entries
         ]
 
-    def letters_among(self, me: Mailbox, local_ids: Iterable[int]) -> list[Letter]:
-        return [letter for each in local_ids if (letter := self.inboxes.letter(me.id, each))]
+    def entries_among(self, me: Mailbox, local_ids: Iterable[int]) -> list[InboxEntry]:
+        return [entry for each in local_ids if (entry := self.inboxes.entry(me.id, each))]
 
     def label(self, agent: str) -> str:
         """name@host for an agent id."""
@@ -277,13 +277,13 @@ class Mail(Feature):
         return sent
 
     async def _wait_for_reply(self, me: Mailbox, posted: Posted, timeout_s: float) -> None:
-        def replies() -> list[Letter]:
+        def replies() -> list[InboxEntry]:
             rows = self.db.execute(
                 "SELECT local_id FROM messages WHERE thread_id = ? AND seq > ? ORDER BY seq, topic",
                 (posted.thread_id, posted.seq),
             )
-            letters = self.letters_among(me, [local_id for (local_id,) in rows.fetchall()])
-            return [each for each in letters if each.sent.envelope.in_reply_to == posted.msg_id]
+            entries = self.entries_among(me, [local_id for (local_id,) in rows.fetchall()])
+            return [each for each in entries if each.sent.envelope.in_reply_to == posted.msg_id]
 
         if found := await self.node.wait_for([("inbox", me.id)], replies, timeout_s):
             (posted.reply,) = self.deliver(me, found[:1])

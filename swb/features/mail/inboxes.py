@@ -64,7 +64,7 @@ class Receipt(Event, tag="mail.receipt"):
         return self.message
 
 
-class Letter(NamedTuple):
+class InboxEntry(NamedTuple):
     """A message in one of this host's inboxes."""
 
     local_id: int
@@ -112,28 +112,28 @@ class Inboxes(Feature):
         waking: bool = False,
         after: int = 0,
         limit: int = 100,
-    ) -> list[Letter]:
+    ) -> list[InboxEntry]:
         """A mailbox's unacked mail, oldest first. The key ("inbox", mailbox) wakes on a change."""
-        letters = []
+        entries = []
         query = _UNSHOWN if unshown else _UNACKED
         for local_id, shown, wakes in self.db.execute(query, (mailbox, after, waking)):
             if not (unshown and (mailbox, local_id) in self._showing):
-                letters.append(self._letter(mailbox, local_id, shown, wakes))
-                if len(letters) == limit:
+                entries.append(self._entry(mailbox, local_id, shown, wakes))
+                if len(entries) == limit:
                     break
-        return letters
+        return entries
 
-    def letter(self, mailbox: str, local_id: int) -> Letter | None:
+    def entry(self, mailbox: str, local_id: int) -> InboxEntry | None:
         row = self.db.execute(
             "SELECT shown, wakes FROM local_inbox "
             "WHERE mailbox = ? AND shown IN (0, 1) AND local_id = ?",
             (mailbox, local_id),
         ).fetchone()
-        return self._letter(mailbox, local_id, *row) if row else None
+        return self._entry(mailbox, local_id, *row) if row else None
 
-    def _letter(self, mailbox: str, local_id: int, shown: int, wakes: int) -> Letter:
+    def _entry(self, mailbox: str, local_id: int, shown: int, wakes: int) -> InboxEntry:
         sent = self.read(local_id)
-        return Letter(
+        return InboxEntry(
             local_id, sent, bool(shown) or (mailbox, local_id) in self._showing, bool(wakes)
         )
 
@@ -179,9 +179,9 @@ class Inboxes(Feature):
 
     # Receipts
 
-    def mark_shown(self, mailbox: str, letters: Iterable[Letter]) -> None:
+    def mark_shown(self, mailbox: str, entries: Iterable[InboxEntry]) -> None:
         """Note that a session has seen some mail. Call it only on evidence, never for a push."""
-        fresh = {(mailbox, each.local_id): each.sent.topic for each in letters if not each.shown}
+        fresh = {(mailbox, each.local_id): each.sent.topic for each in entries if not each.shown}
         if not fresh:
             return
 
@@ -193,10 +193,10 @@ class Inboxes(Feature):
         written = self.node.write_soon(log_receipts)
         written.add_done_callback(lambda _: self._showing.difference_update(fresh))
 
-    def count_delivery(self, mailbox: str, letter: Letter) -> int:
+    def count_delivery(self, mailbox: str, entry: InboxEntry) -> int:
         """How often an inbox has returned it. A restart remembers only whether it ever did."""
-        key = (mailbox, letter.local_id)
-        self._deliveries[key] = self._deliveries.get(key, int(letter.shown)) + 1
+        key = (mailbox, entry.local_id)
+        self._deliveries[key] = self._deliveries.get(key, int(entry.shown)) + 1
         return self._deliveries[key]
 
     def advance(self, topic: str, mailbox: str, step: Step) -> None:

@@ -9,9 +9,9 @@ from msgspec import Meta, Struct, json
 
 from swb.features.mail import Mail
 from swb.features.mail.inboxes import State
-from swb.features.projects import SHARED
 from swb.features.rooms import Rooms
 from swb.features.sessions.directory import NOTICES, OPERATOR
+from swb.features.sessions.projects import SHARED
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, doc, operation
@@ -148,7 +148,7 @@ class Conversations(Feature):
         earlier = self.db.execute(query, (key, *bound, request.limit + 1)).fetchall()
         page = [row[2] for row in (*reversed(earlier[: request.limit]), *later[:most_later])]
         operator = self._mail.directory.mailboxes[self.operator]
-        self._inboxes.mark_shown(self.operator, self._mail.letters_among(operator, page))
+        self._inboxes.mark_shown(self.operator, self._mail.entries_among(operator, page))
         return Conversation(
             [self.entry(local_id) for local_id in page],
             earlier[-1][1].split(":")[1] if len(earlier) > request.limit else None,
@@ -182,8 +182,8 @@ class Conversations(Feature):
     def entry(self, local_id: int) -> Entry:
         sent = self._inboxes.read(local_id)
         envelope, label = sent.envelope, self._mail.label
-        letter = self._inboxes.letter(self.operator, local_id)
-        for_you = bool(letter and (letter.wakes or not envelope.room))
+        filed = self._inboxes.entry(self.operator, local_id)
+        for_you = bool(filed and (filed.wakes or not envelope.room))
         recipient = envelope.room or label(envelope.to)
         return Entry(envelope, label(envelope.from_), recipient, self._inboxes.state(sent), for_you)
 

@@ -14,7 +14,7 @@ from swb.features.overview.concerns import MOST_OF_A_KIND, Concern, counted
 from swb.features.overview.conversations import Conversations
 from swb.features.sessions import Directory
 from swb.features.sessions.directory import NOTICES
-from swb.node.feature import Feature, Signal, hears
+from swb.node.feature import Feature, Signal, on_signal
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, operation
 
@@ -93,11 +93,11 @@ class Reports(Feature):
 
         await self.node.wait_for(["reports", "routes"], all_answered, PATIENCE_S)
 
-    @hears
+    @on_signal
     def _asked(self, signal: Asked, host: str) -> None:
         self.node.signal(host, self._report(signal))
 
-    @hears
+    @on_signal
     def _answered(self, signal: Report, host: str) -> None:
         self._reports[host] = signal
         self.node.wake("reports")
@@ -118,8 +118,8 @@ class Reports(Feature):
 
     def _add_stranded(self, report: Report, mailbox: str) -> None:
         """Nobody waits for an answer to a notice or a room's post, so those don't count."""
-        letters = self._inboxes.waiting(mailbox, unshown=True, limit=COUNT_UP_TO)
-        messages = [letter.sent.envelope for letter in letters]
+        entries = self._inboxes.waiting(mailbox, unshown=True, limit=COUNT_UP_TO)
+        messages = [entry.sent.envelope for entry in entries]
         if direct := [m for m in messages if not (m.room or m.from_.startswith(f"{NOTICES}:"))]:
             report.stranded[mailbox] = (len(direct), direct[0].thread_id)
 

@@ -63,7 +63,7 @@ class Summary(Feature):
         }
         concerns = self.node.feature(Plans).concerns()
         concerns += [*map(self._contest, contests), *self._unwakeable(sessions)]
-        concerns += [self._for_you(letter.sent.envelope) for letter in yours[:QUOTED_MAIL]]
+        concerns += [self._for_you(entry.sent.envelope) for entry in yours[:QUOTED_MAIL]]
         contested = [claim.id for contest in contests for claim in contest]
         by_host = Counter(session.host for session in sessions)
         operator = mailboxes[self._operator].agent_id

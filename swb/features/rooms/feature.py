@@ -3,12 +3,10 @@
 import re
 import unicodedata
 
-from swb.features import projects
 from swb.features.mail import Audience, Mail, Sent
 from swb.features.mail.shapes import Send
-from swb.features.projects import SHARED, Written, project_of, short_name
 from swb.features.rooms.mentions import mentions
-from swb.features.rooms.register import NAME, Opened, Room, RoomRegister, Seated
+from swb.features.rooms.register import NAME, Opened, Room, RoomMembershipChanged, RoomRegister
 from swb.features.rooms.shapes import (
     ChangeSeat,
     CreateRoom,
@@ -18,7 +16,8 @@ from swb.features.rooms.shapes import (
     RoomList,
     RoomState,
 )
-from swb.features.sessions import Mailbox, Sessions
+from swb.features.sessions import Mailbox, Sessions, projects
+from swb.features.sessions.projects import SHARED, Written, project_of, short_name
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
@@ -84,7 +83,7 @@ class Rooms(Feature):
         def leave() -> RoomState:
             room = self.find(request.room, here)
             if self.register.is_member(room, me):
-                self.node.emit(Seated(room.id, me.id, joined=False))
+                self.node.emit(RoomMembershipChanged(room.id, me.id, joined=False))
             return self._describe(room, me, here)
 
         return await self.node.write(leave)
@@ -121,7 +120,7 @@ class Rooms(Feature):
         posts = self.register.posts(room.id, before=request.before, limit=request.limit + 1)
         page = [local_id for _, local_id in reversed(posts[: request.limit])]
         if me:
-            self._mail.inboxes.mark_shown(me.id, self._mail.letters_among(me, page))
+            self._mail.inboxes.mark_shown(me.id, self._mail.entries_among(me, page))
         messages = [self.node.log.event(local_id, Sent).envelope for local_id in page]
         next_before = posts[-2][0] if len(posts) > request.limit else None
         return History(self.label(room, here), messages, self._mail.names(messages), next_before)
@@ -168,7 +167,7 @@ class Rooms(Feature):
         if not self.register.by_id(room.id):
             self.node.emit(Opened(*room, about))
         if not self.register.is_member(room, me):
-            self.node.emit(Seated(room.id, me.id, joined=True))
+            self.node.emit(RoomMembershipChanged(room.id, me.id, joined=True))
         return self._describe(room, me, here)
 
     # Posting

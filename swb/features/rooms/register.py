@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from swb.features.mail import Sent
-from swb.features.projects import short_name
 from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions.projects import short_name
 from swb.log.keys import base32
 from swb.log.projection import Event, Origin, folds
 from swb.node.feature import Feature
@@ -51,7 +51,7 @@ class Opened(Event, tag="room.opened"):
         return f"room:{Room(self.project, self.name).id}"
 
 
-class Seated(Event, tag="mailbox.seated"):
+class RoomMembershipChanged(Event, tag="mailbox.seated"):
     """A session joined or left. The highest stamp wins, and it is pruned with the mailbox."""
 
     room: str
@@ -127,7 +127,9 @@ class RoomRegister(Feature):
             self.db.execute("SELECT mailbox, joined FROM seats WHERE room = ?", (room.id,))
         )
         found = (self._directory.mailboxes.get(each) for each, joined in seats.items() if joined)
-        return [m for m in found if m and not m.heir and m.host not in self.node.members.removed]
+        return [
+            m for m in found if m and not m.successor and m.host not in self.node.members.removed
+        ]
 
     def is_member(self, room: Room, mailbox: Mailbox) -> bool:
         seat = self.db.execute(
@@ -159,7 +161,7 @@ class RoomRegister(Feature):
         )
 
     @folds
-    def _seated(self, event: Seated, origin: Origin) -> None:
+    def _seated(self, event: RoomMembershipChanged, origin: Origin) -> None:
         if host_of(event.mailbox) == origin.host:
             self.db.execute(
                 "INSERT INTO seats VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "

@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Meta
 
 from swb.features.mail.shapes import Messages
-from swb.features.projects import SELF_EVIDENT, FromProject, Reader
 from swb.features.sessions import Me
+from swb.features.sessions.projects import SELF_EVIDENT, FromProject, Reader
 from swb.node.operations import Answer, doc
 from swb.protocol.envelope import Envelope
 from swb.protocol.ids import Who

@@ -5,13 +5,12 @@ from datetime import datetime
 
 from msgspec import json
 
-from swb.features import projects
 from swb.features.rooms import Rooms
 from swb.features.search.index import Found, Query, facet
 from swb.features.search.indexer import Indexer
 from swb.features.search.shapes import Find, Hit, Hits
 from swb.features.search.sources import Card
-from swb.features.sessions import Sessions
+from swb.features.sessions import Sessions, projects
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Verb, operation

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from swb.features.documents import Versions
 from swb.features.mail import Mail, Sent
-from swb.features.projects import project_of, short_name
 from swb.features.rooms import RoomRegister
 from swb.features.search.index import facet
+from swb.features.sessions.projects import project_of, short_name
 from swb.features.tasks.board import Board
 from swb.features.tasks.events import Noted, Opened
 from swb.node.node import Node

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Literal
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
-from swb.features.capabilities import tags_of
-from swb.features.checkouts import Checkout
-from swb.features.sessions.processes import Started
 from swb.log.projection import Event, Origin, folds
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.errors import AmbiguousRecipient, Forbidden, UnknownRecipient, Unregistered
 from swb.protocol.ids import AgentId, Name, host_of
 from swb.protocol.limits import KEEP_ABANDONED_DAYS
+from swb.protocol.tags import tags_of
 from swb.protocol.text import one_line, suggestion
+from swb.repos.checkouts import Checkout
+from swb.system.processes import Started
 
 OPERATOR = "operator"
 # The sender of notices, such as "your message expired". It has no mailbox.
@@ -36,7 +36,8 @@ class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
     capabilities: tuple[str, ...] = ()
     # "ended" is a clean end. A "crashed" one's process died, and a "lapsed" one's lease ran out.
     ended: Literal["ended", "crashed", "lapsed"] | None = None
-    heir: str | None = None  # The mailbox that took this one's name after it ended.
+    # The mailbox that took this one's name after it ended.
+    successor: str | None = field(name="heir", default=None)
 
     @property
     def host(self) -> str:
@@ -72,7 +73,7 @@ class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
         return tags_of(self.model, self.capabilities)
 
 
-class Bound(Event, tag="mailbox.bound"):
+class MailboxUpdated(Event, tag="mailbox.bound"):
     """A mailbox's whole state. The highest stamp wins."""
 
     mailbox: Mailbox
@@ -206,7 +207,7 @@ class Directory(Feature):
         return [self.mailboxes[found] for found in self._by_name.get(name.lower(), ())]
 
     def _closest(self, who: str) -> str:
-        known = [m for m in self.mailboxes.values() if not m.heir]
+        known = [m for m in self.mailboxes.values() if not m.successor]
         if ":" in who:
             # Agent ids are long and alike, and comparing thousands would stall the daemon.
             return suggestion(who, [m.agent_id for m in known if not m.ended][-200:])
@@ -217,7 +218,7 @@ class Directory(Feature):
     # The fold
 
     @folds
-    def _bound(self, event: Bound, origin: Origin) -> None:
+    def _bound(self, event: MailboxUpdated, origin: Origin) -> None:
         mailbox, stamp = event.mailbox, origin.stamp
         if mailbox.host != origin.host:
             return
@@ -239,7 +240,7 @@ class Directory(Feature):
     def _remember(self, mailbox: Mailbox, stamp: str) -> None:
         self.mailboxes[mailbox.id] = mailbox
         self.stamps[mailbox.id] = stamp
-        if not mailbox.heir:
+        if not mailbox.successor:
             self._by_name.setdefault(mailbox.name.lower(), {})[mailbox.id] = None
 
     def _remember_agent_id(self, mailbox: str, agent_id: str, stamp: str) -> None:
@@ -252,7 +253,7 @@ class Directory(Feature):
     def _unlist(self, mailbox_id: str) -> Mailbox | None:
         self._rosters.clear()
         mailbox = self.mailboxes.pop(mailbox_id, None)
-        if mailbox and not mailbox.heir:
+        if mailbox and not mailbox.successor:
             named = self._by_name[mailbox.name.lower()]
             del named[mailbox_id]
             if not named:

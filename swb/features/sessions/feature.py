@@ -11,9 +11,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from swb.features.checkouts import Checkout, find_checkout
-from swb.features.sessions import processes
-from swb.features.sessions.directory import NOTICES, OPERATOR, Bound, Directory, Mailbox
+from swb.features.sessions.directory import NOTICES, OPERATOR, Directory, Mailbox, MailboxUpdated
 from swb.features.sessions.liveness import LIVE_MS, Liveness
 from swb.features.sessions.shapes import (
     End,
@@ -33,6 +31,8 @@ from swb.protocol.envelope import time_at
 from swb.protocol.errors import Forbidden, InvalidArgument, Unregistered
 from swb.protocol.ids import agent_id
 from swb.protocol.text import one_line
+from swb.repos.checkouts import Checkout, find_checkout
+from swb.system import processes
 
 
 class Sessions(Feature):
@@ -59,7 +59,7 @@ class Sessions(Feature):
     def save(self, mailbox: Mailbox) -> Mailbox:
         """Inside a write: log a mailbox's new state, if it is new."""
         if self.directory.mailboxes.get(mailbox.id) != mailbox:
-            self.node.emit(Bound(mailbox))
+            self.node.emit(MailboxUpdated(mailbox))
         return mailbox
 
     @operation(
@@ -187,14 +187,14 @@ class Sessions(Feature):
             proc_start=request.proc_start,
             process=None if request.lease else processes.started(request.pid),
             ended=None,
-            heir=None,
+            successor=None,
         )
         if request.cwd:
             mailbox = replace(mailbox, cwd=request.cwd, checkout=find_checkout(request.cwd))
         mailbox = _updated(mailbox, request)
         if request.name:
             return self.save(self._take_name(mailbox, request.name))
-        if earlier and not earlier.heir:
+        if earlier and not earlier.successor:
             return self.save(mailbox)
         return self.save(self._take_name(mailbox, self._default_name(mailbox)))
 
@@ -227,7 +227,7 @@ class Sessions(Feature):
             for other in (self.directory.local() if mailbox.place else ())
             if other.place == mailbox.place
             and "worker" not in (other.harness, mailbox.harness)
-            and not other.heir
+            and not other.successor
             and self._is_over(other)
         ]
         if vacated:
@@ -249,9 +249,10 @@ class Sessions(Feature):
                 raise InvalidArgument(
                     f"`name` {name!r} is taken by {holder.agent_id}. Choose another."
                 )
-            # Mail sent to a name was meant for a place. From elsewhere, the heir is itself.
-            heir = mailbox.id if holder.place == mailbox.place else holder.id
-            self.save(replace(holder, ended=holder.ended or "crashed", heir=heir))
+            # Mail to a name passes to the next session only within the same checkout. Otherwise
+            # the mailbox names itself, which frees the name and keeps the mail.
+            successor = mailbox.id if holder.place == mailbox.place else holder.id
+            self.save(replace(holder, ended=holder.ended or "crashed", successor=successor))
         return replace(mailbox, name=name)
 
 

@@ -6,13 +6,13 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from swb.features.sessions import processes
-from swb.features.sessions.directory import Bound, Directory, Mailbox
+from swb.features.sessions.directory import Directory, Mailbox, MailboxUpdated
 from swb.features.sessions.shapes import Activity, State
 from swb.log.records import WallMs
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.limits import HOUR_MS, MINUTE_MS
+from swb.system import processes
 
 LIVE_MS = 15 * MINUTE_MS
 IDLE_MS = 6 * HOUR_MS
@@ -120,8 +120,8 @@ class Liveness(Feature):
 
     def _set_ended(self, mailbox: Mailbox, *, ended: str | None) -> None:
         # If anything has changed it since we looked, the next look will judge it afresh.
-        if self._directory.mailboxes.get(mailbox.id) == mailbox and not mailbox.heir:
-            self.node.emit(Bound(replace(mailbox, ended=ended)))
+        if self._directory.mailboxes.get(mailbox.id) == mailbox and not mailbox.successor:
+            self.node.emit(MailboxUpdated(replace(mailbox, ended=ended)))
 
     async def _announce_forever(self) -> None:
         while True:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from swb.features.tasks.events import (
     TOPIC,
     Amended,
-    Carried,
     Deleted,
+    DependencySnapshot,
     Granted,
     Noted,
     Opened,
@@ -28,7 +28,7 @@ from swb.features.tasks.model import (
     Task,
 )
 from swb.features.tasks.queues import Queues
-from swb.features.tasks.rollcall import RollCall
+from swb.features.tasks.restore import RestoreGuard
 from swb.log.projection import Origin, folds
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -76,7 +76,7 @@ class Board(Feature):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self._roll_call = node.feature(RollCall)
+        self._restore_guard = node.feature(RestoreGuard)
         # Called from the fold with a task, and its status and round before, if either has changed.
         self.on_change: list[Callable[[Task, str, int], None]] = []
         # Called with a task that is about to be pruned, while its events can still be read.
@@ -87,7 +87,7 @@ class Board(Feature):
         self.open = self.queues.open
         # By open task: the dependencies that it still waits for.
         self.unmet: dict[str, set[str]] = {}
-        # Each task and dependency that was found missing, with the ticks since. `Copies` tends it.
+        # Each task and dependency that was found missing, with the ticks since.
         self.lacking: dict[tuple[str, str], int] = {}
         statuses = ", ".join(f"'{status}'" for status in sorted(OPEN))
         for task in self.select(f"status IN ({statuses}) ORDER BY local_id"):
@@ -149,7 +149,7 @@ class Board(Feature):
             return None
         return self.node.log.event(attempt.local_result_id, Reported).result
 
-    def heir(self, home: str) -> str:
+    def acting_home(self, home: str) -> str:
         """The host that grants a home's tasks: itself, or whoever removed it."""
         removed = self.node.members.removed
         for _ in removed:
@@ -233,7 +233,7 @@ class Board(Feature):
         self._save(task, origin)
 
     @folds
-    def _carried(self, event: Carried, origin: Origin) -> None:
+    def _carried(self, event: DependencySnapshot, origin: Origin) -> None:
         task = self._task(event.task)
         earlier = task.copy_of(event.dependency)
         if earlier is None or earlier.stamp < origin.stamp:
@@ -356,7 +356,7 @@ class Board(Feature):
             or any(each.status in BROKEN and not each.deleted for each in behind)  # If retried.
             # A host that we haven't heard since may have posted work that depends on it. Or it
             # may hold the task's start while we hold its end, which alone must not be pruned.
-            or not self._roll_call.heard_all_since(task.local_changed_elapsed_ms)
+            or not self._restore_guard.heard_all_since(task.local_changed_elapsed_ms)
         )
         if may_be_needed:
             return HELD_BACK_DAYS

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.duties import Duties
 from swb.features.tasks.events import (
     Amended,
     Deleted,
@@ -20,6 +19,7 @@ from swb.features.tasks.events import (
 from swb.features.tasks.model import BROKEN, OPEN, READY, SATISFIED, Attempt, Task
 from swb.features.tasks.notices import Notices
 from swb.features.tasks.posting import assignee, check_options, check_size
+from swb.features.tasks.reconciler import TaskReconciler
 from swb.features.tasks.shapes import Change, Retry
 from swb.node.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
@@ -85,7 +85,7 @@ class Changes:
         self._note(task, note)
         # A new round is what brings back the tasks that ended with it.
         if task.status in BROKEN:
-            self._node.feature(Duties).reopen(task)
+            self._node.feature(TaskReconciler).reopen(task)
         self._stop(self._board.find(task.id), "skipped", note, task)
         return [task.id]
 
@@ -104,7 +104,9 @@ class Changes:
         check_options(request.options)
         self._note(task, request.note)
         for each in again:
-            self._node.feature(Duties).reopen(each, request.options if each is task else None)
+            self._node.feature(TaskReconciler).reopen(
+                each, request.options if each is task else None
+            )
         return [each.id for each in again]
 
     def delete(self, task: Task) -> list[str]:

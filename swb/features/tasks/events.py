@@ -120,7 +120,7 @@ class Deleted(TaskEvent, tag="task.deleted"):
     pass
 
 
-class Carried(TaskEvent, tag="task.carried"):
+class DependencySnapshot(TaskEvent, tag="task.carried"):
     """A copy of a dependency that another host pruned before it knew that this task needs it."""
 
     dependency: str

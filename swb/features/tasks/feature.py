@@ -23,7 +23,7 @@ from swb.features.tasks.listing import Listing
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import OPEN, READY, Task
 from swb.features.tasks.posting import Posting, check_size
-from swb.features.tasks.rollcall import RollCall
+from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.views import Views
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -195,9 +195,11 @@ class Tasks(Feature):
     @operation(verb=Verb("task resume", "swb task resume"), mcp=False)
     async def task_resume(self, request: shapes.Resume) -> Resumed:
         """After a restore, give out tasks without waiting to hear from every host."""
-        roll_call = self.node.feature(RollCall)
-        answer = Resumed(roll_call.paused, [self.node.members.name(h) for h in roll_call.unheard()])
-        await self.node.write(roll_call.resume)
+        restore_guard = self.node.feature(RestoreGuard)
+        answer = Resumed(
+            restore_guard.paused, [self.node.members.name(h) for h in restore_guard.unheard()]
+        )
+        await self.node.write(restore_guard.resume)
         return answer
 
     # Reading

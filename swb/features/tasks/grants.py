@@ -19,10 +19,10 @@ from swb.features.tasks.board import Board
 from swb.features.tasks.events import Granted, Reported
 from swb.features.tasks.matching import Taker, may_take
 from swb.features.tasks.model import READY, Audience, Task
-from swb.features.tasks.rollcall import RollCall
+from swb.features.tasks.restore import RestoreGuard
 from swb.log.records import Count, StreamId
 from swb.log.store import Changes
-from swb.node.feature import Feature, Signal, hears
+from swb.node.feature import Feature, Signal, on_signal
 from swb.node.node import Node
 from swb.protocol.ids import host_of
 
@@ -33,7 +33,7 @@ ANSWER_S = 3.0
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.02, 1.0
 
 
-class Wish(Struct):
+class GrantRequest(Struct):
     take: str
     taker: Taker
     count: Annotated[int, Meta(ge=1, le=MOST_AT_ONCE)]
@@ -41,7 +41,7 @@ class Wish(Struct):
 
 
 class Wanted(Signal, tag="task.wanted"):
-    wish: Wish
+    wish: GrantRequest
     # The asker's newest record, which may hold the result that makes a task ready.
     after: tuple[StreamId, Count]
 
@@ -62,7 +62,7 @@ class Grants(Feature):
         super().__init__(node)
         self._board = node.feature(Board)
         self._directory = node.feature(Directory)
-        self._roll_call = node.feature(RollCall)
+        self._restore_guard = node.feature(RestoreGuard)
         self._takes: dict[str, _Take] = {}
         self._directory.on_change.append(self._session_changed)
         node.on_commit.append(self._hand_over)
@@ -113,7 +113,7 @@ class Grants(Feature):
             me = self._directory.mailboxes.get(take.mailbox)
             if me is None or me.ended in ("ended", "crashed"):
                 return
-            wish = Wish(take_id, Taker.of(me), count, task_id)
+            wish = GrantRequest(take_id, Taker.of(me), count, task_id)
             if home := self._best_home(wish, asked):
                 asked.add(home)
                 if not await self._ask(home, wish, take) and clock() >= deadline:
@@ -131,20 +131,20 @@ class Grants(Feature):
             except TimeoutError:
                 continue
 
-    def _best_home(self, wish: Wish, asked: set[str]) -> str | None:
+    def _best_home(self, wish: GrantRequest, asked: set[str]) -> str | None:
         def can_answer(home: str) -> bool:
-            paused = home == self.node.host and self._roll_call.paused
+            paused = home == self.node.host and self._restore_guard.paused
             return home not in asked and self.node.reaches(home) and not paused
 
         task = next(self._offers(wish, can_answer), None)
-        return self._board.heir(task.spec.home) if task else None
+        return self._board.acting_home(task.spec.home) if task else None
 
-    def _offers(self, wish: Wish, at: Callable[[str], bool]) -> Iterator[Task]:
+    def _offers(self, wish: GrantRequest, at: Callable[[str], bool]) -> Iterator[Task]:
         """The ready tasks of some homes that suit a wish, best first. Grant each to see more."""
         queues, members = self._board.queues, self.node.members
 
         def suits(home: str, audience: Audience) -> bool:
-            return at(self._board.heir(home)) and may_take(wish.taker, audience, members)
+            return at(self._board.acting_home(home)) and may_take(wish.taker, audience, members)
 
         if wish.task is None:
             yield from iter(partial(queues.best, queues.places(suits)), None)
@@ -153,7 +153,7 @@ class Grants(Feature):
         if task and task.status in READY and suits(task.spec.home, task.audience):
             yield task
 
-    async def _ask(self, home: str, wish: Wish, take: _Take) -> bool:
+    async def _ask(self, home: str, wish: GrantRequest, take: _Take) -> bool:
         """False if the home didn't answer."""
         if home == self.node.host:
             await self.node.write(partial(self._grant, wish))
@@ -169,7 +169,7 @@ class Grants(Feature):
 
     # The home's side
 
-    @hears
+    @on_signal
     def _wanted(self, signal: Wanted, host: str) -> None:
         if host_of(signal.wish.taker.mailbox) == host and self.node.members.is_member(host):
             self.node.spawn(self._answer(signal, host))
@@ -179,8 +179,8 @@ class Grants(Feature):
         if not await self.node.write(partial(self._grant, signal.wish)):
             self.node.signal(host, Declined(signal.wish.take))
 
-    def _grant(self, wish: Wish) -> bool:
-        if self._roll_call.paused:
+    def _grant(self, wish: GrantRequest) -> bool:
+        if self._restore_guard.paused:
             return False
         me, taker, granted = self.node.host, wish.taker, False
         holder = (taker.mailbox, taker.agent_id)
@@ -191,7 +191,7 @@ class Grants(Feature):
 
     # The taker's side
 
-    @hears
+    @on_signal
     def _declined(self, signal: Declined, host: str) -> None:
         if take := self._takes.get(signal.take):
             take.declined = True
@@ -206,7 +206,7 @@ class Grants(Feature):
                     take.grants.append((event.task, origin.stamp))
                     self.node.wake(("take", event.take))
                 # After a restore, it may be an old grant that its taker is still working on.
-                elif not self._roll_call.paused:
+                elif not self._restore_guard.paused:
                     unwanted.append((event.task, origin.stamp))
         if unwanted:
             self.node.write_soon(partial(self._hand_back, unwanted))

@@ -5,10 +5,10 @@ from functools import lru_cache
 
 from swb.features.sessions import Directory
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.events import Carried, Noted, Opened, Usage
+from swb.features.tasks.events import DependencySnapshot, Noted, Opened, Usage
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import READY, SATISFIED, WAITING, Attempt, Audience, Task
-from swb.features.tasks.rollcall import RollCall
+from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.rows import AttemptRow, Dependency, Note, TaskRow
 from swb.node.node import Node
 from swb.protocol.envelope import time_at
@@ -44,7 +44,7 @@ class Views:
             spec.plan,
             spec.created_by,
             members.name(task.created_on),
-            members.name(self._board.heir(spec.home)),
+            members.name(self._board.acting_home(spec.home)),
             _time(task.created_ms),
             _time(task.updated_ms),
             0,
@@ -103,11 +103,11 @@ class Views:
             return f"it depends on {', '.join(map(short, unmet[:3]))}{more}" if unmet else None
         if task.status not in READY:
             return None
-        node, home = self._node, self._board.heir(task.spec.home)
+        node, home = self._node, self._board.acting_home(task.spec.home)
         if not node.reaches(home):
             return f"its home, {node.members.name(home)}, is unreachable"
-        if home == node.host and node.feature(RollCall).paused:
-            unheard = ", ".join(map(node.members.name, node.feature(RollCall).unheard()))
+        if home == node.host and node.feature(RestoreGuard).paused:
+            unheard = ", ".join(map(node.members.name, node.feature(RestoreGuard).unheard()))
             return (
                 f"{node.name} was restored, and has yet to hear from {unheard or 'the others'}; "
                 "`swb task resume` there goes on without them"
@@ -158,7 +158,7 @@ class Views:
     def _dependency(self, task: Task, dependency_id: str) -> Dependency | None:
         found, copy = self._board.stored(dependency_id), task.copy_of(dependency_id)
         if copy and not (found and found.status in SATISFIED):
-            event = self._node.log.event(copy.local_id, Carried)
+            event = self._node.log.event(copy.local_id, DependencySnapshot)
             return Dependency(dependency_id, event.title, event.status, event.result, event.summary)
         if found is None or found.status == "unknown":
             return None

@@ -197,9 +197,9 @@ class Teams(Feature):
     def _lead(self, team: Team) -> Mailbox | None:
         """A session that inherits the lead's name inherits its teams."""
         lead, seen = self._directory.mailboxes.get(team.lead), {team.lead}
-        while lead and lead.heir and lead.heir not in seen:
-            seen.add(lead.heir)
-            lead = self._directory.mailboxes.get(lead.heir)
+        while lead and lead.successor and lead.successor not in seen:
+            seen.add(lead.successor)
+            lead = self._directory.mailboxes.get(lead.successor)
         return lead
 
     def _team(self, me: Mailbox, name: str | None) -> Team:

@@ -13,14 +13,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from swb import settings
-from swb.features.sessions import Directory, Mailbox, processes
-from swb.features.teams import worktrees
+from swb.features.sessions import Directory, Mailbox
 from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError
 from swb.protocol.ids import host_of
 from swb.protocol.text import one_line, suggestion
+from swb.repos import worktrees
+from swb.system import processes
 
 START_TIMEOUT_S = 120
 STOP_TIMEOUT_S = 25
@@ -169,7 +170,9 @@ class Launcher(Feature):
             raise Conflict(f"{self.node.name} has a session named {member.name}. Choose another.")
         folder, note = Path.home() / Path(terms.dir).expanduser(), None
         if terms.worktree:
-            folder, branch = await asyncio.to_thread(worktrees.create, folder, member)
+            # With the id, a later member of the same name starts from HEAD and not from old work.
+            label = f"{member.team_name}-{member.name}-{member.id[-4:]}".lower()
+            folder, branch = await asyncio.to_thread(worktrees.create, folder, label)
             note = f"It works on the branch {branch}."
         try:
             if not self._running(member):

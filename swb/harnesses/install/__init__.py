@@ -11,12 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from swb.files import write_atomically
 from swb.harnesses.install.files import SharedFile, Untouchable
 from swb.harnesses.install.wiring import WIRINGS, File, Launch, Wiring
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import suggestion
-from swb.thin.connection import state_dir
+from swb.system.environment import state_dir
+from swb.system.files import write_atomically
 
 _BOM = codecs.BOM_UTF8.decode()
 

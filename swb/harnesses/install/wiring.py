@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swb import assets
 from swb.harnesses.install.files import MARK, Keys, SharedFile, WholeFile
+from swb.system import assets
 from swb.thin import hook
 
 # Only these run without asking. None of them starts a process or changes the mesh.

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from swb.extras import needing_extra
 from swb.planner import report
 from swb.planner.export import blocks
 from swb.planner.export.blocks import Block, Paragraph, Text
 from swb.planner.shapes import Result
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line
+from swb.system.extras import needing_extra
 
 Renderer = Callable[[Text, Sequence[Block], Sequence[str]], bytes]
 

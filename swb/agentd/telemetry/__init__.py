@@ -1,0 +1,1 @@
+"""What agentd tells monitoring tools: metrics, traces and the audit log."""

@@ -1,0 +1,1 @@
+"""The operations served as REST, MCP, channel tools and command-line verbs."""

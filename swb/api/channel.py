@@ -1,0 +1,228 @@
+"""agentd's half of `swb channel`: its tools, and the orders that it waits for."""
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+from msgspec import DecodeError, Struct, field, json, structs, to_builtins
+
+from swb import settings
+from swb.api import tools
+from swb.api.server import Agentd, json_response
+from swb.catalog import OPERATIONS
+from swb.features.mail import Mail
+from swb.features.sessions import Mailbox
+from swb.harnesses.adapters import ADAPTERS
+from swb.harnesses.codex_threads import CodexThreads
+from swb.harnesses.delivery import ENTRIES_AT_ONCE, Delivery
+from swb.harnesses.feature import PROMPTED
+from swb.harnesses.greeting import Greeting
+from swb.harnesses.identity import UNNAMED, Identity, harness_pid, is_contained, stated_agent
+from swb.harnesses.waking import Waking, channel_event, claude_says
+from swb.node.operations import Operation
+from swb.protocol import framing, limits
+from swb.protocol.caller import Caller, ThinRequest
+from swb.protocol.errors import InvalidArgument, NotFound, SwbError, Unregistered
+from swb.protocol.text import one_line, suggestion
+
+# A harness's own hook names its session best, so a channel gives it this long to do so.
+GRACE_S = 3
+POLL_S = 60
+
+T = TypeVar("T")
+
+
+class ToolCall(Struct):
+    name: str
+    arguments: dict[str, Any] | None = None
+    meta: dict[str, Any] = field(name="_meta", default_factory=dict)
+
+
+class Poll(Struct):
+    cursor: int | None = None
+
+
+@dataclass
+class _Channel:
+    caller: Caller
+    harness: str
+    session_id: str  # If its harness has named one.
+    takes_events: bool
+
+    @classmethod
+    def of(cls, thin: ThinRequest) -> "_Channel":
+        harness, client, session_id = thin.args
+        # Clients call themselves claude-code, codex-mcp-client, gemini-cli-mcp-client and so on.
+        known = word if (word := client.lower().partition("-")[0]) in ADAPTERS else None
+        harness = harness or thin.caller.env.get("SWB_HARNESS") or known or "mcp"
+        return cls(thin.caller, harness, session_id, known in (None, "claude"))
+
+
+class _Service:
+    def __init__(self, agentd: Agentd) -> None:
+        self._agentd = agentd
+        node = self._node = agentd.node
+        self._mail, self._greeting = node.feature(Mail), node.feature(Greeting)
+        self._identity, self._delivery = node.feature(Identity), node.feature(Delivery)
+        self._waking = node.feature(Waking)
+        self._every_tool = {name: op for name, op in OPERATIONS.items() if op.tools and op.mcp}
+
+    async def tools(self, request: web.Request) -> web.Response:
+        ours = self._agentd.settings
+        # The session's own environment may choose its groups.
+        theirs = ThinRequest.parse(await request.read()).caller.env
+        chosen = tools.offered(
+            OPERATIONS.values(), structs.replace(ours, environ=ours.environ | theirs)
+        )
+        return json_response({"tools": tools.definitions(chosen)})
+
+    async def call(self, request: web.Request) -> web.Response:
+        thin, me = ThinRequest.parse(await request.read()), None
+        try:
+            call = _decode(thin, ToolCall)
+            channel, arguments = _Channel.of(thin), call.arguments or {}
+            # Codex names the session in each call, and OpenCode's plugin slips it in.
+            named = arguments.pop("swb_session", None) or call.meta.get("sessionId")
+            channel.session_id = str(named or channel.session_id or call.meta.get("threadId", ""))
+            me = await self._known(channel) or await self._register(channel)
+            op, fields = self._completed(call.name, arguments, me)
+            answer, failed = await self._agentd.call(op.name, op.from_fields(fields)), False
+            output = to_builtins(answer)
+        except SwbError as error:
+            output, failed = error.as_json(), True
+        if me and me.harness != "worker" and (waiting := self._delivery.unread(me)):
+            output["mail_waiting"] = waiting
+        text = framing.defuse_json(json.encode(output).decode())
+        return json_response({"content": [{"type": "text", "text": text}], "isError": failed})
+
+    def _completed(
+        self, name: str, arguments: dict[str, Any], me: Mailbox
+    ) -> tuple[Operation, dict[str, Any]]:
+        if name == "reply":
+            name, arguments = "send", self._reply(arguments)
+        if (op := self._every_tool.get(name)) is None:
+            raise NotFound(f"No tool {one_line(name)!r}.{suggestion(name, self._every_tool)}")
+        known = {"me": me.agent_id, "from": me.agent_id, "cwd": me.cwd or ""}
+        fields = arguments | {key: value for key, value in known.items() if key in op.fields}
+        if isinstance(wait := fields.get("wait_seconds"), int | float):
+            fields["wait_seconds"] = min(wait, limits.WAIT_SECONDS)
+        return op, fields
+
+    def _reply(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        msg_id = str(arguments.pop("msg_id", None) or arguments.get("in_reply_to", "")).upper()
+        if not (found := self._mail.inboxes.find(msg_id)):
+            raise NotFound(
+                f"`msg_id` {one_line(msg_id)!r} is no message here. `inbox` lists yours."
+            )
+        message = found[0][1].envelope
+        to = f"#{message.room.removeprefix('#')}" if message.room else message.from_
+        return {"ticket": message.ticket, **arguments, "to": to, "in_reply_to": msg_id}
+
+    async def _known(self, channel: _Channel) -> Mailbox | None:
+        identity, caller, harness = self._identity, channel.caller, channel.harness
+        try:
+            if stated := await identity.stated(caller, register=False):
+                return stated
+        except Unregistered:
+            return None
+        if harness in ADAPTERS and not ADAPTERS[harness].one_session_per_process:
+            return identity.current(harness, channel.session_id)
+        if (found := identity.of_process(caller, harness)) or harness in ADAPTERS:
+            return found
+        found = await identity.of_shell(caller)  # Some other client, started by an agent perhaps.
+        return None if found.is_operator else found
+
+    async def _register(self, channel: _Channel) -> Mailbox:
+        """For a harness whose hooks are not running, or ran while agentd was down."""
+        caller, harness = channel.caller, channel.harness
+        if stated_agent(caller):
+            mailbox = await self._identity.stated(caller, register=True)
+        else:
+            session_id = channel.session_id or f"{UNNAMED}{harness_pid(caller, harness)}"
+            if mailbox := await self._identity.session(caller, harness, session_id):
+                self._greeting.greet(mailbox)
+        if mailbox is None:
+            raise Unregistered("This session's terminal has closed. Resume the session.")
+        return mailbox
+
+    async def next(self, request: web.Request) -> web.Response:
+        thin = ThinRequest.parse(await request.read())
+        channel, cursor = _Channel.of(thin), _decode(thin, Poll).cursor
+        if channel.harness == "codex" and not is_contained(channel.caller):
+            self._node.feature(CodexThreads).watch(channel.caller)
+        orders: list[dict[str, Any]] = []
+        mailbox = await self._known(channel)
+        if mailbox is None and cursor is None:
+            mailbox = await self._first_session(channel)
+        elif mailbox is None or mailbox.ended not in (None, "lapsed"):
+            mailbox = None
+            await self._pause()
+        if mailbox:
+            orders, cursor = await self._orders(channel, mailbox, cursor or 0)
+        return json_response({"orders": orders, "cursor": cursor or 0})
+
+    async def _first_session(self, channel: _Channel) -> Mailbox | None:
+        """Puts a channel's session on the roster at launch, if no hook does and its id is known."""
+        caller, harness = channel.caller, channel.harness
+        if harness not in ADAPTERS or stated_agent(caller):
+            return await self._register(channel)
+        if harness != "claude" or is_contained(caller):
+            return None
+        of_process = partial(self._identity.of_process, caller, harness)
+        if found := await self._node.wait_for(["sessions"], of_process, GRACE_S):
+            return found
+        # Not from its variable, which is wrong under --continue.
+        channel.session_id = claude_says(caller, "sessionId") or ""
+        return await self._register(channel) if channel.session_id else None
+
+    async def _pause(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_S):
+                await self._node.wait_woken([PROMPTED, "sessions"])
+
+    async def _orders(
+        self, channel: _Channel, mailbox: Mailbox, cursor: int
+    ) -> tuple[list[dict[str, Any]], int]:
+        delivery = self._delivery
+        self._mail.sessions.liveness.touch(mailbox)
+        line = delivery.line(mailbox)
+        if mailbox.harness == channel.harness:
+            self._waking.route(mailbox, channel.caller)
+
+        def unpushed() -> list[Any]:
+            # With no route of its own, a client may be listening for events. Nothing tells us so.
+            if line.has_route or not channel.takes_events or mailbox.harness == "worker":
+                return []
+            return self._mail.inboxes.waiting(
+                line.id, unshown=True, waking=True, after=cursor, limit=ENTRIES_AT_ONCE
+            )
+
+        await delivery.wait(
+            line, lambda: line.orders or not delivery.is_open(line) or unpushed(), POLL_S
+        )
+        orders, line.orders, entries = line.orders, [], unpushed()
+        orders += [channel_event(each, delivery.framed([each], sys.maxsize)[0]) for each in entries]
+        return orders, entries[-1].local_id if entries else cursor
+
+
+def _decode(thin: ThinRequest, kind: type[T]) -> T:
+    try:
+        return json.decode(thin.stdin or b"", type=kind)
+    except (DecodeError, RecursionError) as error:
+        raise InvalidArgument(f"The call can't be read: {error}.") from None
+
+
+def install(agentd: Agentd) -> None:
+    service = _Service(agentd)
+    for name, handler in (("tools", service.tools), ("call", service.call), ("next", service.next)):
+        agentd.route("POST", f"/thin/channel/{name}", handler)
+
+
+if __name__ == "__main__":  # How a channel lists its tools while agentd is down.
+    listed = tools.definitions(tools.offered(OPERATIONS.values(), settings.load(os.environ)))
+    sys.stdout.buffer.write(json.encode({"tools": listed}))

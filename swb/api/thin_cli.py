@@ -1,0 +1,70 @@
+"""Runs the thin client's command lines here, where typer is loaded once and not once a command."""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from aiohttp import web
+
+from swb.api import render
+from swb.api.server import Agentd
+from swb.catalog import OPERATIONS
+from swb.harnesses.feature import Harnesses
+from swb.protocol.caller import ThinRequest
+from swb.protocol.errors import SwbError
+
+if TYPE_CHECKING:
+    from swb.api.verbs import Invocation
+
+
+def install(agentd: Agentd) -> None:
+    async def run(request: web.Request) -> web.Response:
+        thin = ThinRequest.parse(await request.read())
+        invocation = _parse(thin.args)
+        if invocation is None:
+            return web.Response(body=b"local\0\0")
+        if invocation.needs_stdin and thin.stdin is None:
+            return web.Response(body=b"stdin\0\0")
+        colour = "NO_COLOR" not in thin.caller.env
+        screen = render.Screen(0 if invocation.json else thin.columns, colour)
+        op, me = invocation.operation, None
+        try:
+            if invocation.needs_stdin:
+                invocation.give_stdin(thin.stdin or b"")
+            if invocation.needs_identity:
+                me = (await agentd.node.feature(Harnesses).identify(thin.caller)).agent_id
+            fields = invocation.completed(thin.caller, me)
+            outcome = render.answered(await agentd.call(op.name, op.from_fields(fields)), screen)
+        except SwbError as error:
+            outcome = render.failed(error, screen)
+        return web.Response(
+            body=b"%d\0%s\0%s" % (outcome.exit_code, outcome.stderr, outcome.stdout)
+        )
+
+    agentd.route("POST", "/thin/cli", run)
+
+
+@cache
+def _commands() -> dict[str, Any]:
+    import typer.main
+
+    from swb.api.verbs import Commands
+
+    commands = Commands(typer.Typer(add_completion=False))
+    thin = [op for op in OPERATIONS.values() if op.verb and op.verb.thin]
+    commands.add_verbs(thin, run=lambda invocation: invocation)
+    return dict(typer.main.get_group(commands.build()).commands)
+
+
+def _parse(args: list[str]) -> "Invocation | None":
+    """None for what the client's own typer should handle: help, usage errors and other verbs."""
+    from typer import TyperException
+
+    command = _commands().get(args[0]) if args else None
+    if command is None:
+        return None
+    try:
+        with command.make_context(args[0], args[1:], help_option_names=[]) as context:
+            invocation: Invocation = command.invoke(context)
+    except TyperException:
+        return None
+    return invocation

@@ -1,0 +1,228 @@
+"""Decides the claims of this host's sessions, with no referee. docs/claims.md has the argument."""
+
+import asyncio
+from collections.abc import Iterable
+from functools import partial
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from swb.features.claims.events import Claim
+from swb.features.claims.leases import CLAIMS_PER_WRITE, Leases
+from swb.features.claims.ledger import CHANGED, Ledger
+from swb.features.claims.rounds import ASK_AGAIN_S, ASKS, Round, Rounds
+from swb.node.feature import Feature
+from swb.node.node import Node
+
+# Longer than a round, so that an earlier request that waits on a silent host gets its verdict.
+WAIT_FOR_EARLIER_S = ASK_AGAIN_S * ASKS + 1
+
+
+class Verdict(NamedTuple):
+    outcome: Literal["recorded", "renewed", "refused"]
+    claim: Claim
+    others: list[Claim]  # Those that it overlaps, or that it was refused for.
+
+
+class ClaimArbiter(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._ledger = node.feature(Ledger)
+        self._leases = node.feature(Leases)
+        self._rounds = node.feature(Rounds)
+        self._ledger.on_claim.append(self._claim_changed)
+        self._deciding: set[str] = set()
+        self._review: asyncio.Task[None] | None = None
+
+    def reload(self) -> None:
+        own = self._ledger.of_this_host()
+        # This host's requests and provisional claims, and its claims that seem to be beaten.
+        self._unsure = {claim.id: None for claim in own if claim.certainty == "provisional"}
+        self._beaten: dict[str, None] = {}
+        self._requests = {claim.id: None for claim in own if claim.state == "requested"}
+        # Claims to compare with their rivals, and whether those rivals' holders are to be told.
+        self._news = {claim.id: False for claim in own if claim.exclusive}
+
+    # A session's call
+
+    async def take(self, wanted: Claim) -> Verdict:
+        """Record, renew or refuse a claim. One with no `lease_ms` renews for as long as before."""
+        if not wanted.exclusive:
+            return await self.node.write(partial(self._grant, wanted))
+        self._deciding.add(wanted.id)
+        try:
+            asked = await self.node.write(partial(self._request, wanted))
+            if isinstance(asked, Verdict) and self._rests_on_other_hosts(asked):
+                # A release may be on its way here. Looking first spares the log a doomed request.
+                await self._rounds.run()
+                asked = await self.node.write(partial(self._request, wanted))
+            if isinstance(asked, Verdict):
+                return asked
+            this = await self._rounds.run()
+            await self.node.wait_for(
+                [CHANGED, "routes"], partial(self._can_decide, asked), WAIT_FOR_EARLIER_S
+            )
+            return await self.node.write(partial(self._decide, wanted, asked, this))
+        finally:
+            self._deciding.discard(wanted.id)
+
+    def _rests_on_other_hosts(self, verdict: Verdict) -> bool:
+        return verdict.outcome == "refused" and all(
+            c.host != self.node.host for c in verdict.others
+        )
+
+    def _request(self, wanted: Claim) -> Verdict | Claim:
+        if any(claim.exclusive for claim in self._ledger.held_on(wanted.holder, wanted.subject)):
+            return self._grant(wanted)
+        if holders := self._ledger.held(self._ledger.rivals(wanted)):
+            return Verdict("refused", wanted, holders)
+        return self._ledger.save(self._leased(wanted), state="requested")
+
+    def _can_decide(self, request: Claim) -> bool:
+        rivals = self._ledger.rivals(request)
+        return bool(self._ledger.held(rivals)) or not self._being_decided(rivals, before=request)
+
+    def _being_decided(self, rivals: list[Claim], before: Claim) -> list[Claim]:
+        return [
+            rival
+            for rival in rivals
+            if rival.state == "requested" and rival.rank < before.rank
+            if self.node.reaches(rival.host)
+        ]
+
+    def _decide(self, wanted: Claim, request: Claim, this: Round) -> Verdict:
+        for rival in self._ledger.rivals(request):
+            self._leases.bring_up_to_date(rival)
+        rivals = self._ledger.rivals(request)
+        if holders := self._ledger.held(rivals) or self._being_decided(rivals, before=request):
+            return Verdict("refused", self._ledger.save(request, state="void"), holders)
+        doubts = [rival for rival in rivals if rival.beats(request)]
+        # If the host slept through the round, a rival's request may have been pruned since.
+        is_stale = self.node.world.wall_ms() >= request.expires_ms
+        unreached = {*self._rounds.unheard(this)}
+        unreached.update(rival.host for rival in doubts if not self.node.reaches(rival.host))
+        verdict = self._grant(
+            replace(
+                wanted,
+                rank=request.rank,
+                certainty="provisional" if unreached or doubts or is_stale else "confirmed",
+                unreached=tuple(sorted(unreached)),
+            )
+        )
+        if verdict.claim.id != request.id:
+            self._ledger.save(request, state="void")
+        return verdict
+
+    def _grant(self, wanted: Claim) -> Verdict:
+        others = self._ledger.held(self._ledger.rivals(wanted))
+        held = next(iter(self._ledger.held_on(wanted.holder, wanted.subject)), None)
+        if held is None:
+            return Verdict("recorded", self._ledger.save(self._leased(wanted)), others)
+        claim = replace(
+            wanted if wanted.exclusive and not held.exclusive else held,
+            id=held.id,
+            handoffs=held.handoffs,
+            note=wanted.note or held.note,
+            lease_ms=wanted.lease_ms or held.lease_ms,
+        )
+        return Verdict("renewed", self._ledger.save(self._leased(claim)), others)
+
+    def _leased(self, claim: Claim) -> Claim:
+        return claim.leased_from(self.node.world.wall_ms())
+
+    # What other hosts' claims mean for ours
+
+    def _claim_changed(self, before: Claim | None, claim: Claim) -> None:
+        self._unsure.pop(claim.id, None)
+        self._requests.pop(claim.id, None)
+        if claim.host == self.node.host and claim.is_open:
+            if claim.state == "requested":
+                self._requests[claim.id] = None
+            if claim.certainty == "provisional":
+                self._unsure[claim.id] = None
+        if claim.state == "held":
+            is_new = before is None or before.state != "held" or before.holder != claim.holder
+            self._news[claim.id] = is_new or self._news.get(claim.id, False)
+
+    def settle(self) -> None:
+        for request in self._open(self._abandoned()):
+            self._ledger.save(request, state="void")
+        while self._news:
+            claim_id, is_new = self._news.popitem()
+            for claim in self._ledger.held(self._open([claim_id])):
+                self._compare(claim, is_new=is_new)
+        if self._beaten:
+            self._start_review()
+
+    def _abandoned(self) -> list[str]:
+        """Requests left undecided by a crash, or by a caller that hung up."""
+        return [request for request in self._requests if request not in self._deciding]
+
+    def _compare(self, claim: Claim, *, is_new: bool) -> None:
+        to_tell: dict[str, Claim] = {}
+        for rival in self._ledger.held(self._ledger.rivals(claim)):
+            if claim.host == self.node.host and rival.beats(claim):
+                self._beaten[claim.id] = None
+            if rival.host != self.node.host:
+                continue
+            if claim.beats(rival):
+                self._beaten[rival.id] = None
+            elif is_new and not rival.beats(claim):
+                to_tell.setdefault(rival.holder, rival)
+        for holder, own in to_tell.items():
+            text = f"{self._ledger.summary(claim)}, which overlaps your claim on {own.subject}."
+            self._ledger.tell(holder, text, wakes=False)
+
+    async def tick(self) -> None:
+        if self._news or self._abandoned():
+            self.node.write_soon(self.settle)
+        if self._beaten or self._could_confirm():
+            self._start_review()
+
+    def _could_confirm(self) -> bool:
+        return (
+            bool(self._unsure)
+            and all(self.node.reaches(member.id) for member in self.node.members.others())
+            and any(not self._stronger(c) for c in self._ledger.held(self._open(self._unsure)))
+        )
+
+    def _start_review(self) -> None:
+        if self._review is None or self._review.done():
+            self._review = self.node.spawn(self._review_claims())
+
+    async def _review_claims(self) -> None:
+        """Confirm or give up claims. A round comes first, as a rival may since have let go."""
+        # By way of a write, so that these are committed and the round carries them.
+        claims = await self.node.write(lambda: self._open(self._unsure | self._beaten))
+        this = await self._rounds.run()
+        # Strongest first, so that none gives way to a claim that is itself about to.
+        claims.sort(key=lambda claim: claim.precedence)
+        for start in range(0, len(claims), CLAIMS_PER_WRITE):
+            await self.node.write(
+                partial(self._judge, claims[start : start + CLAIMS_PER_WRITE], this)
+            )
+        self._beaten = {claim.id: None for claim in self._open(self._beaten)}
+
+    def _judge(self, claims: list[Claim], this: Round) -> None:
+        for then in claims:
+            self._beaten.pop(then.id, None)
+            claim = self._ledger.open.get(then.id)
+            if not (claim and claim.host == self.node.host and self._ledger.is_held(claim)):
+                continue
+            stronger = self._stronger(claim)
+            is_known_to_all = claim.handoffs == then.handoffs and not self._rounds.unheard(this)
+            if winners := self._ledger.held(stronger):
+                self._ledger.save(claim, state="lost")
+                text = (
+                    f"You lost your exclusive claim on {claim.subject}: while your hosts were "
+                    f"apart, {self._ledger.summary(winners[0])}. Stop, and agree with them."
+                )
+                self._ledger.tell(claim.holder, text, wakes=True)
+            elif claim.certainty == "provisional" and is_known_to_all and not stronger:
+                self._ledger.save(claim, certainty="confirmed", unreached=())
+
+    def _stronger(self, claim: Claim) -> list[Claim]:
+        return [rival for rival in self._ledger.rivals(claim) if rival.beats(claim)]
+
+    def _open(self, claim_ids: Iterable[str]) -> list[Claim]:
+        return [claim for each in claim_ids if (claim := self._ledger.open.get(each))]

@@ -1,0 +1,107 @@
+"""What becomes of mail that isn't read: it passes to its session's successor, or it expires."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, Step
+from swb.features.sessions import Directory, Mailbox
+from swb.node.feature import Feature
+from swb.node.node import Node
+
+# Messages dealt with in one transaction, so that one session's backlog holds nobody up.
+AT_ONCE = 50
+SCAN_ROWS = 500
+# After a pass over much mail the next one waits, so that scanning stays a small share of the time.
+REST_PER_SLICE_MS = 100
+
+
+class MailExpiry(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._directory = node.feature(Directory)
+        self._inboxes = node.feature(Inboxes)
+        self._directory.on_change.append(self._mailbox_changed)
+        self._inboxes.on_filed.append(self._filed)
+        self._rest_until_ms = 0
+        # Called inside the write in which a message expires unshown, with its mailbox.
+        self.on_lost: list[Callable[[Sent, str], None]] = []
+
+    def reload(self) -> None:
+        self._next_expiry_ms = 0.0
+        # By mailbox: the local id after which there may be mail to pass on.
+        self._forwards = {mailbox.id: 0 for mailbox in self._directory.local() if mailbox.successor}
+
+    def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
+        if mailbox.successor and mailbox.host == self.node.host:
+            self._forwards[mailbox.id] = 0
+
+    def _filed(self, mailbox: str, local_id: int, expires_ms: int) -> None:
+        self._next_expiry_ms = min(self._next_expiry_ms, expires_ms)
+        if (owner := self._directory.mailboxes.get(mailbox)) is None or owner.successor:
+            self._forwards[mailbox] = min(self._forwards.get(mailbox, local_id), local_id - 1)
+
+    # Passing on
+
+    def settle(self) -> None:
+        while self._forwards:
+            self._pass_on(*self._forwards.popitem())
+
+    def _pass_on(self, mailbox: str, after: int) -> None:
+        entries = self._inboxes.waiting(mailbox, unshown=True, after=after, limit=AT_ONCE)
+        for entry in entries:
+            if (successor := self._successor(mailbox, entry)) not in (None, mailbox):
+                self._inboxes.advance(entry.sent.topic, str(successor), Step.INHERITED)
+                self._inboxes.advance(entry.sent.topic, mailbox, Step.PASSED_ON)
+        if len(entries) == AT_ONCE:
+            self.node.write_soon(partial(self._pass_on, mailbox, entries[-1].local_id))
+
+    def _successor(self, mailbox_id: str, entry: InboxEntry) -> str | None:
+        """Mail that was sent to a name follows the name."""
+        if not entry.sent.to_name:
+            return None
+        if mailbox := self._directory.mailboxes.get(mailbox_id):
+            return mailbox.successor
+        # The sender was away for so long that the mailbox has been pruned.
+        name = entry.sent.to_name.strip().removeprefix("@").partition("@")[0]
+        holder = self._directory.holder_of(name, self.node.host)
+        return holder.id if holder else None
+
+    # Expiry
+
+    async def tick(self) -> None:
+        if self.node.log.elapsed_ms() >= max(self._next_expiry_ms, self._rest_until_ms):
+            self._next_expiry_ms = float("inf")
+            self.node.spawn(self._expire())
+
+    async def _expire(self) -> None:
+        """One pass over the open mail, which also finds when the next is due.
+
+        An index would spare the pass, and cost every delivery.
+        """
+        after, next_ms, slices = ("", 0, 0), float("inf"), 0
+        try:
+            while rows := self.db.execute(
+                "SELECT mailbox, shown, local_id, expires_elapsed_ms FROM local_inbox "
+                "WHERE (mailbox, shown, local_id) > (?, ?, ?) ORDER BY 1, 2, 3 LIMIT ?",
+                (*after, SCAN_ROWS),
+            ).fetchall():
+                after, now_ms, slices = rows[-1][:3], self.node.log.elapsed_ms(), slices + 1
+                next_ms = min([next_ms, *(row[3] for row in rows if row[3] > now_ms)])
+                due = [(row[0], row[2]) for row in rows if row[3] <= now_ms]
+                for start in range(0, len(due), AT_ONCE):
+                    await self.node.write(partial(self._log_expiry, due[start : start + AT_ONCE]))
+                await asyncio.sleep(0)
+        except Exception:
+            next_ms = 0
+            raise
+        finally:
+            self._next_expiry_ms = min(self._next_expiry_ms, next_ms)
+            self._rest_until_ms = self.node.log.elapsed_ms() + slices * REST_PER_SLICE_MS
+
+    def _log_expiry(self, due: list[tuple[str, int]]) -> None:
+        for mailbox, local_id in due:
+            if entry := self._inboxes.entry(mailbox, local_id):
+                self._inboxes.advance(entry.sent.topic, mailbox, Step.EXPIRED)
+                for listener in () if entry.shown else self.on_lost:
+                    listener(entry.sent, mailbox)

@@ -1,0 +1,1 @@
+"""Looking after this machine: the state folder, the service, backups and `swb doctor`."""

@@ -1,0 +1,123 @@
+"""agentd as a user service: starting it, stopping it, and the service of its backup."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+import psutil
+
+from swb.machine import service, state
+from swb.machine.service import Detached, Manager, Service
+from swb.protocol.errors import DaemonFailed
+from swb.settings import Settings
+from swb.system.environment import state_dir
+from swb.system.files import write_atomically
+from swb.thin import autostart, connection
+
+# Beside swb's own settings. Nothing else of a shell's environment is written into a unit.
+_KEPT = ("PATH", "LANG", "LC_", "XDG_CONFIG_HOME", "SWB_", "OTEL_")
+
+
+def service_of(
+    settings: Settings, name: str, about: str, args: Sequence[str], **env: str
+) -> Service:
+    """A service that runs an swb command on this state folder, with this shell's settings."""
+    folder = settings.state_dir
+    if folder != Path(state_dir({})):  # A second mesh gets services of its own.
+        name += f"-{sha256(bytes(folder)).hexdigest()[:8]}"
+    kept = {
+        key: value
+        for key, value in sorted(os.environ.items())
+        if key.startswith(_KEPT) and not key.startswith(autostart.SESSION_VARIABLES)
+    }
+    resolved = {"SWB_STATE_DIR": folder, "SWB_DB_PATH": settings.db_path, "SWB_HOST": settings.host}
+    kept |= {key: str(value) for key, value in resolved.items() if value}
+    return Service(name, about, [sys.executable, "-P", "-m", "swb", *args], folder, kept | env)
+
+
+def agentd_service(settings: Settings) -> Service:
+    return service_of(settings, "swb", "swb agentd", ["serve"], SWB_TAKE_OVER="1")
+
+
+def backup_service(settings: Settings, args: Sequence[str] = ()) -> Service:
+    credentials = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "LITESTREAM_"))}
+    return service_of(settings, "swb-backup", "swb backup", ["backup", *args], **credentials)
+
+
+def bring_up(settings: Settings, manager: Manager) -> None:
+    """Return once agentd answers, under the manager if this machine has one."""
+    folder, agentd = settings.state_dir, agentd_service(settings)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    managed = not isinstance(manager, Detached)
+    outdated = store_name(settings) or _has_other_settings(settings)
+    try:
+        if outdated or (managed and not manager.is_running(agentd)):
+            take_down(settings, manager)
+        if managed:
+            manager.start(agentd)
+            _wait_until_ready(agentd, manager)
+    finally:
+        (folder / "down").unlink(missing_ok=True)
+    environ = {**os.environ, "SWB_HOST": settings.host}
+    try:
+        with suppress(connection.NotRunning):
+            return connection.Connection(environ).close()
+        autostart.start(environ, None, asked=True).close()
+    except connection.NoDaemon as error:
+        raise DaemonFailed(str(error)) from None
+
+
+def take_down(settings: Settings, manager: Manager) -> None:
+    """Stop agentd, and keep logins, hooks and commands from starting it again."""
+    settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (settings.state_dir / "down").touch()
+    manager.remove(agentd_service(settings))
+    end_agentd(settings.state_dir)
+
+
+def store_name(settings: Settings) -> bool:
+    """Keep this host's name for later starts, and say whether that changed it."""
+    path = settings.state_dir / "name"
+    before = path.read_text().strip() if path.exists() else None
+    if before != settings.host:
+        write_atomically(path, f"{settings.host}\n".encode())
+    return before not in (None, settings.host)
+
+
+def end_agentd(folder: Path) -> None:
+    if pid := state.running_pid(folder):
+        with suppress(psutil.NoSuchProcess):
+            service.end_process(psutil.Process(pid))
+
+
+def _has_other_settings(settings: Settings) -> bool:
+    """Whether agentd was started before config.toml changed, or without this shell's settings."""
+    folder = settings.state_dir
+    with suppress(FileNotFoundError):
+        if (folder / "config.toml").stat().st_mtime > (folder / "agentd.lock").stat().st_mtime:
+            return True
+    with suppress(psutil.Error):
+        if pid := state.running_pid(folder):
+            running = psutil.Process(pid).environ()
+            unrelated = ("SWB_STATE_DIR", "SWB_DB_PATH", "SWB_HOST", *autostart.SESSION_VARIABLES)
+            return any(
+                running.get(name) != value
+                for name, value in settings.environ.items()
+                if not name.startswith(unrelated)
+            )
+    return False
+
+
+def _wait_until_ready(agentd: Service, manager: Manager) -> None:
+    deadline = time.monotonic() + autostart.START_S
+    while time.monotonic() < deadline:
+        time.sleep(0.1)
+        with suppress(connection.NoDaemon):
+            return connection.Connection({"SWB_STATE_DIR": str(agentd.folder)}).close()
+        if not manager.is_running(agentd):
+            break
+    raise DaemonFailed(f"agentd did not start under {manager.name}. See: {manager.logs(agentd)}")

@@ -1,0 +1,166 @@
+"""`swb doctor`: finds why mail doesn't arrive. It changes nothing unless asked to register."""
+
+import os
+import shutil
+import tomllib
+import urllib.request
+from collections.abc import Iterator
+from contextlib import suppress
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from msgspec import json
+
+from swb import __version__, settings
+from swb.api import tools
+from swb.catalog import OPERATIONS
+from swb.harnesses.feature import Diagnosis
+from swb.harnesses.install import Installer
+from swb.harnesses.install.wiring import WIRINGS, Wiring
+from swb.machine import host_checks
+from swb.protocol.caller import Caller
+from swb.protocol.checks import Check
+from swb.protocol.errors import SwbError, error_from_json
+from swb.settings import Settings
+from swb.thin import hook
+from swb.thin.connection import Connection, NoDaemon
+
+TIMEOUT_S = 5
+
+
+def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
+    try:
+        chosen = settings.load()
+        tools.offered(OPERATIONS.values(), chosen)
+    except SwbError as error:
+        yield Check("FAIL", "settings", str(error), "Correct it, then run `swb doctor` again.")
+        return
+    diagnosis = hosts = None
+    try:
+        version = _ask("GET", "/healthz")["version"]
+    except (NoDaemon, SwbError) as error:
+        problem, _, remedy = str(error).partition(". ")
+        yield Check("FAIL", "agentd", problem, remedy or "Run `swb up`.")
+    else:
+        if version == __version__:
+            yield Check("ok", "agentd", f"version {version} is running")
+        else:
+            detail = f"it runs version {version}, and this is {__version__}"
+            yield Check("FAIL", "agentd", detail, "Run `swb down`, then `swb up`.")
+        try:
+            hosts = _ask("GET", "/v1/hosts")
+            if register:
+                _ask("POST", "/v1/whoami", {"caller": caller, "register": True})
+            diagnosis = _ask("POST", "/v1/diagnose", {"caller": caller}, Diagnosis)
+        except (NoDaemon, SwbError) as error:
+            yield Check("FAIL", "session", str(error), "Run `swb doctor --register`.")
+    if diagnosis:
+        yield from _session(diagnosis)
+    yield from _harnesses(chosen, diagnosis)
+    yield _last_failure(chosen, diagnosis)
+    yield from host_checks.checks(chosen, hosts)
+    yield _metrics(chosen)
+
+
+def _ask(method: str, path: str, body: object = None, kind: Any = Any) -> Any:
+    # Never by way of a client that starts agentd: that it is down may be the answer.
+    connection = Connection(os.environ, TIMEOUT_S)
+    try:
+        status, answer = connection.request(method, path, json.encode(body) if body else b"")
+        if status != 200:
+            raise error_from_json(json.decode(answer))
+        return json.decode(answer, type=kind)
+    except (ValueError, KeyError, TypeError):
+        raise NoDaemon(f"What answers at {connection.where} is not agentd.") from None
+    finally:
+        connection.close()
+
+
+def _session(found: Diagnosis) -> Iterator[Check]:
+    me = found.session
+    yield Check("ok", "session", f"this shell acts as {me.name}@{me.host} ({me.agent_id})")
+    mail = f"{found.unacked} unacked, {found.unshown} not yet shown" if found.unacked else "no mail"
+    yield Check("ok", "mail", mail)
+    if me.harness not in WIRINGS:
+        yield Check("skip", "waking", "this shell is in no harness")
+    elif me.wakeable:
+        yield Check("ok", "waking", "mail starts a turn when this session is idle")
+    else:
+        why = me.not_wakeable_because or "this session has no route for a wake"
+        yield Check("skip", "waking", f"{why}, so mail waits for its next turn")
+
+
+def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]:
+    installer = Installer(chosen.state_dir)
+    found = installer.choose([])
+    wired = [wiring for wiring in found if installer.is_wired(wiring)]
+    heard = diagnosis.last_hook if diagnosis else {}
+    if not found:
+        yield Check("skip", "harnesses", "none was found on this machine")
+    for wiring in found:
+        name, install = wiring.name, f"Run `swb install {wiring.name}`, then restart it."
+        changes, problems = installer.plan(wiring)
+        inside = diagnosis is not None and diagnosis.session.harness == name
+        if problems:
+            yield Check("FAIL", name, "not wired, or not wholly", problems[0])
+        elif wiring not in wired and name not in heard:
+            # Leaving one harness out, or never having run it, is no fault.
+            matters = inside or (not wired and wiring.folder(os.environ).is_dir())
+            yield Check("FAIL" if matters else "skip", name, "not wired", install)
+        elif not inside and (other := installer.other_mesh(wiring)):
+            yield Check("skip", name, f"wired to the mesh in {other}")
+        elif wiring in wired and changes:
+            yield Check("FAIL", name, f"not wired as it should be in {changes[0].path}", install)
+        elif name == "codex" and wiring in wired and not (_is_trusted(wiring) or name in heard):
+            yield Check("FAIL", name, "wired, but its hooks are not trusted", wiring.still_to_do)
+        elif inside and diagnosis and not diagnosis.hooked:
+            remedy = "Restart the harness, and see that its settings don't switch hooks off."
+            yield Check("FAIL", name, "wired, but no hook of this session has run", remedy)
+        elif name in heard:
+            yield Check("ok", name, f"wired; last hook at {heard[name].astimezone():%b %d %H:%M}")
+        else:
+            yield Check("ok", name, "wired; no hook has run since agentd started")
+    if wired and not shutil.which("swb"):
+        yield Check("skip", "PATH", "agents can use the MCP tools, but `swb` is not on PATH")
+
+
+def _is_trusted(codex: Wiring) -> bool:
+    """Codex notes its trust in a hook under the hook's file, event and position."""
+    folder = codex.folder(os.environ)
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        state = tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))["hooks"]["state"]
+        groups = json.decode((folder / "hooks.json").read_bytes())["hooks"]["UserPromptSubmit"]
+        return any(
+            state.get(f"{folder}/hooks.json:user_prompt_submit:{place}:0", {}).get("trusted_hash")
+            for place, group in enumerate(groups)
+            if any(handler.get("server") == "swb" for handler in group["hooks"][:1])
+        )
+    return False
+
+
+def _last_failure(chosen: Settings, diagnosis: Diagnosis | None) -> Check:
+    trace = Path(chosen.state_dir, hook.FAILURE_FILE)
+    try:
+        failure, failed_at = trace.read_text(errors="replace"), trace.stat().st_mtime
+    except OSError:
+        return Check("ok", "hooks", "none has failed")
+    worked_at = diagnosis.last_hook.get(failure.partition(" ")[0]) if diagnosis else None
+    if diagnosis and max(worked_at or diagnosis.started, diagnosis.started).timestamp() > failed_at:
+        return Check("ok", "hooks", f"a failure has since passed: {failure}")
+    remedy = f"Mend that. The next hook that works clears this, and so does deleting {trace}."
+    return Check("FAIL", "hooks", f"the last one failed: {failure}", remedy)
+
+
+def _metrics(chosen: Settings) -> Check:
+    if not chosen.metrics_url:
+        return Check("skip", "metrics", "SWB_METRICS_URL is not set")
+    url = chosen.metrics_url.rstrip("/").removesuffix("/metrics") + "/metrics"
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT_S) as answer:
+            if b"\nswb_" in answer.read():
+                return Check("ok", "metrics", f"{url} answers")
+            problem = "it serves no metric of swb's"
+    except (OSError, ValueError, HTTPException) as error:
+        problem = str(error)
+    return Check("FAIL", "metrics", f"{url}: {problem}", "Make SWB_METRICS_LISTEN match it.")

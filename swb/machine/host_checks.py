@@ -1,0 +1,112 @@
+"""The checks of `swb doctor` that concern the service, Tailscale, the links and the backup."""
+
+import asyncio
+import getpass
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+from swb.machine import agentd_service, service
+from swb.machine.service import Detached, Manager, Systemd
+from swb.mesh import discovery
+from swb.mesh.discovery import tailnet
+from swb.mesh.discovery.tailnet import State
+from swb.protocol.checks import Check
+from swb.protocol.errors import SwbError
+from swb.settings import Settings
+
+_TAILSCALE_TROUBLES = {
+    State.NOT_RUNNING: ("tailscaled is not answering", "Start it, or open the Tailscale app."),
+    State.LOGGED_OUT: ("it is logged out", "Run `tailscale up`."),
+    State.UNAPPROVED: ("this machine awaits approval", "Approve it in Tailscale's admin console."),
+    State.STOPPED: ("it is switched off", "Run `tailscale up`."),
+    State.STARTING: ("it is still starting", "Wait: agentd will notice by itself."),
+}
+
+
+def checks(settings: Settings, hosts: dict[str, Any] | None) -> Iterator[Check]:
+    """`hosts` is the answer of the `hosts` operation, or None if agentd is down."""
+    me, *others = hosts["hosts"] if hosts else [{}]
+    manager = service.manager()
+    yield from _service(settings, manager)
+    yield _tailscale(settings, needed=not all(row["connected"] for row in others))
+    if problem := me.get("problem"):
+        yield Check("FAIL", "mesh", problem, "See `swb hosts`.")
+    yield from map(_member, others)
+    yield from _extras(settings, manager)
+
+
+def linger_remedy() -> str:
+    return f"To keep it running, run: sudo loginctl enable-linger {getpass.getuser()}"
+
+
+def _service(settings: Settings, manager: Manager) -> Iterator[Check]:
+    agentd = agentd_service.agentd_service(settings)
+    if isinstance(manager, Detached):
+        yield Check("skip", "service", "no systemd or launchd, so the first call starts agentd")
+    elif not manager.is_installed(agentd):
+        yield Check("skip", "service", f"none yet; `swb up` has {manager.name} keep agentd running")
+    elif not manager.is_running(agentd):
+        remedy = f"Run `swb up`. If it fails, see: {manager.logs(agentd)}"
+        yield Check("FAIL", "service", f"{agentd.name} is installed but not running", remedy)
+    else:
+        yield Check("ok", "service", f"{manager.name} runs {agentd.name}")
+    if isinstance(manager, Systemd) and manager.is_installed(agentd):
+        if manager.lingers():
+            yield Check("ok", "lingering", "agentd starts at boot and outlives your logout")
+        else:
+            yield Check("FAIL", "lingering", "agentd ends when you log out", linger_remedy())
+
+
+def _tailscale(settings: Settings, *, needed: bool) -> Check:
+    try:
+        if "tailnet" not in discovery.sources(settings.discovery):
+            return Check("skip", "tailscale", "SWB_DISCOVERY leaves the tailnet out")
+    except SwbError as error:
+        return Check("FAIL", "discovery", str(error), "Correct it, then run `swb up`.")
+    view = asyncio.run(tailnet.read())
+    if view.state is State.MISSING:
+        return Check("skip", "tailscale", "not installed, so hosts meet only on a shared network")
+    if view.state in _TAILSCALE_TROUBLES:
+        trouble, remedy = _TAILSCALE_TROUBLES[view.state]
+        return Check("FAIL" if needed else "skip", "tailscale", trouble, remedy)
+    detail = f"{view.name or view.address}, with {len(view.online)} of its peers online"
+    if view.state is State.USERSPACE:
+        detail += (
+            "; in userspace mode agentd dials through `tailscale nc`, and the tailnet can reach "
+            "this machine's loopback ports"
+        )
+    return Check("ok", "tailscale", detail)
+
+
+def _member(row: dict[str, Any]) -> Check:
+    name, problem = f"host {row['name']}", row.get("problem")
+    if not row["connected"]:
+        remedy = (
+            "If it is awake, run `swb doctor` there, and let its mesh port through any firewall. "
+            f"If it is gone for good, run `swb hosts remove {row['name']}`."
+        )
+        return Check("FAIL", name, f"out of reach ({problem or 'still dialing'})", remedy)
+    if problem and row["route"] == "direct":
+        return Check("FAIL", name, problem, "Mail still flows. Mend it on that host.")
+    return Check("ok", name, f"{row['route']} (no link: {problem})" if problem else row["route"])
+
+
+def _extras(settings: Settings, manager: Manager) -> Iterator[Check]:
+    follower = agentd_service.backup_service(settings)
+    if manager.is_running(follower):
+        yield Check("ok", "backup", f"its service runs; errors go to: {manager.logs(follower)}")
+    elif manager.is_installed(follower):
+        remedy = f"Run `swb backup --follow URL --service` again. See: {manager.logs(follower)}"
+        yield Check("FAIL", "backup", "its service is not running", remedy)
+    traced = "SWB_OTEL_ENDPOINT" in settings.environ or settings.tables.get("otel")
+    if traced and not _can_trace():
+        remedy = "Install swb with its `otel` extra."
+        yield Check("FAIL", "traces", "an endpoint is set, but OpenTelemetry is missing", remedy)
+
+
+def _can_trace() -> bool:
+    try:
+        return bool(importlib.util.find_spec("opentelemetry.exporter.otlp.proto.http"))
+    except ModuleNotFoundError:
+        return False

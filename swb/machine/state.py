@@ -1,0 +1,78 @@
+"""The state folder: its lock, and the secrets that are made at the first start."""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from swb.log.keys import HostKey
+from swb.protocol.errors import DaemonFailed, SwbError
+from swb.system.files import write_atomically
+
+
+class AlreadyRunning(DaemonFailed):
+    pass
+
+
+@contextmanager
+def exclusively(path: Path, refusal: SwbError) -> Iterator[TextIO]:
+    """Hold a lock file for this process. The kernel lets go if the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise refusal from None
+        yield lock
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    refusal = AlreadyRunning(f"An agentd is already running in {folder}. Stop it with `swb down`.")
+    with exclusively(folder / "agentd.lock", refusal) as lock:
+        folder.chmod(0o700)
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield
+
+
+def locked_database(path: Path) -> AbstractContextManager[TextIO]:
+    """SWB_DB_PATH can point two state folders at one file, whose logs would then mix."""
+    problem = f"Another state folder's agentd is using {path}. Give each its own SWB_DB_PATH."
+    return exclusively(path.with_name(f"{path.name}.lock"), DaemonFailed(problem))
+
+
+def running_pid(folder: Path) -> int | None:
+    """The pid of the process that holds the folder, asked from any other process."""
+    try:
+        with (folder / "agentd.lock").open("r+") as lock:
+            try:
+                os.lockf(lock.fileno(), os.F_TEST, 0)
+            except OSError:
+                return int(lock.read())
+    except (FileNotFoundError, ValueError):
+        pass
+    return None
+
+
+def host_key(folder: Path) -> HostKey:
+    try:
+        return HostKey(bytes.fromhex(_secret(folder / "key")))
+    except ValueError:
+        raise DaemonFailed(
+            f"{folder / 'key'} is damaged. Put back a copy, or start from a new state folder and "
+            "join the mesh again."
+        ) from None
+
+
+def token(folder: Path, name: str = "token") -> str:
+    return _secret(folder / name)
+
+
+def _secret(path: Path) -> str:
+    if not path.exists():
+        write_atomically(path, f"{secrets.token_hex(32)}\n".encode())
+    return path.read_text(encoding="utf-8-sig").strip()

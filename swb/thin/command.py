@@ -1,0 +1,69 @@
+"""Runs hooks and the channel, and hands the busiest verbs to agentd, which has typer loaded."""
+
+import os
+import sys
+
+from swb.thin.connection import MAX_STDIN_BYTES, Connection, NoDaemon, connect_or_start, describe
+
+# The verbs declared with `thin=True`. A test keeps the two in step.
+THIN_VERBS = {
+    *("send", "inbox", "ack", "status", "thread", "peers", "heartbeat", "whoami"),
+    *("claim", "claims", "release", "handoff", "search"),
+}
+
+
+def run() -> int | None:
+    """Gives the exit code, or None for a command that needs the full CLI."""
+    verb, *rest = sys.argv[1:] or [""]
+    if verb == "hook" and "--help" not in rest:
+        from swb.thin import hook
+
+        return hook.main(rest)
+    if verb == "channel" and "--help" not in rest:
+        from swb.thin import channel
+
+        return channel.main(rest)
+    if verb in THIN_VERBS and "--help" not in rest:
+        try:
+            return forward(sys.argv[1:])
+        except NoDaemon as error:
+            print(f"swb: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+    return None
+
+
+def forward(args: list[str]) -> int | None:
+    """Run a command in agentd. None if agentd leaves it to us, as it does a usage error."""
+    extra = []
+    if os.isatty(1):
+        extra.append(f"columns={os.get_terminal_size(1).columns or 80}")
+        if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+            extra.append("env=NO_COLOR=1")
+    connection = connect_or_start(os.environ)
+    outcome, errors, output = _ask(connection, describe(args, os.environ, None, *extra))
+    if outcome == b"stdin":
+        if os.isatty(0):
+            print("Type the text, then Ctrl-D. (Or pass it with -m.)", file=sys.stderr)
+        stdin = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
+        outcome, errors, output = _ask(connection, describe(args, os.environ, stdin, *extra))
+    if not outcome.isdigit() or len(outcome) > 3:
+        return None
+    try:
+        sys.stdout.buffer.write(output)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.stderr.buffer.write(errors)
+    return int(outcome)
+
+
+def _ask(connection: Connection, body: bytes) -> tuple[bytes, bytes, bytes]:
+    status, answer = connection.request("POST", "/thin/cli", body)
+    if status >= 500:  # It may have taken effect, so running it again could do it twice.
+        return b"1", b"swb: agentd failed. Its log has the details.\n", b""
+    if status != 200 or answer.count(b"\0") < 2:
+        return b"", b"", b""
+    outcome, errors, output = answer.split(b"\0", 2)
+    return outcome, errors, output

@@ -1,0 +1,144 @@
+"""The sign-in and its guards, over plain HTTP."""
+
+import json
+import re
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import pytest
+
+from swb.agentd.dashboard import KEY_HEADER, PAGE_OPERATIONS
+from swb.bench.browser import sign_in_link
+from swb.catalog import OPERATIONS
+from swb.dashboard import FOLDER
+
+
+def fetch(host, path, headers=(), *, method="POST", body=None):
+    connection = HTTPConnection(urlsplit(host.url).netloc, timeout=60)
+    connection.request(method, path, body, dict(headers))
+    response = connection.getresponse()
+    response.text = response.read().decode()
+    connection.close()
+    return response
+
+
+def redeem(host, link, **headers):
+    return fetch(host, "/ui/sign-in", headers, body=urlsplit(link).fragment)
+
+
+def signed_in(host):
+    response = redeem(host, sign_in_link(host), Origin=host.url)
+    cookie = response.headers["Set-Cookie"].partition(";")[0]
+    return {"Cookie": cookie, KEY_HEADER: json.loads(response.text)["key"], "Origin": host.url}
+
+
+def test_swb_ui_prints_a_link_that_works_once(solo):
+    link = json.loads(solo.swb("ui").stdout)["url"]
+    assert link.startswith(f"{solo.url}/sign-in#")
+    assert solo.token not in link
+    first, second = redeem(solo, link), redeem(solo, link)
+    assert (first.status, second.status) == (200, 401)
+    assert "swb ui" in second.text
+    assert "HttpOnly" in first.headers["Set-Cookie"]
+    assert "SameSite=Strict" in first.headers["Set-Cookie"]
+
+
+def test_a_link_needs_the_token(solo):
+    assert fetch(solo, "/ui/link").status == 401
+    assert fetch(solo, "/ui/link", {"Authorization": f"Bearer {solo.token}"}).status == 200
+
+
+@pytest.mark.parametrize("missing", ["Cookie", KEY_HEADER])
+def test_neither_half_is_enough(solo, missing):
+    headers = signed_in(solo)
+    assert fetch(solo, "/v1/overview", headers).status == 200
+    assert fetch(solo, "/v1/overview", {**headers, missing: signed_in(solo)[missing]}).status == 401
+    del headers[missing]
+    assert fetch(solo, "/v1/overview", headers).status == 401
+
+
+def test_other_programs_cookies_do_no_harm(solo):
+    headers = signed_in(solo)
+    headers["Cookie"] = f'prefs={{"a": "b c"}}; bare; {headers["Cookie"]}; z=1'
+    assert fetch(solo, "/v1/overview", headers).status == 200
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        {"Origin": "http://127.0.0.1:3000"},
+        {"Origin": "http://127.0.0.1"},
+        {"Origin": "null"},
+        {"Origin": "https://example.com"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Host": "example.com"},
+    ],
+)
+def test_requests_from_other_pages_are_refused(solo, foreign):
+    assert fetch(solo, "/v1/overview", signed_in(solo) | foreign).status == 403
+    link = sign_in_link(solo)
+    assert redeem(solo, link, **foreign).status == 403
+    assert redeem(solo, link).status == 200
+
+
+@pytest.mark.parametrize("path", ["/v1/invite", "/v1/inbox", "/v1/register", "/mcp", "/ui/link"])
+def test_a_browser_may_call_only_what_the_page_needs(solo, path):
+    assert fetch(solo, path, signed_in(solo)).status == 403
+
+
+def test_the_page_and_its_allowance_name_the_same_operations():
+    source = "".join(path.read_text() for path in FOLDER.rglob("*.js"))
+    called = set(re.findall(r'(?:live|call)\(\s*"(\w+)"', source))
+    assert {name for name in called if not name.startswith("overview")} <= PAGE_OPERATIONS
+    assert called | PAGE_OPERATIONS <= OPERATIONS.keys()
+    assert all(f'"{name}"' in source for name in PAGE_OPERATIONS)
+
+
+def test_files_are_served_under_a_strict_policy(solo):
+    page = fetch(solo, "/", method="GET")
+    policy = page.headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy
+    assert "unsafe" not in policy
+    base = re.search(r"/ui/\w+/", page.text)[0]
+    assert "immutable" in fetch(solo, f"{base}js/main.js", method="GET").headers["Cache-Control"]
+    for path in (f"{base}__init__.py", f"{base}%2e%2e/settings.py", "/ui/older/js/main.js"):
+        assert fetch(solo, path, method="GET").status == 404
+
+
+def test_signing_out_ends_one_browser_or_all(solo):
+    one, other, unused = signed_in(solo), signed_in(solo), sign_in_link(solo)
+    assert fetch(solo, "/ui/sign-out", one).status == 200
+    assert [fetch(solo, "/v1/overview", each).status for each in (one, other)] == [401, 200]
+    assert json.loads(solo.swb("ui", "--sign-out").stdout)["signed_out"] >= 1
+    assert fetch(solo, "/v1/overview", other).status == 401
+    assert redeem(solo, unused).status == 401
+
+
+def test_links_and_sign_ins_expire(mesh):
+    host = mesh.add("alpha")
+    ahead = host.home / "ahead_ms"
+    ahead.write_text("0")
+    program = (
+        "from pathlib import Path; from swb.log.world import World; from swb.__main__ import main;"
+        "now = World.wall_ms; World.wall_ms = lambda w: now(w) + int(Path('ahead_ms').read_text());"
+        "main()"
+    )
+    host.command = [host.command[0], "-c", program, "serve"]
+    host.start()
+    headers, link = signed_in(host), sign_in_link(host)
+
+    def wait(minutes):
+        ahead.with_suffix(".new").write_text(str(minutes * 60_000))
+        ahead.with_suffix(".new").replace(ahead)
+
+    wait(11)
+    assert redeem(host, link).status == 401
+    assert fetch(host, "/v1/overview", headers).status == 200
+    wait(31 * 24 * 60)
+    assert fetch(host, "/v1/overview", headers).status == 401
+
+
+def test_with_no_listener_swb_ui_says_what_to_do(mesh):
+    done = mesh.add("alpha", SWB_LISTEN="off").start().swb("ui")
+    assert done.returncode == 3
+    assert "SWB_LISTEN is off" in done.stdout + done.stderr

@@ -1,0 +1,1 @@
+from tests.features.rooms.conftest import other, project  # noqa: F401

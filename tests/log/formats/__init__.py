@@ -1,0 +1,1 @@
+"""Databases as each release wrote them. Every later release must open them whole."""

@@ -1,0 +1,1 @@
+from tests.mesh.conftest import site  # noqa: F401

@@ -1,0 +1,50 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from swb.protocol.tags import model_tags, tags_of
+
+DOC = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "rest"),
+    [
+        ("Claude-Sonnet-4-5[1m]", "claude-sonnet-4-5", "claude anthropic balanced"),
+        ("anthropic:claude-haiku-4-5", "claude-haiku-4-5", "claude anthropic fast"),
+        ("opus", "opus", "claude anthropic frontier"),
+        ("us.anthropic.claude-opus-4-v1:0", None, "claude anthropic frontier"),
+        ("openai-chat:gpt-5-nano", "gpt-5-nano", "gpt openai fast"),
+        ("gpt-5-codex", None, "gpt openai frontier"),
+        ("o4-mini", None, "gpt openai balanced"),
+        ("google-gla:gemini-2.5-pro", "gemini-2.5-pro", "gemini google frontier"),
+        ("anthropic/claude-opus-4-1", "claude-opus-4-1", "claude anthropic frontier"),
+        ("openrouter:meta-llama/llama-3.3-70b", "llama-3.3-70b", "llama openrouter balanced"),
+        ("deepseek/deepseek-r1:free", "deepseek-r1:free", "deepseek deepseek"),
+        ("mistral:mistral-large", "mistral-large", "mistral mistral"),
+        ("mistral:7b", None, "mistral ollama fast 7b local"),
+        ("mixtral:8x22b", None, "mistral ollama balanced 8x22b local"),
+        ("ollama:gemma3:270m", "gemma3:270m", "gemma ollama fast 270m local"),
+        ("ollama:llama3.2", "llama3.2", "llama ollama local"),
+        ("qwen3:30b-a3b-q4_K_M", "qwen3:30b-a3b-q4_k_m", "qwen ollama balanced 30b local"),
+        ("kimi-k2:1t-cloud", None, "kimi ollama frontier 1t cloud"),
+        ("glm-4.6:cloud", None, "glm ollama cloud"),
+        ("my model", "my-model", ""),
+    ],
+)
+def test_model_names(model, name, rest):
+    assert list(model_tags(model).values()) == [name or model, *rest.split()]
+
+
+def test_the_manual_s_examples():
+    rows = re.findall(r"^\| `(\S+)` \| (`family:.*) \|$", DOC, re.MULTILINE)
+    assert len(rows) == 5
+    for model, listed in rows:
+        derived = {tag for tag in tags_of(model, ()) if not tag.startswith("model:")}
+        assert derived == set(listed.replace("`", "").split())
+
+
+def test_a_declared_tag_replaces_the_derived_one_of_its_kind():
+    tags = tags_of("qwen3:8b", ("Tier:Frontier", "write"))
+    assert {"tier:frontier", "write", "size:8b"} <= tags and "tier:fast" not in tags
