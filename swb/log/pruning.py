@@ -9,8 +9,9 @@ from functools import cache
 
 from msgspec import Struct
 
-from swb.log.records import Count, StreamId
+from swb.log.records import StreamId
 from swb.log.store import NO_LIMIT, Log
+from swb.protocol.ids import Count
 from swb.protocol.limits import DAY_MS, KEEP_FINISHED_DAYS
 
 # Events looked at in one transaction, so that pruning never holds up a hook for long.

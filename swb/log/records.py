@@ -10,10 +10,8 @@ from msgspec import DecodeError, Meta, Struct, msgpack
 
 from swb.log.keys import HostKey, Purpose, is_signed
 from swb.protocol.errors import PeerFault
-from swb.protocol.ids import whole
+from swb.protocol.ids import Count, whole
 
-# Far enough below SQLite's 64 bits that no sum of them overflows.
-Count = Annotated[int, Meta(ge=0, lt=2**53)]
 WallMs = Annotated[int, Meta(ge=0, lt=2**47)]
 PublicKey = Annotated[bytes, Meta(min_length=32, max_length=32)]
 HostId = Annotated[str, Meta(pattern=whole("[a-z2-7]{16}"))]

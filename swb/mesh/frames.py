@@ -5,8 +5,9 @@ from typing import Any
 from msgspec import DecodeError, Struct, msgpack
 
 from swb.log.pruning import Floor
-from swb.log.records import Count, Heads, HostId, Record, WallMs
+from swb.log.records import Heads, HostId, Record, WallMs
 from swb.protocol.errors import PeerFault
+from swb.protocol.ids import Count
 from swb.protocol.limits import MIB
 
 MAX_FRAME_BYTES = 64 * MIB

@@ -21,10 +21,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec import Meta, Struct, msgpack
 
 from swb.log.keys import HostKey, Purpose, base32, is_signed
-from swb.log.records import Count, PublicKey
+from swb.log.records import PublicKey
 from swb.mesh import addresses, frames
 from swb.mesh.members import Profile
 from swb.protocol.errors import InvalidArgument, PeerFault
+from swb.protocol.ids import Count
 from swb.settings import split_address
 
 # The oldest and newest versions of the protocol that this code speaks.

@@ -22,7 +22,9 @@ Ticket = Annotated[
 ]
 # An agent id, `name@host` or a bare name.
 Who = Annotated[str, Meta(min_length=1, max_length=400)]
-Cursor = Annotated[int, Meta(ge=0, lt=2**53)]
+# Far enough below SQLite's 64 bits that no sum of them overflows.
+Count = Annotated[int, Meta(ge=0, lt=2**53)]
+Cursor = Count
 
 HOST_ID_LENGTH = 16
 

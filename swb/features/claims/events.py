@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from swb.features.claims.subjects import Subject
 from swb.log.projection import Event
-from swb.log.records import Count, HostId, WallMs
-from swb.protocol.ids import Ulid, host_of
+from swb.log.records import HostId, WallMs
+from swb.protocol.ids import Count, Ulid, host_of
 from swb.protocol.limits import HOUR_MS
 
 DEFAULT_LEASE_MS = 4 * HOUR_MS

@@ -4,10 +4,11 @@ from contextlib import suppress
 
 from msgspec import DecodeError, Struct, json
 
-from swb.log.records import Count, WallMs
+from swb.log.records import WallMs
 from swb.mesh.sync import PING_EVERY_MS
 from swb.node.feature import Signal
 from swb.node.node import Node
+from swb.protocol.ids import Count
 from swb.system.files import write_atomically
 
 

@@ -3,10 +3,10 @@
 import asyncio
 
 from swb.log.projection import Event, Origin, folds
-from swb.log.records import Count, StreamId
+from swb.log.records import StreamId
 from swb.node.feature import Feature
 from swb.node.node import Node
-from swb.protocol.ids import host_of
+from swb.protocol.ids import Count, host_of
 from swb.protocol.limits import KEEP_ABANDONED_DAYS
 
 # Each note is a record that every host must verify, so under load they are spaced by this much.

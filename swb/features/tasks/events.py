@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from swb.log.projection import Event
-from swb.log.records import Count
+from swb.protocol.ids import Count
+from swb.protocol.usage import Usage
 
 Status = Literal[
     "blocked", "pending", "assigned", "in_progress", "completed", "failed", "skipped", "cancelled"
@@ -20,14 +21,6 @@ Outcome = Literal["returned", "lost", "failed", "completed"]
 Priority = Annotated[int, Meta(ge=-1_000_000, le=1_000_000)]
 
 TOPIC = "task:"
-
-
-class Usage(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
-    model: Annotated[str, Meta(max_length=200)]
-    input_tokens: Count = 0
-    output_tokens: Count = 0
-    cost_usd: Annotated[float, Meta(ge=0, le=1e9)] | None = None  # None if it has no known price.
-    calls: Count = 1
 
 
 class Spec(Struct, frozen=True, omit_defaults=True, gc=False):

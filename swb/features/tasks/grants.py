@@ -20,11 +20,11 @@ from swb.features.tasks.events import Granted, Reported
 from swb.features.tasks.matching import Taker, may_take
 from swb.features.tasks.model import READY, Audience, Task
 from swb.features.tasks.restore import RestoreGuard
-from swb.log.records import Count, StreamId
+from swb.log.records import StreamId
 from swb.log.store import Changes
 from swb.node.feature import Feature, Signal, on_signal
 from swb.node.node import Node
-from swb.protocol.ids import host_of
+from swb.protocol.ids import Count, host_of
 
 MOST_AT_ONCE = 1000
 # How long a home has to answer before it is asked again. Even a take that won't wait allows this.

@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from swb.features.tasks.events import Outcome, Spec, Status, Stopped, Usage
+from swb.features.tasks.events import Outcome, Spec, Status, Stopped
+from swb.protocol.usage import Usage
 
 READY = frozenset({"pending", "assigned"})
 WAITING = READY | {"blocked"}

@@ -6,10 +6,10 @@ needs it too, as an absent member may have posted work that depends on a finishe
 
 from collections.abc import Callable
 
-from swb.log.records import Count, Heads
+from swb.log.records import Heads
 from swb.node.feature import Feature, Signal, on_signal
 from swb.node.node import Node
-from swb.protocol.ids import host_of
+from swb.protocol.ids import Count, host_of
 from swb.protocol.limits import MINUTE_MS
 
 RESTORED = "restored"

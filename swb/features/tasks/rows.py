@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from swb.features.tasks.events import Outcome, Status, Usage
+from swb.features.tasks.events import Outcome, Status
+from swb.protocol.usage import Usage
 
 
 class Dependency(Struct, omit_defaults=True, gc=False):

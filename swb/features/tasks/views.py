@@ -1,11 +1,10 @@
 """Builds the rows that callers see from the board."""
 
-from collections.abc import Iterable
 from functools import lru_cache
 
 from swb.features.sessions import Directory
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.events import DependencySnapshot, Noted, Opened, Usage
+from swb.features.tasks.events import DependencySnapshot, Noted, Opened
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import READY, SATISFIED, WAITING, Attempt, Audience, Task
 from swb.features.tasks.restore import RestoreGuard
@@ -13,6 +12,7 @@ from swb.features.tasks.rows import AttemptRow, Dependency, Note, TaskRow
 from swb.node.node import Node
 from swb.protocol.envelope import time_at
 from swb.protocol.limits import MIB
+from swb.protocol.usage import Usage, by_model
 
 # The dependencies' results in one answer share this, so that a wide fan-in stays deliverable.
 DEPENDENCY_CHARS = 16 * MIB
@@ -72,7 +72,7 @@ class Views:
             row.attempts += each.outcome != "returned"
             usage += each.usage
         if usage:
-            row.usage = _by_model(usage)
+            row.usage = by_model(usage)
         return row
 
     def full(self, task: Task, *, history: bool = True, inputs: bool = True) -> TaskRow:
@@ -175,20 +175,3 @@ class Views:
             )
             self._sessions[mailbox_id, agent_id] = found
         return found
-
-
-def _by_model(usage: Iterable[Usage]) -> tuple[Usage, ...]:
-    # Unpriced calls are kept apart, so that they neither pass for free nor hide a known cost.
-    groups: dict[tuple[str, bool], list[Usage]] = {}
-    for each in usage:
-        groups.setdefault((each.model, each.cost_usd is not None), []).append(each)
-    return tuple(
-        Usage(
-            model,
-            sum(each.input_tokens for each in group),
-            sum(each.output_tokens for each in group),
-            sum(each.cost_usd or 0 for each in group) if priced else None,
-            sum(each.calls for each in group),
-        )
-        for (model, priced), group in groups.items()
-    )
