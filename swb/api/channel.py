@@ -12,7 +12,7 @@ from aiohttp import web
 from msgspec import DecodeError, Struct, field, json, structs, to_builtins
 
 from swb import settings
-from swb.api import tools
+from swb.api import present, tools
 from swb.api.server import Agentd, json_response
 from swb.catalog import OPERATIONS
 from swb.features.mail import Mail
@@ -25,7 +25,6 @@ from swb.harnesses.greeting import Greeting
 from swb.harnesses.identity import UNNAMED, Identity, harness_pid, is_contained, stated_agent
 from swb.harnesses.waking import Waking, channel_event, claude_says
 from swb.node.operations import Operation
-from swb.protocol import framing, limits
 from swb.protocol.caller import Caller, ThinRequest
 from swb.protocol.errors import InvalidArgument, NotFound, SwbError, Unregistered
 from swb.protocol.text import one_line, suggestion
@@ -97,31 +96,17 @@ class _Service:
             output, failed = error.as_json(), True
         if me and me.harness != "worker" and (waiting := self._delivery.unread(me)):
             output["mail_waiting"] = waiting
-        text = framing.defuse_json(json.encode(output).decode())
-        return json_response({"content": [{"type": "text", "text": text}], "isError": failed})
+        content = [{"type": "text", "text": present.as_json(output)}]
+        return json_response({"content": content, "isError": failed})
 
     def _completed(
         self, name: str, arguments: dict[str, Any], me: Mailbox
     ) -> tuple[Operation, dict[str, Any]]:
-        if name == "reply":
-            name, arguments = "send", self._reply(arguments)
         if (op := self._every_tool.get(name)) is None:
             raise NotFound(f"No tool {one_line(name)!r}.{suggestion(name, self._every_tool)}")
         known = {"me": me.agent_id, "from": me.agent_id, "cwd": me.cwd or ""}
         fields = arguments | {key: value for key, value in known.items() if key in op.fields}
-        if isinstance(wait := fields.get("wait_seconds"), int | float):
-            fields["wait_seconds"] = min(wait, limits.WAIT_SECONDS)
-        return op, fields
-
-    def _reply(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        msg_id = str(arguments.pop("msg_id", None) or arguments.get("in_reply_to", "")).upper()
-        if not (found := self._mail.inboxes.find(msg_id)):
-            raise NotFound(
-                f"`msg_id` {one_line(msg_id)!r} is no message here. `inbox` lists yours."
-            )
-        message = found[0][1].envelope
-        to = f"#{message.room.removeprefix('#')}" if message.room else message.from_
-        return {"ticket": message.ticket, **arguments, "to": to, "in_reply_to": msg_id}
+        return op, present.within_call_timeout(fields)
 
     async def _known(self, channel: _Channel) -> Mailbox | None:
         identity, caller, harness = self._identity, channel.caller, channel.harness

@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import json
 
 from swb import __version__
-from swb.api import asgi
+from swb.api import asgi, present
 from swb.api.schemas import schema_of
 from swb.api.server import Agentd
 from swb.protocol import limits
@@ -62,16 +62,16 @@ async def _run_sdk(agentd: Agentd, ready: "asyncio.Future[asgi.App]") -> None:
             if (op := operations.get(params.name)) is None:
                 name = one_line(params.name, 100)
                 raise NotFound(f"There is no tool {name!r}.{suggestion(name, operations)}")
-            answer, failed = (
-                await agentd.call(op.name, op.from_fields(params.arguments or {})),
-                False,
-            )
+            fields = present.within_call_timeout(params.arguments or {})
+            answer, failed = await agentd.call(op.name, op.from_fields(fields)), False
         except SwbError as error:
             answer, failed = error.as_json(), True
-        text = json.encode(answer)
+        text = present.as_json(answer)
+        # Harnesses encode structured content again for their model, which would undo the escapes.
+        is_safe = present.is_safe(json.encode(answer).decode())
         return types.CallToolResult(
-            content=[types.TextContent(type="text", text=text.decode())],
-            structured_content=json.decode(text),
+            content=[types.TextContent(type="text", text=text)],
+            structured_content=json.decode(text) if is_safe else None,
             is_error=failed,
         )
 

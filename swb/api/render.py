@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from msgspec import json
-
+from swb.api import present
 from swb.node.operations import Answer
 from swb.protocol import view
 from swb.protocol.errors import DaemonFailed, SwbError
@@ -31,19 +30,27 @@ class Screen(NamedTuple):
 
 class Outcome(NamedTuple):
     exit_code: int
-    stdout: bytes
-    stderr: bytes = b""
+    stdout: str
+    stderr: str = ""
+
+    @property
+    def depends_on_reader(self) -> bool:
+        """Whether a person and a model have to be shown different text."""
+        return not present.is_safe(self.stdout + self.stderr)
+
+    def for_model(self) -> "Outcome":
+        return Outcome(self.exit_code, present.as_text(self.stdout), present.as_text(self.stderr))
 
 
 def answered(answer: Answer, screen: Screen) -> Outcome:
-    text = draw(answer.view(), screen).encode() if screen.columns else json.encode(answer) + b"\n"
+    text = draw(answer.view(), screen) if screen.columns else present.as_json(answer) + "\n"
     return Outcome(answer.exit_code(), text)
 
 
 def failed(error: SwbError, screen: Screen) -> Outcome:
     code = 1 if error.code in (SwbError.code, DaemonFailed.code) else 3
-    stdout = b"" if screen.columns else json.encode(error.as_json()) + b"\n"
-    return Outcome(code, stdout, f"swb: {without_controls(str(error))}\n".encode(errors="replace"))
+    stdout = "" if screen.columns else present.as_json(error.as_json()) + "\n"
+    return Outcome(code, stdout, f"swb: {without_controls(str(error))}\n")
 
 
 def draw(blocks: Iterable[view.Block], screen: Screen) -> str:

@@ -1,5 +1,6 @@
 """Runs the thin client's command lines here, where typer is loaded once and not once a command."""
 
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from swb.api import render
 from swb.api.server import Agentd
 from swb.catalog import OPERATIONS
 from swb.harnesses.feature import Harnesses
-from swb.protocol.caller import ThinRequest
+from swb.protocol.caller import Caller, ThinRequest
 from swb.protocol.errors import SwbError
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 
 def install(agentd: Agentd) -> None:
+    identify = agentd.node.feature(Harnesses).identify
+
     async def run(request: web.Request) -> web.Response:
         thin = ThinRequest.parse(await request.read())
         invocation = _parse(thin.args)
@@ -31,14 +34,20 @@ def install(agentd: Agentd) -> None:
             if invocation.needs_stdin:
                 invocation.give_stdin(thin.stdin or b"")
             if invocation.needs_identity:
-                me = (await agentd.node.feature(Harnesses).identify(thin.caller)).agent_id
+                me = (await identify(thin.caller)).agent_id
             fields = invocation.completed(thin.caller, me)
             outcome = render.answered(await agentd.call(op.name, op.from_fields(fields)), screen)
         except SwbError as error:
             outcome = render.failed(error, screen)
-        return web.Response(
-            body=b"%d\0%s\0%s" % (outcome.exit_code, outcome.stderr, outcome.stdout)
-        )
+        if outcome.depends_on_reader and not await is_person(thin.caller):
+            outcome = outcome.for_model()
+        body = f"{outcome.exit_code}\0{outcome.stderr}\0{outcome.stdout}"
+        return web.Response(body=body.encode(errors="replace"))
+
+    async def is_person(caller: Caller) -> bool:
+        with suppress(SwbError):
+            return (await identify(caller)).is_operator
+        return False
 
     agentd.route("POST", "/thin/cli", run)
 

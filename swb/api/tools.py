@@ -15,20 +15,6 @@ from swb.settings import Settings
 FILLED_IN = ("me", "from", "cwd")
 _KEPT = ("type", "enum", "items", "properties", "required", "description")
 
-REPLY: Schema = {
-    "name": "reply",
-    "description": "Answer a message, which also acks it.",
-    "inputSchema": {
-        "type": "object",
-        "properties": {
-            "msg_id": {"type": "string"},
-            "body": {"type": "string"},
-            "wait_seconds": {"type": "number", "description": "Wait this long for an answer."},
-        },
-        "required": ["msg_id", "body"],
-    },
-}
-
 
 class ChannelSettings(Struct):
     tools: str = "all"  # Or the groups to offer, such as "mail,claims".
@@ -47,7 +33,7 @@ def offered(operations: Iterable[Operation], settings: Settings) -> dict[str, Op
 
 
 def definitions(operations: dict[str, Operation]) -> list[Schema]:
-    return [*map(_definition, operations.values()), *[REPLY] * ("send" in operations)]
+    return [_definition(op) for op in operations.values()]
 
 
 def _definition(op: Operation) -> Schema:

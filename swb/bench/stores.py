@@ -13,8 +13,7 @@ from random import Random
 
 from swb.bench.measure import UNLIMITED
 from swb.catalog import FEATURES
-from swb.features.mail import Inboxes, Mail
-from swb.features.mail.inboxes import Step
+from swb.features.mail import Inboxes, Mail, Step
 from swb.features.mail.shapes import Send
 from swb.features.sessions import Sessions
 from swb.features.sessions.shapes import Register

@@ -48,7 +48,7 @@ MODULES = [
 SECTIONS = {
     "Set up": "demo up down invite join hosts install uninstall doctor",
     "Look": "ui watch peers whoami search",
-    "Talk": "send inbox ack status thread room doc",
+    "Talk": "send reply inbox ack status thread room doc",
     "Share work": "claim claims release handoff task worker team ask",
 }
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import typer
@@ -11,9 +12,10 @@ from msgspec import json
 from swb.api import render
 from swb.api.verbs import Invocation
 from swb.catalog import OPERATIONS
+from swb.features.sessions import OPERATOR
 from swb.node.operations import Answer
 from swb.protocol.caller import Caller, ThinRequest
-from swb.protocol.errors import DaemonFailed, error_from_json
+from swb.protocol.errors import DaemonFailed, SwbError, error_from_json
 from swb.protocol.view import Block
 from swb.thin import connection
 from swb.thin.connection import MAX_STDIN_BYTES
@@ -50,6 +52,14 @@ def me() -> str:
     return str(call("whoami", caller=caller()).agent_id)
 
 
+def is_person() -> bool:
+    """False in an agent's shell, and when agentd can't say. Asking never starts agentd."""
+    with suppress(connection.NoDaemon, SwbError):
+        connection.Connection(os.environ).close()
+        return me().startswith(f"{OPERATOR}:")
+    return False
+
+
 def screen(as_json: bool = False) -> render.Screen:
     if as_json or not sys.stdout.isatty():
         return render.Screen(0)
@@ -60,14 +70,16 @@ def screen(as_json: bool = False) -> render.Screen:
 def say(*blocks: Block) -> None:
     """Print text for a person, with no colour if it is piped."""
     target = screen() if sys.stdout.isatty() else render.Screen(200, colour=False)
-    print(render.draw(blocks, target), end="", flush=True)
+    emit(render.Outcome(0, render.draw(blocks, target)))
 
 
 def emit(outcome: render.Outcome) -> int:
+    if outcome.depends_on_reader and not is_person():
+        outcome = outcome.for_model()
     sys.stdout.flush()
-    sys.stdout.buffer.write(outcome.stdout)
+    sys.stdout.buffer.write(outcome.stdout.encode(errors="replace"))
     sys.stdout.flush()
-    sys.stderr.buffer.write(outcome.stderr)
+    sys.stderr.buffer.write(outcome.stderr.encode(errors="replace"))
     return outcome.exit_code
 
 

@@ -11,6 +11,7 @@ from swb.catalog import OPERATIONS
 from swb.cli import calls
 from swb.cli.files import STDIN, name_of, read_text
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound
+from swb.protocol.framing import imitates_harness
 from swb.protocol.text import without_controls
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="name, or project:name.")]
@@ -50,6 +51,9 @@ def add(commands: Commands) -> None:
     def cat(
         name: Name,
         version: Annotated[str | None, typer.Option(help="An older one, such as 2.")] = None,
+        exact: Annotated[
+            bool, typer.Option("--exact", help="In an agent's shell, print a harness's tags too.")
+        ] = False,
     ) -> None:
         """Print a document's text and nothing else."""
         where = {"me": calls.me(), "cwd": calls.caller().cwd or None}
@@ -58,5 +62,11 @@ def add(commands: Commands) -> None:
             raise NotFound(f"Version {document.version} is a deletion. Choose an earlier one.")
         if document.conflict and not version:
             raise Conflict(f"{document.warning} `--version` prints one of them.")
+        # The text may be on its way to a file, so it is refused and never altered.
+        if not exact and imitates_harness(document.text) and not calls.is_person():
+            raise Conflict(
+                f"{document.doc} holds a tag that a harness could take for its own. Read it with "
+                "`swb doc get`, or add --exact to save it to a file."
+            )
         text = without_controls(document.text) if sys.stdout.isatty() else document.text
         sys.stdout.buffer.write(text.encode())

@@ -8,7 +8,7 @@ import typer
 from swb import settings
 from swb.api.verbs import Commands
 from swb.cli import calls, install
-from swb.features.hosts import HostList
+from swb.features.hosts.shapes import HostList
 from swb.machine import agentd_service, host_checks, service
 from swb.mesh.handshake import Invite
 from swb.protocol.view import Block, Line

@@ -11,9 +11,8 @@ from msgspec import json
 from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.cli.files import STDIN, name_of, read_text
+from swb.features.tasks import OPEN, SATISFIED, TaskRow
 from swb.features.tasks.answers import TaskList
-from swb.features.tasks.model import OPEN, SATISFIED
-from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.shapes import MOST_IN_GRAPH
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.limits import WAIT_SECONDS

@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import typer
-from msgspec import json
 
+from swb.api import present
 from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
-from swb.features.mail.inboxes import Step
+from swb.features.mail import Step
 from swb.protocol.text import one_line
 from swb.protocol.view import Line
 
@@ -33,7 +33,7 @@ async def _watch(kinds: tuple[str, ...], after: int | None, *, as_json: bool) ->
             if "id" not in change or not change["kind"].startswith(kinds):
                 continue
             if as_json:
-                print(json.encode(change).decode(), flush=True)
+                print(present.as_json(change), flush=True)
             elif change["kind"] != "arrival.noted":
                 at = datetime.fromisoformat(change["at"]).astimezone()
                 text = f"{at:%H:%M:%S}  {change['host']}  {change['kind']}  {_gist(change)}"

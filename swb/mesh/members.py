@@ -3,7 +3,7 @@
 A host trusts itself, and every key that a host it trusts has vouched for. An inviter vouches for
 its joiner and the joiner for its inviter, so trust spreads both ways and no host is the root.
 
-Removal is permanent. Each member that on_signal of one logs the heads that it holds for the removed
+Removal is permanent. Each member that hears of one logs the heads that it holds for the removed
 host, unless a cut covers them already, and nothing beyond the highest cut counts. As the cuts cover
 all that a member has stored, it never has to unfold anything.
 """

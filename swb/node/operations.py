@@ -32,6 +32,8 @@ def doc(description: str) -> Meta:
     return Meta(description=description)
 
 
+# Keeps a field's help out of a model's tools.
+SELF_EVIDENT = Meta(extra_json_schema={"x-self-evident": True})
 WaitSeconds = Annotated[float, Meta(ge=0, le=limits.WAIT_SECONDS)]
 
 

@@ -21,8 +21,13 @@ PREAMBLE = (
 _NOTE_BYTES = 300  # Kept free for the lines that say what was left out.
 
 # Harnesses wrap context in tags of their own, such as <system-reminder> and <hook_context>.
-_TAG = re.compile(r"<(?=/|\||system|hook_|task-notification|channel\b|cross-session)", re.I)
+_HARNESS_TAGS = r"\||system|hook_|task-notification|channel\b|cross-session"
+_TAG = re.compile(rf"<(?=/|{_HARNESS_TAGS})", re.I)
 _HEADING = re.compile(r"^\[mail (\w{26}) ", re.M)
+
+
+def imitates_harness(text: str) -> bool:
+    return bool(re.search(rf"</?(?:{_HARNESS_TAGS})", text, re.I))
 
 
 def defuse(text: str) -> str:

@@ -7,7 +7,7 @@ from swb.thin.connection import MAX_STDIN_BYTES, Connection, NoDaemon, connect_o
 
 # The verbs declared with `thin=True`. A test keeps the two in step.
 THIN_VERBS = {
-    *("send", "inbox", "ack", "status", "thread", "peers", "heartbeat", "whoami"),
+    *("send", "reply", "inbox", "ack", "status", "thread", "peers", "heartbeat", "whoami"),
     *("claim", "claims", "release", "handoff", "search"),
 }
 

@@ -14,10 +14,10 @@ from prometheus_client.registry import Collector
 
 from swb import __version__
 from swb.api.server import Agentd, json_response
-from swb.features.claims.ledger import Ledger
-from swb.features.hosts import HostRow, Hosts
-from swb.features.sessions import Directory
-from swb.features.sessions.liveness import Liveness
+from swb.features.claims import Ledger
+from swb.features.hosts import Hosts
+from swb.features.hosts.shapes import HostRow
+from swb.features.sessions import Directory, Liveness
 from swb.features.sessions.shapes import State
 from swb.log.store import Changes
 from swb.node.node import Node

@@ -15,7 +15,7 @@ from msgspec import Struct
 from ulid import ULID
 
 from swb.api.server import Agentd
-from swb.features.mail.inboxes import Inboxes, Receipt, Sent
+from swb.features.mail import Inboxes, Receipt, Sent
 from swb.log.store import Changes
 from swb.node.node import Node
 from swb.protocol.ids import host_of

@@ -1,7 +1,9 @@
 """Advisory claims on tickets, tokens and paths, and handing them from one session to another."""
 
+from swb.features.claims import shapes
 from swb.features.claims.arbiter import ClaimArbiter
 from swb.features.claims.edits import EditAdvice, Edits
+from swb.features.claims.events import Claim
 from swb.features.claims.feature import Claims
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.leases import Leases
@@ -10,4 +12,4 @@ from swb.features.claims.rounds import Rounds
 
 FEATURES = (Ledger, Rounds, Leases, ClaimArbiter, Handoffs, Edits, Claims)
 
-__all__ = ["FEATURES", "Claims", "EditAdvice", "Ledger"]
+__all__ = ["FEATURES", "Claim", "Claims", "EditAdvice", "Ledger", "shapes"]

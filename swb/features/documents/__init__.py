@@ -1,9 +1,9 @@
 """Pinned documents: named, versioned, and never overwritten by someone who hasn't seen them."""
 
+from swb.features.documents import shapes
 from swb.features.documents.feature import Documents
 from swb.features.documents.versions import Pinned, Versions
-from swb.node.feature import Feature
 
-FEATURES: list[type[Feature]] = [Versions, Documents]
+FEATURES = (Versions, Documents)
 
-__all__ = ["FEATURES", "Documents", "Pinned", "Versions"]
+__all__ = ["FEATURES", "Documents", "Pinned", "Versions", "shapes"]

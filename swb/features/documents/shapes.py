@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from swb.features.sessions import Me
-from swb.features.sessions.projects import SELF_EVIDENT, FromProject, Reader
-from swb.node.operations import Answer, doc
+from swb.features.sessions.projects import FromProject, Reader
+from swb.node.operations import SELF_EVIDENT, Answer, doc
 from swb.protocol.ids import whole
 from swb.protocol.view import Block, Line, Table
 

@@ -1,8 +1,22 @@
 """Messages between sessions: at least once, in order per sender, and removed only by an ack."""
 
+from swb.features.mail import shapes
 from swb.features.mail.arrivals import Arrivals
 from swb.features.mail.expiry import MailExpiry
 from swb.features.mail.feature import Audience, Mail
-from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent
+from swb.features.mail.inboxes import InboxEntry, Inboxes, Receipt, Sent, State, Step
 
-__all__ = ["Arrivals", "Audience", "InboxEntry", "Inboxes", "Mail", "MailExpiry", "Sent"]
+FEATURES = (Arrivals, Inboxes, MailExpiry, Mail)
+
+__all__ = [
+    "FEATURES",
+    "Audience",
+    "InboxEntry",
+    "Inboxes",
+    "Mail",
+    "Receipt",
+    "Sent",
+    "State",
+    "Step",
+    "shapes",
+]

@@ -16,11 +16,11 @@ from swb.features.mail.shapes import (
     ReadInbox,
     ReadStatus,
     ReadThread,
+    Reply,
     Send,
     Status,
 )
-from swb.features.sessions import Mailbox, Sessions
-from swb.features.sessions.directory import NOTICES
+from swb.features.sessions import NOTICES, Mailbox, Sessions
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
@@ -85,6 +85,26 @@ class Mail(Feature):
         if request.wait_seconds:
             await self._wait_for_reply(sender, posted, request.wait_seconds)
         return posted
+
+    @operation(
+        verb=Verb(
+            "reply",
+            "swb reply 01JGFJJZ00Y8M4Z0V3T6W9XQ2B -m 'Yes, it is final.'",
+            arguments=["msg_id"],
+            flags={"body": ["--message", "-m"], "artifacts": ["--artifact"]},
+            stdin="body",
+            thin=True,
+        ),
+        tools="mail",
+        tool_fields=["msg_id", "body", "wait_seconds"],
+    )
+    async def reply(self, request: Reply) -> Posted:
+        """Answer a message, which also acks it."""
+        message = self._find(request.msg_id.upper())[0].envelope
+        to = f"#{message.room.removeprefix('#')}" if message.room else message.from_
+        send = Send(request.me, to, request.body, request.ticket or message.ticket, message.msg_id)
+        send.wait_seconds, send.artifacts = request.wait_seconds, request.artifacts
+        return await self.send(send)
 
     @operation(
         verb=Verb("inbox", "swb inbox --wait 30", thin=True),
@@ -304,7 +324,9 @@ class Mail(Feature):
     def _find(self, msg_id: str) -> list[Sent]:
         if found := self.inboxes.find(msg_id):
             return [sent for _, sent in found]
-        raise NotFound(f"No message {msg_id} has reached this host. Check the id.")
+        raise NotFound(
+            f"No message {msg_id} has reached this host. Check the id: `inbox` lists yours."
+        )
 
     def _ack(self, me: Mailbox, messages: list[Sent]) -> bool:
         mine = [

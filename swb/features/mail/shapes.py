@@ -8,26 +8,28 @@ from msgspec import Meta, field
 from swb.features.mail.inboxes import State
 from swb.features.sessions import Me
 from swb.features.sessions.shapes import State as SessionState
-from swb.node.operations import Answer, Request, WaitSeconds, doc
+from swb.node.operations import SELF_EVIDENT, Answer, Request, WaitSeconds, doc
 from swb.protocol.envelope import Artifacts, Envelope, ShortText, Time
 from swb.protocol.ids import Cursor, Ticket, Ulid, Who
 from swb.protocol.view import Block, Line
 
 _SET_BY_AGENTD = doc("Ignored: agentd sets it.")
 MsgId = Annotated[Ulid, doc("A message's id, which is a ULID of 26 characters.")]
+Body = Annotated[str, doc("The text, up to 16,384 bytes.")]
+WaitForReply = Annotated[float, Meta(ge=0, le=3600), doc("Wait this long for the reply.")]
 
 
 class Send(Request):
     from_: Me = field(name="from")
     to: Annotated[Who, doc("A name, name@host, agent id or #room.")]
-    body: Annotated[str, doc("The text, up to 16,384 bytes.")]
+    body: Body
     ticket: Annotated[
         Ticket, doc("A tracker key such as ENG-7 or #123, or 'none'. Not the text.")
     ] = "none"
     in_reply_to: Annotated[
         Ulid | None, doc("The id of the message that this answers and acks.")
     ] = None
-    wait_seconds: Annotated[float, Meta(ge=0, le=3600), doc("Wait this long for the reply.")] = 0
+    wait_seconds: WaitForReply = 0
     thread_id: Annotated[Ulid | None, doc("The ULID of a thread to continue.")] = None
     msg_id: Annotated[Ulid | None, doc("A ULID of your own, which makes a retry safe.")] = None
     operator_directed: Annotated[bool, doc("Claim that a person ordered this.")] = False
@@ -49,6 +51,15 @@ class Send(Request):
     sent_at: Annotated[str | None, _SET_BY_AGENTD] = None
     transport: Annotated[str | None, _SET_BY_AGENTD] = None
     reply_to: Annotated[str | None, _SET_BY_AGENTD] = None
+
+
+class Reply(Request):
+    me: Me
+    msg_id: Annotated[MsgId, SELF_EVIDENT]
+    body: Annotated[Body, SELF_EVIDENT]
+    wait_seconds: WaitForReply = 0
+    ticket: Annotated[Ticket | None, doc("By default, that of the message.")] = None
+    artifacts: Annotated[Artifacts | None, doc("Paths or URLs that it refers to.")] = None
 
 
 class Posted(Envelope, Answer, kw_only=True):

@@ -2,8 +2,7 @@
 
 import asyncio
 
-from swb.features.claims import Ledger
-from swb.features.claims.events import Claim
+from swb.features.claims import Claim, Ledger
 from swb.features.overview.concerns import MOST_OF_A_KIND
 
 CHECK_AT_ONCE = 100

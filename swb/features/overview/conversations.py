@@ -7,10 +7,9 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, json
 
-from swb.features.mail import Mail
-from swb.features.mail.inboxes import State
+from swb.features.mail import Mail, State
 from swb.features.rooms import Rooms
-from swb.features.sessions.directory import NOTICES, OPERATOR
+from swb.features.sessions import NOTICES, OPERATOR
 from swb.features.sessions.projects import SHARED
 from swb.node.feature import Feature
 from swb.node.node import Node

@@ -11,11 +11,8 @@ from msgspec.structs import replace
 from swb.features.mail import Mail
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
 from swb.features.overview.conversations import Conversations, Entry
-from swb.features.tasks import Board, Views
+from swb.features.tasks import READY, Board, Status, Task, TaskRow, Views
 from swb.features.tasks.board import decode_task
-from swb.features.tasks.events import Status
-from swb.features.tasks.model import READY, Task
-from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.shapes import MOST_IN_GRAPH, Show
 from swb.node.feature import Feature
 from swb.node.node import Node

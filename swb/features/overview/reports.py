@@ -12,8 +12,7 @@ from swb.features.hosts.shapes import HostRow, ListHosts
 from swb.features.mail import Inboxes
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern, counted
 from swb.features.overview.conversations import Conversations
-from swb.features.sessions import Directory
-from swb.features.sessions.directory import NOTICES
+from swb.features.sessions import NOTICES, Directory
 from swb.node.feature import Feature, Signal, on_signal
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, operation

@@ -3,16 +3,14 @@
 from collections import Counter
 
 from swb import __version__
-from swb.features.claims import Ledger
-from swb.features.claims.events import Claim
+from swb.features.claims import Claim, Ledger
 from swb.features.mail import Mail
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
 from swb.features.overview.contests import ContestFinder
 from swb.features.overview.conversations import Conversations
 from swb.features.overview.plans import Plans
 from swb.features.overview.reports import COUNT_UP_TO
-from swb.features.sessions import Directory, Mailbox
-from swb.features.sessions.liveness import Liveness
+from swb.features.sessions import Directory, Liveness, Mailbox
 from swb.features.tasks import Board
 from swb.node.feature import Feature
 from swb.node.node import Node

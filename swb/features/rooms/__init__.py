@@ -1,9 +1,9 @@
 """Rooms: a post is mail to every member, and wakes only those whom it mentions."""
 
+from swb.features.rooms import shapes
 from swb.features.rooms.feature import Rooms
-from swb.features.rooms.register import Room, RoomRegister
-from swb.node.feature import Feature
+from swb.features.rooms.register import RoomRegister
 
-FEATURES: list[type[Feature]] = [RoomRegister, Rooms]
+FEATURES = (RoomRegister, Rooms)
 
-__all__ = ["FEATURES", "Room", "RoomRegister", "Rooms"]
+__all__ = ["FEATURES", "RoomRegister", "Rooms", "shapes"]

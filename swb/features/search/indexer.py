@@ -18,7 +18,7 @@ from swb.features.mail import Sent
 from swb.features.search import words
 from swb.features.search.index import Entry, Found, Index, Position, Query
 from swb.features.search.sources import Item, Sources
-from swb.features.tasks.board import Board
+from swb.features.tasks import Board
 from swb.log.database import explained, is_corruption
 from swb.log.projection import Origin, folds
 from swb.node.feature import Feature

@@ -9,7 +9,7 @@ from swb.features.mail import Mail, Sent
 from swb.features.rooms import RoomRegister
 from swb.features.search.index import facet
 from swb.features.sessions.projects import project_of, short_name
-from swb.features.tasks.board import Board
+from swb.features.tasks import Board
 from swb.features.tasks.events import Noted, Opened
 from swb.node.node import Node
 

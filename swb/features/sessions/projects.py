@@ -10,7 +10,8 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from swb.features.sessions import Mailbox, Sessions
+from swb.features.sessions.directory import Mailbox
+from swb.features.sessions.feature import Sessions
 from swb.node.operations import Request, doc
 from swb.protocol.errors import AmbiguousRecipient, NotFound
 from swb.protocol.ids import Who
@@ -18,8 +19,6 @@ from swb.protocol.text import one_line
 from swb.repos.checkouts import find_checkout, repo_name
 
 SHARED = ""
-# Keeps a field's help out of a model's tools.
-SELF_EVIDENT = Meta(extra_json_schema={"x-self-evident": True})
 
 
 class FromProject(Request, kw_only=True):

@@ -1,23 +1,31 @@
 """Work that finds a session by its tags. One host, the task's home, gives each task out."""
 
+from swb.features.tasks import answers, shapes
 from swb.features.tasks.board import Board
+from swb.features.tasks.events import Status
 from swb.features.tasks.feature import Tasks
 from swb.features.tasks.grants import Grants
+from swb.features.tasks.model import OPEN, READY, SATISFIED, Task
 from swb.features.tasks.notices import Notices
 from swb.features.tasks.reconciler import TaskReconciler
 from swb.features.tasks.restore import RestoreGuard
+from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.snapshots import DependencySnapshots
 from swb.features.tasks.views import Views
-from swb.node.feature import Feature
 
-FEATURES: list[type[Feature]] = [
-    RestoreGuard,
-    Board,
-    Grants,
-    TaskReconciler,
-    DependencySnapshots,
-    Notices,
-    Tasks,
+FEATURES = (RestoreGuard, Board, Grants, TaskReconciler, DependencySnapshots, Notices, Tasks)
+
+__all__ = [
+    "FEATURES",
+    "OPEN",
+    "READY",
+    "SATISFIED",
+    "Board",
+    "Status",
+    "Task",
+    "TaskRow",
+    "Tasks",
+    "Views",
+    "answers",
+    "shapes",
 ]
-
-__all__ = ["FEATURES", "Board", "Tasks", "Views"]

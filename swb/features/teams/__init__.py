@@ -4,9 +4,11 @@ The lead's host logs what it wants of each member. The member's host decides, ac
 outcome, so an order to stop still works on a host that was asleep when it was given.
 """
 
+from swb.features.teams import shapes
 from swb.features.teams.feature import Teams
 from swb.features.teams.launcher import Launcher
 from swb.features.teams.roster import TeamRoster
-from swb.node.feature import Feature
 
-FEATURES: list[type[Feature]] = [TeamRoster, Launcher, Teams]
+FEATURES = (TeamRoster, Launcher, Teams)
+
+__all__ = ["FEATURES", "Teams", "shapes"]

@@ -279,3 +279,14 @@ def test_no_session_can_pass_for_swbs_own_notices(solo, tmp_path):
             solo.register(**fields)
     session = {"harness": "claude", "session_id": "s", "pid": 0, "cwd": str(tmp_path / "swb")}
     assert solo.call("register", **session)["name"] == "swb-2"
+
+
+def test_reply_keeps_the_thread_and_ticket_and_acks(solo):
+    asker, answerer = solo.register("asker"), solo.register("answerer")
+    sent = solo.call("send", from_=asker, to=answerer, body="Final?", ticket="ENG-7")
+    done = solo.swb("reply", sent["msg_id"].lower(), stdin="Yes.\n", SWB_AGENT_ID=answerer)
+    reply = json.loads(done.stdout)
+    assert (reply["from"], reply["to"], reply["body"]) == (answerer, asker, "Yes.")
+    assert (reply["thread_id"], reply["ticket"]) == (sent["thread_id"], "ENG-7")
+    assert solo.call("status", msg_id=sent["msg_id"])["state"] == "acked"
+    assert solo.call("reply", me=asker, msg_id=reply["msg_id"], body="Good.")["seq"] == 3

@@ -1,0 +1,33 @@
+"""The last step before an answer reaches a model: by the channel, by `/mcp` or in its shell.
+
+Peers write much of every answer, so whatever a harness could take for a tag of its own is broken.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import json
+
+from swb.protocol import framing, limits
+
+
+def within_call_timeout(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool call's fields, with any wait cut to what a harness allows a call."""
+    if isinstance(wait := fields.get("wait_seconds"), int | float):
+        return {**fields, "wait_seconds": min(wait, limits.WAIT_SECONDS)}
+    return dict(fields)
+
+
+def as_json(answer: object) -> str:
+    """It parses to the exact answer, so it suits a program too."""
+    return framing.defuse_json(json.encode(answer).decode())
+
+
+def is_safe(text: str) -> bool:
+    """Whether a model may be shown it as it is. If so, nobody need ask who is reading."""
+    return framing.defuse(text) == text
+
+
+def as_text(text: str) -> str:
+    """For a model only, because it changes the text: `</b>` becomes `<\\/b>`."""
+    return framing.defuse(text)
