@@ -117,7 +117,7 @@ def _follow(chosen: Settings, base: str, *, as_service: bool, allow_wal_race: bo
         signal.signal(ending, lambda *_: sys.exit(0))
     with backup.sole_follower(chosen.database) as lock:
         calls.say(f"Replicating to {replica}")
-        backup.follow(chosen.database, replica, lock)
+        backup.follow(chosen.database, replica, lock.fileno())
 
 
 def _replica_name(chosen: Settings) -> str | None:

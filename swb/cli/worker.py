@@ -21,6 +21,7 @@ from swb.system.files import write_atomically
 
 if TYPE_CHECKING:
     from swb.machine.service import Service
+    from swb.workers.backend import Backend
     from swb.workers.folder import WorkerFolder
     from swb.workers.profile import Profile
 
@@ -111,9 +112,7 @@ def worker(
     base = json.decode(saved.read_bytes()) if saved else _table(chosen, profile)
     described = profiles.load(base, {"name": service} if service else {}, flags)
     if service:
-        return _install_service(
-            described, WorkerFolder(chosen.state_dir, service), chosen.state_dir
-        )
+        return _install_service(described, WorkerFolder(chosen.state_dir, service), chosen)
     keys.load(chosen.state_dir, described.env_file)
     return asyncio.run(_work(described, chosen))
 
@@ -130,21 +129,27 @@ def _table(chosen: settings.Settings, profile: str | None) -> dict[str, Any]:
     return dict(tables.get(profile, {}))
 
 
-def _private(profile: "Profile", state_dir: Path) -> list[Path]:
-    return [state_dir, *(Path(path) for path in (profile.env_file, profile.mcp) if path)]
+async def _backend(profile: "Profile", chosen: settings.Settings) -> "Backend":
+    from swb.workers.profile import backend_for
+
+    if profile.planner:
+        from swb.planner.backend import PlannerBackend
+
+        return PlannerBackend()
+    key_files = [Path(path) for path in (profile.env_file, profile.mcp) if path]
+    return await backend_for(profile, [chosen.state_dir, *key_files, chosen.database])
 
 
 async def _work(profile: "Profile", chosen: settings.Settings) -> None:
     from swb.client import Client
     from swb.workers.keys import RedactingFormatter
-    from swb.workers.profile import backend_for
     from swb.workers.worker import Worker
 
     output = logging.StreamHandler()
     output.setFormatter(RedactingFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[output])
     log.setLevel(logging.INFO)
-    backend = await backend_for(profile, [*_private(profile, chosen.state_dir), chosen.database])
+    backend = await _backend(profile, chosen)
     async with Client() as client:
         worker = Worker(
             client,
@@ -192,17 +197,16 @@ def _service(folder: "WorkerFolder", state_dir: Path) -> "Service":
     )
 
 
-def _install_service(profile: "Profile", folder: "WorkerFolder", state_dir: Path) -> None:
+def _install_service(profile: "Profile", folder: "WorkerFolder", chosen: settings.Settings) -> None:
     from swb.machine.service import manager
     from swb.workers import keys
-    from swb.workers.profile import backend_for
 
     async def try_out() -> None:
-        async with (await backend_for(profile, _private(profile, state_dir))).opened():
+        async with (await _backend(profile, chosen)).opened():
             pass
 
-    service, inherited = _service(folder, state_dir), keys.provider_variables()
-    keys.load(state_dir, profile.env_file)
+    service, inherited = _service(folder, chosen.state_dir), keys.provider_variables()
+    keys.load(chosen.state_dir, profile.env_file)
     # A service that can't work should fail here, where somebody is looking.
     asyncio.run(try_out())
     services = manager()

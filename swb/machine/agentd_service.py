@@ -14,6 +14,7 @@ from swb.machine import service, state
 from swb.machine.service import Detached, Manager, Service
 from swb.protocol.errors import DaemonFailed
 from swb.settings import Settings
+from swb.system import processes
 from swb.system.environment import state_dir
 from swb.system.files import write_atomically
 from swb.thin import autostart, connection
@@ -90,8 +91,7 @@ def store_name(settings: Settings) -> bool:
 
 def end_agentd(folder: Path) -> None:
     if pid := state.running_pid(folder):
-        with suppress(psutil.NoSuchProcess):
-            service.end_process(psutil.Process(pid))
+        processes.end(pid, service.STOP_TIMEOUT_S)
 
 
 def _has_other_settings(settings: Settings) -> bool:

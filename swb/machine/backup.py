@@ -3,7 +3,6 @@
 Only the database is copied. The host's key and its token are files beside it and stay there.
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -14,13 +13,14 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 from urllib.parse import unquote
 
 from swb.log.database import LOG_TABLES
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, Unreachable
+from swb.system import files, processes
 
 # Up to this release Litestream embeds a SQLite in which a checkpoint that races a WAL reset can
 # corrupt the database being backed up (fixed in SQLite 3.51.3).
@@ -103,19 +103,13 @@ def check_litestream(*, allow_wal_race: bool) -> None:
     )
 
 
-@contextmanager
-def sole_follower(database: Path) -> Iterator[int]:
-    """Yield the descriptor of a lock that keeps a second Litestream off the database."""
-    database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with database.with_name(f"{database.name}.follow").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Conflict(
-                f"Litestream already follows {database}. First end that `swb backup --follow`, "
-                "or if it is a service, run `swb backup --stop`."
-            ) from None
-        yield lock.fileno()
+def sole_follower(database: Path) -> AbstractContextManager[TextIO]:
+    """The lock that keeps a second Litestream off the database."""
+    refusal = Conflict(
+        f"Litestream already follows {database}. First end that `swb backup --follow`, "
+        "or if it is a service, run `swb backup --stop`."
+    )
+    return files.locked(database.with_name(f"{database.name}.follow"), refusal)
 
 
 def follow(database: Path, replica: str, lock: int) -> NoReturn:
@@ -134,15 +128,9 @@ def follow(database: Path, replica: str, lock: int) -> NoReturn:
 def _replicate(database: Path, replica: str, lock: int) -> int:
     # Litestream inherits the lock, so that one orphaned by `kill -9` still keeps a second away.
     # In a session of its own it misses Ctrl-C: a second signal would cut its last sync short.
-    with (
-        _configured(database, replica) as options,
-        subprocess.Popen(
-            [_litestream(), "replicate", *options, "-log-level", "warn"],
-            pass_fds=[lock],
-            start_new_session=True,
-            umask=0o077,
-        ) as litestream,
-    ):
+    with _configured(database, replica) as options:
+        command = [_litestream(), "replicate", *options, "-log-level", "warn"]
+        litestream = processes.start(command, pass_fds=[lock], umask=0o077)
         try:
             return litestream.wait()
         finally:

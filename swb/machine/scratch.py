@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 from msgspec import json
 
 from swb.protocol.errors import DaemonFailed, error_from_json
+from swb.system import processes
 from swb.thin.connection import Connection, NoDaemon
 
 T = TypeVar("T")
@@ -57,15 +58,10 @@ class Host:
         self._sessions = count(1)
 
     def launch(self) -> None:
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                self.command,
-                env=self.env,
-                cwd=self.home,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+        # In our session, so that Ctrl-C ends it too.
+        self.process = processes.start(
+            self.command, self.log, env=self.env, cwd=self.home, start_new_session=False
+        )
 
     def start(self) -> Self:
         if self.process is None:

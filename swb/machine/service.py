@@ -22,6 +22,7 @@ from pathlib import Path
 import psutil
 
 from swb.protocol.errors import InvalidArgument, SwbError
+from swb.system import processes
 from swb.system.files import write_atomically
 
 RESTART_DELAY_S = 2
@@ -61,12 +62,17 @@ class Manager(ABC):
     def stop(self, service: Service) -> None:
         """Stop the service, if it runs, and wait for its end. It starts again at the next login."""
 
-    @abstractmethod
     def remove(self, service: Service) -> None:
         """Stop the service for good."""
+        self.stop(service)
+        self._path(service).unlink(missing_ok=True)
+
+    def is_installed(self, service: Service) -> bool:
+        return self._path(service).exists()
 
     @abstractmethod
-    def is_installed(self, service: Service) -> bool: ...
+    def _path(self, service: Service) -> Path:
+        """The file that defines the service."""
 
     @abstractmethod
     def is_running(self, service: Service) -> bool: ...
@@ -94,9 +100,6 @@ class Systemd(Manager):
             _run("systemctl", "--user", "disable", "--now", self._path(service).name)
             self._path(service).unlink()
             _run("systemctl", "--user", "daemon-reload")
-
-    def is_installed(self, service: Service) -> bool:
-        return self._path(service).exists()
 
     def is_running(self, service: Service) -> bool:
         return _succeeds("systemctl", "--user", "is-active", self._path(service).name)
@@ -137,13 +140,6 @@ class Launchd(Manager):
             # bootout returns before the process has ended, and bootstrap fails until it has.
             psutil.wait_procs([process] if process else [], STOP_TIMEOUT_S)
 
-    def remove(self, service: Service) -> None:
-        self.stop(service)
-        self._path(service).unlink(missing_ok=True)
-
-    def is_installed(self, service: Service) -> bool:
-        return self._path(service).exists()
-
     def is_running(self, service: Service) -> bool:
         return self._process(service) is not None
 
@@ -170,50 +166,38 @@ class Detached(Manager):
     name = "a detached process"
 
     def start(self, service: Service) -> None:
-        if _write_private(self._definition(service), repr(service).encode()):
+        if _write_private(self._path(service), repr(service).encode()):
             self.stop(service)
         if self.is_running(service):
             return
-        with service.log_path.open("ab") as log:
-            child = psutil.Popen(
-                list(service.command),
-                env={"HOME": str(Path.home()), **service.environment},
-                cwd=service.working_dir or Path.home(),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        _write_private(self._pid_file(service), f"{child.pid} {_started(child)}".encode())
+        child = processes.start(
+            service.command,
+            service.log_path,
+            env={"HOME": str(Path.home()), **service.environment},
+            cwd=service.working_dir or Path.home(),
+        )
+        _write_private(self._pid_file(service), f"{child.pid} {_started(child.pid)}".encode())
 
     def stop(self, service: Service) -> None:
-        if process := self._process(service):
-            end_process(process)
+        if pid := self._pid(service):
+            processes.end(pid, STOP_TIMEOUT_S)
         self._pid_file(service).unlink(missing_ok=True)
 
-    def remove(self, service: Service) -> None:
-        self.stop(service)
-        self._definition(service).unlink(missing_ok=True)
-
-    def is_installed(self, service: Service) -> bool:
-        return self._definition(service).exists()
-
     def is_running(self, service: Service) -> bool:
-        return self._process(service) is not None
+        return self._pid(service) is not None
 
-    def _process(self, service: Service) -> psutil.Process | None:
-        with suppress(FileNotFoundError, psutil.NoSuchProcess):
+    def _pid(self, service: Service) -> int | None:
+        with suppress(FileNotFoundError):
             pid, started = self._pid_file(service).read_text().split()
-            process = psutil.Process(int(pid))
             # After a reboot the pid may belong to anything.
-            if _started(process) == started and process.status() != psutil.STATUS_ZOMBIE:
-                return process
+            if started == _started(int(pid)):
+                return int(pid)
         return None
 
     def _pid_file(self, service: Service) -> Path:
         return service.folder / f"{service.name}.pid"
 
-    def _definition(self, service: Service) -> Path:
+    def _path(self, service: Service) -> Path:
         return service.folder / f"{service.name}.service"
 
 
@@ -275,25 +259,10 @@ def launchd_plist(service: Service) -> bytes:
     )
 
 
-def end_process(process: psutil.Process) -> None:
-    """Ask a process to end, and kill it if it won't."""
-    with suppress(psutil.NoSuchProcess):
-        process.terminate()
-        for _ in range(STOP_TIMEOUT_S * 50):
-            # A container's init often reaps nothing, so an ended process may stay as a zombie.
-            if process.status() == psutil.STATUS_ZOMBIE:
-                return
-            with suppress(psutil.TimeoutExpired):
-                process.wait(0.02)
-                return
-        process.kill()
-        psutil.wait_procs([process], 1)
-
-
-def _started(process: psutil.Process) -> str:
+def _started(pid: int) -> str | None:
     """A start time that stays the same when the clock is set."""
-    since = psutil.boot_time() if psutil.LINUX else 0
-    return f"{process.create_time() - since:.2f}"
+    times = processes.started(pid)
+    return f"{times[1 if psutil.LINUX else 0]:.2f}" if times else None
 
 
 def _quote(word: str) -> str:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TextIO
 
 from swb.log.keys import HostKey
-from swb.protocol.errors import DaemonFailed, SwbError
-from swb.system.files import write_atomically
+from swb.protocol.errors import DaemonFailed
+from swb.system import files
 
 
 class AlreadyRunning(DaemonFailed):
@@ -18,21 +18,10 @@ class AlreadyRunning(DaemonFailed):
 
 
 @contextmanager
-def exclusively(path: Path, refusal: SwbError) -> Iterator[TextIO]:
-    """Hold a lock file for this process. The kernel lets go if the process dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+") as lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            raise refusal from None
-        yield lock
-
-
-@contextmanager
 def locked(folder: Path) -> Iterator[None]:
     refusal = AlreadyRunning(f"An agentd is already running in {folder}. Stop it with `swb down`.")
-    with exclusively(folder / "agentd.lock", refusal) as lock:
+    # With `lockf`, `running_pid` can test the lock without taking it.
+    with files.locked(folder / "agentd.lock", refusal, fcntl.lockf) as lock:
         folder.chmod(0o700)
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
@@ -42,7 +31,7 @@ def locked(folder: Path) -> Iterator[None]:
 def locked_database(path: Path) -> AbstractContextManager[TextIO]:
     """SWB_DB_PATH can point two state folders at one file, whose logs would then mix."""
     problem = f"Another state folder's agentd is using {path}. Give each its own SWB_DB_PATH."
-    return exclusively(path.with_name(f"{path.name}.lock"), DaemonFailed(problem))
+    return files.locked(path.with_name(f"{path.name}.lock"), DaemonFailed(problem), fcntl.lockf)
 
 
 def running_pid(folder: Path) -> int | None:
@@ -74,5 +63,5 @@ def token(folder: Path, name: str = "token") -> str:
 
 def _secret(path: Path) -> str:
     if not path.exists():
-        write_atomically(path, f"{secrets.token_hex(32)}\n".encode())
+        files.write_atomically(path, f"{secrets.token_hex(32)}\n".encode())
     return path.read_text(encoding="utf-8-sig").strip()

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from swb.planner.calls import Call
-from swb.planner.shapes import Limits, Spend
+from swb.planner.shapes import Limits, Role, Spend
+from swb.protocol.usage import Usage, by_model, total_tokens, total_usd
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,7 @@ class Ledger:
         self._enter(new, 1)
 
     def _enter(self, call: Call, sign: int) -> None:
-        used = Amount(
-            sum(usage.cost_usd or 0 for usage in call.usage),
-            sum(usage.input_tokens + usage.output_tokens for usage in call.usage),
-        )
+        used = Amount(total_usd(call.usage), total_tokens(call.usage))
         rest = (Amount(call.cap_usd, call.cap_tokens) - used).at_least(Amount()) * sign
         self.spent += used * sign
         if call.is_open:
@@ -68,16 +66,13 @@ class Ledger:
         return Amount(round(left.usd, 10), left.tokens)
 
 
-def split(calls: Iterable[Call]) -> list[Spend]:
-    rows: dict[tuple[str, str], Spend] = {}
+def spend_by_role(calls: Iterable[Call]) -> list[Spend]:
+    roles: dict[Role, list[Usage]] = {}
     for call in calls:
-        for usage in call.usage:
-            row = rows.setdefault(
-                (call.mark.purpose.role, usage.model), Spend(call.mark.purpose.role, usage.model)
-            )
-            row.calls += usage.calls
-            row.input_tokens += usage.input_tokens
-            row.output_tokens += usage.output_tokens
-            if usage.cost_usd is not None:
-                row.cost_usd = round((row.cost_usd or 0) + usage.cost_usd, 10)
-    return list(rows.values())
+        roles.setdefault(call.mark.purpose.role, []).extend(call.usage)
+    rows = []
+    for role, usage in roles.items():
+        for u in by_model(usage):
+            cost_usd = u.cost_usd and round(u.cost_usd, 10)
+            rows.append(Spend(role, u.model, u.calls, u.input_tokens, u.output_tokens, cost_usd))
+    return rows

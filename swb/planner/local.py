@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import subprocess
 from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from swb.planner.backend import PlannerBackend
 from swb.planner.crew import run_tag
 from swb.planner.shapes import Settings
 from swb.planner.simulated import SimulatedBackend
+from swb.system import processes
 from swb.workers.backend import Backend, Job, JobFailed
 from swb.workers.profile import backend_for, load
 from swb.workers.worker import Worker
@@ -39,14 +39,7 @@ class _ForOneRun(Backend):
 def _passing_folder() -> Iterator[Path]:
     """It holds the run's conversations, so it goes even if this process is killed."""
     with TemporaryDirectory(prefix="swb-ask-") as folder:
-        # Its input ends when this process does.
-        sweeper = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _; rm -rf -- "$0"', folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        sweeper = processes.watchdog('read -r _; rm -rf -- "$0"', folder)
         try:
             yield Path(folder)
         finally:

@@ -68,7 +68,7 @@ def _answer(run: Run, output: str) -> str:
 
 
 def result(run: Run, seconds: float, answer: str, stopped_because: str | None) -> Result:
-    spend = ledger.split(run.calls.values())
+    spend = ledger.spend_by_role(run.calls.values())
     unreported_usd = round(run.ledger.unreported.usd + run.ledger.reserved.usd, 10)
     return Result(
         run_id=run.id,

@@ -1,8 +1,36 @@
-"""The tags by which work finds a session: those that it declares, and those of its model."""
+"""The tags by which work finds a session: where they come from, and how they match a task."""
 
 import re
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
+
+# A session with tags such as `from:alpha` takes only work that was posted on those hosts.
+FROM = "from:"
+ANY_HOST = "any"
+# A session with the tag `only:plan` takes only work that requires `plan`.
+ONLY = "only:"
+
+
+def is_capable(
+    tags: frozenset[str], required_all: Iterable[str], required_any: Collection[str] = ()
+) -> bool:
+    return tags.issuperset(required_all) and not (required_any and tags.isdisjoint(required_any))
+
+
+def values_of(tags: Iterable[str], prefix: str) -> list[str]:
+    return sorted(tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix))
+
+
+def unmet_only(tags: Iterable[str], required_all: Collection[str]) -> list[str]:
+    """What a session's `only:` tags insist on, and a task doesn't require."""
+    return [tag for tag in values_of(tags, ONLY) if tag not in required_all]
+
+
+def takes_work_from(tags: Iterable[str], *host_names: str) -> bool:
+    """Whether a session's `from:` tags allow a host, under any of its names."""
+    sources = values_of(tags, FROM)
+    return not sources or not {ANY_HOST, *map(str.lower, host_names)}.isdisjoint(sources)
 
 
 class Family(NamedTuple):

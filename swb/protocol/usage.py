@@ -16,6 +16,15 @@ class Usage(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
     calls: Count = 1
 
 
+def total_tokens(usage: Iterable[Usage]) -> int:
+    return sum(each.input_tokens + each.output_tokens for each in usage)
+
+
+def total_usd(usage: Iterable[Usage]) -> float:
+    """Leaves out the calls that have no known price."""
+    return sum(each.cost_usd or 0 for each in usage)
+
+
 def by_model(usage: Iterable[Usage]) -> tuple[Usage, ...]:
     # Unpriced calls are kept apart, so that they neither pass for free nor hide a known cost.
     groups: dict[tuple[str, bool], list[Usage]] = {}
@@ -26,7 +35,7 @@ def by_model(usage: Iterable[Usage]) -> tuple[Usage, ...]:
             model,
             sum(each.input_tokens for each in group),
             sum(each.output_tokens for each in group),
-            sum(each.cost_usd or 0 for each in group) if priced else None,
+            total_usd(group) if priced else None,
             sum(each.calls for each in group),
         )
         for (model, priced), group in groups.items()

@@ -1,11 +1,16 @@
-"""Writing a file so that a crash leaves the old one or the new, never a part."""
+"""Writing a file atomically, and holding a lock file."""
 
+import fcntl
 import os
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """A crash leaves the old file or the new one, never a part."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -16,3 +21,20 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(
+    path: Path, refusal: Exception, lock: Callable[[TextIO, int], None] = fcntl.flock
+) -> Iterator[TextIO]:
+    """Hold a lock file, or raise `refusal`. The kernel releases it if the process dies.
+
+    `flock` and `lockf` don't exclude each other, so a file's kind of lock must never change.
+    """
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with path.open("a+") as file:
+        try:
+            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise refusal from None
+        yield file

@@ -1,4 +1,11 @@
-"""Tells a process from a later one that has the same pid."""
+"""Starting and ending a process, and telling it from a later one that has the same pid."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -7,6 +14,41 @@ import psutil
 Started = tuple[float, float]
 
 _TOLERANCE_S = 1.5
+
+
+def start(
+    command: Sequence[str], log: Path | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Start a child in its own session, where it misses our Ctrl-C and can outlive us.
+
+    It has no input, and its output is appended to `log`. `options` go to `Popen`.
+    """
+    options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
+    with log.open("ab") if log else nullcontext() as output:
+        return subprocess.Popen(command, stdout=output, stderr=output, **options)
+
+
+def watchdog(script: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """Start a shell script that cleans up after us. Its input ends when we die, even by SIGKILL."""
+    command = ["/bin/sh", "-c", script, *arguments]
+    env = {"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])}
+    return start(command, Path(os.devnull), stdin=subprocess.PIPE, bufsize=0, env=env)
+
+
+def end(pid: int, timeout_s: int) -> None:
+    """Ask a process to end, and kill it if it hasn't within the timeout."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        process.terminate()
+        for _ in range(timeout_s * 50):
+            # A container's init often reaps nothing, so an ended process may stay as a zombie.
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.02)
+                return
+        process.kill()
+        psutil.wait_procs([process], 1)
 
 
 def started(pid: int) -> Started | None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from swb.protocol.limits import MIB
+from swb.protocol.usage import Usage as Usage
 
 MAX_RESULT_BYTES = MIB
 
@@ -43,16 +44,6 @@ class Price(msgspec.Struct, frozen=True):
 
     def of(self, input_tokens: int, output_tokens: int) -> float:
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
-
-
-class Usage(msgspec.Struct, frozen=True):
-    """What was spent on one model. No cost means that its price is unknown, not that it is free."""
-
-    model: str
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cost_usd: float | None = None
-    calls: int = 1
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -91,28 +82,6 @@ class Job:
         """Variables with which a child's hooks and `swb` commands act as the worker."""
         known = {"SWB_AGENT_ID": self.agent_id, "SWB_TASK_ID": (self.task or {}).get("task_id")}
         return {name: value for name, value in known.items() if value}
-
-    @property
-    def tokens_spent(self) -> int:
-        return sum(usage.input_tokens + usage.output_tokens for usage in self.usage)
-
-    @property
-    def dollars_spent(self) -> float:
-        return sum(usage.cost_usd or 0 for usage in self.usage)
-
-    def usage_by_model(self) -> list[Usage]:
-        totals: dict[str, Usage] = {}
-        for usage in self.usage:
-            total = totals.get(usage.model, Usage(usage.model, calls=0))
-            costs = [cost for cost in (total.cost_usd, usage.cost_usd) if cost is not None]
-            totals[usage.model] = Usage(
-                usage.model,
-                total.input_tokens + usage.input_tokens,
-                total.output_tokens + usage.output_tokens,
-                sum(costs) if costs else None,
-                total.calls + usage.calls,
-            )
-        return list(totals.values())
 
 
 class Backend(ABC):

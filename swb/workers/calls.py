@@ -32,6 +32,7 @@ from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
 from swb.protocol.errors import InvalidArgument
+from swb.protocol.usage import total_tokens, total_usd
 from swb.workers.backend import CutOff, Job, JobFailed, Price, Unavailable, Usage
 from swb.workers.prices import is_published, overridden_price, price_of
 
@@ -211,11 +212,12 @@ class MeteredModel(WrapperModel):
         job, options = self._job, self._job.options
         price = price_of(name, options.prices, input_tokens)
         if options.max_tokens is not None:
-            output_tokens = min(output_tokens, options.max_tokens - job.tokens_spent - input_tokens)
+            tokens_left = options.max_tokens - total_tokens(job.usage) - input_tokens
+            output_tokens = min(output_tokens, tokens_left)
             if output_tokens < MIN_OUTPUT_TOKENS:
                 raise CutOff(f"another call could pass the limit of {options.max_tokens} tokens.")
         if options.max_cost_usd is not None and price is not None:
-            dollars_left = options.max_cost_usd - job.dollars_spent - price.of(input_tokens, 0)
+            dollars_left = options.max_cost_usd - total_usd(job.usage) - price.of(input_tokens, 0)
             if dollars_left < price.of(0, MIN_OUTPUT_TOKENS):
                 raise CutOff(f"another call could pass the limit of ${options.max_cost_usd:g}.")
             if price.output:

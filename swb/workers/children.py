@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from swb.protocol.errors import InvalidArgument
+from swb.system import processes
 from swb.workers.backend import Unavailable
 
 GRACE_S = 2
@@ -29,8 +30,8 @@ _IDENTITY = (
     *("OPENCODE_PID", "PI_SESSION_ID"),
 )
 
-# Each line names the process groups now running. Input ends when the worker dies, even by SIGKILL.
-_UNDERTAKER = f"""
+# Ends our children if the worker dies. Each line of input names the process groups now running.
+_WATCHDOG = f"""
 while read -r line; do groups=$line; done
 [ -n "$groups" ] || exit
 kill -s TERM -- $groups; sleep {GRACE_S}; kill -s KILL -- $groups
@@ -49,20 +50,12 @@ def require_program(program: str) -> str:
 
 
 @functools.cache
-def _undertaker() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        ["/bin/sh", "-c", _UNDERTAKER],
-        bufsize=0,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        env={"PATH": os.defpath},
-        start_new_session=True,
-    )
+def _watchdog() -> subprocess.Popen[bytes]:
+    return processes.watchdog(_WATCHDOG)
 
 
-def _tell_undertaker() -> None:
-    pipe = _undertaker().stdin
+def _tell_watchdog() -> None:
+    pipe = _watchdog().stdin
     assert pipe
     with suppress(BrokenPipeError):
         pipe.write(" ".join(f"-{group}" for group in _running_groups).encode() + b"\n")
@@ -99,7 +92,7 @@ class Child(SubprocessStreamProtocol):
         super().pipe_connection_lost(fd, exc)
 
     async def wait(self) -> None:
-        """Until it has exited and, if it failed, its last words are read: they can come later."""
+        """Wait for its exit and, if it failed, for the rest of its errors, which can lag."""
         await self.exited.wait()
         if self.transport.get_returncode():
             # A grandchild that left the group may hold the pipe open.
@@ -158,7 +151,7 @@ async def started(
     except OSError as error:
         raise Unavailable(f"Can't start {command[0]}: {error}") from None
     _running_groups.add(transport.get_pid())
-    _tell_undertaker()
+    _tell_watchdog()
     try:
         yield child
     finally:
@@ -167,7 +160,7 @@ async def started(
         finally:
             transport.close()
             _running_groups.discard(transport.get_pid())
-            _tell_undertaker()
+            _tell_watchdog()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from swb.protocol.usage import total_tokens, total_usd
 from swb.workers.backend import MAX_RESULT_BYTES, Backend, CutOff, Job, JobFailed, Unavailable
 from swb.workers.folder import WorkerFolder
 from swb.workers.keys import Redactor
@@ -111,5 +112,6 @@ class Desk:
 
 
 def cost_in_words(job: Job) -> str:
-    dollars = f", ${job.dollars_spent:.4f}" if job.dollars_spent else ""
-    return f" ({job.tokens_spent:,} tokens{dollars})" if job.tokens_spent else ""
+    tokens, dollars = total_tokens(job.usage), total_usd(job.usage)
+    cost = f", ${dollars:.4f}" if dollars else ""
+    return f" ({tokens:,} tokens{cost})" if tokens else ""

@@ -1,6 +1,5 @@
-"""What a worker keeps on disk: its claim to its name, conversations, and unsent results."""
+"""What a worker keeps on disk: the lock on its name, conversations, and unsent results."""
 
-import fcntl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 
 from swb.protocol.errors import Conflict
-from swb.system.files import write_atomically
+from swb.system import files
 
 KEEP_CONVERSATIONS_S = 30 * 24 * 3600
 
@@ -32,13 +31,8 @@ class WorkerFolder:
     def locked(self) -> Iterator[None]:
         """Two workers of one name would share a mailbox, and do each other's tasks again."""
         self.create()
-        with (self.path / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Conflict(
-                    f"A worker named {self.name!r} is running already. Choose another name."
-                ) from None
+        refusal = Conflict(f"A worker named {self.name!r} is running already. Choose another name.")
+        with files.locked(self.path / "lock", refusal):
             for old in self.path.glob("conversation-*"):
                 if old.stat().st_mtime < time.time() - KEEP_CONVERSATIONS_S:
                     old.unlink()
@@ -61,7 +55,7 @@ class WorkerFolder:
 
     def keep_result(self, update: dict[str, Any]) -> Path:
         path = self._file("unsent", f"{update['task_id']} {update['attempt']}")
-        write_atomically(path, msgspec.json.encode(update))
+        files.write_atomically(path, msgspec.json.encode(update))
         return path
 
     def unsent_results(self) -> list[tuple[Path, dict[str, Any]]]:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
+from swb.features.teams import BaseProfile, profile_key
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import suggestion
@@ -30,7 +31,7 @@ _ONLY_FOR = {
 }
 
 
-class Profile(Struct, forbid_unknown_fields=True, omit_defaults=True):
+class Profile(BaseProfile, forbid_unknown_fields=True):
     """Each field is a flag of `swb worker`, and a key of a `[workers.NAME]` table."""
 
     model: str | None = None
@@ -44,7 +45,6 @@ class Profile(Struct, forbid_unknown_fields=True, omit_defaults=True):
     from_: list[str] = field(name="from", default_factory=list)
     concurrency: Annotated[int, Meta(ge=1, le=1000)] | None = None
     timeout: Seconds | None = None
-    dir: str = "."
     env_file: str | None = None
     instructions: str | None = None
     conversation: str | None = None
@@ -64,11 +64,6 @@ class Profile(Struct, forbid_unknown_fields=True, omit_defaults=True):
     permissions: Permissions = "normal"
     harness_args: list[str] = []
 
-    # Read by agentd, when a team asks for this worker.
-    start_from: list[str] = []
-    count: Count = 1
-    worktree: bool = False
-
     @property
     def kind(self) -> str:
         kinds = [kind for kind in _KINDS if getattr(self, kind)]
@@ -81,15 +76,15 @@ class Profile(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
     @property
     def folder(self) -> Path:
-        return Path(self.dir)
+        return Path(self.dir or ".")
 
 
 def load(*layers: Mapping[str, Any]) -> Profile:
     """Later layers win, except that lists add up. Paths come out absolute."""
     known = dict(zip(Profile.__struct_encode_fields__, Profile.__struct_fields__, strict=True))
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"dir": "."}
     for typed, value in (item for layer in layers for item in layer.items()):
-        key = typed.lower().replace("-", "_").removesuffix("_")
+        key = profile_key(typed)
         if key not in known:
             raise InvalidArgument(f"A worker has no setting `{typed}`.{suggestion(key, known)}")
         if isinstance(getattr(Profile(), known[key]), list):
@@ -120,13 +115,9 @@ def load(*layers: Mapping[str, Any]) -> Profile:
 
 
 async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend:
-    """`private` names what a model's tools must not see."""
+    """For any profile but a planner's. `private` names what a model's tools must not see."""
     if profile.exec:
         return CommandBackend(profile.exec, profile.folder)
-    if profile.planner:
-        from swb.planner.backend import PlannerBackend
-
-        return PlannerBackend()
     if profile.a2a:
         with needing_extra("a2a"):
             from swb.workers.remote import RemoteBackend

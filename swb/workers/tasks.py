@@ -14,6 +14,7 @@ from ulid import ULID
 from swb.protocol.errors import InvalidArgument, NotFound, SwbError, TooLarge
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.text import one_line
+from swb.protocol.usage import by_model, total_tokens, total_usd
 from swb.workers import brief
 from swb.workers.backend import Job, Options, Usage
 from swb.workers.desk import Desk, Ending, cost_in_words
@@ -173,7 +174,7 @@ class TaskLoop:
 
     async def _report(self, task: Task, job: Job, ending: Ending | None) -> None:
         update = {"task_id": task["task_id"], "attempt": task["attempt"]}
-        update["usage"] = msgspec.to_builtins(job.usage_by_model())
+        update["usage"] = msgspec.to_builtins(by_model(job.usage))
         if ending:
             update |= {name: value for name, value in vars(ending).items() if value}
         status = ending.status.replace("pending", "given back") if ending else "cancelled"
@@ -226,10 +227,10 @@ class TaskLoop:
 def _what_is_left(task: Task) -> Options:
     """A task's limits cover all of its attempts."""
     options = msgspec.convert(task.get("options") or {}, Options)
-    earlier = Job("", usage=msgspec.convert(task.get("usage") or [], list[Usage]))
+    earlier = msgspec.convert(task.get("usage") or [], list[Usage])
     if options.max_tokens is not None:
-        options = replace(options, max_tokens=max(options.max_tokens - earlier.tokens_spent, 0))
+        options = replace(options, max_tokens=max(options.max_tokens - total_tokens(earlier), 0))
     if options.max_cost_usd is not None:
-        dollars = max(options.max_cost_usd - earlier.dollars_spent, 0)
+        dollars = max(options.max_cost_usd - total_usd(earlier), 0)
         options = replace(options, max_cost_usd=dollars)
     return options

@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("pydantic_ai", reason="needs the models extra")
 
 from swb.protocol.errors import SwbError
+from swb.protocol.usage import by_model, total_tokens, total_usd
 from swb.workers.backend import CutOff, Job, JobFailed, Options, Price, Unavailable, Usage
 from swb.workers.calls import Patience, connect
 from swb.workers.model import ModelBackend
@@ -88,7 +89,7 @@ async def test_a_cut_off_answer_is_reported_as_cut_off_and_paid_for(models, mode
         await answer(job, model, max_output_tokens=100)
     assert failure.value.partial == "The first half"
     assert output_limit(models.requests[0]) == 100
-    assert job.tokens_spent == 15
+    assert total_tokens(job.usage) == 15
 
 
 async def test_retry_after_is_honoured_unless_it_is_too_long(models):
@@ -124,7 +125,7 @@ async def test_a_budget_holds_even_if_the_model_uses_all_that_it_may(models, mod
     )
     job = Job("hello " * 200, Options(max_cost_usd=0.02, prices={model: Price(3, 15)}))
     await answer(job, model)
-    assert 0.015 < job.dollars_spent <= 0.02
+    assert 0.015 < total_usd(job.usage) <= 0.02
 
 
 async def test_tokens_bound_a_model_that_has_no_price(models):
@@ -146,7 +147,7 @@ async def test_a_cancelled_call_is_charged_at_its_worst(models):
     await asyncio.to_thread(models.wait_for, "hello")
     running.cancel()
     await asyncio.wait([running])
-    assert job.dollars_spent == pytest.approx(0.01, rel=0.01)
+    assert total_usd(job.usage) == pytest.approx(0.01, rel=0.01)
 
 
 @pytest.mark.parametrize("model", ["openai-chat:mine", "ollama:mine"])
@@ -176,7 +177,7 @@ def test_a_model_that_cannot_work_is_refused_at_the_start(model, remedy):
 
 def test_usage_is_added_up_for_each_model():
     job = Job("", usage=[Usage("a", 1, 2, 0.5), Usage("b", 1, 1), Usage("a", 10, 20, 0.25)])
-    assert job.usage_by_model() == [Usage("a", 11, 22, 0.75, calls=2), Usage("b", 1, 1)]
+    assert list(by_model(job.usage)) == [Usage("a", 11, 22, 0.75, calls=2), Usage("b", 1, 1)]
 
 
 async def test_a_conversation_that_outgrows_the_model_loses_its_older_half(models):

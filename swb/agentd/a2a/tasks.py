@@ -33,6 +33,7 @@ from swb.features.tasks.model import OPEN
 from swb.features.tasks.rows import TaskRow
 from swb.protocol.errors import NotFound, SwbError
 from swb.protocol.limits import WAIT_SECONDS
+from swb.protocol.tags import FROM, takes_work_from
 from swb.protocol.text import one_line
 
 RPC_PATH = "/a2a"
@@ -65,12 +66,14 @@ async def application(agentd: Agentd, url: str | None) -> asgi.App:
 
 def _card(agentd: Agentd, url: str) -> types.AgentCard:
     """A skill for each tag of a session that would take a task from this host."""
-    directory, ours = agentd.node.feature(Directory), f"from:{agentd.node.name.lower()}"
-    holders: Counter[str] = Counter()
-    for mailbox in directory.mailboxes.values():
-        sources = {tag for tag in mailbox.tags if tag.startswith("from:")}
-        if not directory.is_gone(mailbox) and (ours in sources or not sources):
-            holders.update(tag for tag in mailbox.tags - sources if not tag.startswith("member:"))
+    directory = agentd.node.feature(Directory)
+    holders = Counter(
+        tag
+        for mailbox in directory.mailboxes.values()
+        if not directory.is_gone(mailbox) and takes_work_from(mailbox.tags, agentd.node.name)
+        for tag in mailbox.tags
+        if not tag.startswith((FROM, "member:"))
+    )
     skills = [
         types.AgentSkill(
             id=tag,

@@ -7,11 +7,7 @@ from swb.features.sessions.liveness import Liveness
 from swb.features.tasks.model import Audience
 from swb.mesh.members import Members
 from swb.node.node import Node
-
-# A session with tags such as `from:alpha` takes only work that was posted on those hosts.
-FROM = "from:"
-# A session with the tag `only:plan` takes only work that requires `plan`.
-ONLY = "only:"
+from swb.protocol.tags import FROM, is_capable, takes_work_from, unmet_only, values_of
 
 
 class Taker(Struct, frozen=True):
@@ -30,29 +26,10 @@ class Taker(Struct, frozen=True):
 def may_take(taker: Taker, audience: Audience, members: Members) -> bool:
     return (
         audience.assignee in (None, taker.mailbox)
-        and _is_capable(taker.tags, audience)
-        and not _unasked(taker.tags, audience)
-        and _accepts(taker.tags, audience.created_on, members)
+        and is_capable(taker.tags, audience.required_all, audience.required_any)
+        and not unmet_only(taker.tags, audience.required_all)
+        and takes_work_from(taker.tags, audience.created_on, members.name(audience.created_on))
     )
-
-
-def _is_capable(tags: frozenset[str], audience: Audience) -> bool:
-    return tags.issuperset(audience.required_all) and not (
-        audience.required_any and tags.isdisjoint(audience.required_any)
-    )
-
-
-def _values(tags: frozenset[str], prefix: str) -> list[str]:
-    return sorted(tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix))
-
-
-def _unasked(tags: frozenset[str], audience: Audience) -> list[str]:
-    return [tag for tag in _values(tags, ONLY) if tag not in audience.required_all]
-
-
-def _accepts(tags: frozenset[str], host: str, members: Members) -> bool:
-    sources = _values(tags, FROM)
-    return not sources or not {"any", host, members.name(host).lower()}.isdisjoint(sources)
 
 
 class Matching:
@@ -64,16 +41,17 @@ class Matching:
     def objection(self, mailbox: Mailbox, audience: Audience) -> str | None:
         """Why a session can't have a task, whoever it is assigned to."""
         tags, label = mailbox.tags, self._directory.label(mailbox)
-        if not _is_capable(tags, audience):
+        if not is_capable(tags, audience.required_all, audience.required_any):
             missing = tuple(tag for tag in audience.required_all if tag not in tags)
             choice = audience.required_any if tags.isdisjoint(audience.required_any) else ()
             return f"{label} lacks {_needs(missing, choice)}"
-        if unasked := _unasked(tags, audience):
-            return f"{label} takes only work that requires {' and '.join(unasked)}"
-        if not _accepts(tags, audience.created_on, self._members):
+        if unmet := unmet_only(tags, audience.required_all):
+            return f"{label} takes only work that requires {' and '.join(unmet)}"
+        origin = self._members.name(audience.created_on)
+        if not takes_work_from(tags, audience.created_on, origin):
             return (
-                f"{label} could do it, but takes work only from {', '.join(_values(tags, FROM))}; "
-                f"its owner can add --from {self._members.name(audience.created_on)}"
+                f"{label} could do it, but takes work only from "
+                f"{', '.join(values_of(tags, FROM))}; its owner can add --from {origin}"
             )
         return None
 
@@ -92,14 +70,14 @@ class Matching:
             mailbox
             for mailbox in directory.mailboxes.values()
             if not (mailbox.is_operator or directory.is_gone(mailbox))
-            and _is_capable(mailbox.tags, audience)
+            and is_capable(mailbox.tags, audience.required_all, audience.required_any)
         ]
         if not capable:
             needs = _needs(audience.required_all, audience.required_any)
             return f"no session has {needs}" if needs else "no session is running"
         willing = [m for m in capable if may_take(Taker.of(m), audience, self._members)]
         if not willing:
-            nearest = min(capable, key=lambda mailbox: len(_unasked(mailbox.tags, audience)))
+            nearest = min(capable, key=lambda m: len(unmet_only(m.tags, audience.required_all)))
             return self.objection(nearest, audience)
         if all(self._liveness.state(mailbox) == "unreachable" for mailbox in willing):
             return f"{directory.label(willing[0])} could do it, but its host is unreachable"

@@ -7,8 +7,9 @@ outcome, so an order to stop still works on a host that was asleep when it was g
 from swb.features.teams import shapes
 from swb.features.teams.feature import Teams
 from swb.features.teams.launcher import Launcher
+from swb.features.teams.profile import BaseProfile, profile_key
 from swb.features.teams.roster import TeamRoster
 
 FEATURES = (TeamRoster, Launcher, Teams)
 
-__all__ = ["FEATURES", "Teams", "shapes"]
+__all__ = ["FEATURES", "BaseProfile", "Teams", "profile_key", "shapes"]

@@ -8,12 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
-from msgspec import Struct
 from msgspec.structs import replace
 
 from swb import settings
 from swb.features.sessions import Directory, Mailbox
+from swb.features.teams.profile import BaseProfile, profile_key
 from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -28,25 +27,6 @@ STOP_TIMEOUT_S = 25
 POLL_S = 0.05
 
 
-class Terms(Struct):
-    """The part of a `[workers.NAME]` table that agentd enforces. The worker reads the rest."""
-
-    start_from: list[str] | str = []
-    count: int = 1
-    dir: str = "~"
-    worktree: bool = False
-
-
-def _end(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        process.terminate()
-        try:
-            process.wait(STOP_TIMEOUT_S)
-        except psutil.TimeoutExpired:
-            process.kill()
-
-
 class Launcher(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
@@ -56,7 +36,7 @@ class Launcher(Feature):
         self._children: list[subprocess.Popen[bytes]] = []
 
     async def start(self) -> None:
-        self.node.spawn(self._obey_forever(), vital=True)
+        self.node.spawn(self._carry_out_forever(), vital=True)
 
     async def tick(self) -> None:
         self._children = [child for child in self._children if child.poll() is None]
@@ -64,7 +44,7 @@ class Launcher(Feature):
         for member in self._roster.members.values():
             if self._is_abandoned(member) and member.id not in self._acting:
                 self._acting.add(member.id)
-                self.node.spawn(self._obey(replace(member, wanted=False)))
+                self.node.spawn(self._carry_out(replace(member, wanted=False)))
 
     def _is_abandoned(self, member: Member) -> bool:
         asker = host_of(member.team)
@@ -74,11 +54,11 @@ class Launcher(Feature):
             and self._running(member) is not None
         )
 
-    async def _obey_forever(self) -> None:
+    async def _carry_out_forever(self) -> None:
         while True:
             for member in await self.node.wait_for(["teams"], self._new_orders, None):
                 self._acting.add(member.id)
-                self.node.spawn(self._obey(member))
+                self.node.spawn(self._carry_out(member))
 
     def _new_orders(self) -> list[Member]:
         return [
@@ -89,7 +69,7 @@ class Launcher(Feature):
             and not self._roster.outcome(member)
         ]
 
-    async def _obey(self, member: Member) -> None:
+    async def _carry_out(self, member: Member) -> None:
         try:
             outcome = await (self._start(member) if member.wanted else self._stop(member))
         except Exception as error:
@@ -102,12 +82,12 @@ class Launcher(Feature):
         self._acting.remove(member.id)
         self.node.wake("teams")
 
-    def _terms(self, member: Member) -> Terms:
+    def _allowed_profile(self, member: Member) -> BaseProfile:
         """Raises unless this host's owner allows the member."""
         asker = host_of(member.team)
         is_local = asker == self.node.host
         if is_local and not member.profile:
-            return Terms(dir=member.folder or "~", worktree=member.worktree)
+            return BaseProfile(dir=member.folder, worktree=member.worktree)
         # Read afresh, so that the owner can allow or forbid with no restart.
         tables = settings.load({}, state_dir=self.node.settings.state_dir).tables.get("workers", {})
         table = tables.get(member.profile)
@@ -116,14 +96,16 @@ class Launcher(Feature):
                 f"config.toml has no [workers.{member.profile}]."
                 f"{suggestion(member.profile or '', tables)}"
             )
-        keys = {key.lower().replace("-", "_"): value for key, value in dict(table or {}).items()}
+        keys = {profile_key(key): value for key, value in dict(table or {}).items()}
         try:
-            terms = msgspec.convert(keys, Terms)
+            profile = msgspec.convert(keys, BaseProfile)
         except msgspec.ValidationError as error:
             raise InvalidArgument(
                 f"{self.node.name}, [workers.{member.profile}]: {error}."
             ) from None
-        allowed = [terms.start_from] if isinstance(terms.start_from, str) else terms.start_from
+        allowed = (
+            [profile.start_from] if isinstance(profile.start_from, str) else profile.start_from
+        )
         named = {found.id for name in allowed for found in self.node.members.named(name)}
         if "any" in allowed:
             named = {other.id for other in self.node.members.others()}
@@ -134,15 +116,15 @@ class Launcher(Feature):
                 f'start_from = ["{self.node.members.name(asker)}"]. Then ask for that profile.'
             )
         if is_local:
-            terms.dir = keys.get("dir") or member.folder or terms.dir
-            terms.worktree |= member.worktree
-        elif "dir" not in keys or (member.worktree and not terms.worktree):
-            needed = "worktree = true" if "dir" in keys else "a `dir` to work in"
+            profile.dir = profile.dir or member.folder
+            profile.worktree |= member.worktree
+        elif profile.dir is None or (member.worktree and not profile.worktree):
+            needed = "a `dir` to work in" if profile.dir is None else "worktree = true"
             raise Forbidden(f"The profile {member.profile} on {self.node.name} needs {needed}.")
-        self._check_count(member, terms)
-        return terms
+        self._check_count(member, profile)
+        return profile
 
-    def _check_count(self, member: Member, terms: Terms) -> None:
+    def _check_count(self, member: Member, profile: BaseProfile) -> None:
         others = [
             other
             for other in self._roster.members.values()
@@ -150,9 +132,9 @@ class Launcher(Feature):
             and other.id != member.id
             and (other.id in self._starting or self._running(other))
         ]
-        if len(others) >= terms.count:
+        if len(others) >= profile.count:
             raise Forbidden(
-                f"{self.node.name} allows {terms.count} of the profile {member.profile}, and "
+                f"{self.node.name} allows {profile.count} of the profile {member.profile}, and "
                 f"has that many running. Remove one, or have its owner raise `count`."
             )
 
@@ -163,13 +145,13 @@ class Launcher(Feature):
         return None
 
     async def _start(self, member: Member) -> Outcome:
-        terms = self._terms(member)
+        profile = self._allowed_profile(member)
         self._starting.add(member.id)
         holder = self.node.feature(Directory).holder_of(member.name, self.node.host)
         if holder and not holder.ended and member.tag not in holder.capabilities:
             raise Conflict(f"{self.node.name} has a session named {member.name}. Choose another.")
-        folder, note = Path.home() / Path(terms.dir).expanduser(), None
-        if terms.worktree:
+        folder, note = Path.home() / Path(profile.dir or "~").expanduser(), None
+        if profile.worktree:
             # With the id, a later member of the same name starts from HEAD and not from old work.
             label = f"{member.team_name}-{member.name}-{member.id[-4:]}".lower()
             folder, branch = await asyncio.to_thread(worktrees.create, folder, label)
@@ -178,11 +160,11 @@ class Launcher(Feature):
             if not self._running(member):
                 await self._launch(member, folder)
         except SwbError:
-            if terms.worktree:
+            if profile.worktree:
                 await asyncio.to_thread(worktrees.remove_if_clean, folder)
             raise
         return Outcome(
-            member.id, member.order, folder=str(folder), is_worktree=terms.worktree, note=note
+            member.id, member.order, folder=str(folder), is_worktree=profile.worktree, note=note
         )
 
     def _arguments(self, member: Member, folder: Path) -> list[str]:
@@ -202,18 +184,14 @@ class Launcher(Feature):
         state_dir = self.node.settings.state_dir
         log = state_dir / "workers" / f"{member.name}.log"
         log.parent.mkdir(exist_ok=True)
-        with log.open("wb") as output:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "swb", "worker", *self._arguments(member, folder)],
-                cwd=Path.home(),
-                env={**os.environ, "SWB_STATE_DIR": str(state_dir), "SWB_BROKER_URL": ""},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                # It outlives a restart of agentd, and its files are not agentd's secrets.
-                start_new_session=True,
-                umask=0o022,
-            )
+        log.write_bytes(b"")
+        child = processes.start(
+            [sys.executable, "-P", "-m", "swb", "worker", *self._arguments(member, folder)],
+            log,
+            cwd=Path.home(),
+            env={**os.environ, "SWB_STATE_DIR": str(state_dir), "SWB_BROKER_URL": ""},
+            umask=0o022,  # Its files are not agentd's secrets.
+        )
         self._children.append(child)
         with suppress(TimeoutError):
             async with asyncio.timeout(START_TIMEOUT_S):
@@ -222,13 +200,13 @@ class Launcher(Feature):
                         return
                     await asyncio.sleep(POLL_S)
         child.kill()
-        last_words = log.read_text(errors="replace").strip().rpartition("\nswb: ")[2]
-        said = one_line(last_words[-500:], 500)
+        last_error = log.read_text(errors="replace").strip().rpartition("\nswb: ")[2]
+        said = one_line(last_error[-500:], 500)
         raise InvalidArgument(f"{member.name} did not start on {self.node.name}: {said}")
 
     async def _stop(self, member: Member) -> Outcome:
         if worker := self._running(member):
-            await asyncio.to_thread(_end, worker.pid)
+            await asyncio.to_thread(processes.end, worker.pid, STOP_TIMEOUT_S)
         note = None
         before = self._roster.last_outcome(member)
         if before and before.folder and before.is_worktree:
