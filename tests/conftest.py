@@ -7,16 +7,37 @@ import pytest
 
 from swb.machine.scratch import Mesh
 
+# These start first, so that no worker is left to run one of them alone at the end.
+SLOW_FILES = [
+    "tests/simulator/test_simulator.py",
+    "tests/planner/test_mesh.py",
+    "tests/harnesses/test_real_",
+    "tests/workers/test_harnesses.py",
+    "tests/test_release",
+    "tests/planner/test_runs.py",
+    "tests/mesh/",
+    "tests/faults/",
+]
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # Otherwise xdist starts the files that have the most tests first, and those are quick.
+    config.option.loadscopereorder = False
     # A shell starts a background job with SIGINT ignored, which the commands that tests interrupt
     # would inherit. A handler isn't inherited.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        return next(n for n, start in enumerate([*SLOW_FILES, ""]) if item.nodeid.startswith(start))
+
+    items.sort(key=rank)
 
 
 def _fail_if_skipped(report, config):

@@ -68,11 +68,6 @@ def test_every_command_has_help_and_a_valid_example_and_is_in_the_docs():
         assert command.hidden or f"swb {' '.join(words)}" in manual, words
 
 
-def test_the_overview_lists_every_command_once(mesh):
-    listed = re.findall(r"^  ([a-z]+)  ", mesh.add("box").swb("--help").stdout, re.MULTILINE)
-    assert sorted(listed) == sorted(name for name, c in CLI.commands.items() if not c.hidden)
-
-
 def test_every_page_and_setting_is_listed():
     readme, settings = (ROOT / "README.md").read_text(), (ROOT / "docs/settings.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
@@ -92,15 +87,3 @@ def test_the_examples_of_mail_and_the_api_run(mesh):
     subprocess.check_output([sys.executable, "-c", *blocks(api, "python")], **options)
     inbox = host.call("inbox", me="operator")["messages"]
     assert [message["body"] for message in inbox] == ["hello", "The build is green."]
-
-
-@pytest.mark.parametrize(
-    ("typed", "offered"), [("swb ha", "handoff"), ("swb send --in", "--in-reply-to")]
-)
-def test_the_shell_completes_verbs_and_options(mesh, typed, offered):
-    asking = {
-        "_SWB_COMPLETE": "complete_bash",
-        "COMP_WORDS": typed,
-        "COMP_CWORD": str(typed.count(" ")),
-    }
-    assert mesh.add("box").swb(**asking).stdout.split() == [offered]

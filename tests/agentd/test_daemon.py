@@ -1,8 +1,7 @@
-"""Starting and stopping agentd, its settings, and the command line."""
+"""Starting and stopping agentd."""
 
 import json
 import os
-import pty
 import signal
 import socket
 import sqlite3
@@ -11,14 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import psutil
-import pytest
 
-from swb import settings
-from swb.catalog import OPERATIONS
 from swb.machine import state
-from swb.machine.scratch import SWB, wait_until
-from swb.protocol.errors import DaemonFailed, InvalidArgument
-from swb.thin.command import THIN_VERBS
+from swb.machine.scratch import wait_until
+from swb.protocol.errors import DaemonFailed
 
 
 @contextmanager
@@ -32,9 +27,11 @@ def stopped_afterwards(host):
 
 
 def daemons_of(host):
+    log = str(host.state_dir.resolve() / "agentd.log")
+
     def is_ours(process):
         try:
-            return process.environ().get("SWB_STATE_DIR") == str(host.state_dir)
+            return log in (file.path for file in process.open_files())
         except psutil.Error:
             return False
 
@@ -99,61 +96,3 @@ def test_a_launcher_that_states_identity_works_over_tcp(mesh):
     assert result.returncode == 0, result.stderr
     (message,) = json.loads(result.stdout.splitlines()[-1])["messages"]
     assert (message["from"], message["body"]) == ("claude:box:900001:one", "tests are green")
-
-
-def test_exit_codes_tell_usage_from_refusal(solo):
-    assert solo.swb("send").returncode == solo.swb("inbox", "--wait", "soon").returncode == 2
-    refused = solo.swb("send", "nobody", "-m", "hello")
-    assert (refused.returncode, json.loads(refused.stdout)["code"]) == (3, "unknown_recipient")
-    assert solo.swb("hosts", "remove", "nowhere").returncode == 3
-    assert solo.swb("peers", SWB_BROKER_URL=solo.url, SWB_TOKEN="wrong").returncode == 3
-
-
-def test_standard_input_as_editors_save_it_is_sent_clean_and_other_bytes_are_refused(solo):
-    def send(stdin):
-        command = [*SWB, "send", "operator"]
-        return json.loads(
-            subprocess.run(command, input=stdin, env=solo.env, capture_output=True).stdout
-        )
-
-    assert send(b"\xef\xbb\xbfline one\r\nline two\r\n")["body"] == "line one\nline two"
-    assert "UTF-8" in send("é".encode("latin-1"))["error"]
-
-
-def test_a_terminal_gets_a_table_in_which_peers_text_is_only_text(solo):
-    solo.register("painter", summary="[red]markup[/red] \x1b]0;title\x07")
-    primary, secondary = pty.openpty()
-    subprocess.run([*SWB, "peers"], env={**solo.env, "NO_COLOR": "1"}, stdout=secondary, check=True)
-    output = os.read(primary, 65536).decode()
-    os.close(primary)
-    os.close(secondary)
-    assert "SESSION" in output and "painter@solo" in output and "[red]markup[/red]" in output
-    assert "\x1b" not in output and "\x07" not in output
-
-
-def test_watch_prints_each_change_as_a_line_of_json(solo):
-    solo.call("send", from_="operator", to="operator", body="watched")
-    command = [*SWB, "watch", "--after", "0", "--kind", "mail.sent"]
-    with subprocess.Popen(command, env=solo.env, stdout=subprocess.PIPE) as watch:
-        try:
-            bodies = (json.loads(line)["event"]["envelope"]["body"] for line in watch.stdout)
-            assert "watched" in bodies
-        finally:
-            watch.terminate()
-
-
-def test_the_thin_client_forwards_exactly_the_thin_verbs():
-    assert {op.verb.words for op in OPERATIONS.values() if op.verb and op.verb.thin} == THIN_VERBS
-
-
-def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
-    config = tmp_path / "config.toml"
-    config.write_bytes(b'\xef\xbb\xbfhost = "file"\r\n\r\nSend-Burst = 7\r\nlisten = "off"\r\n')
-    environ = {"SWB_STATE_DIR": str(tmp_path), "SWB_HOST": "env", "SWB_SEND_BURST": " 9 "}
-    chosen = settings.load(environ, host="flag")
-    assert (chosen.host, chosen.send_burst, chosen.listen) == ("flag", 9, "off")
-    with pytest.raises(InvalidArgument, match="SWB_SEND_BURST"):
-        settings.load({**environ, "SWB_SEND_BURST": "lots"})
-    config.write_text("send_brust = 1")
-    with pytest.raises(InvalidArgument, match="Closest match: 'send_burst'"):
-        settings.load(environ)

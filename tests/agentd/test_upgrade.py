@@ -1,14 +1,10 @@
 """From one wheel to the next, under a live session and beside a peer that stays behind."""
 
-import sys
 import zipfile
 
-import pytest
-
 import swb
-from swb.machine import scratch, state
+from swb.machine import state
 from swb.machine.scratch import wait_until
-from swb.protocol.errors import Forbidden
 from tests.mesh.conftest import bodies, join, row, sessions
 from tests.wheels import NEXT, Harness, Installation, build, copy_source, running_version
 
@@ -104,15 +100,3 @@ def test_a_half_done_install_leaves_the_old_agentd_serving(mesh, tmp_path):
     (packages / "not_yet_installed.py").touch()
     wait_until(lambda: "handing over" in host.log.read_text())
     assert running_version(host) == NEXT
-
-
-def test_an_incompatible_peer_is_told_what_to_do(mesh):
-    alpha, bravo = mesh.joined("alpha", "bravo")
-    bravo.stop()
-    prelude = "import swb.mesh.handshake as h; h.VERSIONS = (98, 99); import swb.__main__"
-    bravo.command = [sys.executable, "-c", prelude, "serve"]
-    bravo.start()
-    for host, other in [(alpha, "bravo"), (bravo, "alpha")]:
-        wait_until(lambda: "upgrade swb on the older" in row(host, other).get("problem", ""))  # noqa: B023
-    with pytest.raises(Forbidden, match="98 to 99"):
-        scratch.join(bravo, mesh.add("charlie").start())

@@ -110,6 +110,17 @@ def test_a_survivor_below_a_floor_is_still_awaited():
     assert accept(b, survivor) and accept(b, last)
 
 
+def test_a_survivor_is_no_longer_awaited_once_it_is_pruned_too():
+    a, b = open_log("a"), open_log("b")
+    for event in (finished("x"), finished("survivor", 30), finished("y")):
+        write(a, event)
+    prune(a, after_days=8)
+    adopt(a, b)
+    prune(a, after_days=30)
+    sync(a, b)
+    assert b.heads == a.heads
+
+
 def test_a_host_that_did_not_prune_brings_nothing_back():
     a, slow, newcomer = open_log("a"), open_log("b"), open_log("c")
     write(a, finished("x"), Noted("y"))

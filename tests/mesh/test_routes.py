@@ -150,7 +150,12 @@ def test_public_addresses_are_ignored_until_allowed(site):
 def test_a_wrong_clock_is_reported(mesh):
     alpha, bravo = mesh.add("alpha"), mesh.add("bravo")
     prelude = "import time; now = time.time_ns; time.time_ns = lambda: now() + 7200 * 10**9"
-    bravo.command = [sys.executable, "-c", f"{prelude}; import swb.__main__", "serve"]
+    bravo.command = [
+        sys.executable,
+        "-c",
+        f"{prelude}; from swb.__main__ import main; main()",
+        "serve",
+    ]
     join(bravo, alpha)
     wait_until(lambda: "s ahead of this host's" in row(alpha, "bravo").get("problem", ""))
     assert row(alpha, "bravo")["clock_skew_ms"] == pytest.approx(7_200_000, rel=0.01)

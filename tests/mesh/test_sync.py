@@ -1,6 +1,6 @@
 """The sync core over real logs, with the test carrying its frames and counting its seconds."""
 
-from itertools import combinations, pairwise
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -120,10 +120,11 @@ def test_old_and_new_records_cross_a_chain_without_waiting_for_a_tick(net, hosts
 
 
 def test_a_record_arrives_once_however_many_links_there_are(net, hosts):
-    for pair in combinations(hosts, 2):
-        net.link(*pair)
+    net.link(*hosts)  # The far hosts begin with a relay, which they must then stop following.
+    a, b, c, d = hosts
+    net.link(c, a, d, b)
     for second in range(5):
-        hosts[0].write(Noted(str(second)))
+        a.write(Noted(str(second)))
         net.run(1)
     assert [host.records_received for host in hosts] == [0, 5, 5, 5]
 

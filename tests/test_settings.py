@@ -1,0 +1,17 @@
+import pytest
+
+from swb import settings
+from swb.protocol.errors import InvalidArgument
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_bytes(b'\xef\xbb\xbfhost = "file"\r\n\r\nSend-Burst = 7\r\nlisten = "off"\r\n')
+    environ = {"SWB_STATE_DIR": str(tmp_path), "SWB_HOST": "env", "SWB_SEND_BURST": " 9 "}
+    chosen = settings.load(environ, host="flag")
+    assert (chosen.host, chosen.send_burst, chosen.listen) == ("flag", 9, "off")
+    with pytest.raises(InvalidArgument, match="SWB_SEND_BURST"):
+        settings.load({**environ, "SWB_SEND_BURST": "lots"})
+    config.write_text("send_brust = 1")
+    with pytest.raises(InvalidArgument, match="Closest match: 'send_burst'"):
+        settings.load(environ)
