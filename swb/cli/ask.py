@@ -1,4 +1,4 @@
-"""`swb ask`: its flags. `swb.cli.asking` does the rest, and is imported only when it is needed."""
+"""The flags of `swb ask`. `ask_terminal` does the rest, and is imported only when it is needed."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -51,7 +51,7 @@ def add(commands: Commands) -> None:
             typer.Option("--output", "-o", help="Write a .md, .pdf or .pptx file.", metavar="FILE"),
         ] = None,
         on: Annotated[
-            str | None, typer.Option(help="Let this host's planner conduct it.", metavar="HOST")
+            str | None, typer.Option(help="Let this host's planner run it.", metavar="HOST")
         ] = None,
         detach: Annotated[
             bool, typer.Option("--detach", help="With --on: print the run's id, and don't wait.")
@@ -82,17 +82,17 @@ def add(commands: Commands) -> None:
     ) -> None:
         """Get a finished answer from the mesh's workers, planned if the goal calls for it."""
         flags = dict(locals())
-        from swb.cli import asking
+        from swb.cli import ask_terminal
 
         limits = {name: flags[name] for name in Limits.__struct_fields__ if flags[name] is not None}
         files = {"planner": planner_prompt, "worker": worker_prompt, "reviewer": reviewer_prompt}
-        prompts = {role: asking.read(path) for role, path in files.items() if path}
+        prompts = {role: ask_terminal.read(path) for role, path in files.items() if path}
         chosen = {name: flags[name] for name in ("mode", "review", "simulate", "on")}
-        chosen |= {"workers": worker, "prices": asking.prices(price or [])}
+        chosen |= {"workers": worker, "prices": ask_terminal.prices(price or [])}
         chosen |= {"limits": limits, "prompts": prompts}
         changes = {name: value for name, value in chosen.items() if value}
         if (goal is None) == (resume is None):
             raise typer.BadParameter("give a GOAL, in quotes, or --resume ID")
         if goal == "-":
-            goal = asking.read(None)
-        raise typer.Exit(asking.run(goal, resume, changes, output or [], detach, as_json))
+            goal = ask_terminal.read(None)
+        raise typer.Exit(ask_terminal.run(goal, resume, changes, output or [], detach, as_json))

@@ -1,9 +1,9 @@
-"""An asyncio client for agentd's REST API."""
+"""An asyncio client for agentd's REST API. `swb.client.session` adds typed methods."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import aiohttp
 from msgspec import json
@@ -11,6 +11,8 @@ from msgspec import json
 from swb.protocol.errors import DaemonFailed, error_from_json
 from swb.system.environment import state_dir
 from swb.thin import connection
+
+T = TypeVar("T")
 
 
 class Client:
@@ -48,15 +50,17 @@ class Client:
 
     async def call(self, operation: str, /, **fields: Any) -> dict[str, Any]:
         """Run an operation; `from_` stands for `from`. A refusal raises its `SwbError`."""
+        return await self.post(operation, fields, dict[str, Any])
+
+    async def post(self, operation: str, fields: Mapping[str, Any], answer: type[T]) -> T:
         body = json.encode({name.removesuffix("_"): value for name, value in fields.items()})
         try:
             async with self.http.post(f"{self.url}/v1/{operation}", data=body) as response:
-                answer: dict[str, Any] = json.decode(await response.read())
+                if response.status != 200:
+                    raise error_from_json(json.decode(await response.read()))
+                return json.decode(await response.read(), type=answer)
         except (aiohttp.ClientError, ValueError) as error:
             raise _no_answer(error) from None
-        if response.status != 200:
-            raise error_from_json(answer)
-        return answer
 
     async def events(self, after: int | None = None) -> AsyncIterator[dict[str, Any]]:
         """Changes as they happen, from now or after an id. It resumes when agentd restarts."""

@@ -8,28 +8,30 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from swb.client import Client
+from swb.client.session import Session
+from swb.features.tasks import TaskRow
 from swb.planner import report
-from swb.planner.calls import Task
-from swb.planner.conductor import Conductor, Stopped
-from swb.planner.crew import planner_tag
+from swb.planner.orchestrator import Orchestrator, Stopped
+from swb.planner.pool import planner_tag
 from swb.planner.run import Run
 from swb.planner.shapes import Settings
 from swb.protocol.errors import Conflict, InvalidArgument
+from swb.protocol.tags import ONLY
 from swb.workers.backend import Backend, Job, JobFailed
-from swb.workers.session import Session
+from swb.workers.session import RetryingSession
 
-SETTINGS = "ask"
-"""Their key in the options of a run's task."""
+SETTINGS_KEY = "ask"
+"""Where the options of a run's task hold its `Settings`."""
 _CANCEL_ARRIVES_S = 5
 
 
-def run_of(task: Task) -> Run:
+def run_of(task: TaskRow) -> Run:
     """A run's state before any of its calls is read."""
     try:
-        settings = msgspec.convert(task["options"][SETTINGS], Settings)
+        settings = msgspec.convert(task.options[SETTINGS_KEY], Settings)
     except (KeyError, msgspec.ValidationError):
-        raise InvalidArgument(f"Task {task['task_id']} is not a run of `swb ask`.") from None
-    return Run(task["task_id"], task.get("description", ""), settings, task.get("attempt", ""))
+        raise InvalidArgument(f"Task {task.task_id} is not a run of `swb ask`.") from None
+    return Run(task.task_id, task.description, settings, task.attempt or "")
 
 
 class PlannerBackend(Backend):
@@ -37,31 +39,28 @@ class PlannerBackend(Backend):
     concurrency = 16
 
     def __init__(self, run_id: str | None = None, environ: Mapping[str, str] = os.environ) -> None:
-        """It conducts one run or, with no `run_id`, those that are sent to its host."""
+        """It drives one run or, with no `run_id`, those that are sent to its host."""
         self._run_id = run_id
         self._client = Client(environ)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         async with self._client:
-            self._host = (await self._client.call("hosts"))["hosts"][0]["name"]
+            self._host = (await Session(self._client).hosts()).hosts[0].name
             tag = planner_tag(self._run_id or self._host)
-            self.role_tags = (tag, f"only:{tag}")
+            self.role_tags = (tag, ONLY + tag)
+            self.mail_refusal = f"A planner answers no mail. Use `swb ask --on {self._host} GOAL`."
             yield
 
     async def run(self, job: Job) -> str:
-        if job.task is None:
-            raise JobFailed(f"A planner answers no mail. Use `swb ask --on {self._host} GOAL`.")
-        session = Session(self._client)
-        session.agent_id, session.host = job.task["assigned_to"], self._host
+        assert job.task
         try:
             run = run_of(job.task)
+            await Orchestrator(RetryingSession(self._client, job.agent_id), run, self._host).drive()
         except InvalidArgument as error:
             raise JobFailed(str(error)) from None
-        try:
-            await Conductor(session, run).conduct()
         except Stopped as stopped:
-            # An answer that lacks only its review stands, as it would if the reviewer had failed.
+            # An answer that lacks only its review is used, as it is when the reviewer fails.
             if not (run.final and run.final.unreviewed):
                 raise JobFailed(str(stopped)) from None
         except Conflict as error:

@@ -1,26 +1,24 @@
-"""Each model call of a run is a subtask, which carries a mark that says what it is for."""
+"""Each model call of a run is a subtask, whose options say what the call is for."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 from msgspec import Struct, field, json
 
+from swb.client.session import Session
+from swb.features.tasks import OPEN, TaskRow
 from swb.planner.shapes import Role
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.text import one_line
 from swb.workers.backend import Dollars, Tokens, Usage
-from swb.workers.session import Session
 
-OPEN = frozenset({"blocked", "pending", "assigned", "in_progress"})
-MARK = "call"
-"""The mark's key in a subtask's options."""
+INFO_KEY = "call"
+"""Where a subtask's options hold its `CallInfo`."""
 _PAGE = 100
 _HEADING_BYTES = 150
-
-Task = dict[str, Any]
 
 
 class Purpose(Struct, frozen=True, omit_defaults=True):
@@ -31,9 +29,10 @@ class Purpose(Struct, frozen=True, omit_defaults=True):
     revision: bool = False
 
 
-class Mark(Struct, frozen=True, omit_defaults=True):
+class CallInfo(Struct, frozen=True, omit_defaults=True):
     purpose: Purpose
-    sitting: str
+    attempt: str = field(name="sitting")
+    """The attempt at the run's own task that posted the call."""
     serial: int
     metered: bool = True
     """Whether its worker keeps to the cap."""
@@ -41,22 +40,22 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     """For a planner's turn, the most steps and levels: a resume may change the run's own."""
 
 
-class Terms(Struct):
+class CallOptions(Struct):
     """The part of a call's options that its run reads back."""
 
-    mark: Mark = field(name=MARK)
+    info: CallInfo = field(name=INFO_KEY)
     max_cost_usd: Dollars
     max_tokens: Tokens
 
 
-def terms_of(task: Task) -> Terms:
-    return msgspec.convert(task.get("options", {}), Terms)
+def options_of(task: TaskRow) -> CallOptions:
+    return msgspec.convert(task.options, CallOptions)
 
 
 @dataclass(frozen=True)
 class Call:
     id: str
-    mark: Mark
+    info: CallInfo
     status: str
     cap_usd: float = 0
     cap_tokens: int = 0
@@ -76,29 +75,25 @@ class Call:
     """The size of its result as another worker's input."""
 
     @classmethod
-    def of(cls, task: Task) -> Self:
-        terms = terms_of(task)
-        attempts, result = task.get("history", []), task["result"] or ""
-        outcomes = [attempt.get("outcome") for attempt in attempts]
-        returned = [attempt for attempt in attempts if attempt.get("outcome") == "returned"]
-        why_returned = returned[0].get("reason") if returned else None
+    def of(cls, task: TaskRow) -> Self:
+        options, attempts, result = options_of(task), task.history, task.result or ""
+        returned = [attempt for attempt in attempts if attempt.outcome == "returned"]
+        why_returned = returned[0].reason if returned else None
         return cls(
-            task["task_id"],
-            terms.mark,
-            task["status"],
-            terms.max_cost_usd,
-            terms.max_tokens,
-            task.get("required_all", ()),
-            task["assigned_to"],
+            task.task_id,
+            options.info,
+            task.status,
+            options.max_cost_usd,
+            options.max_tokens,
+            task.required_all,
+            task.assigned_to,
             result,
-            task.get("reason") or why_returned or task.get("waiting_because") or "",
-            msgspec.convert(task.get("usage", []), list[Usage]),
+            task.reason or why_returned or task.waiting_because or "",
+            task.usage,
             started=bool(attempts),
-            lost=outcomes[-1:] == ["lost"],
-            unreported=any(
-                a.get("outcome") in (None, "lost") and not a.get("usage") for a in attempts
-            ),
-            given_back_by=[attempt["agent_id"] for attempt in returned],
+            lost=bool(attempts) and attempts[-1].outcome == "lost",
+            unreported=any(each.outcome in (None, "lost") and not each.usage for each in attempts),
+            given_back_by=[attempt.agent_id for attempt in returned],
             quoted_bytes=len(json.encode(result)) + 2 * result.count("\n") + _HEADING_BYTES,
         )
 
@@ -122,7 +117,7 @@ class Call:
         return one_line(self.reason or f"It was {self.status}.")
 
 
-class Feed:
+class CallFeed:
     """A run's calls, and then each change to them."""
 
     def __init__(self, session: Session, run_id: str) -> None:
@@ -131,28 +126,23 @@ class Feed:
         self._after = 0
         self._seen: dict[str, Call] = {}
 
-    async def news(self, wait_s: float = WAIT_SECONDS) -> list[Call]:
-        """Everything up to now, once there is something or `wait_s` has passed."""
+    async def changes(self, wait_s: float = WAIT_SECONDS) -> list[Call]:
+        """The calls that changed since last time. It waits up to `wait_s` for one."""
         changed: dict[str, Call] = {}
         after = self._after
         while True:
-            page = await self._session.call(
-                "tasks",
-                parent=self._run_id,
-                after=after,
-                wait_seconds=wait_s,
-                limit=_PAGE,
-                full=True,
+            page = await self._session.tasks(
+                parent=self._run_id, after=after, wait_seconds=wait_s, limit=_PAGE, full=True
             )
-            after, wait_s, deleted = page["next_after"], 0, page.get("deleted", [])
-            for task in page["tasks"]:
-                # Anyone may add a subtask, with any options. Only those with terms are calls.
+            after, wait_s = page.next_after, 0
+            for task in page.tasks:
+                # Anyone may add a subtask. One whose options aren't a call's is ignored.
                 with suppress(msgspec.ValidationError):
-                    changed[task["task_id"]] = Call.of(task)
-            for call in filter(None, map(self._seen.get, deleted)):
+                    changed[task.task_id] = Call.of(task)
+            for call in filter(None, map(self._seen.get, page.deleted)):
                 changed[call.id] = replace(call, status="cancelled", unreported=call.is_open)
             # A short page is not always the last: one also ends when its results are large.
-            if not (page["tasks"] or deleted):
+            if not (page.tasks or page.deleted):
                 self._after = after
                 self._seen |= changed
                 return list(changed.values())

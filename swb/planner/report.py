@@ -1,10 +1,10 @@
 """A run in words and figures, while it goes on and when it has ended."""
 
-from swb.planner import ledger, prompts
+from swb.planner import budget, prompts
 from swb.planner.run import Run
 from swb.planner.shapes import Progress, Result, Spend, StepReport
 from swb.protocol.text import one_line
-from swb.workers.brief import INPUT_BYTES
+from swb.workers.prompt import INPUT_BYTES
 
 SIMULATED = "SIMULATED: no model was called, and nothing was spent. The text is a placeholder."
 
@@ -27,9 +27,9 @@ def progress(run: Run, seconds: float, held_up_by: str | None) -> Progress:
         running=sum(call.status == "in_progress" for call in run.open.values()),
         failed=run.counts["failed"],
         seconds=seconds,
-        cost_usd=round(run.ledger.spent.usd, 10),
-        reserved_usd=round(run.ledger.reserved.usd, 10),
-        tokens=run.ledger.spent.tokens,
+        cost_usd=round(run.budget.spent.usd, 10),
+        reserved_usd=round(run.budget.reserved.usd, 10),
+        tokens=run.budget.spent.tokens,
         waiting_because=held_up_by or waiting_because(run),
     )
 
@@ -39,7 +39,7 @@ def waiting_because(run: Run) -> str:
 
 
 def _phase(run: Run) -> str:
-    busy = {call.mark.purpose.role for call in run.open.values() if call.status == "in_progress"}
+    busy = {call.info.purpose.role for call in run.open.values() if call.status == "in_progress"}
     words = {"router": "routing", "planner": "planning", "worker": "working"}
     phases = [word for role, word in {**words, "reviewer": "reviewing"}.items() if role in busy]
     return ", ".join(phases) or "waiting"
@@ -50,9 +50,9 @@ def answer(run: Run) -> str:
     return _answer(run, run.final.output.result)
 
 
-def pieces(run: Run) -> str:
-    """What a stopped run has: each output that no finished step has taken up."""
-    outputs = {name: s.output for name, s in run.standings.items() if s.output and s.output.result}
+def partial_answer(run: Run) -> str:
+    """What a stopped run has: each output that is not an input of a finished step."""
+    outputs = {name: s.output for name, s in run.states.items() if s.output and s.output.result}
     completed = [name for name, output in outputs.items() if output.has_answer]
     consumed = {need for name in completed for need in run.plan.steps[name].needs}
     sections = []
@@ -68,8 +68,8 @@ def _answer(run: Run, output: str) -> str:
 
 
 def result(run: Run, seconds: float, answer: str, stopped_because: str | None) -> Result:
-    spend = ledger.spend_by_role(run.calls.values())
-    unreported_usd = round(run.ledger.unreported.usd + run.ledger.reserved.usd, 10)
+    spend = budget.spend_by_role(run.calls.values())
+    unreported_usd = round(run.budget.unreported.usd + run.budget.reserved.usd, 10)
     return Result(
         run_id=run.id,
         goal=run.goal,
@@ -80,9 +80,9 @@ def result(run: Run, seconds: float, answer: str, stopped_because: str | None) -
         mode_reason=run.mode_reason,
         simulated=run.settings.simulate,
         seconds=round(seconds, 3),
-        cost_usd=round(run.ledger.spent.usd, 10),
+        cost_usd=round(run.budget.spent.usd, 10),
         unreported_usd=unreported_usd,
-        tokens=run.ledger.spent.tokens,
+        tokens=run.budget.spent.tokens,
         spend=spend,
         steps=[_step(run, name) for name in run.plan.steps],
         notes=_notes(run, spend, unreported_usd, finished=stopped_because is None),
@@ -90,27 +90,25 @@ def result(run: Run, seconds: float, answer: str, stopped_because: str | None) -
 
 
 def _step(run: Run, name: str) -> StepReport:
-    standing = run.standings[name]
-    output, summary = standing.output, ""
+    state = run.states[name]
+    output, summary = state.output, ""
     if output:
-        failed = standing.status == "failed"
+        failed = state.status == "failed"
         summary = output.why_failed if failed else prompts.split_summary(output.result)[0]
     title = run.plan.steps[name].title
-    return StepReport(name, title, standing.status, output.id if output else None, summary)
+    return StepReport(name, title, state.status, output.id if output else None, summary)
 
 
 def _notes(run: Run, spend: list[Spend], unreported_usd: float, *, finished: bool) -> list[str]:
     notes = []
-    standings = run.standings.items()
+    states = run.states.items()
     concerns = {
-        "Not done, so the answer lacks": [
-            n for n, s in standings if s.status != "done" and finished
-        ],
+        "Not done, so the answer lacks": [n for n, s in states if s.status != "done" and finished],
         "Shown only part of its inputs, for lack of room": [
-            name for name, standing in standings if standing.output and _is_crowded(run, name)
+            name for name, state in states if state.output and _inputs_were_cut(run, name)
         ],
-        "Not reviewed": [n for n, s in standings if s.unreviewed],
-        "Sent back by the reviewer, and not revised": [n for n, s in standings if s.sent_back],
+        "Not reviewed": [n for n, s in states if s.unreviewed],
+        "Sent back by the reviewer, and not revised": [n for n, s in states if s.sent_back],
     }
     for concern, names in concerns.items():
         if names:
@@ -122,9 +120,9 @@ def _notes(run: Run, spend: list[Spend], unreported_usd: float, *, finished: boo
             f"No price is known for {', '.join(unpriced)}. The cost leaves that out, and the limit "
             f"of {run.settings.limits.max_tokens:,} tokens bounded it instead."
         )
-    if loose := sum(call.started and not call.mark.metered for call in run.calls.values()):
+    if uncapped := sum(call.started and not call.info.metered for call in run.calls.values()):
         notes.append(
-            f"{counted(loose, 'task')} went to workers that can't be held to a cap. "
+            f"{counted(uncapped, 'task')} went to workers that can't be held to a cap. "
             "Only what they reported is counted."
         )
     if unreported_usd:
@@ -134,13 +132,13 @@ def _notes(run: Run, spend: list[Spend], unreported_usd: float, *, finished: boo
     return notes
 
 
-def _is_crowded(run: Run, name: str) -> bool:
-    inputs = (run.standings[need].output for need in run.plan.steps[name].needs)
+def _inputs_were_cut(run: Run, name: str) -> bool:
+    inputs = (run.states[need].output for need in run.plan.steps[name].needs)
     return sum(len(call.result.encode()) for call in inputs if call) > INPUT_BYTES
 
 
 def warnings(result: Result) -> list[str]:
-    """What must stand above the answer, wherever it is shown."""
+    """What must be printed above the answer, wherever it is shown."""
     lines = [SIMULATED] if result.simulated else []
     return [*lines, f"PARTIAL: {result.stopped_because}"] if result.partial else lines
 

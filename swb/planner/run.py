@@ -1,6 +1,6 @@
-"""A run as the log tells it: the plan, where each step stands, and what it has cost.
+"""The state of a run, folded from its calls: the plan, each step's state, and the cost.
 
-There is no I/O here and nothing that isn't in the run's tasks. So whoever reads them, to conduct
+There is no I/O here and nothing that isn't in the run's tasks. So whoever reads them, to drive
 the run, resume it or only watch, arrives at the same state.
 """
 
@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from swb.planner import plan, prompts
+from swb.planner.budget import Budget
 from swb.planner.calls import Call, Purpose
-from swb.planner.ledger import Ledger
 from swb.planner.plan import Plan, Refused, Step
 from swb.planner.shapes import Mode, Settings
 from swb.protocol.text import one_line
 
 INTERRUPTIONS = 4
-"""After this many in one sitting, a call counts as failed: it may be what kills its workers."""
+"""A call that is interrupted this often in one attempt fails: it may be killing its workers."""
 DIRECT_STEP = "answer"
 ROUTING = Purpose("router")
 
@@ -25,7 +25,7 @@ Status = Literal["waiting", "running", "done", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
-class Standing:
+class StepState:
     status: Status
     next: Purpose | None = None
     """The call that a waiting step needs, or that a running one has."""
@@ -37,19 +37,19 @@ class Standing:
 
 
 class Run:
-    def __init__(self, run_id: str, goal: str, settings: Settings, sitting: str) -> None:
-        """`sitting` names the attempt at the run's own task: each resume is a new one."""
-        self.id, self.goal, self.settings, self.sitting = run_id, goal, settings, sitting
+    def __init__(self, run_id: str, goal: str, settings: Settings, attempt: str) -> None:
+        """`attempt` is the current one at the run's own task. Each resume starts a new one."""
+        self.id, self.goal, self.settings, self.attempt = run_id, goal, settings, attempt
         self.mode: Mode = "auto"
         self.mode_reason = ""
         self.plan = Plan()
         self.turns = 0
         self.refusal = ""
         """Why the planner's last reply was not used."""
-        self.ledger = Ledger()
+        self.budget = Budget()
         self.calls: dict[str, Call] = {}
         self.open: dict[str, Call] = {}
-        self.standings: dict[str, Standing] = {}
+        self.states: dict[str, StepState] = {}
         self.waiting: dict[str, Purpose] = {}
         self.counts: Counter[Status] = Counter()
         self._tries: defaultdict[Purpose, dict[str, Call]] = defaultdict(dict)
@@ -58,59 +58,59 @@ class Run:
     def update(self, calls: Iterable[Call]) -> None:
         changed = []
         for call in calls:
-            self.ledger.replace(self.calls.get(call.id), call)
-            self.calls[call.id] = self._tries[call.mark.purpose][call.id] = call
+            self.budget.replace(self.calls.get(call.id), call)
+            self.calls[call.id] = self._tries[call.info.purpose][call.id] = call
             self.open[call.id] = call
             if not call.is_open:
                 del self.open[call.id]
-            changed.append(call.mark.purpose.step)
+            changed.append(call.info.purpose.step)
         if self.mode == "auto":
             changed += self._choose_mode()
         while turn := self._finished_turn():
             changed += self._take_turn(turn)
         for name in dict.fromkeys(changed):
             if step := self.plan.steps.get(name):
-                self._set_standing(name, self._standing(step))
+                self._set_state(name, self._state(step))
 
     @property
     def next_turn(self) -> Purpose:
         return Purpose("planner", number=self.turns + 1)
 
     @property
-    def final(self) -> Standing | None:
-        return self.standings.get(self.plan.finish or "")
+    def final(self) -> StepState | None:
+        return self.states.get(self.plan.finish or "")
 
     def call_for(self, purpose: Purpose) -> Call | None:
-        """The call that counts. None if one has to be made, for the first time or again."""
-        tries = self._tries_at(purpose)
+        """The call whose outcome is used. None if one must be made, for the first time or again."""
+        tries = self._tries_of(purpose)
         if answered := [call for call in tries if call.has_answer]:
             return answered[0]
         if not tries or tries[-1].is_open:
             return tries[-1] if tries else None
-        last, in_this_sitting = tries[-1], [c for c in tries if c.mark.sitting == self.sitting]
+        last, in_this_attempt = tries[-1], [c for c in tries if c.info.attempt == self.attempt]
         if last.was_interrupted:
-            return None if len(in_this_sitting) < INTERRUPTIONS else last
+            return None if len(in_this_attempt) < INTERRUPTIONS else last
         # A direct run has no planner to decide on a retry, so resuming it is that decision.
-        is_retried = self.mode == "direct" and purpose.role == "worker" and not in_this_sitting
+        is_retried = self.mode == "direct" and purpose.role == "worker" and not in_this_attempt
         return None if is_retried else last
 
     def can_start(self, step: Step) -> bool:
-        # The last are the likeliest to be unfinished.
-        return all(self.standings[n].status in ("done", "skipped") for n in reversed(step.needs))
+        # Reversed for speed: the last are the likeliest to be unfinished.
+        return all(self.states[n].status in ("done", "skipped") for n in reversed(step.needs))
 
     def is_obsolete(self, call: Call) -> bool:
         """Whether the planner has since skipped or replaced the work that an open call is doing."""
-        standing = self.standings.get(call.mark.purpose.step)
-        return standing is not None and standing.next != call.mark.purpose
+        state = self.states.get(call.info.purpose.step)
+        return state is not None and state.next != call.info.purpose
 
-    def _tries_at(self, purpose: Purpose) -> list[Call]:
-        return sorted(self._tries.get(purpose, {}).values(), key=lambda call: call.mark.serial)
+    def _tries_of(self, purpose: Purpose) -> list[Call]:
+        return sorted(self._tries.get(purpose, {}).values(), key=lambda call: call.info.serial)
 
     def _finished_turn(self) -> Call | None:
         turn = self.call_for(self.next_turn)
-        # An earlier sitting gave up on this turn and went on, and the plan must read the same now.
+        # If a later turn exists, an earlier attempt gave up on this one. Do the same.
         if turn is None and Purpose("planner", number=self.turns + 2) in self._tries:
-            turn = next(reversed(self._tries_at(self.next_turn)), None)
+            turn = next(reversed(self._tries_of(self.next_turn)), None)
         return turn if turn and not turn.is_open else None
 
     def _choose_mode(self) -> list[str]:
@@ -132,48 +132,48 @@ class Run:
             if not turn.has_answer:
                 raise Refused(turn.why_failed)
             self.refusal = ""
-            return self.plan.apply(plan.parse(turn.result), *turn.mark.plan_limits)
+            return self.plan.apply(plan.parse(turn.result), *turn.info.plan_limits)
         except Refused as refusal:
             self.refusal = one_line(str(refusal), 400)
             return []
 
-    def _set_standing(self, name: str, standing: Standing) -> None:
-        if old := self.standings.get(name):
+    def _set_state(self, name: str, state: StepState) -> None:
+        if old := self.states.get(name):
             self.counts[old.status] -= 1
-        self.counts[standing.status] += 1
-        self.standings[name] = standing
-        if standing.status == "waiting" and standing.next:
-            self.waiting[name] = standing.next
+        self.counts[state.status] += 1
+        self.states[name] = state
+        if state.status == "waiting" and state.next:
+            self.waiting[name] = state.next
         else:
             self.waiting.pop(name, None)
 
-    def _standing(self, step: Step) -> Standing:
-        standing = self._progress(step)
-        return Standing("skipped") if step.skipped and standing.status != "done" else standing
+    def _state(self, step: Step) -> StepState:
+        state = self._progress(step)
+        return StepState("skipped") if step.skipped and state.status != "done" else state
 
-    def _progress(self, step: Step) -> Standing:
+    def _progress(self, step: Step) -> StepState:
         """A draft, then perhaps a review, then perhaps one revision."""
         purpose = Purpose("worker", step.id, step.retries)
         draft = self.call_for(purpose)
         if draft is None or draft.is_open:
-            return Standing("running" if draft else "waiting", purpose)
+            return StepState("running" if draft else "waiting", purpose)
         if not draft.has_answer:
-            return Standing("failed", output=draft)
+            return StepState("failed", output=draft)
         if not self.settings.review:
-            return Standing("done", output=draft)
+            return StepState("done", output=draft)
 
         purpose = Purpose("reviewer", step.id, step.retries)
         review = self.call_for(purpose)
         if review is None or review.is_open:
-            return Standing("running" if review else "waiting", purpose, draft, unreviewed=True)
+            return StepState("running" if review else "waiting", purpose, draft, unreviewed=True)
         word = prompts.verdict(review.result)[0] if review.has_answer else ""
         if word != "revise":
-            return Standing("done", output=draft, unreviewed=word != "pass")
+            return StepState("done", output=draft, unreviewed=word != "pass")
 
         purpose = Purpose("worker", step.id, step.retries, revision=True)
         revision = self.call_for(purpose)
         if revision is None or revision.is_open:
-            return Standing("running" if revision else "waiting", purpose, draft, sent_back=True)
+            return StepState("running" if revision else "waiting", purpose, draft, sent_back=True)
         if revision.has_answer:
-            return Standing("done", output=revision)
-        return Standing("done", output=draft, sent_back=True)
+            return StepState("done", output=revision)
+        return StepState("done", output=draft, sent_back=True)

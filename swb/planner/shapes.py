@@ -54,7 +54,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Models to start here. The run then uses no other worker."""
     simulate: bool = False
     on: str | None = None
-    """The host whose planner conducts the run."""
+    """The host whose planner drives the run."""
 
 
 def amended(settings: Settings, changes: Mapping[str, Any]) -> Settings:

@@ -5,9 +5,10 @@ import random
 
 from msgspec import json
 
-from swb.planner.calls import terms_of
-from swb.planner.crew import METERED, WORKER
-from swb.workers.backend import Backend, Job, JobFailed, Usage
+from swb.features.tasks import TaskRow
+from swb.planner.calls import options_of
+from swb.planner.pool import METERED, WORKER
+from swb.workers.backend import Backend, Job, Usage
 
 MODEL = "simulated"
 LONGEST_CALL_S = 0.3
@@ -31,12 +32,12 @@ _SECOND_WAVE = {
 class SimulatedBackend(Backend):
     name = model = MODEL
     role_tags = (WORKER, METERED)
+    mail_refusal = "This is a simulated worker, with no model to answer mail."
 
     async def run(self, job: Job) -> str:
-        if job.task is None:
-            raise JobFailed("This is a simulated worker, with no model to answer mail.")
+        assert job.task
         await asyncio.sleep(random.uniform(0.3, 1) * LONGEST_CALL_S)
-        purpose = terms_of(job.task).mark.purpose
+        purpose = options_of(job.task).info.purpose
         if purpose.role == "router":
             reply = "PLAN: a simulation shows the longer way"
         elif purpose.role == "planner":
@@ -44,14 +45,14 @@ class SimulatedBackend(Backend):
         elif purpose.role == "reviewer":
             reply = "PASS"
         else:
-            reply = _placeholder(job.task["title"], job.task.get("dependencies", []))
+            reply = _placeholder(job.task)
         tokens = [len(text) // _BYTES_PER_TOKEN for text in (job.prompt, reply)]
         job.usage.append(Usage(MODEL, tokens[0], tokens[1], cost_usd=0))
         return reply
 
 
-def _placeholder(title: str, inputs: list[dict[str, str]]) -> str:
-    text = f"Summary: simulated.\n\nA real model's work on “{title}” would stand here."
-    rows = [f"| {each['title']} | {len(each['result'])} |" for each in inputs]
+def _placeholder(task: TaskRow) -> str:
+    text = f"Summary: simulated.\n\nA real model's work on “{task.title}” would stand here."
+    rows = [f"| {each.title} | {len(each.result or '')} |" for each in task.dependencies]
     table = "\n".join(["| It was handed | Characters |", "|---|--:|", *rows])
     return f"{text}\n\n{table}" if rows else text

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
+from swb.features.tasks import TaskRow
 from swb.protocol.limits import MIB
 from swb.protocol.usage import Usage as Usage
 
@@ -68,19 +69,19 @@ class Job:
 
     prompt: str
     options: Options = field(default_factory=Options)
-    task: dict[str, Any] | None = None
+    task: TaskRow | None = None
     """The task as `task_take` gave it. Mail has none."""
     agent_id: str = ""
-    """The worker's."""
+    """The worker's own."""
     conversation: str | None = None
-    """Left here by the back end, and handed back to it with a follow-up."""
+    """The back end stores its history here, and gets it back with a follow-up job."""
     usage: list[Usage] = field(default_factory=list)
     """Appended to as it is spent, so that a failed or cancelled job reports it too."""
 
     @property
     def identity(self) -> dict[str, str]:
         """Variables with which a child's hooks and `swb` commands act as the worker."""
-        known = {"SWB_AGENT_ID": self.agent_id, "SWB_TASK_ID": (self.task or {}).get("task_id")}
+        known = {"SWB_AGENT_ID": self.agent_id, "SWB_TASK_ID": self.task and self.task.task_id}
         return {name: value for name, value in known.items() if value}
 
 
@@ -93,15 +94,17 @@ class Backend(ABC):
     """Registered with the session; agentd derives tags from it."""
     tags: Sequence[str] = ()
     role_tags: Sequence[str] = ("worker",)
-    """What tells a planner that it may hand this back end ordinary work."""
+    """The `worker` tag tells a planner that it may give this back end ordinary work."""
     concurrency: int = 1
-    """Unless the worker's owner chooses."""
+    """How many jobs run at once, unless the worker's owner sets that."""
     is_program: bool = False
     """A program gets a task's inputs whole. A model gets them quoted, and cut to a budget."""
+    mail_refusal: str = ""
+    """If set, mail gets this as its answer, and `run` is given only tasks."""
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        """Hold whatever outlives a job. Raises `SwbError` if no job could succeed."""
+        """Open what all jobs share. Raises `SwbError` if no job could succeed."""
         yield
 
     @abstractmethod

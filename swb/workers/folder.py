@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from swb.features.tasks import shapes
 from swb.protocol.errors import Conflict
 from swb.system import files
 
@@ -18,7 +18,7 @@ KEEP_CONVERSATIONS_S = 30 * 24 * 3600
 class WorkerFolder:
     def __init__(self, state_dir: Path, name: str) -> None:
         self.name = name
-        # The prefix keeps a worker named ".." in its place.
+        # The prefix keeps a worker named ".." inside `workers`.
         self.path = state_dir / "workers" / f"worker-{name.lower()}"
         self.profile = self.path / "profile.json"
         self.keys = self.path / "keys.env"
@@ -53,13 +53,15 @@ class WorkerFolder:
         draft.write_text(conversation, "utf-8")
         draft.replace(path)
 
-    def keep_result(self, update: dict[str, Any]) -> Path:
-        path = self._file("unsent", f"{update['task_id']} {update['attempt']}")
-        files.write_atomically(path, msgspec.json.encode(update))
+    def keep_result(self, change: shapes.Change) -> Path:
+        path = self._file("unsent", f"{change.task_id} {change.attempt}")
+        files.write_atomically(path, msgspec.json.encode(change))
         return path
 
-    def unsent_results(self) -> list[tuple[Path, dict[str, Any]]]:
-        return [(p, msgspec.json.decode(p.read_bytes())) for p in self.path.glob("unsent-*")]
+    def unsent_results(self) -> list[tuple[Path, shapes.Change]]:
+        # Not validated here: agentd refuses a bad one, and the worker then fails its task.
+        unsent = self.path.glob("unsent-*")
+        return [(path, shapes.Change(**msgspec.json.decode(path.read_bytes()))) for path in unsent]
 
     def _file(self, kind: str, key: str) -> Path:
         return self.path / f"{kind}-{sha256(key.encode()).hexdigest()[:24]}"

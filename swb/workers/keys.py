@@ -54,7 +54,7 @@ def provider_variables() -> dict[str, str]:
 
 
 class Redactor:
-    """Results and errors go to every host, and a program's error often quotes its key."""
+    """Hides keys in results and errors, which go to every host and often quote one."""
 
     def __init__(self) -> None:
         self._secrets = {
@@ -68,11 +68,11 @@ class Redactor:
             text = text.replace(value, f"[{name}]")
         return text
 
-    def complaint(self, text: str) -> str:
-        """An error is nobody's answer, so it can also lose whatever looks like a password."""
+    def error(self, text: str) -> str:
+        """Also hides a URL's password. In a result, that could mangle what was asked for."""
         return _URL_PASSWORD.sub(r"\1[password]@", self(text))
 
 
 class RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return without_controls(Redactor().complaint(super().format(record)))
+        return without_controls(Redactor().error(super().format(record)))

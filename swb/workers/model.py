@@ -13,7 +13,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from swb.protocol.errors import InvalidArgument
 from swb.workers.backend import Backend, CutOff, Job, JobFailed
-from swb.workers.calls import ContextFull, MeteredModel, Patience, connect, is_ollama_cloud
+from swb.workers.metering import ContextFull, MeteredModel, RetryPolicy, connect, is_ollama_cloud
 
 INSTRUCTIONS = (
     "You are a worker in a team of agents, and nobody can answer a question from you. "
@@ -37,7 +37,7 @@ class ModelBackend(Backend):
         base_url: str | None = None,
         instructions: str | None = None,
         max_output_tokens: int | None = None,
-        patience: Patience | None = None,
+        retry_policy: RetryPolicy | None = None,
         toolsets: Sequence[AbstractToolset[Any]] = (),
         max_rounds: int = 25,
         tags: Sequence[str] = (),
@@ -55,7 +55,7 @@ class ModelBackend(Backend):
             self.tags.append("host:cloud")
         self._instructions = instructions or ""
         self._max_output_tokens = max_output_tokens
-        self._patience = patience
+        self._retry_policy = retry_policy
         self._toolsets = toolsets
         self._max_rounds = max_rounds
         self._agent = Agent(name="worker", toolsets=toolsets, retries=3)
@@ -74,7 +74,7 @@ class ModelBackend(Backend):
 
     def metered(self, job: Job) -> MeteredModel:
         """This back end's models for an agent of the caller's own, charged to `job`."""
-        return MeteredModel(self._models, job, self._patience)
+        return MeteredModel(self._models, job, self._retry_policy)
 
     async def run(self, job: Job) -> str:
         limits = [n for n in (job.options.max_output_tokens, self._max_output_tokens) if n]

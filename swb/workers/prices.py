@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 
-import genai_prices
-
+from swb.system.extras import needing_extra
 from swb.workers.backend import Price
 
 _PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai", "google-cloud": "google"}
@@ -28,6 +27,11 @@ def price_of(
     if price := overridden_price(model, overrides or {}):
         return price
     provider, _, name = model.partition(":")
+    if not name:
+        return None
+    # Its table takes a third of a second to load, which a simulated run can do without.
+    with needing_extra("prices"):
+        import genai_prices
     input_tokens = max(input_tokens, 1)
     try:
         sample = genai_prices.calc_price(

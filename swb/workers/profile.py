@@ -149,7 +149,7 @@ def _harness_backend(profile: Profile, harness: str) -> Backend:
 
 def _model_backend(profile: Profile, model: str, sandbox: Sandbox) -> Backend:
     from swb.workers import tools
-    from swb.workers.calls import Patience
+    from swb.workers.metering import RetryPolicy
     from swb.workers.model import ModelBackend
 
     toolsets = [tools.built_in(profile.tools, sandbox)] if profile.tools else []
@@ -162,7 +162,7 @@ def _model_backend(profile: Profile, model: str, sandbox: Sandbox) -> Backend:
         base_url=profile.base_url,
         instructions=profile.instructions,
         max_output_tokens=profile.max_output_tokens,
-        patience=Patience(profile.call_timeout, profile.retries),
+        retry_policy=RetryPolicy(profile.call_timeout, profile.retries),
         toolsets=toolsets,
         max_rounds=profile.max_rounds,
         tags=[*profile.tools, *implied],

@@ -29,7 +29,11 @@ MAX_FAILED_POLLS = 12
 MAX_SKILL_TAGS = 48  # A session may declare 64 tags in all.
 
 _State = types.TaskState
-_UNDER_WAY = (_State.TASK_STATE_UNSPECIFIED, _State.TASK_STATE_SUBMITTED, _State.TASK_STATE_WORKING)
+_UNFINISHED = (
+    _State.TASK_STATE_UNSPECIFIED,
+    _State.TASK_STATE_SUBMITTED,
+    _State.TASK_STATE_WORKING,
+)
 
 
 class RemoteBackend(Backend):
@@ -74,13 +78,13 @@ class RemoteBackend(Backend):
 
     async def run(self, job: Job) -> str:
         task = types.Task()
-        named = asyncio.Event()
-        following = asyncio.create_task(self._follow(job, task, named))
-        following.add_done_callback(lambda _: named.set())
+        id_known = asyncio.Event()
+        following = asyncio.create_task(self._follow(job, task, id_known))
+        following.add_done_callback(lambda _: id_known.set())
         try:
             await asyncio.shield(following)
         except asyncio.CancelledError:
-            await self._cancel(task, named)
+            await self._cancel(task, id_known)
             raise
         finally:
             following.cancel()
@@ -92,7 +96,7 @@ class RemoteBackend(Backend):
         state = _State.Name(task.status.state).removeprefix("TASK_STATE_").lower()
         raise JobFailed(f"The remote agent's task is {state}. {said}".strip(), result)
 
-    async def _follow(self, job: Job, task: types.Task, named: asyncio.Event) -> None:
+    async def _follow(self, job: Job, task: types.Task, id_known: asyncio.Event) -> None:
         """Keep `task` up to date until it needs no more waiting for."""
         message = types.Message(
             message_id=str(uuid.uuid4()),
@@ -105,8 +109,8 @@ class RemoteBackend(Backend):
             async with aclosing(cast(Any, stream)):
                 async for event in stream:
                     _apply(event, task)
-                    named.set()
-                    if task.status.state not in _UNDER_WAY:
+                    id_known.set()
+                    if task.status.state not in _UNFINISHED:
                         return
         except A2AError as error:
             if not task.id:
@@ -117,7 +121,7 @@ class RemoteBackend(Backend):
 
     async def _poll(self, task: types.Task) -> None:
         gap_s, failures = 0.05, 0
-        while task.status.state in _UNDER_WAY:
+        while task.status.state in _UNFINISHED:
             await asyncio.sleep(gap_s)
             gap_s = min(gap_s * 2, LONGEST_POLL_GAP_S)
             try:
@@ -128,11 +132,11 @@ class RemoteBackend(Backend):
                 if failures == MAX_FAILED_POLLS or not isinstance(error, A2AClientError):
                     raise JobFailed(f"Lost the remote task {task.id}: {error}") from None
 
-    async def _cancel(self, task: types.Task, named: asyncio.Event) -> None:
+    async def _cancel(self, task: types.Task, id_known: asyncio.Event) -> None:
         try:
             async with asyncio.timeout(CANCEL_TIMEOUT_S):
-                await named.wait()
-                if task.id and task.status.state in _UNDER_WAY:
+                await id_known.wait()
+                if task.id and task.status.state in _UNFINISHED:
                     await self._client.cancel_task(types.CancelTaskRequest(id=task.id))
         except (A2AError, TimeoutError) as error:
             log.warning("The remote task %s may still be running: %r", task.id, error)

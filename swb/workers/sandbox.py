@@ -23,7 +23,7 @@ _NETWORK: tuple[str, ...] = (
 )
 _NETWORK += ("/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust")
 _VARIABLES = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
-# What git and the harnesses run on their next visit, outside the sandbox.
+# Git and the harnesses run hooks from these, outside the sandbox.
 _KEPT_READ_ONLY = (".git", ".claude", ".codex", ".gemini", ".opencode", ".pi", ".mcp.json")
 
 
@@ -86,7 +86,7 @@ class Sandbox:
         )
 
     def _read_only(self) -> list[tuple[Path, str]]:
-        # A link is passed over: the model could have aimed it anywhere, and a mount follows it.
+        # A link is skipped: the model could have aimed it anywhere, and a mount follows it.
         paths = [self.folder / name for name in _KEPT_READ_ONLY]
         return [(p, f"{INSIDE}/{p.name}") for p in paths if p.exists() and not p.is_symlink()]
 

@@ -10,21 +10,23 @@ from itertools import count
 from pathlib import Path
 
 from swb.client import Client
+from swb.client.session import Session
 from swb.protocol.errors import Conflict, SwbError
+from swb.protocol.tags import ANY_HOST, FROM
 from swb.protocol.text import suggestion
 from swb.workers.backend import Backend
-from swb.workers.desk import Desk
 from swb.workers.folder import WorkerFolder
-from swb.workers.mail import ANY_HOST, MailLoop
-from swb.workers.session import Session
+from swb.workers.mail import MailLoop
+from swb.workers.runner import JobRunner
+from swb.workers.session import HARNESS, RetryingSession
 from swb.workers.tasks import TaskLoop
 
 log = logging.getLogger(__name__)
 
 GRACE_S = 5
 """How long running work may go on after `stop()`."""
-FAREWELL_S = 12
-"""For ending children and reporting. With the grace, it is within a service manager's 20 s."""
+SHUTDOWN_S = 12
+"""For ending children and reporting. With `GRACE_S`, it fits a service manager's 20 s."""
 
 
 class Worker:
@@ -49,7 +51,7 @@ class Worker:
         cwd: Path | None = None,
     ) -> None:
         self.name = name or ""
-        self.session = Session(client)
+        self.session = RetryingSession(client)
         self.ready = asyncio.Event()
         """Set once the worker is on the roster."""
         self._backend = backend
@@ -67,15 +69,15 @@ class Worker:
         with self._own_folder() as folder:
             async with self._backend.opened():
                 await self._register()
-                desk = Desk(
+                runner = JobRunner(
                     self._backend, folder, self._concurrency, self._timeout_s, self._conversation
                 )
-                tasks = TaskLoop(self.session, desk)
-                mail = MailLoop(self.session, desk, self._from_hosts)
+                tasks = TaskLoop(self.session, runner)
+                mail = MailLoop(self.session, runner, self._from_hosts)
                 try:
-                    await self._serve(tasks, mail, desk)
+                    await self._serve(tasks, mail, runner)
                 finally:
-                    await self._leave(tasks, desk)
+                    await self._leave(tasks, runner)
 
     def stop(self) -> None:
         """Take nothing more, and give back what has not finished in `GRACE_S`."""
@@ -98,15 +100,16 @@ class Worker:
             yield folder
 
     async def _register(self) -> None:
-        listed = await self.session.client.call("hosts")
-        hosts = [host["name"].lower() for host in listed["hosts"]]
-        for stranger in set(self._from_hosts) - {*hosts, ANY_HOST}:
-            log.warning("No host is called %r.%s", stranger, suggestion(stranger, hosts))
+        # Without retries, so that a worker that can't reach agentd says so and exits.
+        hosts = [host.name.lower() for host in (await Session(self.session.client).hosts()).hosts]
+        for unknown in set(self._from_hosts) - {*hosts, ANY_HOST}:
+            log.warning("No host is called %r.%s", unknown, suggestion(unknown, hosts))
         hint = "" if self._from_hosts else " Add others with --from HOST, or --from any."
         # This host is listed first.
         sources = self._from_hosts = self._from_hosts or hosts[:1]
-        source_tags = [] if ANY_HOST in sources else [f"from:{host}" for host in sources]
-        await self.session.register(
+        source_tags = [] if ANY_HOST in sources else [FROM + host for host in sources]
+        me = await self.session.register(
+            harness=HARNESS,
             session_id=self.name.lower(),
             pid=os.getpid(),
             name=self.name,
@@ -115,10 +118,10 @@ class Worker:
             capabilities=[*self._backend.role_tags, *self._backend.tags, *self._tags, *source_tags],
         )
         in_words = f"{', '.join(sources)} only" if source_tags else "any host"
-        log.info("%s@%s takes work from %s.%s", self.name, self.session.host, in_words, hint)
+        log.info("%s@%s takes work from %s.%s", self.name, me.host, in_words, hint)
         self.ready.set()
 
-    async def _serve(self, tasks: TaskLoop, mail: MailLoop, desk: Desk) -> None:
+    async def _serve(self, tasks: TaskLoop, mail: MailLoop, runner: JobRunner) -> None:
         loops = [asyncio.create_task(c) for c in (tasks.run(), mail.run(), self._stopping.wait())]
         try:
             done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
@@ -127,14 +130,14 @@ class Worker:
                 loop.cancel()
         for loop in done:
             loop.result()
-        if desk.under_way:
+        if runner.in_flight:
             log.info("Stopping. Running work has %d s to finish.", GRACE_S)
-            await asyncio.wait(desk.under_way, timeout=GRACE_S)
+            await asyncio.wait(runner.in_flight, timeout=GRACE_S)
 
-    async def _leave(self, tasks: TaskLoop, desk: Desk) -> None:
-        self.session.patient = False
+    async def _leave(self, tasks: TaskLoop, runner: JobRunner) -> None:
+        self.session.retries = False
         with suppress(TimeoutError, SwbError):
-            async with asyncio.timeout(FAREWELL_S):
-                await desk.clear()
-                await tasks.give_back_unheard()
-                await self.session.call("end", me=self.session.agent_id)
+            async with asyncio.timeout(SHUTDOWN_S):
+                await runner.cancel_all()
+                await tasks.give_back_missed_grants()
+                await self.session.end()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from swb.cli import asking
+from swb.cli import ask_terminal
 from swb.machine.scratch import SWB
 from swb.planner import report
 from swb.planner.run import Run
@@ -19,7 +19,7 @@ from swb.planner.shapes import Settings
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["pydantic_ai", "pptx", "typst"]))
+sys.modules.update(dict.fromkeys(["pydantic_ai", "genai_prices", "markdown_it", "pptx", "typst"]))
 from swb.__main__ import main
 sys.exit(main())
 """
@@ -85,7 +85,17 @@ def test_the_python_example_in_the_docs(solo):
 def test_a_terminal_shows_what_looks_like_html(capsys):
     run = Run("id", "goal", Settings(mode="direct"), "")
     answer = "Use Vec<String>.\n\n<div>a block</div>"
-    asking._show(report.result(run, 0, answer, None), with_answer=True)
+    ask_terminal._show(report.result(run, 0, answer, None), with_answer=True)
     shown = capsys.readouterr().out
     assert "Vec<String>" in shown
     assert "<div>a block</div>" in shown
+
+
+def test_a_run_that_needs_a_published_price_names_the_extra_and_spends_nothing(solo):
+    solo.register("priced", model="anthropic:claude-haiku-4-5", capabilities=["worker", "metered"])
+    try:
+        result = json.loads(bare(solo, "Anything").stdout)
+    finally:
+        solo.call("end", me="priced")
+    assert "pip install '.[prices]'" in result["stopped_because"]
+    assert solo.call("tasks", parent=result["run_id"])["tasks"] == []

@@ -3,30 +3,32 @@
 import json
 from dataclasses import replace
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swb.planner import orders, plan, prompts, view
-from swb.planner.calls import Call, Mark, Purpose
-from swb.planner.crew import Crew, Member
-from swb.planner.ledger import Amount
+from swb.planner import plan, preparation, prompts, status_prompt
+from swb.planner.budget import Amount
+from swb.planner.calls import Call, CallInfo, Purpose
+from swb.planner.pool import PoolWorker, WorkerPool
 from swb.planner.run import Run
 from swb.planner.shapes import Limits, Settings
 from swb.workers.backend import Price, Usage
 from tests.planner.conftest import step
+from tests.workers.helpers import task_row
 
 
 def member(name, *tags):
-    return Member(name, name, name, frozenset({"worker", *tags}))
+    return PoolWorker(name, name, name, frozenset({"worker", *tags}))
 
 
-CREW = Crew([member("m", "metered")], ["worker"], {"m": Price(1, 5)})
+POOL = WorkerPool([member("m", "metered")], ["worker"], {"m": Price(1, 5)})
 
 
-def call(purpose, result="", status="completed", sitting="now", serial=0, **fields):
-    mark = Mark(purpose, sitting, serial, plan_limits=(10_000, 3))
-    return Call(f"{purpose}{serial}", mark, status, result=result, **fields)
+def call(purpose, result="", status="completed", attempt="now", serial=0, **fields):
+    info = CallInfo(purpose, attempt, serial, plan_limits=(10_000, 3))
+    return Call(f"{purpose}{serial}", info, status, result=result, **fields)
 
 
 def turn(number, **reply):
@@ -85,8 +87,8 @@ def test_a_run_reads_the_same_in_any_order(order):
     spent = {"usage": [Usage("m", 10, 5, 0.25)], "cap_usd": 0.5}
     calls = [
         turn(1, add=[step("a"), step("b")]),
-        # An earlier sitting gave up on this turn.
-        call(Purpose("planner", number=2), status="failed", lost=True, sitting="before"),
+        # An earlier attempt gave up on this turn.
+        call(Purpose("planner", number=2), status="failed", lost=True, attempt="before"),
         turn(3, retry=["a"], add=[step("c", depends_on=["a"])], skip=["b"]),
         call(Purpose("worker", "a"), "half", "failed", **spent),
         call(Purpose("worker", "a", 1), status="failed", lost=True, unreported=True, cap_usd=0.5),
@@ -96,9 +98,9 @@ def test_a_run_reads_the_same_in_any_order(order):
     run = planned()
     for index in order:
         run.update([calls[index]])
-    statuses = {name: standing.status for name, standing in run.standings.items()}
+    statuses = {name: state.status for name, state in run.states.items()}
     assert (run.turns, statuses) == (3, {"a": "done", "b": "skipped", "c": "running"})
-    assert run.ledger.left(Limits()).usd == 1.5 - 0.25 - 0.5 - 0.25 - 0.125
+    assert run.budget.left(Limits()).usd == 1.5 - 0.25 - 0.5 - 0.25 - 0.125
 
 
 def test_the_view_of_ten_thousand_steps_is_bounded_and_shows_the_failure():
@@ -106,15 +108,15 @@ def test_the_view_of_ten_thousand_steps_is_bounded_and_shows_the_failure():
     results = [call(Purpose("worker", name), f"Summary: {'長' * 900}\n\nRAW") for name in names]
     results[77] = replace(results[77], status="failed", reason="out of luck " * 100)
     run = planned(turn(1, add=[step(name, title="題" * 500) for name in names]), *results)
-    text = view.describe(run, CREW)
-    assert len(text.encode()) < view.STEPS_BYTES + 2000
+    text = status_prompt.describe(run, POOL)
+    assert len(text.encode()) < status_prompt.STEPS_BYTES + 2000
     assert "9999 done, 1 failed" in text
     assert "out of luck" in text
     assert "RAW" not in text
 
 
 def test_a_call_gets_less_than_it_could_use_only_when_it_is_alone():
-    order = orders.prepare(planned(turn(1, add=[step("a")])), CREW, Purpose("worker", "a"))
+    order = preparation.prepare(planned(turn(1, add=[step("a")])), POOL, Purpose("worker", "a"))
     full, little = order.cost(8192), Amount(0.01, 10**6)
     assert order.cap(Amount(1, 10**6), 1, alone=True) == full
     assert order.cap(little, 1, alone=False) is None
@@ -129,7 +131,15 @@ def test_effort_picks_the_nearest_tier_among_workers_that_keep_to_caps():
         member("harness", "tier:frontier", "write"),
         member("taken", "metered", "tier:frontier", "only:run:other"),
     ]
-    crew = Crew(members, ["worker"], {})
-    assert [crew.route(effort, []).models for effort in ("low", "high")] == [["small"], ["middle"]]
-    assert crew.route("low", ["write"]).models == ["harness"]
-    assert crew.route("low", ["gpu"]) is None
+    pool = WorkerPool(members, ["worker"], {})
+    assert [pool.route(effort, []).models for effort in ("low", "high")] == [["small"], ["middle"]]
+    assert pool.route("low", ["write"]).models == ["harness"]
+    assert pool.route("low", ["gpu"]) is None
+
+
+def test_a_call_is_stored_under_the_names_of_the_first_release():
+    stored = {"purpose": {"role": "worker", "step": "a"}, "sitting": "first", "serial": 3}
+    info = CallInfo(Purpose("worker", "a"), "first", 3)
+    assert msgspec.to_builtins(info) == stored
+    task = task_row(options={"call": stored, "max_cost_usd": 1, "max_tokens": 2})
+    assert Call.of(task).info == info

@@ -8,7 +8,7 @@ import pytest
 from swb.planner import prompts
 from swb.planner.api import ask, resume, start
 from swb.planner.shapes import Limits, Prompts, Settings
-from swb.planner.view import STEPS_BYTES
+from swb.planner.status_prompt import STEPS_BYTES
 from swb.protocol.errors import Conflict, InvalidArgument, TooLarge
 from swb.workers.backend import Price
 from tests.mock_models import Failure, Reply

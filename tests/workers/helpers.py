@@ -3,6 +3,7 @@ import inspect
 
 import psutil
 
+from swb.features.tasks import TaskRow
 from swb.machine.scratch import wait_until
 
 # Starts a child that ignores SIGTERM and another that leaves the group, and names both.
@@ -37,6 +38,12 @@ def is_running(pid):
 
 async def all_ended(pids):
     await eventually(lambda: not any(map(is_running, pids)))
+
+
+def task_row(title="", **fields):
+    """A task with None in each required field that isn't given."""
+    required = TaskRow.__struct_fields__[: -len(TaskRow.__struct_defaults__)]
+    return TaskRow(**dict.fromkeys(required) | {"title": title} | fields)
 
 
 def peer(host, name):

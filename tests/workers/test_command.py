@@ -5,7 +5,7 @@ import pytest
 
 from swb.workers.backend import MAX_RESULT_BYTES, CutOff, Job, JobFailed, Unavailable
 from swb.workers.command import CommandBackend
-from tests.workers.helpers import STUBBORN, all_ended, pids_in
+from tests.workers.helpers import STUBBORN, all_ended, pids_in, task_row
 
 
 @pytest.mark.parametrize("text", ["$(touch hacked); `id` 你好", "x" * 1_000_000], ids=len)
@@ -55,7 +55,7 @@ async def test_a_command_does_not_pass_for_the_session_that_started_the_worker(
     backend = CommandBackend(
         "echo $SWB_AGENT_ID $CLAUDE_CODE_MESSAGING_TOKEN $SWB_TASK_ID", tmp_path
     )
-    assert await backend.run(Job("", task={"task_id": "T1"})) == "T1"
+    assert await backend.run(Job("", task=task_row(task_id="T1"))) == "T1"
 
 
 async def test_the_last_words_of_a_command_that_fails_at_once_are_kept(tmp_path):

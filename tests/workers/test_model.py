@@ -11,7 +11,7 @@ pytest.importorskip("pydantic_ai", reason="needs the models extra")
 from swb.protocol.errors import SwbError
 from swb.protocol.usage import by_model, total_tokens, total_usd
 from swb.workers.backend import CutOff, Job, JobFailed, Options, Price, Unavailable, Usage
-from swb.workers.calls import Patience, connect
+from swb.workers.metering import RetryPolicy, connect
 from swb.workers.model import ModelBackend
 from tests.mock_models import Failure, Reply
 
@@ -25,12 +25,12 @@ APIS = {
     "google:gemini-3.5-flash-lite": "gemini",
     LOCAL: "chat",
 }
-HASTY = Patience(retries=3, first_wait_s=0.001)
+HASTY = RetryPolicy(retries=3, first_wait_s=0.001)
 every_provider = pytest.mark.parametrize("model", APIS)
 
 
 async def answer(job, model=CLAUDE, **settings):
-    backend = ModelBackend(model, **{"patience": HASTY} | settings)
+    backend = ModelBackend(model, **{"retry_policy": HASTY} | settings)
     async with backend.opened():
         return await backend.run(job)
 
@@ -114,7 +114,7 @@ async def test_a_fallback_from_another_vendor_answers_and_is_the_one_charged(mod
 async def test_a_call_that_times_out_fails_the_job(models):
     models.script(Reply("late", hold=threading.Event()))
     with pytest.raises(JobFailed, match=r"no answer in 0\.2 s") as failure:
-        await answer(Job("hello"), patience=Patience(timeout_s=0.2))
+        await answer(Job("hello"), retry_policy=RetryPolicy(timeout_s=0.2))
     assert failure.type is JobFailed
 
 

@@ -283,3 +283,17 @@ def test_a_password_in_an_address_stays_out_of_the_log(solo, start_worker):
     failed = reaches(solo, post(solo, "go", assigned_to="leaky"), "failed")
     assert "http://me:[password]@proxy" in failed["reason"]
     assert "hunter2" not in process.log.read_text()
+
+
+def test_a_result_that_an_earlier_process_left_on_disk_is_sent(solo, start_worker):
+    solo.call("register", harness="worker", session_id="heir", name="heir", pid=0)
+    task_id = post(solo, "Left over", assigned_to="heir")
+    attempt = solo.call("task_take", me="heir", task_id=task_id)["task"]["attempt"]
+    usage = [{"model": "m", "input_tokens": 1, "output_tokens": 2, "cost_usd": None, "calls": 1}]
+    unsent = {"task_id": task_id, "attempt": attempt, "usage": usage, "status": "completed"}
+    folder = WorkerFolder(solo.state_dir, "heir")
+    folder.create()
+    (folder.path / "unsent-1").write_text(json.dumps(unsent | {"result": "kept"}))
+    start_worker(solo, "heir", "--exec", "cat")
+    done = reaches(solo, task_id)
+    assert (done["result"], done["usage"]) == ("kept", usage)

@@ -103,9 +103,8 @@ class Launcher(Feature):
             raise InvalidArgument(
                 f"{self.node.name}, [workers.{member.profile}]: {error}."
             ) from None
-        allowed = (
-            [profile.start_from] if isinstance(profile.start_from, str) else profile.start_from
-        )
+        allowed = profile.start_from
+        allowed = [allowed] if isinstance(allowed, str) else allowed
         named = {found.id for name in allowed for found in self.node.members.named(name)}
         if "any" in allowed:
             named = {other.id for other in self.node.members.others()}

@@ -2,19 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from swb.planner import report
-from swb.planner.export import blocks
-from swb.planner.export.blocks import Block, Paragraph, Text
 from swb.planner.shapes import Result
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line
 from swb.system.extras import needing_extra
-
-Renderer = Callable[[Text, Sequence[Block], Sequence[str]], bytes]
 
 _MODULES = {".md": None, ".markdown": None, ".pdf": "pdf", ".pptx": "slides"}
 
@@ -28,8 +24,10 @@ def check(path: Path) -> None:
 
 def write(result: Result, path: Path) -> None:
     """The suffix picks the format. PDF and PPTX need the `export` extra."""
-    if render := _renderer(path):
-        content = render(*_titled(result), _notes(result))
+    if renderer := _renderer(path):
+        from swb.planner.export import blocks
+
+        content = renderer.render(*blocks.titled(result), _notes(result))
     else:
         content = markdown(result).encode()
     try:
@@ -49,23 +47,13 @@ def markdown(result: Result) -> str:
     return f"{marked_answer(result)}\n\n---\n\n{notes}\n"
 
 
-def _renderer(path: Path) -> Renderer | None:
+def _renderer(path: Path) -> ModuleType | None:
     if path.suffix.lower() not in _MODULES:
         raise InvalidArgument(f"Can't tell a format from {path.name!r}. Use .md, .pdf or .pptx.")
     if (module := _MODULES[path.suffix.lower()]) is None:
         return None
     with needing_extra("export"):
-        render: Renderer = import_module(f"{__name__}.{module}").render
-    return render
-
-
-def _titled(result: Result) -> tuple[Text, list[Block]]:
-    title, body = blocks.plain(one_line(result.goal, 120)), blocks.parse(result.answer)
-    match body:
-        case [Paragraph(style="heading", level=1, text=title), *body]:
-            pass
-    warnings = [Text([blocks.Span(line, bold=True)]) for line in report.warnings(result)]
-    return title, [*(Paragraph(warning, "quote") for warning in warnings), *body]
+        return import_module(f"{__name__}.{module}")
 
 
 def _notes(result: Result) -> list[str]:

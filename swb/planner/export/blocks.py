@@ -11,7 +11,9 @@ from markdown_it.tree import SyntaxTreeNode
 from msgspec import Struct
 from msgspec.structs import replace
 
-from swb.protocol.text import without_controls
+from swb.planner import report
+from swb.planner.shapes import Result
+from swb.protocol.text import one_line, without_controls
 
 _LINE_BREAK = re.compile(r"<br\s*/?>", re.IGNORECASE)
 _FOLLOWABLE = ("https://", "http://", "mailto:")
@@ -62,6 +64,16 @@ def tokens(markdown: str) -> list[Token]:
 def parse(markdown: str) -> list[Block]:
     """An image becomes a link, so nothing is ever fetched."""
     return list(_blocks(SyntaxTreeNode(tokens(markdown))))
+
+
+def titled(result: Result) -> tuple[Text, list[Block]]:
+    """The title, which is the answer's own or else the goal, and the blocks under it."""
+    title, body = plain(one_line(result.goal, 120)), parse(result.answer)
+    match body:
+        case [Paragraph(style="heading", level=1, text=title), *body]:
+            pass
+    warnings = [Text([Span(line, bold=True)]) for line in report.warnings(result)]
+    return title, [*(Paragraph(warning, "quote") for warning in warnings), *body]
 
 
 def plain(text: str) -> Text:

@@ -55,7 +55,7 @@ class ContextFull(JobFailed):
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     """How long a call may take, and how often a busy provider is tried again."""
 
     timeout_s: float = 600
@@ -69,7 +69,7 @@ def is_ollama_cloud(url: str) -> bool:
 
 
 def _provider(name: str, base_url: str | None) -> Provider[Any]:
-    # A vendor's own key is for the vendor's own address.
+    # A vendor's own key goes only to that vendor's address, so another URL gets SWB_MODEL_KEY.
     key = (base_url and os.environ.get(KEY_VARIABLE)) or "no-key"
     if name == "ollama":
         from pydantic_ai.providers.ollama import OllamaProvider
@@ -102,7 +102,7 @@ def connect(model: str, base_url: str | None = None) -> Model:
 
 
 def _input_tokens_at_most(messages: list[ModelMessage], request: ModelRequestParameters) -> int:
-    """No token is shorter than a byte, and what an earlier call measured needs no guess."""
+    """What an earlier call measured, and a token for each byte since: no token is shorter."""
     for index in reversed(range(len(messages))):
         message = messages[index]
         if isinstance(message, ModelResponse) and message.usage.input_tokens:
@@ -130,12 +130,12 @@ class MeteredModel(WrapperModel):
     """
 
     def __init__(
-        self, models: Sequence[tuple[str, Model]], job: Job, patience: Patience | None = None
+        self, models: Sequence[tuple[str, Model]], job: Job, retry_policy: RetryPolicy | None = None
     ) -> None:
         super().__init__(models[0][1])
         self._models = models
         self._job = job
-        self._patience = patience or Patience()
+        self._retry_policy = retry_policy or RetryPolicy()
 
     async def request(
         self,
@@ -145,10 +145,10 @@ class MeteredModel(WrapperModel):
     ) -> ModelResponse:
         errors: dict[str, ModelAPIError] = {}
         candidates = self._models
-        for retry in range(self._patience.retries + 1):
+        for retry in range(self._retry_policy.retries + 1):
             if retry:
                 asked_s = min(errors[name].retry_after or 0 for name, _ in candidates)
-                if asked_s > self._patience.longest_wait_s:
+                if asked_s > self._retry_policy.longest_wait_s:
                     break
                 await asyncio.sleep(max(asked_s, self._backoff_s(retry)))
             for name, model in candidates:
@@ -165,10 +165,14 @@ class MeteredModel(WrapperModel):
         reason = "; ".join(f"{name}: {error}" for name, error in errors.items())
         if any(isinstance(error, ModelContextWindowExceededError) for error in errors.values()):
             raise ContextFull(reason)
-        raise (Unavailable if any(map(_is_our_trouble, errors.values())) else JobFailed)(reason)
+        raise (
+            Unavailable if any(map(_another_worker_may_succeed, errors.values())) else JobFailed
+        )(reason)
 
     def _backoff_s(self, retry: int) -> float:
-        wait_s = min(self._patience.first_wait_s * 2 ** (retry - 1), self._patience.longest_wait_s)
+        wait_s = min(
+            self._retry_policy.first_wait_s * 2 ** (retry - 1), self._retry_policy.longest_wait_s
+        )
         # Jitter keeps calls that were refused together from coming back together.
         return float(wait_s * random.uniform(0.5, 1))
 
@@ -195,11 +199,11 @@ class MeteredModel(WrapperModel):
         if output_tokens:
             settings["max_tokens"] = output_tokens
         try:
-            async with asyncio.timeout(self._patience.timeout_s):
+            async with asyncio.timeout(self._retry_policy.timeout_s):
                 response = await model.request(messages, settings, request)
         except (TimeoutError, ModelTimeoutError):
             self._job.usage.append(unmeasured)
-            raise _NoAnswer(name, f"no answer in {self._patience.timeout_s:g} s") from None
+            raise _TimedOut(name, f"no answer in {self._retry_policy.timeout_s:g} s") from None
         except asyncio.CancelledError:
             self._job.usage.append(unmeasured)
             raise
@@ -237,7 +241,7 @@ class MeteredModel(WrapperModel):
         return _priced(name, used.input_tokens, used.output_tokens, price)
 
 
-class _NoAnswer(ModelAPIError):
+class _TimedOut(ModelAPIError):
     """A timeout. It is not retried: a job that is too slow would be paid for again and again."""
 
 
@@ -250,5 +254,5 @@ def _retriable(error: ModelAPIError) -> bool:
     return _is_busy(error) and not isinstance(error, ModelQuotaExceededError)
 
 
-def _is_our_trouble(error: ModelAPIError) -> bool:
+def _another_worker_may_succeed(error: ModelAPIError) -> bool:
     return _is_busy(error) or isinstance(error, ModelAuthenticationError | ModelQuotaExceededError)

@@ -5,27 +5,27 @@ from dataclasses import dataclass
 
 from msgspec import json
 
-from swb.planner import prompts, view
+from swb.planner import prompts, status_prompt
+from swb.planner.budget import Amount
 from swb.planner.calls import Call, Purpose
-from swb.planner.crew import Crew, Route
-from swb.planner.ledger import Amount
 from swb.planner.plan import Step
+from swb.planner.pool import Route, WorkerPool
 from swb.planner.run import Run
 from swb.planner.shapes import Effort
 from swb.protocol.text import one_line
-from swb.workers.brief import INPUT_BYTES
+from swb.workers.prompt import INPUT_BYTES
 
 OUTPUT_TOKENS: dict[Effort, int] = {"low": 4096, "medium": 8192, "high": 16_384}
 FEWEST_OUTPUT_TOKENS = 256
-"""A call that can pay for less would only be cut off."""
+"""A call isn't made if it can't pay for this much output, since it would be cut off."""
 FRAMING_BYTES = 1200
 """The worker's own instructions, and the request's JSON."""
 TOOL_ROUNDS = 10
-"""How many calls' worth a worker with tools is given, if the run can spare it."""
+"""A worker with tools gets a cap of this many model calls, if the run can spare it."""
 
 
 @dataclass(frozen=True)
-class Order:
+class PreparedCall:
     purpose: Purpose
     title: str
     text: str
@@ -34,36 +34,36 @@ class Order:
     output_tokens: int
 
     def cost(self, output_tokens: int) -> Amount:
-        """At worst. Workers count a token for each byte, since no token is shorter."""
+        """The most that it can cost. Workers count a token for each byte of input."""
         inputs = min(sum(call.quoted_bytes for call in self.inputs), INPUT_BYTES * 5 // 4)
         tokens = len(json.encode([self.title, self.text])) + inputs + FRAMING_BYTES
         return Amount(self.route.cost_usd(tokens, output_tokens), tokens + output_tokens)
 
-    def cap(self, left: Amount, claimants: int, *, alone: bool) -> Amount | None:
+    def cap(self, left: Amount, waiting_steps: int, *, alone: bool) -> Amount | None:
         """What to set aside, or None if the call can't be paid for now.
 
-        A call is given less than it could use only when it is `alone`: otherwise another is about
-        to hand back the unused part of its cap.
+        It gets less than it could use only when it is `alone`, with no other call in flight.
+        Otherwise it waits for one of those to return the unused part of its cap.
         """
         full = self.cost(self.output_tokens)
         if not left.covers(self.cost(FEWEST_OUTPUT_TOKENS) if alone else full):
             return None
         # Never all that is left: if its worker died, the whole cap would count as spent.
-        share = left * (1 / (claimants + 1))
+        share = left * (1 / (waiting_steps + 1))
         if not self.route.metered:
             return share.at_least(full).at_most(left)
         roomy = (full * TOOL_ROUNDS).at_most(share) if self.route.has_tools else full
         return roomy.at_least(full).at_most(left)
 
 
-def route_for(run: Run, crew: Crew, purpose: Purpose) -> Route | None:
+def route_for(run: Run, pool: WorkerPool, purpose: Purpose) -> Route | None:
     tags = run.plan.steps[purpose.step].tags if purpose.role == "worker" else ()
-    return crew.route(_effort(run, purpose), tags)
+    return pool.route(_effort(run, purpose), tags)
 
 
-def prepare(run: Run, crew: Crew, purpose: Purpose) -> Order | None:
+def prepare(run: Run, pool: WorkerPool, purpose: Purpose) -> PreparedCall | None:
     """None if no worker could take it."""
-    if (route := route_for(run, crew, purpose)) is None:
+    if (route := route_for(run, pool, purpose)) is None:
         return None
     advice, goal = run.settings.prompts, f"The goal:\n{run.goal}"
     inputs: list[Call] = []
@@ -71,11 +71,13 @@ def prepare(run: Run, crew: Crew, purpose: Purpose) -> Order | None:
         title, parts = "Choose how to answer", [prompts.ROUTER, goal]
     elif purpose.role == "planner":
         title = f"Plan, turn {purpose.number}"
-        parts = [advice.planner, prompts.PLANNER_FORM, goal, view.describe(run, crew)]
+        parts = [advice.planner, prompts.PLANNER_FORM, goal, status_prompt.describe(run, pool)]
     else:
         title, parts, inputs = _for_step(run, run.plan.steps[purpose.step], purpose)
     output_tokens = run.settings.limits.max_output_tokens or OUTPUT_TOKENS[_effort(run, purpose)]
-    return Order(purpose, title, "\n\n".join(filter(None, parts)), inputs, route, output_tokens)
+    return PreparedCall(
+        purpose, title, "\n\n".join(filter(None, parts)), inputs, route, output_tokens
+    )
 
 
 def _effort(run: Run, purpose: Purpose) -> Effort:
@@ -89,10 +91,10 @@ def _for_step(run: Run, step: Step, purpose: Purpose) -> tuple[str, list[str], l
     brief = [f"The brief:\n{step.brief}"]
     if step.sees_goal:
         brief.append(f"The goal that it serves:\n{run.goal}")
-    needs = {name: run.standings[name] for name in step.needs}
+    needs = {name: run.states[name] for name in step.needs}
     if skipped := [run.plan.steps[n].title for n, need in needs.items() if not need.output]:
         brief.append(f"These inputs were skipped: {one_line('; '.join(skipped), 1000)}")
-    own = [run.standings[step.id].output]
+    own = [run.states[step.id].output]
     if purpose.role == "reviewer":
         title, parts = f"Review: {step.title}", [advice.reviewer, prompts.REVIEWER_FORM, *brief]
         return title, parts, list(filter(None, own))

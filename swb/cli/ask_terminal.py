@@ -5,7 +5,7 @@ import logging
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,11 @@ import typer
 from msgspec import json, to_builtins
 from rich.console import Console
 from rich.live import Live
-from rich.markdown import Markdown
 from rich.text import Text
 
 from swb import settings
 from swb.cli import calls
 from swb.planner import api, export, report
-from swb.planner.export import blocks
 from swb.planner.shapes import Limits, Progress, Result, Settings, amended
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, without_controls
@@ -93,12 +91,14 @@ def run(
     return 128 + ended_by if ended_by else PARTIAL_EXIT_CODE
 
 
-async def _follow(opening: api.Opening, detach: bool, as_json: bool) -> tuple[Result | None, int]:
+async def _follow(
+    opening: AbstractAsyncContextManager[api.RunHandle], detach: bool, as_json: bool
+) -> tuple[Result | None, int]:
     """Gives the result, and the signal that stopped the run."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
-    def heard(number: int) -> None:
+    def on_signal(number: int) -> None:
         signals.put_nowait(number)
         # If agentd doesn't answer, the next Ctrl-C must still get through.
         loop.remove_signal_handler(signal.SIGINT)
@@ -106,7 +106,7 @@ async def _follow(opening: api.Opening, detach: bool, as_json: bool) -> tuple[Re
     # Set before anything is posted, so that no signal leaves a run behind unmentioned.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            loop.add_signal_handler(number, heard, number)
+            loop.add_signal_handler(number, on_signal, number)
     async with opening as run:
         if detach and signals.empty():
             run.detach()
@@ -129,7 +129,7 @@ async def _follow(opening: api.Opening, detach: bool, as_json: bool) -> tuple[Re
 
 
 @contextmanager
-def _status_line(run: api.Asking) -> Iterator[None]:
+def _status_line(run: api.RunHandle) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
@@ -165,6 +165,11 @@ def _status(now: Progress, chosen: Settings) -> str:
 def _show(result: Result, *, with_answer: bool) -> None:
     calls.say(*(Line(warning, "bold yellow") for warning in report.warnings(result)))
     if with_answer and result.answer:
+        # Both need markdown-it-py, which comes with Rich. A piped run doesn't load it.
+        from rich.markdown import Markdown
+
+        from swb.planner.export import blocks
+
         answer = Markdown("", hyperlinks=False)
         # Rich's own parser takes `Vec<String>` for HTML, and leaves it out.
         answer.parsed = blocks.tokens(result.answer)
@@ -188,4 +193,4 @@ class _Warnings(logging.Handler):
     """Looks up standard error each time, as the status line replaces it to stay below the rest."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _tell(keys.Redactor().complaint(self.format(record)))
+        _tell(keys.Redactor().error(self.format(record)))

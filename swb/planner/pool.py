@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self
+from typing import Self
 
+from swb.client.session import Session
 from swb.planner.shapes import Effort, Settings
+from swb.protocol.tags import FROM, ONLY, is_capable, takes_work_from, unmet_only
 from swb.workers.backend import Price
-from swb.workers.session import Session
+from swb.workers.prices import price_of
 
 WORKER, METERED, TOOLS = "worker", "metered", "tools"
 
@@ -18,7 +20,7 @@ _TIERS: dict[Effort, Sequence[str]] = {
     "medium": ("tier:balanced", "tier:frontier", "tier:fast"),
     "high": ("tier:frontier", "tier:balanced", "tier:fast"),
 }
-_PLUMBING = ("from:", "only:", "run:", "tier:")
+_INTERNAL_PREFIXES = (FROM, ONLY, "run:", "tier:")
 
 
 def run_tag(run_id: str) -> str:
@@ -27,37 +29,30 @@ def run_tag(run_id: str) -> str:
 
 
 def planner_tag(owner: str) -> str:
-    """Held by a host's standing planner, or by the one that was started for a run."""
+    """Held by a host's long-running planner, or by the one that was started for a run."""
     return f"planner:{owner.lower()}"
 
 
 @dataclass(frozen=True)
-class Member:
+class PoolWorker:
     agent_id: str
     name: str
     model: str | None
     tags: frozenset[str]
 
-    def takes_work_from(self, host: str) -> bool:
-        sources = {tag for tag in self.tags if tag.startswith("from:")}
-        return not sources or not sources.isdisjoint({"from:any", f"from:{host.lower()}"})
 
-
-async def members(session: Session, tags: Sequence[str]) -> list[Member]:
+async def workers_with(session: Session, tags: list[str]) -> list[PoolWorker]:
     """The reachable sessions that have some tags."""
-    found: list[dict[str, Any]] = []
-    cursor = None
+    found, cursor = [], None
     while True:
-        page = await session.call("peers", tags=tags, limit=1000, cursor=cursor)
-        found += [peer for peer in page["peers"] if peer["state"] in ("live", "idle")]
-        if not (cursor := page["next_cursor"]):
-            break
-    return [
-        Member(
-            p["agent_id"], f"{p['name']}@{p['host']}", p.get("model"), frozenset(p["capabilities"])
-        )
-        for p in found
-    ]
+        page = await session.peers(me=None, tags=tags, limit=1000, cursor=cursor)
+        found += [
+            PoolWorker(p.agent_id, f"{p.name}@{p.host}", p.model, frozenset(p.capabilities))
+            for p in page.peers
+            if p.state in ("live", "idle")
+        ]
+        if not (cursor := page.next_cursor):
+            return found
 
 
 @dataclass(frozen=True)
@@ -74,27 +69,22 @@ class Route:
         return METERED in self.required
 
     def cost_usd(self, input_tokens: int, output_tokens: int) -> float:
-        """With the dearest of them, as any may take it."""
+        """At the price of the most expensive model, since any of the workers may take the task."""
         prices = [_price(model, self.prices, input_tokens) for model in self.models]
         return max((price.of(input_tokens, output_tokens) for price in prices if price), default=0)
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
-        candidates: Iterable[Member],
+        candidates: Iterable[PoolWorker],
         base: Sequence[str],
         prices: Mapping[str, Price],
-        reluctant: Collection[str] = (),
+        declined: Collection[str] = (),
     ) -> None:
-        """`base` is required of every task. `reluctant` workers are the last resort."""
-        exclusive = {f"only:{tag}" for tag in base}
-        self.members = [
-            member
-            for member in candidates
-            if {tag for tag in member.tags if tag.startswith("only:")} <= exclusive
-        ]
-        self._base, self._prices, self._reluctant = base, prices, reluctant
+        """`base` is required of every task. Workers that `declined` one are the last resort."""
+        self.workers = [each for each in candidates if not unmet_only(each.tags, base)]
+        self._base, self._prices, self._declined = base, prices, declined
         self._routes: dict[tuple[str, ...], Route | None] = {}
 
     @classmethod
@@ -104,22 +94,24 @@ class Crew:
         run_id: str,
         settings: Settings,
         host: str,
-        reluctant: Collection[str] = (),
+        declined: Collection[str] = (),
     ) -> Self:
         base = [WORKER, run_tag(run_id)] if settings.workers or settings.simulate else [WORKER]
-        willing = [each for each in await members(session, base) if each.takes_work_from(host)]
-        return cls(willing, base, settings.prices, reluctant)
+        willing = [w for w in await workers_with(session, base) if takes_work_from(w.tags, host)]
+        return cls(willing, base, settings.prices, declined)
 
     def tags(self) -> list[str]:
-        """Those that a planner might choose by, the commonest first."""
-        counts = Counter(tag for member in self.members for tag in sorted(member.tags))
+        """The tags that a plan may ask for, the commonest first."""
+        counts = Counter(tag for worker in self.workers for tag in sorted(worker.tags))
         hidden = (WORKER, METERED)
         return [
-            t for t, _ in counts.most_common() if t not in hidden and not t.startswith(_PLUMBING)
+            t
+            for t, _ in counts.most_common()
+            if t not in hidden and not t.startswith(_INTERNAL_PREFIXES)
         ]
 
-    def is_eager_for(self, required: Iterable[str]) -> bool:
-        return any(member.agent_id not in self._reluctant for member in self._having(required))
+    def has_willing_worker(self, required: Sequence[str]) -> bool:
+        return any(worker.agent_id not in self._declined for worker in self._having(required))
 
     def route(self, effort: Effort, tags: Sequence[str]) -> Route | None:
         if (key := (effort, *tags)) not in self._routes:
@@ -127,7 +119,7 @@ class Crew:
         return self._routes[key]
 
     def _route(self, effort: Effort, wanted: Sequence[str]) -> Route | None:
-        # A cap that holds matters more than the right tier.
+        # A worker that keeps to its spending cap is preferred over one of the right tier.
         choices = [
             [*wanted, *metered, *tier]
             for metered in ([METERED], [])
@@ -137,15 +129,14 @@ class Crew:
         if not possible:
             return None
         capped = [required for required in possible if METERED in required] or possible
-        required = next(filter(self.is_eager_for, capped), capped[0])
+        required = next(filter(self.has_willing_worker, capped), capped[0])
         takers = self._having(required)
-        models = sorted({member.model for member in takers if member.model})
-        has_tools = any(TOOLS in member.tags for member in takers)
+        models = sorted({worker.model for worker in takers if worker.model})
+        has_tools = any(TOOLS in worker.tags for worker in takers)
         return Route(sorted(set(required)), models, self._prices, has_tools)
 
-    def _having(self, required: Iterable[str]) -> list[Member]:
-        needed = set(required)
-        return [member for member in self.members if needed <= member.tags]
+    def _having(self, required: Sequence[str]) -> list[PoolWorker]:
+        return [worker for worker in self.workers if is_capable(worker.tags, required)]
 
 
 def _price(model: str, overrides: Mapping[str, Price], input_tokens: int) -> Price | None:
@@ -155,9 +146,4 @@ def _price(model: str, overrides: Mapping[str, Price], input_tokens: int) -> Pri
 
 @lru_cache(maxsize=1024)
 def _published(model: str, overrides: tuple[tuple[str, Price], ...], tokens: int) -> Price | None:
-    # The table takes a third of a second to load, which a simulated run can do without.
-    if ":" not in model:
-        return dict(overrides).get(model)
-    from swb.workers.prices import price_of
-
     return price_of(model, dict(overrides), tokens)

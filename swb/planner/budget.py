@@ -1,4 +1,4 @@
-"""What a run has spent, and what it has promised.
+"""What a run has spent, and what it has set aside.
 
 Each call is posted with a cap that its worker keeps to. The whole cap is set aside until the worker
 reports, so the calls in flight on all hosts together can't pass the run's limit.
@@ -36,7 +36,7 @@ class Amount:
         return Amount(max(self.usd, other.usd), max(self.tokens, other.tokens))
 
 
-class Ledger:
+class Budget:
     def __init__(self) -> None:
         self.spent = Amount()
         self.reserved = Amount()
@@ -46,10 +46,10 @@ class Ledger:
 
     def replace(self, old: Call | None, new: Call) -> None:
         if old:
-            self._enter(old, -1)
-        self._enter(new, 1)
+            self._add(old, -1)
+        self._add(new, 1)
 
-    def _enter(self, call: Call, sign: int) -> None:
+    def _add(self, call: Call, sign: int) -> None:
         used = Amount(total_usd(call.usage), total_tokens(call.usage))
         rest = (Amount(call.cap_usd, call.cap_tokens) - used).at_least(Amount()) * sign
         self.spent += used * sign
@@ -62,14 +62,14 @@ class Ledger:
         """Below zero if a worker that keeps to no cap has overspent."""
         limit = Amount(limits.max_cost, limits.max_tokens)
         left = limit - self.spent - self.reserved - self.unreported
-        # Sums of floats leave dust, which must not read as a debt.
+        # Rounded, so that the error in a sum of floats doesn't look like overspending.
         return Amount(round(left.usd, 10), left.tokens)
 
 
 def spend_by_role(calls: Iterable[Call]) -> list[Spend]:
     roles: dict[Role, list[Usage]] = {}
     for call in calls:
-        roles.setdefault(call.mark.purpose.role, []).extend(call.usage)
+        roles.setdefault(call.info.purpose.role, []).extend(call.usage)
     rows = []
     for role, usage in roles.items():
         for u in by_model(usage):

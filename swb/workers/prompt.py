@@ -1,14 +1,15 @@
-"""The prompt for a task: its brief, then what it was given to work from."""
+"""The prompt for a task: its title and description, then its inputs."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from swb.features.tasks import TaskRow
 from swb.protocol.framing import defuse, quote
 from swb.protocol.text import one_line
 
 INPUT_BYTES = 100_000
 SHORTEST_EXCERPT_BYTES = 600
-"""Less of a result than this says less than its summary does."""
+"""An input that gets less room than this is replaced by its summary."""
 _LEAST_SHARE_BYTES = 160
 
 
@@ -29,16 +30,16 @@ def fair_shares(sizes: Sequence[int], budget: int) -> list[int]:
     return shares
 
 
-def _brief(task: dict[str, Any]) -> str:
-    return "\n\n".join(filter(None, [task["title"], task.get("description")]))
+def _brief(task: TaskRow) -> str:
+    return "\n\n".join(filter(None, [task.title, task.description]))
 
 
-def for_program(task: dict[str, Any], inputs: Sequence[Input]) -> str:
+def for_program(task: TaskRow, inputs: Sequence[Input]) -> str:
     """Everything, whole and unmarked."""
     return "\n\n".join([_brief(task), *(each.text for each in inputs)])
 
 
-def for_model(task: dict[str, Any], inputs: Sequence[Input], budget: int | None = None) -> str:
+def for_model(task: TaskRow, inputs: Sequence[Input], budget: int | None = None) -> str:
     """The inputs share `budget` bytes, with their headings and quoting."""
     budget = INPUT_BYTES if budget is None else budget
     shown = inputs[: budget // _LEAST_SHARE_BYTES]

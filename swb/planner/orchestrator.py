@@ -1,30 +1,30 @@
-"""Carries a run through: posts each call once it can be paid for, and decides when to stop.
+"""Drives a run: posts each call once it can be paid for, and decides when to stop.
 
-It keeps nothing that matters in memory, so another conductor can take over at any moment.
+It keeps nothing that matters in memory, so another orchestrator can take over at any moment.
 """
 
 import asyncio
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 from msgspec import to_builtins
 from ulid import ULID
 
-from swb.planner import orders, report
-from swb.planner.calls import MARK, Call, Feed, Mark, Purpose
-from swb.planner.crew import Crew
-from swb.planner.ledger import Amount
-from swb.planner.orders import Order
+from swb.client.session import Session
+from swb.features.tasks import shapes
+from swb.planner import preparation, report
+from swb.planner.budget import Amount
+from swb.planner.calls import INFO_KEY, Call, CallFeed, CallInfo, Purpose
+from swb.planner.pool import WorkerPool
+from swb.planner.preparation import PreparedCall
 from swb.planner.run import ROUTING, Run
 from swb.protocol.errors import Conflict, NotFound
 from swb.workers.backend import Options
-from swb.workers.session import Session
 
-LOOK_AROUND_S = 1
+CHECK_EVERY_S = 1
 """How often the roster is read again, and a stall looked for."""
-FRUITLESS_TURNS = 3
+TURNS_WITHOUT_PROGRESS = 3
 POSTED_AT_ONCE = 16
 """This many of the largest tasks still fit in a request."""
 
@@ -33,66 +33,63 @@ class Stopped(Exception):
     """The run can't go on. The message is a sentence that says why."""
 
 
-class Conductor:
-    def __init__(self, session: Session, run: Run) -> None:
+class Orchestrator:
+    def __init__(self, session: Session, run: Run, host: str) -> None:
+        self._host = host
         self._session, self._run, self._limits = session, run, run.settings.limits
-        self._feed = Feed(session, run.id)
-        self._crew = Crew([], [], {})
-        self._looked_at = -float("inf")
+        self._feed = CallFeed(session, run.id)
+        self._pool = WorkerPool([], [], {})
+        self._pool_read_at = -float("inf")
         self._worked_at = time.monotonic()
-        self._heard_at: dict[str, float] = {}
-        self._reluctant: set[str] = set()
+        self._changed_at: dict[str, float] = {}
+        self._declined: set[str] = set()
         self._achieved = (0, 0)
-        self._fruitless = 0
+        self._turns_without_progress = 0
 
-    async def conduct(self) -> None:
+    async def drive(self) -> None:
         """Return once the run has its answer, or raise `Stopped`."""
         try:
-            await self._hear(0)
+            await self._read_changes(0)
             while not (self._run.final and self._run.final.status == "done"):
                 await self._act()
-                await self._hear(LOOK_AROUND_S)
+                await self._read_changes(CHECK_EVERY_S)
         except Exception:
-            # Not on cancellation: either the subtasks went with the run, or a successor wants them.
+            # Not on cancellation: then the subtasks were cancelled too, or a resume will use them.
             await self._cancel(self._run.open.values(), "the run stopped")
             raise
         await self._cancel(self._run.open.values(), "the run has its answer")
 
-    async def _hear(self, wait_s: float) -> None:
-        news = await self._feed.news(wait_s)
-        self._run.update(news)
+    async def _read_changes(self, wait_s: float) -> None:
+        changed = await self._feed.changes(wait_s)
+        self._run.update(changed)
         now = time.monotonic()
-        self._heard_at |= {call.id: now for call in news}
-        reluctant = {worker for call in news if call.is_open for worker in call.given_back_by}
-        deaths = any(call.lost for call in news)
-        if now - self._looked_at >= LOOK_AROUND_S or deaths or reluctant - self._reluctant:
-            self._looked_at = now
-            self._reluctant |= reluctant
-            run, session = self._run, self._session
-            self._crew = await Crew.find(
-                session, run.id, run.settings, session.host, self._reluctant
+        self._changed_at |= {call.id: now for call in changed}
+        declined = {worker for call in changed if call.is_open for worker in call.given_back_by}
+        deaths = any(call.lost for call in changed)
+        if now - self._pool_read_at >= CHECK_EVERY_S or deaths or declined - self._declined:
+            self._pool_read_at = now
+            self._declined |= declined
+            self._pool = await WorkerPool.find(
+                self._session, self._run.id, self._run.settings, self._host, self._declined
             )
-        if any(not call.is_open for call in news):
+        if any(not call.is_open for call in changed):
             self._worked_at = now
 
     async def _act(self) -> None:
         run = self._run
-        if not (left := run.ledger.left(self._limits) + run.ledger.reserved).covers(Amount()):
+        if not (left := run.budget.left(self._limits) + run.budget.reserved).covers(Amount()):
             raise Stopped(self._out_of_budget(left, Amount()))
-        if unwanted := [c for c in run.open.values() if run.is_obsolete(c) or self._is_stranded(c)]:
+        if unwanted := [
+            c for c in run.open.values() if run.is_obsolete(c) or self._should_reroute(c)
+        ]:
             return await self._cancel(unwanted, "the plan, or the choice of workers, has changed")
-        drafts = list(self._paid_for(self._due()))
-        if not (drafts or run.open) and self._crew.members:
+        drafts = list(self._affordable(self._due()))
+        if not (drafts or run.open) and self._pool.workers:
             self._check_that_planning_can_help()
-            drafts = list(self._paid_for([run.next_turn]))
+            drafts = list(self._affordable([run.next_turn]))
         for start in range(0, len(drafts), POSTED_AT_ONCE):
-            await self._session.call(
-                "task_graph",
-                me=self._session.agent_id,
-                parent=run.id,
-                notify=False,
-                tasks=drafts[start : start + POSTED_AT_ONCE],
-            )
+            batch = drafts[start : start + POSTED_AT_ONCE]
+            await self._session.task_graph(batch, parent=run.id, notify=False)
         return self._check_for_stall()
 
     def _due(self) -> Iterator[Purpose]:
@@ -106,60 +103,61 @@ class Conductor:
             purpose for name, purpose in run.waiting.items() if run.can_start(run.plan.steps[name])
         )
 
-    def _paid_for(self, purposes: Iterable[Purpose]) -> Iterator[dict[str, Any]]:
+    def _affordable(self, purposes: Iterable[Purpose]) -> Iterator[shapes.Draft]:
         """Tasks for as many of the calls as there is room and money for, in order."""
         run = self._run
-        left, posted = run.ledger.left(self._limits), 0
+        left, posted = run.budget.left(self._limits), 0
         for purpose in purposes:
             in_flight = len(run.open) + posted
             if in_flight >= self._limits.parallel:
                 return
-            if (order := orders.prepare(run, self._crew, purpose)) is None:
+            if (call := preparation.prepare(run, self._pool, purpose)) is None:
                 continue
-            cap = order.cap(left, max(len(run.waiting) - posted, 1), alone=not in_flight)
+            cap = call.cap(left, max(len(run.waiting) - posted, 1), alone=not in_flight)
             if cap is None and in_flight:
                 return
             if cap is None:
-                raise Stopped(self._out_of_budget(left, order.cost(orders.FEWEST_OUTPUT_TOKENS)))
-            yield self._draft(order, cap, len(run.calls) + posted)
+                raise Stopped(
+                    self._out_of_budget(left, call.cost(preparation.FEWEST_OUTPUT_TOKENS))
+                )
+            yield self._draft(call, cap, len(run.calls) + posted)
             left, posted = left - cap, posted + 1
 
-    def _draft(self, order: Order, cap: Amount, serial: int) -> dict[str, Any]:
-        limits, planning = self._limits, order.purpose.role == "planner"
+    def _draft(self, call: PreparedCall, cap: Amount, serial: int) -> shapes.Draft:
+        limits, planning = self._limits, call.purpose.role == "planner"
         plan_limits = (limits.max_tasks, limits.max_depth) if planning else (0, 0)
-        mark = Mark(order.purpose, self._run.sitting, serial, order.route.metered, plan_limits)
+        info = CallInfo(call.purpose, self._run.attempt, serial, call.route.metered, plan_limits)
         options = Options(
-            max_output_tokens=order.output_tokens,
+            max_output_tokens=call.output_tokens,
             max_tokens=cap.tokens,
             max_cost_usd=cap.usd,
             prices=self._run.settings.prices,
         )
-        return {
+        return shapes.Draft(
+            call.title,
+            call.text,
+            required_all=list(call.route.required),
+            depends_on=[each.id for each in call.inputs],
+            priority=int(planning),
+            options={**to_builtins(options), INFO_KEY: info},
             # An id of our own makes it safe to post again if agentd's answer is lost.
-            "task_id": str(ULID()),
-            "title": order.title,
-            "description": order.text,
-            "depends_on": [call.id for call in order.inputs],
-            "required_all": order.route.required,
-            "priority": int(planning),
-            "options": {**to_builtins(options), MARK: mark},
-        }
+            task_id=str(ULID()),
+        )
 
-    def _is_stranded(self, call: Call) -> bool:
-        """Whether it waits for workers that have left or turned it down, while others are keen."""
-        if call.status != "pending" or self._crew.is_eager_for(call.required):
+    def _should_reroute(self, call: Call) -> bool:
+        """Whether its workers have all left or declined it, and other workers could take it."""
+        if call.status != "pending" or self._pool.has_willing_worker(call.required):
             return False
         # One that was only just given back may be on its way to another worker.
-        if time.monotonic() - self._heard_at[call.id] < LOOK_AROUND_S / 2:
+        if time.monotonic() - self._changed_at[call.id] < CHECK_EVERY_S / 2:
             return False
-        route = orders.route_for(self._run, self._crew, call.mark.purpose)
-        return route is not None and self._crew.is_eager_for(route.required)
+        route = preparation.route_for(self._run, self._pool, call.info.purpose)
+        return route is not None and self._pool.has_willing_worker(route.required)
 
     async def _cancel(self, calls: Iterable[Call], why: str) -> None:
         async def cancel(call: Call) -> None:
             with suppress(Conflict, NotFound):  # It has ended by itself.
-                me = self._session.agent_id
-                await self._session.call("task_cancel", me=me, task_id=call.id, note=why)
+                await self._session.task_cancel(call.id, why)
 
         await asyncio.gather(*map(cancel, calls))
 
@@ -175,14 +173,18 @@ class Conductor:
             turns = report.counted(self._limits.max_turns, "turn")
             raise Stopped(f"The planner has had its {turns} (--max-turns).{last}")
         achieved = (run.counts["done"], len(run.plan.steps) if run.plan.more else 0)
-        self._fruitless = self._fruitless + 1 if achieved == self._achieved else 1
+        self._turns_without_progress = (
+            self._turns_without_progress + 1 if achieved == self._achieved else 1
+        )
         self._achieved = achieved
-        if self._fruitless > FRUITLESS_TURNS:
-            raise Stopped(f"Stalled: {FRUITLESS_TURNS} planner turns finished no step.{last}")
+        if self._turns_without_progress > TURNS_WITHOUT_PROGRESS:
+            raise Stopped(
+                f"Stalled: {TURNS_WITHOUT_PROGRESS} planner turns finished no step.{last}"
+            )
 
     def _check_for_stall(self) -> None:
-        """A slow worker is no stall, however slow, so long as it lives and can be heard."""
-        present = {member.agent_id for member in self._crew.members}
+        """A run has not stalled while a reachable worker is on one of its calls, however slowly."""
+        present = {worker.agent_id for worker in self._pool.workers}
         calls = self._run.open.values()
         running = [c for c in calls if c.status == "in_progress" and c.worker in present]
         if any(not call.given_back_by for call in running):

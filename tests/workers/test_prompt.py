@@ -3,10 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swb.protocol.limits import BODY_BYTES
-from swb.workers.brief import Input, fair_shares, for_model, for_program
 from swb.workers.mail import in_parts
+from swb.workers.prompt import Input, fair_shares, for_model, for_program
+from tests.workers.helpers import task_row
 
-TASK = {"title": "Sum up", "description": "In one line."}
+TASK = task_row("Sum up", description="In one line.")
 
 
 @settings(derandomize=True, deadline=None)
@@ -40,7 +41,7 @@ def test_a_result_cannot_pass_for_another_or_for_the_brief():
 
 
 def test_a_program_gets_its_inputs_as_they_are():
-    assert for_program({"title": "t"}, [Input("a", "{}\n" * 100_000)]) == "t\n\n" + "{}\n" * 100_000
+    assert for_program(task_row("t"), [Input("a", "{}\n" * 100_000)]) == "t\n\n" + "{}\n" * 100_000
 
 
 def test_a_long_answer_is_mailed_whole_in_parts():
