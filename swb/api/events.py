@@ -44,11 +44,10 @@ def _resume_point(request: web.Request, log: Log) -> int:
 
 
 async def _stream(node: Node, response: web.StreamResponse, after: int) -> None:
-    sync = node.exchange.sync
-    seen = (sync.routes, dict(sync.presence))
+    seen = (node.routes, dict(node.presences))
 
     def has_news() -> bool:
-        return bool(node.log.events_after(after, 1)) or seen != (sync.routes, sync.presence)
+        return bool(node.log.events_after(after, 1)) or seen != (node.routes, node.presences)
 
     while True:
         if not await node.wait_for(["log", "routes", "presence"], has_news, KEEP_ALIVE_S):
@@ -56,8 +55,8 @@ async def _stream(node: Node, response: web.StreamResponse, after: int) -> None:
         if page := node.log.events_after(after, PAGE):
             after = page[-1][1].local_id
             await response.write(b"".join(_encode(node, *entry) for entry in page))
-        if seen != (sync.routes, sync.presence):
-            seen = (sync.routes, dict(sync.presence))
+        if seen != (node.routes, node.presences):
+            seen = (node.routes, dict(node.presences))
             # Presence isn't logged, so it has no id: it only says to read `peers` or `hosts` again.
             await response.write(b'data: {"kind":"presence"}\n\n')
         await asyncio.sleep(0)

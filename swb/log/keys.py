@@ -17,6 +17,7 @@ class Purpose(Enum):
     RECORD = b"swb record\0"
     HELLO = b"swb hello\0"
     VOUCHER = b"swb voucher\0"
+    REQUEST = b"swb request\0"
 
 
 class HostKey:

@@ -147,17 +147,19 @@ class Log:
     def _start_draft(self) -> _Draft:
         assert self.db.in_transaction, "events are logged inside Node.write"
         seq = self.heads.get(self.stream, 0) + 1
-        follows = self._unfollowed_heads() if seq == 1 else {}
+        follows: Heads = {}
+        if seq == 1:
+            own = {s: head for s, head in self.heads.items() if host_of(s) == self.key.host}
+            follows = self.unfollowed(own)
         header = Header(self.stream, seq, self.clock + 1, self.world.wall_ms(), follows, b"")
         self._draft = _Draft(header, self._next_id, self.elapsed_ms())
         return self._draft
 
-    def _unfollowed_heads(self) -> Heads:
-        return {
-            stream: self.heads[stream]
-            for stream, followed in self.db.execute("SELECT stream, followed FROM streams")
-            if host_of(stream) == self.key.host and self.heads.get(stream, 0) > followed
-        }
+    def unfollowed(self, heads: Heads) -> Heads:
+        """Some heads, without the many that a later stream of their host already implies."""
+        query = "SELECT stream, followed FROM streams WHERE followed"
+        followed: Heads = dict(self.db.execute(query))
+        return {stream: seq for stream, seq in heads.items() if seq > followed.get(stream, 0)}
 
     def seal(self) -> None:
         """Sign and store the events appended so far as one record."""

@@ -29,7 +29,7 @@ from swb.protocol.ids import Count
 from swb.settings import split_address
 
 # The oldest and newest versions of the protocol that this code speaks.
-VERSIONS = (1, 1)
+VERSIONS = (1, 2)
 HANDSHAKE_BYTES = 8192
 HANDSHAKE_S = 5
 # Short, because a fresh attempt gets through a restored network sooner than TCP's retries do.

@@ -25,6 +25,7 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     name: Name
     addresses: Addresses = ()  # Each is host:port, where the host may be a DNS name.
     version: Annotated[str, Meta(max_length=64)] = ""
+    protocol: int = 1  # The newest version of the protocol that it speaks.
 
 
 class MemberEvent(Event):

@@ -44,15 +44,20 @@ class Holdings(Protocol):
 
 
 @dataclass
-class Link:
+class LinkState:
+    """What we have measured of a neighbour, and what it has told us."""
+
     heard_ms: float
-    pinged_ms: float = -PING_EVERY_MS
     round_trip_ms: float | None = None
     clock_skew_ms: float | None = None
-    # What the neighbour has told us.
     heads: Heads = field(default_factory=dict)
-    ahead: Heads = field(default_factory=dict)  # Those of its heads that may be past ours.
     routes: dict[str, Route] = field(default_factory=dict)
+
+
+@dataclass
+class Link(LinkState):
+    pinged_ms: float = -PING_EVERY_MS
+    ahead: Heads = field(default_factory=dict)  # Those of its heads that may be past ours.
     following: dict[str, Heads] = field(default_factory=dict)  # By host: how far we have sent.
     # What we owe it. Dicts serve as sets here, because their order replays.
     replies: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_QUEUED_FRAMES))

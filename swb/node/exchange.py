@@ -89,6 +89,10 @@ class Exchange:
         if connection := self._connections.get(peer):
             connection.end(reason)
 
+    def signal(self, host: str, body: bytes) -> None:
+        self.sync.route_signal(frames.Signal(self._node.host, host, 0, body))
+        self.flush()
+
     def committed(self, changes: Changes) -> None:
         self.sync.committed(changes.records, pruned=changes.pruned)
         if self._members_revision != self._node.members.revision:
@@ -157,7 +161,7 @@ class Exchange:
                 case frames.Floors(floors):
                     writes = [partial(pruning.adopt_floors, self._log, floors)]
                 case frames.Signal() as signal:
-                    self._node.hear(signal.source, signal.body)
+                    self._node.requests.receive(signal.source, signal.body)
                 case frames.Presence():
                     self._node.wake("presence")
             if not writes:

@@ -1,24 +1,12 @@
 """A feature owns some events, the tables folded from them, and the operations on them."""
 
 import sqlite3
-from typing import TYPE_CHECKING, get_type_hints
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
-from swb.log.projection import Method, Projection
+from swb.log.projection import Projection
 
 if TYPE_CHECKING:
     from swb.node.node import Node
-
-
-class Signal(Struct, tag_field="kind"):
-    """An unlogged message to another host. It may be lost, so senders must retry or time out."""
-
-
-def on_signal(method: Method) -> Method:
-    """Mark `method(self, signal: SomeSignal, host: str)` as the receiver of `SomeSignal`."""
-    method.__dict__["on_signal"] = get_type_hints(method)["signal"]
-    return method
 
 
 class Feature(Projection):

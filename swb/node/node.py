@@ -2,7 +2,15 @@
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -12,14 +20,18 @@ from msgspec import Raw, json
 from swb.log import pruning
 from swb.log.database import is_corruption
 from swb.log.keys import HostKey
-from swb.log.projection import Event, Origin, Projections, decoder_of, marked
+from swb.log.projection import Event, Origin, Projections, marked
+from swb.log.records import Heads
 from swb.log.store import Changes, Log
 from swb.log.world import World
 from swb.mesh import frames
 from swb.mesh.members import Members
+from swb.mesh.sync import LinkState
+from swb.node.barrier import PeerBarrier
 from swb.node.exchange import Exchange
-from swb.node.feature import Feature, Signal
+from swb.node.feature import Feature
 from swb.node.operations import Answer, Operation, Request
+from swb.node.requests import Requests
 from swb.node.writer import Writer
 from swb.protocol.errors import DaemonFailed, StorageFull
 from swb.protocol.limits import HOUR_MS
@@ -66,9 +78,8 @@ class Node:
         self.operations: dict[str, tuple[Operation, Handler]] = {
             op.name: (op, method) for each in built for method, op in marked(each, "operation")
         }
-        self._signal_handlers = {
-            kind: method for each in built for method, kind in marked(each, "on_signal")
-        }
+        self.barrier = PeerBarrier(self)
+        self.requests = Requests(self, [self.barrier, *built])
         self.log.open(Projections([self.members, *built]))
 
     def feature(self, kind: type[F]) -> F:
@@ -121,9 +132,8 @@ class Node:
         if is_corruption(error):
             if not self._corruption.done():
                 self._corruption.set_exception(error)
-        elif not isinstance(
-            error, StorageFull
-        ):  # Callers hear of that, and background work retries.
+        # A full disk is reported to each caller instead, and background work retries.
+        elif not isinstance(error, StorageFull):
             self.world.report(error)
 
     async def _tick_forever(self) -> None:
@@ -217,20 +227,27 @@ class Node:
 
     # Other hosts
 
+    @property
+    def heads(self) -> Heads:
+        """How far each stream is committed here."""
+        return self.exchange.sync.heads
+
+    @property
+    def routes(self) -> Mapping[str, frames.Route]:
+        """By each host that is in reach. A change replaces the mapping."""
+        return self.exchange.sync.routes
+
+    @property
+    def links(self) -> Mapping[str, LinkState]:
+        return self.exchange.sync.links
+
+    @property
+    def presences(self) -> Mapping[str, bytes]:
+        """By host, all that it last announced."""
+        return self.exchange.sync.presence
+
     def reaches(self, host: str) -> bool:
-        return host == self.host or host in self.exchange.sync.routes
-
-    def signal(self, host: str, signal: Signal) -> bool:
-        """False if the host is known to be out of reach. True promises nothing."""
-        sent = self.exchange.sync.route_signal(
-            frames.Signal(self.host, host, 0, json.encode(signal))
-        )
-        self.exchange.flush()
-        return sent
-
-    def hear(self, host: str, body: bytes) -> None:
-        if signal := decoder_of(tuple(self._signal_handlers))(body):
-            self._signal_handlers[type(signal)](signal, host)
+        return host == self.host or host in self.routes
 
     def announce(self, name: str, state: object) -> None:
         """Set one part of this host's presence, which reaches the others without being logged."""
@@ -241,7 +258,7 @@ class Node:
 
     def presence(self, host: str, name: str, kind: type[T]) -> T | None:
         """What a host last announced under `name`, even if it has since gone out of reach."""
-        state = self.exchange.sync.presence.get(host)
+        state = self.presences.get(host)
         if state is None:
             return None
         decoded_from, part = self._heard.get((host, name), (None, None))

@@ -117,7 +117,9 @@ def frame_target():
                 frames.decode(data, msgspec.msgpack.Decoder(kind))
         RUNNER.run(node.exchange.serve(PEER.host, Scripted(data)))
 
-    signals = [b'{"kind":"%s"}' % kind.__struct_config__.tag.encode() for kind in node._ears]
+    signals = [
+        b'{"kind":"%s"}' % kind.__struct_config__.tag.encode() for kind in node.requests.kinds
+    ]
     examples = [
         frames.Have({STREAM: 3}),
         frames.Routes({node.host: frames.Route(node.host, 1)}),

@@ -200,9 +200,7 @@ class Simulation:
             for workload in self.workloads:
                 workload.check_always()
             self._raise_failures()
-        routes = [
-            r for host in self.hosts if host.up for r in host.node.exchange.sync.routes.values()
-        ]
+        routes = [r for host in self.hosts if host.up for r in host.node.routes.values()]
         if self.network.walls and any(route.hops > 1 for route in routes):
             self.fired["relay"] += 1
         while busy := [task for task in self._tasks if task is not self._dialer]:

@@ -7,7 +7,7 @@ import asyncio
 from swb.features.tasks import Board
 from swb.features.tasks.events import Granted, Opened, Reported, Stopped
 from swb.features.tasks.model import OPEN
-from swb.features.tasks.restore import CALL_EVERY_MS
+from swb.features.tasks.restore import CATCH_UP_EVERY_MS
 from swb.features.tasks.snapshots import ASK_EVERY_TICKS
 from swb.node.node import Node
 from swb.protocol.limits import DAY_MS
@@ -120,7 +120,7 @@ class Tasks(Workload):
         if not self.results:
             return
         done, away = self.random.choice(self.results)[0], self.sim.any_host()
-        self.sim.skip_ahead(CALL_EVERY_MS + 1)
+        self.sim.skip_ahead(CATCH_UP_EVERY_MS + 1)
         await asyncio.sleep(2.5)
         others = [host for host in self.sim.hosts if host is not away]
         cuts = {pair for other in others for pair in ((away, other), (other, away))}

@@ -107,7 +107,7 @@ class _Tally(Collector):
 
     def _mesh(self) -> Iterator[Metric]:
         exchange = self._node.exchange
-        yield GaugeMetricFamily("swb_links", "Open links.", len(exchange.sync.links))
+        yield GaugeMetricFamily("swb_links", "Open links.", len(self._node.links))
         yield CounterMetricFamily("swb_records_received", "From peers.", exchange.records_received)
         yield CounterMetricFamily("swb_records_stored", "New among those.", exchange.records_stored)
         rows = self._node.feature(Hosts).others()

@@ -8,8 +8,7 @@ from swb.features.claims.feature import Claims
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.leases import Leases
 from swb.features.claims.ledger import Ledger
-from swb.features.claims.rounds import Rounds
 
-FEATURES = (Ledger, Rounds, Leases, ClaimArbiter, Handoffs, Edits, Claims)
+FEATURES = (Ledger, Leases, ClaimArbiter, Handoffs, Edits, Claims)
 
 __all__ = ["FEATURES", "Claim", "Claims", "EditAdvice", "Ledger", "shapes"]

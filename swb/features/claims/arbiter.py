@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from swb.features.claims.events import Claim
 from swb.features.claims.leases import CLAIMS_PER_WRITE, Leases
 from swb.features.claims.ledger import CHANGED, Ledger
-from swb.features.claims.rounds import ASK_AGAIN_S, ASKS, Round, Rounds
+from swb.node.barrier import BARRIER_S, Barrier
 from swb.node.feature import Feature
 from swb.node.node import Node
 
-# Longer than a round, so that an earlier request that waits on a silent host gets its verdict.
-WAIT_FOR_EARLIER_S = ASK_AGAIN_S * ASKS + 1
+# Longer than a barrier, so that an earlier request that waits on a silent host gets its verdict.
+WAIT_FOR_EARLIER_S = BARRIER_S + 1
 
 
 class Verdict(NamedTuple):
@@ -29,7 +29,6 @@ class ClaimArbiter(Feature):
         super().__init__(node)
         self._ledger = node.feature(Ledger)
         self._leases = node.feature(Leases)
-        self._rounds = node.feature(Rounds)
         self._ledger.on_claim.append(self._claim_changed)
         self._deciding: set[str] = set()
         self._review: asyncio.Task[None] | None = None
@@ -54,15 +53,15 @@ class ClaimArbiter(Feature):
             asked = await self.node.write(partial(self._request, wanted))
             if isinstance(asked, Verdict) and self._rests_on_other_hosts(asked):
                 # A release may be on its way here. Looking first spares the log a doomed request.
-                await self._rounds.run()
+                await self.node.barrier.with_everyone()
                 asked = await self.node.write(partial(self._request, wanted))
             if isinstance(asked, Verdict):
                 return asked
-            this = await self._rounds.run()
+            barrier = await self.node.barrier.with_everyone()
             await self.node.wait_for(
                 [CHANGED, "routes"], partial(self._can_decide, asked), WAIT_FOR_EARLIER_S
             )
-            return await self.node.write(partial(self._decide, wanted, asked, this))
+            return await self.node.write(partial(self._decide, wanted, asked, barrier))
         finally:
             self._deciding.discard(wanted.id)
 
@@ -90,16 +89,16 @@ class ClaimArbiter(Feature):
             if self.node.reaches(rival.host)
         ]
 
-    def _decide(self, wanted: Claim, request: Claim, this: Round) -> Verdict:
+    def _decide(self, wanted: Claim, request: Claim, barrier: Barrier) -> Verdict:
         for rival in self._ledger.rivals(request):
             self._leases.bring_up_to_date(rival)
         rivals = self._ledger.rivals(request)
         if holders := self._ledger.held(rivals) or self._being_decided(rivals, before=request):
             return Verdict("refused", self._ledger.save(request, state="void"), holders)
         doubts = [rival for rival in rivals if rival.beats(request)]
-        # If the host slept through the round, a rival's request may have been pruned since.
+        # If the host slept through the barrier, a rival's request may have been pruned since.
         is_stale = self.node.world.wall_ms() >= request.expires_ms
-        unreached = {*self._rounds.unheard(this)}
+        unreached = {*self.node.barrier.unheard(barrier)}
         unreached.update(rival.host for rival in doubts if not self.node.reaches(rival.host))
         verdict = self._grant(
             replace(
@@ -191,26 +190,28 @@ class ClaimArbiter(Feature):
             self._review = self.node.spawn(self._review_claims())
 
     async def _review_claims(self) -> None:
-        """Confirm or give up claims. A round comes first, as a rival may since have let go."""
-        # By way of a write, so that these are committed and the round carries them.
+        """Confirm or give up claims. A barrier comes first, as a rival may since have let go."""
+        # By way of a write, so that these are committed and the barrier carries them.
         claims = await self.node.write(lambda: self._open(self._unsure | self._beaten))
-        this = await self._rounds.run()
+        barrier = await self.node.barrier.with_everyone()
         # Strongest first, so that none gives way to a claim that is itself about to.
         claims.sort(key=lambda claim: claim.precedence)
         for start in range(0, len(claims), CLAIMS_PER_WRITE):
             await self.node.write(
-                partial(self._judge, claims[start : start + CLAIMS_PER_WRITE], this)
+                partial(self._judge, claims[start : start + CLAIMS_PER_WRITE], barrier)
             )
         self._beaten = {claim.id: None for claim in self._open(self._beaten)}
 
-    def _judge(self, claims: list[Claim], this: Round) -> None:
+    def _judge(self, claims: list[Claim], barrier: Barrier) -> None:
         for then in claims:
             self._beaten.pop(then.id, None)
             claim = self._ledger.open.get(then.id)
             if not (claim and claim.host == self.node.host and self._ledger.is_held(claim)):
                 continue
             stronger = self._stronger(claim)
-            is_known_to_all = claim.handoffs == then.handoffs and not self._rounds.unheard(this)
+            is_known_to_all = claim.handoffs == then.handoffs and not self.node.barrier.unheard(
+                barrier
+            )
             if winners := self._ledger.held(stronger):
                 self._ledger.save(claim, state="lost")
                 text = (

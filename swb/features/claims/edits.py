@@ -12,8 +12,9 @@ from swb.features.claims.events import Claim
 from swb.features.claims.ledger import Ledger
 from swb.features.claims.subjects import Subject, file_subject, same_repo
 from swb.features.sessions import Directory, Mailbox
-from swb.node.feature import Feature, Signal, on_signal
+from swb.node.feature import Feature
 from swb.node.node import Node
+from swb.node.requests import PeerReply, PeerRequest, on_request
 from swb.protocol.framing import quote
 from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS
@@ -34,7 +35,8 @@ class EditAdvice(NamedTuple):
     block: bool
 
 
-class Edited(Signal, tag="claim.edited"):
+class Edited(PeerRequest[PeerReply], tag="claim.edited"):
+    since = 1
     mailbox: str
     files: list[Subject]
 
@@ -86,7 +88,7 @@ class Edits(Feature):
             parts.append(_advice(heading, lines))
         if files:
             for member in self.node.members.others():
-                self.node.signal(member.id, Edited(me.id, files))
+                self.node.requests.tell(member.id, Edited(me.id, files))
         return EditAdvice("\n".join(parts), block=False)
 
     def _about(self, claim: Claim) -> str:
@@ -98,10 +100,10 @@ class Edits(Feature):
         if not (same and claim.is_open):
             self._told.pop(claim.id, None)
 
-    @on_signal
-    def _edited(self, signal: Edited, host: str) -> None:
-        if host_of(signal.mailbox) == host:
-            self._note_edits(signal.mailbox, signal.files)
+    @on_request
+    async def _edited(self, request: Edited, host: str) -> None:
+        if host_of(request.mailbox) == host:
+            self._note_edits(request.mailbox, request.files)
 
     def _note_edits(self, editor: str, files: list[Subject]) -> dict[str, str]:
         """Tell this host's earlier editors. Gives those new to `editor`, with the files shared."""

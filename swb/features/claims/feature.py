@@ -14,7 +14,6 @@ from swb.features.claims.events import Claim, Forced, Handoff
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.index import SubjectIndex
 from swb.features.claims.ledger import Ledger
-from swb.features.claims.rounds import Rounds
 from swb.features.claims.shapes import (
     ListClaims,
     Listing,
@@ -51,8 +50,7 @@ class Claims(Feature):
         self.answers = Answers(node)
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
-        self._rounds = node.feature(Rounds)
-        self._contests = node.feature(ClaimArbiter)
+        self._arbiter = node.feature(ClaimArbiter)
         self._handoffs = node.feature(Handoffs)
         self._edits = node.feature(Edits)
         self._sessions.on_describe.append(self._add_to_roster)
@@ -87,7 +85,7 @@ class Claims(Feature):
             note=without_controls(request.note),
             certainty="provisional" if request.exclusive else None,
         )
-        outcome, claim, others = await self._contests.take(wanted)
+        outcome, claim, others = await self._arbiter.take(wanted)
         if outcome == "refused":
             return self.answers.not_taken("refused", claim, others)
         return self.answers.taken(outcome, claim, others)
@@ -229,7 +227,7 @@ class Claims(Feature):
         """An id or a claim may be known to a caller a moment before it reaches this host."""
         if found := look():
             return found
-        await self._rounds.run()
+        await self.node.barrier.with_everyone()
         return look()
 
     async def _offer(self, handoff_id: str) -> Handoff:

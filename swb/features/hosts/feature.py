@@ -22,13 +22,14 @@ from swb.features.hosts.shapes import (
 )
 from swb.log.keys import Purpose, host_id, is_signed
 from swb.log.store import Changes
-from swb.mesh.handshake import Hello, Invite, Refused, Voucher, Welcome
+from swb.mesh.handshake import VERSIONS, Hello, Invite, Refused, Voucher, Welcome
 from swb.mesh.links import LINK_ERRORS, Links, cloned, explain
 from swb.mesh.members import Described, Member, Profile, Removed, Vouched
 from swb.node.exchange import Channel
-from swb.node.feature import Feature, on_signal
+from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
+from swb.node.requests import on_request
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import Conflict, Forbidden, NotFound, Unreachable
 from swb.protocol.limits import DAY_MS, MINUTE_MS
@@ -134,7 +135,8 @@ class Hosts(Feature):
                     "and that its mesh port is open to this host, then use the same code again."
                 ) from None
             await self.accept_welcome(invite, welcome)
-        await self.node.wait_for(["log", "routes"], lambda: self._caught_up(inviter), FIRST_SYNC_S)
+        if await self.node.wait_for(["routes"], lambda: inviter in self.node.links, FIRST_SYNC_S):
+            await self.node.barrier.catch_up(inviter, FIRST_SYNC_S)
         return await self.hosts(ListHosts())
 
     @operation(verb=Verb("hosts", "swb hosts"), read_only=True)
@@ -168,14 +170,14 @@ class Hosts(Feature):
     async def host_leave(self, request: Leave) -> HostList:
         """Take this host out of the mesh, for good."""
         self._require_membership()
-        sync, instead = self.node.exchange.sync, f"`swb hosts remove {self.node.name}` on a member"
+        instead = f"`swb hosts remove {self.node.name}` on a member"
         if not self.members.others():
             raise Conflict("This host is in no mesh, so there is nothing to leave.")
-        if not sync.links:
+        if not self.node.links:
             raise Unreachable(f"No member is in reach to hear of it. Run {instead}.")
         await self.node.write(lambda: self.node.emit(Removed(self.node.host)))
         # A member that has stored the removal closes its link.
-        if not await self.node.wait_for(["routes"], lambda: not sync.links, FAREWELL_S):
+        if not await self.node.wait_for(["routes"], lambda: not self.node.links, FAREWELL_S):
             raise Unreachable(f"This host has left, but no member has confirmed it. Run {instead}.")
         return await self.hosts(ListHosts())
 
@@ -204,7 +206,7 @@ class Hosts(Feature):
     def _row(self, member: Member) -> HostRow:
         row = HostRow(member.profile.name, self.node.reaches(member.id), member.id)
         row.version = member.profile.version or None
-        if route := self.node.exchange.sync.routes.get(member.id):
+        if route := self.node.routes.get(member.id):
             row.route = "direct" if route.hops == 1 else f"via {self.members.name(route.via)}"
         if contact := self.contacts.of(member.id):
             row.last_contact, row.lag = time_at(contact.wall_ms), self.contacts.lag(contact)
@@ -221,8 +223,9 @@ class Hosts(Feature):
         return row
 
     def _broken_links(self) -> list[tuple[str, str]]:
-        sync = self.node.exchange.sync
-        views = {self.node.host: sync.routes} | {p: link.routes for p, link in sync.links.items()}
+        views = {self.node.host: self.node.routes} | {
+            p: link.routes for p, link in self.node.links.items()
+        }
         pairs = [
             sorted([self.members.name(host), self.members.name(other)])
             for host, routes in views.items()
@@ -231,18 +234,9 @@ class Hosts(Feature):
         ]
         return sorted({(one, other) for one, other in pairs})
 
-    @on_signal
-    def _echo(self, signal: Echo, host: str) -> None:
-        self.contacts.answer(signal, host)
-
-    @on_signal
-    def _echoed(self, signal: Echoed, host: str) -> None:
-        self.contacts.measure(signal, host)
-
-    def _caught_up(self, host: str) -> bool:
-        link = self.node.exchange.sync.links.get(host)
-        heads = link.heads.items() if link else ()
-        return bool(heads) and all(self.node.log.holds(stream, seq) for stream, seq in heads)
+    @on_request
+    async def _echo(self, request: Echo, host: str) -> Echoed:
+        return Echoed(wall_ms=self.node.world.wall_ms(), records=sum(self.node.heads.values()))
 
     # What the links ask of this host
 
@@ -324,7 +318,7 @@ class Hosts(Feature):
 
     def _profile(self) -> Profile:
         addresses = self.links.addresses() if self.links else []
-        return Profile(self.node.name, tuple(addresses), __version__)
+        return Profile(self.node.name, tuple(addresses), __version__, VERSIONS[-1])
 
     def _is_misdescribed(self) -> bool:
         return self.members.all[self.node.host].profile != self._profile()

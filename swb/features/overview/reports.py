@@ -3,9 +3,10 @@
 Hosts are asked when someone looks, so a mesh with no page open spends nothing on this.
 """
 
+import asyncio
 from collections import Counter
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
 from swb.features.hosts import Hosts
 from swb.features.hosts.shapes import HostRow, ListHosts
@@ -13,12 +14,13 @@ from swb.features.mail import Inboxes
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern, counted
 from swb.features.overview.conversations import Conversations
 from swb.features.sessions import NOTICES, Directory
-from swb.node.feature import Feature, Signal, on_signal
+from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, operation
+from swb.node.requests import PeerReply, PeerRequest, RequestId, on_request
 
-# A host that takes longer is shown with its previous report.
-PATIENCE_S = 0.5
+# A host that takes longer is shown with its previous report, and its late one serves next time.
+PATIENCE_S, REPLY_S = 0.5, 5
 COUNT_UP_TO = 100
 
 # One query, because a thousand calls of `Inboxes.count` would hold up the loop.
@@ -27,16 +29,18 @@ _UNREAD = """SELECT value, (
 ) FROM json_each(?1)"""
 
 
-class Asked(Signal, tag="overview.asked"):
-    round: int
-
-
-class Report(Signal, tag="overview.report"):
-    round: int
+class Report(PeerReply, tag="overview.report", kw_only=True):
+    since = 1
     links: dict[str, float | None]  # The round trip in ms, by the neighbour's id.
     unread: dict[str, int]  # By mailbox.
     # For each ended session with unread mail: how many messages, and the thread of the oldest.
     stranded: dict[str, tuple[int, str]]
+    id: RequestId = field(name="round", default="")
+
+
+class AskReport(PeerRequest[Report], tag="overview.asked"):
+    since = 1
+    id: RequestId = field(name="round", default="")
 
 
 class ReadMesh(Request):
@@ -62,12 +66,12 @@ class Reports(Feature):
         self._inboxes = node.feature(Inboxes)
         self._conversations = node.feature(Conversations)
         self._reports: dict[str, Report] = {}
-        self._round = 0
 
     @operation(read_only=True, mcp=False)
     async def overview_mesh(self, request: ReadMesh) -> MeshState:
         """Ask every host for its links and its sessions' unread mail."""
-        await self._ask_everyone()
+        await asyncio.gather(*(self._ask(member.id) for member in self.node.members.others()))
+        self._reports[self.node.host] = await self._report(AskReport(), self.node.host)
         hosts = (await self.node.feature(Hosts).hosts(ListHosts())).hosts
         reports = {host.id: self._reports[host.id] for host in hosts if host.id in self._reports}
         mailboxes = self._directory.mailboxes
@@ -80,34 +84,21 @@ class Reports(Feature):
         concerns = self._stranded(reports) + await self._of_hosts(hosts)
         return MeshState(hosts, self._links(reports), unread, concerns)
 
-    async def _ask_everyone(self) -> None:
-        self._round += 1
-        question = Asked(self._round)
-        asked = [m.id for m in self.node.members.others() if self.node.signal(m.id, question)]
-        self._reports[self.node.host] = self._report(question)
+    async def _ask(self, host: str) -> None:
+        async def ask() -> None:
+            if report := await self.node.requests.ask(host, AskReport(), REPLY_S):
+                self._reports[host] = report
 
-        def all_answered() -> bool:
-            answered = {h for h, report in self._reports.items() if report.round >= question.round}
-            return all(host in answered or not self.node.reaches(host) for host in asked)
+        await asyncio.wait([self.node.spawn(ask())], timeout=PATIENCE_S)
 
-        await self.node.wait_for(["reports", "routes"], all_answered, PATIENCE_S)
-
-    @on_signal
-    def _asked(self, signal: Asked, host: str) -> None:
-        self.node.signal(host, self._report(signal))
-
-    @on_signal
-    def _answered(self, signal: Report, host: str) -> None:
-        self._reports[host] = signal
-        self.node.wake("reports")
-
-    def _report(self, question: Asked) -> Report:
-        links = {peer: link.round_trip_ms for peer, link in self.node.exchange.sync.links.items()}
+    @on_request
+    async def _report(self, request: AskReport, host: str) -> Report:
+        links = {peer: link.round_trip_ms for peer, link in self.node.links.items()}
         local = self._directory.local()
         counts = self.db.execute(
             _UNREAD, (json.encode([m.id for m in local]).decode(), COUNT_UP_TO)
         )
-        report = Report(question.round, links, {each: count for each, count in counts if count}, {})
+        report = Report(links=links, unread={each: n for each, n in counts if n}, stranded={})
         for mailbox in local:
             if mailbox.ended and mailbox.id in report.unread:
                 self._add_stranded(report, mailbox.id)
@@ -152,7 +143,7 @@ class Reports(Feature):
                 title = f"{host.name} can't be reached, with {mail} to collect"
                 detail = host.problem or "Its mail goes out when it is back."
                 concerns.append(Concern("host", title, detail, host.name))
-            elif host.problem and host.connected and not (host.route or "").startswith("via"):
+            elif host.problem and (host.id == self.node.host or host.id in self.node.links):
                 concerns.append(
                     Concern("host", f"{host.name} has a problem", host.problem, host.name)
                 )

@@ -7,12 +7,11 @@ can be lost and are repeated, so a grant may find nobody waiting. It is then han
 
 import asyncio
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import Board
@@ -22,8 +21,9 @@ from swb.features.tasks.model import READY, Audience, Task
 from swb.features.tasks.restore import RestoreGuard
 from swb.log.records import StreamId
 from swb.log.store import Changes
-from swb.node.feature import Feature, Signal, on_signal
+from swb.node.feature import Feature
 from swb.node.node import Node
+from swb.node.requests import PeerReply, PeerRequest, RequestId, on_request
 from swb.protocol.ids import Count, host_of
 
 MOST_AT_ONCE = 1000
@@ -40,21 +40,21 @@ class GrantRequest(Struct):
     task: str | None
 
 
-class Wanted(Signal, tag="task.wanted"):
-    wish: GrantRequest
+class Declined(PeerReply, tag="task.declined"):
+    since = 1
+    id: RequestId = field(name="take", default="")
+
+
+class Wanted(PeerRequest[Declined], tag="task.wanted"):
+    since = 1
+    grant: GrantRequest = field(name="wish")
     # The asker's newest record, which may hold the result that makes a task ready.
     after: tuple[StreamId, Count]
 
 
-class Declined(Signal, tag="task.declined"):
-    take: str
-
-
-@dataclass
-class _Take:
+class _Take(Struct):
     mailbox: str
-    grants: list[tuple[str, str]] = field(default_factory=list)  # Each task and attempt.
-    declined: bool = False
+    grants: list[tuple[str, str]] = []  # Each task and attempt.
 
 
 class Grants(Feature):
@@ -113,10 +113,10 @@ class Grants(Feature):
             me = self._directory.mailboxes.get(take.mailbox)
             if me is None or me.ended in ("ended", "crashed"):
                 return
-            wish = GrantRequest(take_id, Taker.of(me), count, task_id)
-            if home := self._best_home(wish, asked):
+            request = GrantRequest(take_id, Taker.of(me), count, task_id)
+            if home := self._best_home(request, asked):
                 asked.add(home)
-                if not await self._ask(home, wish, take) and clock() >= deadline:
+                if not await self._ask(home, request, take) and clock() >= deadline:
                     return
                 continue
             if (left_s := deadline - clock()) <= 0:
@@ -131,71 +131,61 @@ class Grants(Feature):
             except TimeoutError:
                 continue
 
-    def _best_home(self, wish: GrantRequest, asked: set[str]) -> str | None:
+    def _best_home(self, request: GrantRequest, asked: set[str]) -> str | None:
         def can_answer(home: str) -> bool:
             paused = home == self.node.host and self._restore_guard.paused
             return home not in asked and self.node.reaches(home) and not paused
 
-        task = next(self._offers(wish, can_answer), None)
+        task = next(self._offers(request, can_answer), None)
         return self._board.acting_home(task.spec.home) if task else None
 
-    def _offers(self, wish: GrantRequest, at: Callable[[str], bool]) -> Iterator[Task]:
-        """The ready tasks of some homes that suit a wish, best first. Grant each to see more."""
+    def _offers(self, request: GrantRequest, at: Callable[[str], bool]) -> Iterator[Task]:
+        """The ready tasks of some homes that suit a request, best first. Grant each to see more."""
         queues, members = self._board.queues, self.node.members
 
         def suits(home: str, audience: Audience) -> bool:
-            return at(self._board.acting_home(home)) and may_take(wish.taker, audience, members)
+            return at(self._board.acting_home(home)) and may_take(request.taker, audience, members)
 
-        if wish.task is None:
+        if request.task is None:
             yield from iter(partial(queues.best, queues.places(suits)), None)
             return
-        task = queues.open.get(wish.task)
+        task = queues.open.get(request.task)
         if task and task.status in READY and suits(task.spec.home, task.audience):
             yield task
 
-    async def _ask(self, home: str, wish: GrantRequest, take: _Take) -> bool:
+    async def _ask(self, home: str, request: GrantRequest, take: _Take) -> bool:
         """False if the home didn't answer."""
         if home == self.node.host:
-            await self.node.write(partial(self._grant, wish))
+            await self.node.write(partial(self._grant, request))
             return True
-        stream, take.declined = self.node.log.stream, False
-        self.node.signal(home, Wanted(wish, (stream, self.node.exchange.sync.heads.get(stream, 0))))
-        await self.node.wait_for(
-            [("take", wish.take), "routes"],
-            lambda: take.grants or take.declined or not self.node.reaches(home),
-            ANSWER_S,
-        )
-        return bool(take.grants) or take.declined
+        stream = self.node.log.stream
+        wanted = Wanted(request, (stream, self.node.heads.get(stream, 0)), id=request.take)
+        reply = await self.node.requests.ask(home, wanted, ANSWER_S, or_logged=lambda: take.grants)
+        return bool(reply or take.grants)
 
     # The home's side
 
-    @on_signal
-    def _wanted(self, signal: Wanted, host: str) -> None:
-        if host_of(signal.wish.taker.mailbox) == host and self.node.members.is_member(host):
-            self.node.spawn(self._answer(signal, host))
+    @on_request
+    async def _wanted(self, request: Wanted, host: str) -> Declined | None:
+        if host_of(request.grant.taker.mailbox) != host:
+            return None
+        await self.node.barrier.wait_to_hold(dict([request.after]), ANSWER_S / 3, host)
+        granted = await self.node.write(partial(self._grant, request.grant))
+        return None if granted else Declined(id=request.grant.take)
 
-    async def _answer(self, signal: Wanted, host: str) -> None:
-        await self.node.wait_for(["log"], lambda: self.node.log.holds(*signal.after), ANSWER_S / 3)
-        if not await self.node.write(partial(self._grant, signal.wish)):
-            self.node.signal(host, Declined(signal.wish.take))
-
-    def _grant(self, wish: GrantRequest) -> bool:
+    def _grant(self, request: GrantRequest) -> bool:
         if self._restore_guard.paused:
             return False
-        me, taker, granted = self.node.host, wish.taker, False
+        me, taker, granted = self.node.host, request.taker, False
         holder = (taker.mailbox, taker.agent_id)
-        for task in islice(self._offers(wish, lambda home: home == me), wish.count):
+        for task in islice(self._offers(request, lambda home: home == me), request.count):
             inherited, granted = task.spec.home != me, True
-            self.node.emit(Granted(task.id, *holder, wish.take, taker.model, task.round, inherited))
+            self.node.emit(
+                Granted(task.id, *holder, request.take, taker.model, task.round, inherited)
+            )
         return granted
 
     # The taker's side
-
-    @on_signal
-    def _declined(self, signal: Declined, host: str) -> None:
-        if take := self._takes.get(signal.take):
-            take.declined = True
-            self.node.wake(("take", signal.take))
 
     def _hand_over(self, changes: Changes) -> None:
         unwanted = []

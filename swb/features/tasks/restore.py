@@ -1,35 +1,28 @@
-"""Knowing that this host holds all that another member held at some moment.
+"""Keeps a host from acting on tasks while it may be missing part of the log.
 
-A restored host needs that before it grants again, as it may have forgotten its own grants. Pruning
-needs it too, as an absent member may have posted work that depends on a finished task.
+A restored host may have forgotten its own grants, so it grants nothing until it has caught up with
+every member. Pruning waits likewise: an absent member may have posted work that depends on a
+finished task.
 """
 
 from collections.abc import Callable
 
-from swb.log.records import Heads
-from swb.node.feature import Feature, Signal, on_signal
+from swb.node.barrier import BARRIER_S
+from swb.node.feature import Feature
 from swb.node.node import Node
-from swb.protocol.ids import Count, host_of
+from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS
 
 RESTORED = "restored"
-CALL_EVERY_MS = 10 * MINUTE_MS
-
-
-class Called(Signal, tag="task.called"):
-    elapsed_ms: Count
-
-
-class Present(Signal, tag="task.present"):
-    elapsed_ms: Count
-    heads: Heads
+CATCH_UP_EVERY_MS = 10 * MINUTE_MS
 
 
 class RestoreGuard(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
+        # By host: a moment of our elapsed time, as of which we hold all that it held.
         self._heard_ms: dict[str, int] = {}
-        self._answers: dict[str, Present] = {}
+        self._asking: set[str] = set()
         # Called inside the write that ends the pause after a restore.
         self.on_resume: list[Callable[[], None]] = []
 
@@ -62,21 +55,15 @@ class RestoreGuard(Feature):
             self.paused = True
 
     async def tick(self) -> None:
-        log = self.node.log
-        for host, answer in list(self._answers.items()):
-            if all(log.holds(stream, seq) for stream, seq in answer.heads.items()):
-                self._heard_ms[host] = self._answers.pop(host).elapsed_ms
-        now_ms = log.elapsed_ms()
-        for host in self.unheard(max(now_ms - CALL_EVERY_MS, 0)):
-            if self.node.reaches(host):
-                self.node.signal(host, Called(now_ms))
+        now_ms = self.node.log.elapsed_ms()
+        for host in self.unheard(max(now_ms - CATCH_UP_EVERY_MS, 0)):
+            if self.node.reaches(host) and host not in self._asking:
+                self._asking.add(host)
+                self.node.spawn(self._catch_up(host, now_ms))
         if self.paused and not self.unheard():
             await self.node.write(self.resume)
 
-    @on_signal
-    def _called(self, signal: Called, host: str) -> None:
-        self.node.signal(host, Present(signal.elapsed_ms, self.node.exchange.sync.heads))
-
-    @on_signal
-    def _present(self, signal: Present, host: str) -> None:
-        self._answers[host] = signal
+    async def _catch_up(self, host: str, now_ms: int) -> None:
+        if await self.node.barrier.catch_up(host, BARRIER_S):
+            self._heard_ms[host] = now_ms
+        self._asking.remove(host)

@@ -13,15 +13,19 @@ from msgspec import Meta
 from swb.features.tasks.board import Board
 from swb.features.tasks.events import DependencySnapshot
 from swb.features.tasks.model import OPEN, Task
-from swb.node.feature import Feature, Signal, on_signal
+from swb.node.feature import Feature
 from swb.node.node import Node
+from swb.node.requests import PeerReply, PeerRequest, on_request
 
 # Long enough for a dependency that is merely late to arrive by itself.
 ASK_EVERY_TICKS = 5
 MOST_ASKED = 8
 
 
-class Lacking(Signal, tag="task.lacking"):
+class Lacking(PeerRequest[PeerReply], tag="task.lacking"):
+    """Whoever has one of these dependencies answers by logging a snapshot of it."""
+
+    since = 1
     needs: Annotated[list[tuple[str, str]], Meta(max_length=MOST_ASKED)]  # Task and dependency.
 
 
@@ -55,11 +59,11 @@ class DependencySnapshots(Feature):
                 lacking[need] = ticks + 1
         lacking.update(dict.fromkeys(due, 0))
         for member in self.node.members.others() if due else ():
-            self.node.signal(member.id, Lacking(due))
+            self.node.requests.tell(member.id, Lacking(due))
 
-    @on_signal
-    def _lacking(self, signal: Lacking, host: str) -> None:
-        for need in signal.needs:
+    @on_request
+    async def _lacking(self, request: Lacking, host: str) -> None:
+        for need in request.needs:
             if self._board.known(need[1]):
                 self.node.write_soon(partial(self._supply, *need))
 

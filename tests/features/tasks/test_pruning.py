@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from swb.features.tasks.restore import CALL_EVERY_MS
+from swb.features.tasks.restore import CATCH_UP_EVERY_MS
 from swb.node.node import Node
 from swb.protocol.limits import DAY_MS
 from tests.simulator.simulation import Simulation, simulate
@@ -35,7 +35,7 @@ async def completed(sim, host, title):
 
 
 async def hear_everyone(sim):
-    sim.skip_ahead(CALL_EVERY_MS + 1)
+    sim.skip_ahead(CATCH_UP_EVERY_MS + 1)
     await asyncio.sleep(3)
 
 

@@ -1,0 +1,112 @@
+"""Waiting until this host holds every record that another held when it was asked.
+
+A barrier with every member is all that Lamport's mutual exclusion needs. A member that has replied
+can log nothing later without having seen our records, and we have seen all that it logged before.
+"""
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
+
+from swb.log.records import Heads
+from swb.node.requests import PeerReply, PeerRequest, RequestId, on_request
+
+if TYPE_CHECKING:
+    from swb.node.node import Node
+
+BARRIER_S = 2.0
+# A request can be lost, as when a link is replaced, so an unanswered one is sent again.
+ASK_AGAIN_S = 0.5
+
+
+class HeadsHeld(PeerReply, tag="claim.tell", kw_only=True):
+    since = 1
+    heads: Heads
+    id: RequestId = field(name="round_id", default="")
+
+
+class AskHeads(PeerRequest[HeadsHeld], tag="claim.ask", kw_only=True):
+    """Reply with your heads, once you hold these."""
+
+    since = 1
+    heads: Heads
+    id: RequestId = field(name="round_id", default="")
+
+
+class Present(PeerReply, tag="task.present", kw_only=True):
+    heads: Heads
+    id: RequestId = field(name="elapsed_ms", default="")
+
+
+class Called(PeerRequest[Present], tag="task.called"):
+    """What a host of protocol 1 asks instead, before it prunes tasks or grants after a restore."""
+
+    since = 1
+    id: RequestId = field(name="elapsed_ms", default="")
+
+
+class Barrier(Struct):
+    removed: frozenset[str]  # The hosts removed before it began. All who replied know of them.
+    passed: set[str] = set()
+
+
+class PeerBarrier:
+    def __init__(self, node: "Node") -> None:
+        self._node = node
+
+    async def with_everyone(self) -> Barrier:
+        """Afterwards this host and each member in `passed` hold what the other held."""
+        node, clock = self._node, asyncio.get_running_loop().time
+        barrier, deadline = Barrier(frozenset(node.members.removed)), clock() + BARRIER_S
+        ours = self._heads()
+        # The members are looked up again, because another host's records may reveal a new one.
+        while clock() < deadline and (hosts := list(filter(node.reaches, self.unheard(barrier)))):
+            waits = [self.catch_up(host, deadline - clock(), ours) for host in hosts]
+            passed = await asyncio.gather(*waits)
+            barrier.passed.update(host for host, did in zip(hosts, passed, strict=True) if did)
+        return barrier
+
+    def unheard(self, barrier: Barrier) -> list[str]:
+        members = self._node.members
+        # A host that was removed meanwhile may still pass a claim to one that doesn't know that.
+        return sorted(
+            host
+            for host in members.all
+            if host != self._node.host
+            and host not in barrier.removed
+            and (host not in barrier.passed or host in members.removed)
+        )
+
+    async def catch_up(self, host: str, timeout_s: float, ours: Heads | None = None) -> bool:
+        """Whether we now hold all that a host held. With `ours`, it first waits to hold those."""
+        node, clock = self._node, asyncio.get_running_loop().time
+        request, deadline = AskHeads(heads=ours or {}, id=node.world.ulid()), clock() + timeout_s
+        while clock() < deadline and node.reaches(host):
+            if reply := await node.requests.ask(host, request, ASK_AGAIN_S):
+                return await self.wait_to_hold(reply.heads, max(deadline - clock(), 0), host)
+        return False
+
+    async def wait_to_hold(self, heads: Heads, timeout_s: float, source: str) -> bool:
+        """Whether these records are committed here in time, while their source is in reach."""
+        node, holds = self._node, partial(self._holds, heads)
+        await node.wait_for(
+            ["log", "routes"], lambda: holds() or not node.reaches(source), timeout_s
+        )
+        return holds()
+
+    @on_request
+    async def _ask_heads(self, request: AskHeads, host: str) -> HeadsHeld | None:
+        holds = await self.wait_to_hold(request.heads, BARRIER_S, host)
+        return HeadsHeld(heads=self._heads()) if holds else None
+
+    @on_request
+    async def _called(self, request: Called, host: str) -> Present:
+        return Present(heads=self._heads())
+
+    def _holds(self, heads: Heads) -> bool:
+        return all(self._node.heads.get(stream, 0) >= seq for stream, seq in heads.items())
+
+    def _heads(self) -> Heads:
+        return self._node.log.unfollowed(self._node.heads)
