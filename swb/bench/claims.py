@@ -15,6 +15,7 @@ from swb.bench.measure import (
     Row,
     Scale,
     against_bare_python,
+    compared,
     latency,
     timed_ms,
 )
@@ -23,18 +24,17 @@ from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
 from swb.thin.connection import describe
 
-# Files, folders and globs, with the kinds that no prefix tells apart.
-SHAPES = ("src/m{}/views.py", "src/p{}/**", "src/**/t{}_*.py", "**/n{}.md", "ENG-{}")
+# Files, folders and globs, including globs that an index by prefix can't narrow down.
+SUBJECTS = ("src/m{}/views.py", "src/p{}/**", "src/**/t{}_*.py", "**/n{}.md", "ENG-{}")
 
 
 def measure(scale: Scale) -> Iterator[Row]:
     with Mesh() as mesh:
         alpha, bravo, charlie = mesh.joined("alpha", "bravo", "charlie", **UNLIMITED)
-        row = latency("exclusive claim, three hosts", _exclusive_claims(alpha, scale))
+        claims_ms = _exclusive_claims(alpha, scale)
         charlie.stop()
-        message = latency("", deliveries(alpha, bravo, scale))
-        row.note = f"{row.value / message.value:.2f}x a two-host message ({message.value:.2f} ms)"
-        yield row
+        mail_ms = deliveries(alpha, bravo, scale)
+        yield compared("exclusive claim, three hosts", claims_ms, mail_ms, "a two-host message")
     with Mesh() as mesh:
         yield from _with_many_claims(mesh.add("alone").start(), scale)
 
@@ -66,7 +66,7 @@ def _with_many_claims(host: Host, scale: Scale) -> Iterator[Row]:
     yield latency("edit hook in agentd, no claimed files", _edit_hooks(call, editor, root, scale))
     claims = scale.of(10_000, 100)
     for number in range(claims):
-        call("claim", me=holder, subject=SHAPES[number % len(SHAPES)].format(number))
+        call("claim", me=holder, subject=SUBJECTS[number % len(SUBJECTS)].format(number))
     yield latency(f"edit hook in agentd, {claims:,} claims", _edit_hooks(call, editor, root, scale))
     command = Launch({}).words("hook", "claude", "PreToolUse")
     name = f"edit hook, whole process, {claims:,} claims"
@@ -92,12 +92,8 @@ def _edit_hooks(call: Caller, editor: str, root: Path, scale: Scale) -> list[flo
     samples = []
     for number in range(scale.of(1000, 20)):
         payload = _payload(editor, root, number)
-        body = describe(["claude", "PreToolUse"], {"SWB_AGENT_ID": editor}, payload)
         started = time.perf_counter()
-        status, answer = call.connection.request("POST", "/thin/hook", body)
+        receipt = call.hook("PreToolUse", editor, payload)
         samples.append((time.perf_counter() - started) * 1000)
-        if status != 200:
-            raise SwbError(f"The edit hook failed: {answer!r}.")
-        receipt = answer.partition(b"\0")[0].decode()
         call.connection.request("POST", "/thin/receipt", describe([receipt], {}, None))
     return samples

@@ -26,7 +26,7 @@ window.seen = (selectors) => new Promise((resolve) => {
 });
 window.firstView = seen([".session", ".session .badge", ".item", ".rows .dot"]);
 """
-# As a person would see changes come: one at a time, and not as a flood.
+# Between changes, so that each is timed on an idle page.
 PAUSE_S = 0.25
 
 
@@ -100,20 +100,14 @@ def _plan(page: "Page", call: Caller, size: int, runs: int) -> Iterator[Row]:
     ]
     posted = call("task_graph", me="s1", tasks=tasks, notify=False)
 
-    def show(place: str) -> None:
-        page.evaluate("(place) => { location.hash = place }", place)
-
+    show = partial(page.evaluate, "(place) => { location.hash = place }")
     opened = []
     for _ in range(min(runs, 5)):
         _appears_ms(page, ".seek", partial(show, "/search"))
         opened.append(_appears_ms(page, ".task", partial(show, f"/tasks?plan={posted['plan']}")))
     yield latency("dashboard: a plan opens", opened, f"{size:,} tasks")
-    taken = [
-        _appears_ms(
-            page,
-            f".task.in_progress[href$='{task_id}']",
-            partial(call, "task_take", me="s2", task_id=task_id),
-        )
-        for task_id in posted["task_ids"][:runs]
-    ]
+    taken = []
+    for task_id in posted["task_ids"][:runs]:
+        take = partial(call, "task_take", me="s2", task_id=task_id)
+        taken.append(_appears_ms(page, f".task.in_progress[href$='{task_id}']", take))
     yield latency("dashboard: a task's status changes", taken, f"{size:,} tasks")

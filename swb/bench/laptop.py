@@ -1,6 +1,6 @@
-"""Latency as on real laptops, whose disks sync slowly and whose links are long.
+"""Latency as on real laptops, whose disks sync slowly and whose links have delay.
 
-Run as a module, it is an agentd with each sync and each frame on a link held back.
+Run as a module, it is an agentd that delays each disk sync and each frame that it sends.
 """
 
 import asyncio
@@ -56,7 +56,7 @@ class _SlowDisk(sqlite3.Connection):
         super().commit()
 
 
-class _LongLink:
+class _SlowLink:
     bytes_received = 0
 
     def __init__(self, channel: Channel) -> None:
@@ -69,7 +69,7 @@ class _LongLink:
     async def receive(self) -> bytes:
         return await self._channel.receive()
 
-    async def carry_forever(self) -> None:
+    async def send_due_frames(self) -> None:
         with suppress(OSError):
             while True:
                 due_s, frame = await self._in_flight.get()
@@ -80,13 +80,13 @@ class _LongLink:
 _serve = Exchange.serve
 
 
-async def _serve_from_afar(exchange: Exchange, peer: str, channel: Channel) -> str:
-    link = _LongLink(channel)
-    carrying = asyncio.create_task(link.carry_forever())
+async def _serve_slowly(exchange: Exchange, peer: str, channel: Channel) -> str:
+    link = _SlowLink(channel)
+    sending = asyncio.create_task(link.send_due_frames())
     try:
         return await _serve(exchange, peer, link)
     finally:
-        carrying.cancel()
+        sending.cancel()
 
 
 if __name__ == "__main__":
@@ -95,6 +95,6 @@ if __name__ == "__main__":
     connect = partial(sqlite3.connect, factory=_SlowDisk)
     with (
         mock.patch.object(sqlite3, "connect", connect),
-        mock.patch.object(Exchange, "serve", _serve_from_afar),
+        mock.patch.object(Exchange, "serve", _serve_slowly),
     ):
         daemon.serve(settings.load())

@@ -25,11 +25,11 @@ def measure(scale: Scale) -> Iterator[Row]:
     with Mesh() as mesh:
         alone = mesh.add("alone", **UNLIMITED).start()
         yield latency("send to a waiting receiver, one host", deliveries(alone, alone, scale))
-        yield from commands(alone, scale)
+        yield from _verbs(alone, scale)
         alone.stop()
         alpha, bravo = mesh.joined("alpha", "bravo", **UNLIMITED)
         yield latency("send to a waiting receiver, two hosts", deliveries(alpha, bravo, scale))
-        yield throughput(alpha, bravo, scale.of(30_000, 500), scale.body)
+        yield _throughput(alpha, bravo, scale.of(30_000, 500), scale.body)
 
 
 def pair(source: Host, target: Host, label: str) -> tuple[str, str]:
@@ -80,7 +80,7 @@ def flood(source: Host, pairs: list[tuple[str, str]], count: int, body: str) -> 
     return str(json.decode(answer)["msg_id"])
 
 
-def throughput(source: Host, target: Host, count: int, body: str) -> Row:
+def _throughput(source: Host, target: Host, count: int, body: str) -> Row:
     pairs = [pair(source, target, f"flood{number}") for number in range(SENDERS)]
     started = time.perf_counter()
     last = flood(source, pairs, count, body)
@@ -89,7 +89,7 @@ def throughput(source: Host, target: Host, count: int, body: str) -> Row:
     return Row(f"durable sends, {SENDERS} senders", rate, "/s", note="until the peer has them all")
 
 
-def commands(host: Host, scale: Scale) -> Iterator[Row]:
+def _verbs(host: Host, scale: Scale) -> Iterator[Row]:
     sender, reader = pair(host, host, "cli")
     runs, body = scale.of(60, 3), scale.body
     unacked = [host.call("send", from_=sender, to=reader, body=body)["msg_id"] for _ in range(runs)]
@@ -99,9 +99,6 @@ def commands(host: Host, scale: Scale) -> Iterator[Row]:
         ("send", sender, [[reader, "-m", body]] * runs),
         ("peers", sender, [[]] * runs),
     ]:
-        yield against_bare_python(
-            f"swb {verb}, whole process",
-            [[SWB_SCRIPT, verb, *each] for each in arguments].pop,
-            {**host.env, "SWB_AGENT_ID": me},
-            runs,
-        )
+        commands = [[SWB_SCRIPT, verb, *each] for each in arguments]
+        env = {**host.env, "SWB_AGENT_ID": me}
+        yield against_bare_python(f"swb {verb}, whole process", commands.pop, env, runs)

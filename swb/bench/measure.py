@@ -1,4 +1,4 @@
-"""What every benchmark is built from."""
+"""Timing, statistics and a light client, which all the benchmarks share."""
 
 import statistics
 import subprocess
@@ -18,7 +18,7 @@ from swb.thin.connection import Connection, describe
 # The installed command, which is what users run.
 SWB_SCRIPT = str(Path(sys.executable).parent / "swb")
 BARE_PYTHON = [sys.executable, "-c", "pass"]
-UNLIMITED = {"SWB_SEND_BURST": "0"}
+UNLIMITED = {"SWB_SEND_BURST": "0"}  # Turns the rate limit off.
 
 
 class Row(Struct, omit_defaults=True):
@@ -58,17 +58,20 @@ class Caller:
         self.connection.send("POST", f"/v1/{operation}", body)
 
     def finish(self) -> Any:
+        return json.decode(self._answer())
+
+    def hook(self, event: str, me: str = "", payload: bytes = b'{"session_id": "hooked"}') -> str:
+        """Make a Claude Code hook's request, without the hook's process. Gives the receipt."""
+        identity = {"SWB_AGENT_ID": me} if me else {"SWB_SESSION_PID": "0"}
+        body = describe(["claude", event], identity, payload)
+        self.connection.send("POST", "/thin/hook", body)
+        return self._answer().partition(b"\0")[0].decode()
+
+    def _answer(self) -> bytes:
         status, answer = self.connection.response()
         if status != 200:
             raise error_from_json(json.decode(answer))
-        return json.decode(answer)
-
-    def hook(self, event: str) -> None:
-        """What a hook asks of agentd, for one Claude Code session, without the hook's process."""
-        body = describe(["claude", event], {"SWB_SESSION_PID": "0"}, b'{"session_id": "hooked"}')
-        status, answer = self.connection.request("POST", "/thin/hook", body)
-        if status != 200:
-            raise error_from_json(json.decode(answer))
+        return answer
 
 
 def timed_ms(work: Callable[[], object]) -> float:
@@ -81,6 +84,13 @@ def latency(name: str, samples_ms: Sequence[float], note: str = "") -> Row:
     """The median and the 99th percentile, without the first tenth, which warms caches."""
     kept = sorted(samples_ms[len(samples_ms) // 10 :])
     return Row(name, statistics.median(kept), "ms", kept[int(len(kept) * 0.99)], note)
+
+
+def compared(name: str, ours_ms: Sequence[float], base_ms: Sequence[float], baseline: str) -> Row:
+    """A latency, with a note of how many times the baseline's it is."""
+    row, base = latency(name, ours_ms), latency(baseline, base_ms)
+    row.note = f"{row.value / base.value:.2f}x {baseline} ({base.value:.2f} ms)"
+    return row
 
 
 def process_ms(command: Sequence[str], env: Mapping[str, str], stdin: bytes = b"") -> float:
@@ -98,6 +108,5 @@ def against_bare_python(
 ) -> Row:
     """A whole process's time, interleaved with `python -c pass`."""
     pairs = [(process_ms(command(), env, stdin), process_ms(BARE_PYTHON, env)) for _ in range(runs)]
-    row, bare = (latency(name, samples) for samples in zip(*pairs, strict=True))
-    row.note = f"{row.value / bare.value:.2f}x python -c pass ({bare.value:.1f} ms)"
-    return row
+    ours_ms, bare_ms = zip(*pairs, strict=True)
+    return compared(name, ours_ms, bare_ms, "python -c pass")

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from swb.bench import stores
 from swb.bench.mail import SENDERS, flood, pair
-from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency, timed_ms
+from swb.bench.measure import UNLIMITED, Caller, Row, Scale, compared, latency, timed_ms
 from swb.machine.scratch import Host, Mesh, wait_until
 
 
@@ -28,17 +28,15 @@ def _large_store(scale: Scale) -> Iterator[Row]:
         empty = mesh.add("empty", **UNLIMITED).start()
         for number in range(20):  # So that `peers` has a page to give on both.
             empty.register(f"s{number}")
-        rounds = [_hot_operations(host, scale) for host in (large, empty)]
+        rounds = [_everyday_operations(host, scale) for host in (large, empty)]
         samples = [[one_round() for one_round in rounds] for _ in range(scale.of(400, 10))]
         for name in samples[0][0]:
-            row = latency(f"{name}, {messages:,} messages", [s[0][name] for s in samples])
-            bare_ms = latency(name, [s[1][name] for s in samples]).value
-            row.note = f"{row.value / bare_ms:.2f}x an empty store ({bare_ms:.2f} ms)"
-            yield row
+            large_ms, empty_ms = ([turn[side][name] for turn in samples] for side in (0, 1))
+            yield compared(f"{name}, {messages:,} messages", large_ms, empty_ms, "an empty store")
         yield Row(f"agentd's memory, {messages:,} messages", _megabytes(large), "MB")
 
 
-def _hot_operations(host: Host, scale: Scale) -> Callable[[], dict[str, float]]:
+def _everyday_operations(host: Host, scale: Scale) -> Callable[[], dict[str, float]]:
     sender, reader = pair(host, host, "hot")
     call, numbers = Caller(host), count()
     call.hook("SessionStart")
@@ -121,12 +119,8 @@ def _idle(host: Host, seconds: int) -> Iterator[Row]:
     time.sleep(seconds)
     later_cpu_s, later_files = usage()
     note = f"{len(later_files - files)} files written in {seconds} s"
-    yield Row(
-        f"idle, {len(host.linked())} links",
-        (later_cpu_s - cpu_s) / seconds * 100,
-        "% of a core",
-        note=note,
-    )
+    percent = (later_cpu_s - cpu_s) / seconds * 100
+    yield Row(f"idle, {len(host.linked())} links", percent, "% of a core", note=note)
     yield Row("agentd's memory, idle", _megabytes(host), "MB")
 
 

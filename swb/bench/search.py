@@ -28,11 +28,11 @@ def measure(scale: Scale) -> Iterator[Row]:
     messages = scale.of(1_000_000, 2_000)
     with Mesh() as mesh:
         host = stores.filled(mesh, "big", messages, indexed=False)
-        yield from _building(host, messages)
-        yield from searches(host, messages, scale.of(50, 5))
+        yield from _indexing(host, messages)
+        yield from _searches(host, messages, scale.of(50, 5))
 
 
-def searches(host: Host, messages: int, runs: int) -> Iterator[Row]:
+def _searches(host: Host, messages: int, runs: int) -> Iterator[Row]:
     call = Caller(host)
 
     def after_a_send() -> float:
@@ -46,7 +46,7 @@ def searches(host: Host, messages: int, runs: int) -> Iterator[Row]:
         yield latency(f"search {messages:,} messages: {name}", samples, f"{hits} hits")
 
 
-def _building(host: Host, messages: int) -> Iterator[Row]:
+def _indexing(host: Host, messages: int) -> Iterator[Row]:
     call = Caller(host)
     samples: list[float] = []
     with ThreadPoolExecutor(1) as pool:

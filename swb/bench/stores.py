@@ -39,20 +39,20 @@ def filled(mesh: Mesh, name: str, messages: int, *, indexed: bool = True) -> Hos
 
     Set SWB_BENCH_STORES to a folder to keep such stores between runs.
     """
-    master = Path(os.environ.get("SWB_BENCH_STORES") or _scratch().name) / f"{name}-{messages}"
-    if not master.exists():
-        draft = Path(tempfile.mkdtemp(dir=master.parent))
+    template = Path(os.environ.get("SWB_BENCH_STORES") or _scratch().name) / f"{name}-{messages}"
+    if not template.exists():
+        draft = Path(tempfile.mkdtemp(dir=template.parent))
         offline(draft, name, partial(_fill, messages=messages))
-        draft.rename(master)
-    offline(master, name, lambda _: asyncio.sleep(0))  # Refolds a store that was kept.
+        draft.rename(template)
+    offline(template, name, lambda _: asyncio.sleep(0))  # Refolds a store from an older swb.
     if indexed:
-        indexing = mesh.add(name, SWB_STATE_DIR=str(master)).start()
+        indexing = mesh.add(name, SWB_STATE_DIR=str(template)).start()
         wait_for_index(indexing)
         indexing.stop()
     host = mesh.add(name, **UNLIMITED)
     left_out = shutil.ignore_patterns("*.port", *() if indexed else ["swb.search*"])
-    shutil.copytree(master, host.state_dir, ignore=left_out)
-    os.sync()  # Or the copy's writing would slow the syncs that are about to be timed.
+    shutil.copytree(template, host.state_dir, ignore=left_out)
+    os.sync()  # Otherwise writing out the copy would slow the syncs that are timed next.
     return host.start()
 
 

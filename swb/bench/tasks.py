@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from swb.bench.mail import deliveries, pair
-from swb.bench.measure import UNLIMITED, Caller, Row, Scale, latency
+from swb.bench.measure import UNLIMITED, Caller, Row, Scale, compared, latency
 from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
 
@@ -16,20 +16,18 @@ RUNS = 3
 def measure(scale: Scale) -> Iterator[Row]:
     with Mesh() as mesh:
         alone = mesh.add("alone").start()
-        yield latency("task to a waiting taker, one host", handovers(alone, alone, scale))
+        yield latency("task to a waiting taker, one host", _task_delays(alone, alone, scale))
         for count in (scale.of(1000, 50), scale.of(10_000, 200)):
             rate = statistics.median(schedule(alone, count) for _ in range(RUNS))
             note = f"posted, taken and completed durably, {IN_FLIGHT} in flight"
             yield Row(f"scheduling {count:,} no-op tasks", rate, "tasks/s", note=note)
         alone.stop()
         alpha, bravo = mesh.joined("alpha", "bravo", **UNLIMITED)
-        row = latency("task to a waiting taker, two hosts", handovers(alpha, bravo, scale))
-        message_ms = latency("", deliveries(alpha, bravo, scale, rounds=200)).value
-        row.note = f"{row.value / message_ms:.2f}x a message ({message_ms:.1f} ms)"
-        yield row
+        tasks_ms, mail_ms = _task_delays(alpha, bravo, scale), deliveries(alpha, bravo, scale, 200)
+        yield compared("task to a waiting taker, two hosts", tasks_ms, mail_ms, "a message")
 
 
-def handovers(source: Host, target: Host, scale: Scale) -> list[float]:
+def _task_delays(source: Host, target: Host, scale: Scale) -> list[float]:
     """Milliseconds from the start of `task_create` until a waiting `task_take` has the task."""
     creator, taker = pair(source, target, "tasks")
     creating, taking = Caller(source), Caller(target)
@@ -55,15 +53,8 @@ def schedule(host: Host, count: int) -> float:
     plan = call("task_graph", me=creator, tasks=drafts)["plan"]
     held = call("task_batch", me=taker, take=IN_FLIGHT)["tasks"]
     while held:
-        results = [
-            {
-                "task_id": task["task_id"],
-                "attempt": task["attempt"],
-                "status": "completed",
-                "result": "ok",
-            }
-            for task in held
-        ]
+        done = {"status": "completed", "result": "ok"}
+        results = [{"task_id": t["task_id"], "attempt": t["attempt"], **done} for t in held]
         held = call("task_batch", me=taker, updates=results, take=IN_FLIGHT)["tasks"]
     elapsed_s = time.perf_counter() - started
     completed = call("tasks", plan=plan, status="completed", limit=count, result_chars=0)["tasks"]

@@ -2,10 +2,9 @@
 
 from msgspec import convert
 
-from swb.demo.stage import Stage
+from swb.demo.context import Demo
 from swb.features.tasks import drawing
 from swb.features.tasks.answers import TaskList
-from swb.machine.scratch import Host
 from swb.protocol.view import Line
 
 GRAPH = [
@@ -21,29 +20,28 @@ GRAPH = [
 ]
 
 
-def show(stage: Stage) -> None:
-    alpha, bravo, charlie = stage.alpha, stage.bravo, stage.charlie
-    stage.heading("A graph of tasks, routed by what each session can do")
-    bravo.call("heartbeat", me="api", capabilities=["write"])
-    charlie.call("heartbeat", me="ops", capabilities=["deploy"])
-    stage.tell("api@bravo has the tag `write`, and ops@charlie has `deploy`.")
-    with stage.timed("four tasks posted, taken and completed on three hosts"):
-        posted = alpha.call("task_graph", me="web", tasks=GRAPH, notify=False)
-        _work(stage, alpha, "web", "spec", "Refunds are whole or partial, in cents.")
-        _work(stage, charlie, "ops", "db", "Migration 0042 is applied.")
-        _work(stage, bravo, "api", "api", "The endpoint is on the branch `refunds`.")
-        inputs = _work(stage, alpha, "web", "notes", "Refunds are here.")
-    stage.expect(len(inputs) == 2, "the last taker to get both results")
-    stage.tell(f"The last taker was handed: {' '.join(inputs)}")
-    tasks = convert(alpha.call("tasks", plan=posted["plan"]), TaskList).tasks
-    stage.expect({task.status for task in tasks} == {"completed"}, "every task to be completed")
+def show(demo: Demo) -> None:
+    demo.heading("A graph of tasks, routed by what each session can do")
+    demo.call_as("api", "heartbeat", capabilities=["write"])
+    demo.call_as("ops", "heartbeat", capabilities=["deploy"])
+    demo.tell("api@bravo has the tag `write`, and ops@charlie has `deploy`.")
+    with demo.timed("four tasks posted, taken and completed on three hosts"):
+        posted = demo.call_as("web", "task_graph", tasks=GRAPH, notify=False)
+        _work(demo, "web", "spec", "Refunds are whole or partial, in cents.")
+        _work(demo, "ops", "db", "Migration 0042 is applied.")
+        _work(demo, "api", "api", "The endpoint is on the branch `refunds`.")
+        inputs = _work(demo, "web", "notes", "Refunds are here.")
+    demo.expect(len(inputs) == 2, "the last taker to get both results")
+    demo.tell(f"The last taker was handed: {' '.join(inputs)}")
+    tasks = convert(demo.alpha.call("tasks", plan=posted["plan"]), TaskList).tasks
+    demo.expect({task.status for task in tasks} == {"completed"}, "every task to be completed")
     for line in drawing.graph(tasks):
-        stage.say(Line(f"  {line.text}", line.style))
+        demo.say(Line(f"  {line.text}", line.style))
 
 
-def _work(stage: Stage, host: Host, me: str, key: str, result: str) -> list[str]:
+def _work(demo: Demo, me: str, key: str, result: str) -> list[str]:
     """Take the next task and complete it. Gives the results that came with it."""
-    task = host.call("task_take", me=me, wait_seconds=30)["task"]
-    stage.expect(task and task["key"] == key, f"{me} to be given the task {key!r}")
-    host.call("task_update", me=me, task_id=task["task_id"], status="completed", result=result)
+    task = demo.call_as(me, "task_take", wait_seconds=30)["task"]
+    demo.expect(task and task["key"] == key, f"{me} to be given the task {key!r}")
+    demo.call_as(me, "task_update", task_id=task["task_id"], status="completed", result=result)
     return [dependency["result"] for dependency in task.get("dependencies", [])]

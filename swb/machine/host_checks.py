@@ -15,7 +15,7 @@ from swb.protocol.checks import Check
 from swb.protocol.errors import SwbError
 from swb.settings import Settings
 
-_TAILSCALE_TROUBLES = {
+_TAILSCALE_PROBLEMS = {
     State.NOT_RUNNING: ("tailscaled is not answering", "Start it, or open the Tailscale app."),
     State.LOGGED_OUT: ("it is logged out", "Run `tailscale up`."),
     State.UNAPPROVED: ("this machine awaits approval", "Approve it in Tailscale's admin console."),
@@ -33,7 +33,8 @@ def checks(settings: Settings, hosts: dict[str, Any] | None) -> Iterator[Check]:
     if problem := me.get("problem"):
         yield Check("FAIL", "mesh", problem, "See `swb hosts`.")
     yield from map(_member, others)
-    yield from _extras(settings, manager)
+    yield from _backup(settings, manager)
+    yield from _traces(settings)
 
 
 def linger_remedy() -> str:
@@ -67,9 +68,9 @@ def _tailscale(settings: Settings, *, needed: bool) -> Check:
     view = asyncio.run(tailnet.read())
     if view.state is State.MISSING:
         return Check("skip", "tailscale", "not installed, so hosts meet only on a shared network")
-    if view.state in _TAILSCALE_TROUBLES:
-        trouble, remedy = _TAILSCALE_TROUBLES[view.state]
-        return Check("FAIL" if needed else "skip", "tailscale", trouble, remedy)
+    if view.state in _TAILSCALE_PROBLEMS:
+        problem, remedy = _TAILSCALE_PROBLEMS[view.state]
+        return Check("FAIL" if needed else "skip", "tailscale", problem, remedy)
     detail = f"{view.name or view.address}, with {len(view.online)} of its peers online"
     if view.state is State.USERSPACE:
         detail += (
@@ -92,13 +93,16 @@ def _member(row: dict[str, Any]) -> Check:
     return Check("ok", name, f"{row['route']} (no link: {problem})" if problem else row["route"])
 
 
-def _extras(settings: Settings, manager: Manager) -> Iterator[Check]:
-    follower = agentd_service.backup_service(settings)
-    if manager.is_running(follower):
-        yield Check("ok", "backup", f"its service runs; errors go to: {manager.logs(follower)}")
-    elif manager.is_installed(follower):
-        remedy = f"Run `swb backup --follow URL --service` again. See: {manager.logs(follower)}"
+def _backup(settings: Settings, manager: Manager) -> Iterator[Check]:
+    backup = agentd_service.backup_service(settings)
+    if manager.is_running(backup):
+        yield Check("ok", "backup", f"its service runs; errors go to: {manager.logs(backup)}")
+    elif manager.is_installed(backup):
+        remedy = f"Run `swb backup --follow URL --service` again. See: {manager.logs(backup)}"
         yield Check("FAIL", "backup", "its service is not running", remedy)
+
+
+def _traces(settings: Settings) -> Iterator[Check]:
     traced = "SWB_OTEL_ENDPOINT" in settings.environ or settings.tables.get("otel")
     if traced and not _can_trace():
         remedy = "Install swb with its `otel` extra."

@@ -26,28 +26,29 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def listen(setting: str, address: str | None, default: str, memo: Path) -> socket.socket:
+def listen(setting: str, address: str | None, default: str, port_file: Path) -> socket.socket:
     """Listen at a configured address, or else at the default.
 
-    If the default port is taken, or port 0 is asked for, one is picked and kept in `memo`.
+    If the default port is taken, or port 0 is asked for, one is picked and saved in `port_file` for
+    the next start.
     """
     host, port = split_address(address or default)
-    flexible = address is None or port == 0
+    any_port = address is None or port == 0
     ports = [port]
-    if flexible:
-        ports = [*map(int, memo.read_text().split() if memo.exists() else ()), port, 0]
+    if any_port:
+        ports = [*map(int, port_file.read_text().split() if port_file.exists() else ()), port, 0]
     for candidate in ports:
         try:
             listener = bind(host, candidate)
         except OSError as error:
-            if flexible and candidate and error.errno == errno.EADDRINUSE:
+            if any_port and candidate and error.errno == errno.EADDRINUSE:
                 continue
             raise DaemonFailed(
                 f"Can't listen at {join_address(host, candidate)}: {error.strerror}. "
                 f"Choose another address with {setting}."
             ) from None
-        if flexible and (chosen := listener.getsockname()[1]) != ports[0]:
-            memo.write_text(f"{chosen}\n")
+        if any_port and (chosen := listener.getsockname()[1]) != ports[0]:
+            port_file.write_text(f"{chosen}\n")
         return listener
     raise AssertionError("the last candidate either binds or raises")
 
@@ -63,13 +64,13 @@ def local() -> frozenset[str]:
 
 
 def explicit_host(configured: str | None) -> str | None:
-    """The one address that a setting confines a listener to, if it does."""
+    """The address that a listen setting names, or None if it means every address."""
     host = split_address(configured)[0] if configured else ""
     return None if host in _WILDCARDS else host
 
 
 def private(hosts: Iterable[str]) -> list[str]:
-    """Those of some addresses that are worth telling another machine, tailnet ones first."""
+    """The private IPv4 addresses that another machine could reach, tailnet ones first."""
     found = [ipaddress.IPv4Address(host) for host in hosts if ":" not in host and is_ip(host)]
     usable = [ip for ip in found if not (ip.is_global or ip.is_link_local or ip.is_loopback)]
     return [str(ip) for ip in sorted(usable, key=lambda ip: (ip not in _TAILNET, ip))]
@@ -92,5 +93,5 @@ def is_public(source: str) -> bool:
 
 
 def unmapped(host: str) -> str:
-    """A dual-stack socket writes an IPv4 address as IPv6."""
+    """Undo the IPv6 form in which a dual-stack socket reports an IPv4 address."""
     return host.removeprefix("::ffff:") if "." in host else host

@@ -40,7 +40,7 @@ _RESOLVER = ThreadPoolExecutor(4, "resolver")
 
 
 class Refused(Exception):
-    """The other host understood, and said no. The message is for a person."""
+    """The other host turned the handshake down. The message is shown to the user."""
 
 
 class Invite(Struct, array_like=True):
@@ -66,7 +66,7 @@ class Invite(Struct, array_like=True):
 
 
 class Voucher(Struct, array_like=True):
-    """An inviter's word for a joiner, for members that haven't yet heard of the join."""
+    """An inviter's signature on a new host, shown to members that haven't heard of the join."""
 
     inviter: PublicKey
     signature: bytes
@@ -98,7 +98,7 @@ class Refusal(frames.Message):
 
 
 class TlsChannel(asyncio.StreamReaderProtocol):
-    """Frames over TLS, each behind its length in four bytes."""
+    """Frames over TLS, each prefixed with its length in four bytes."""
 
     def __init__(self) -> None:
         self._reader = asyncio.StreamReader()
@@ -108,7 +108,7 @@ class TlsChannel(asyncio.StreamReaderProtocol):
 
     def _opened(self, _reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
-        # The IP addresses of the two ends, which a tunnel lacks.
+        # The IP addresses of the two ends, or None through `tailscale nc`.
         self.local_host, self.peer_host = (
             addresses.unmapped(end[0]) if (end := writer.get_extra_info(name)) else None
             for name in ("sockname", "peername")
@@ -145,7 +145,7 @@ class TlsChannel(asyncio.StreamReaderProtocol):
         return key.public_bytes_raw() if isinstance(key, Ed25519PublicKey) else None
 
     def close(self) -> None:
-        # A polite TLS shutdown would wait for a peer that may never answer.
+        # An orderly TLS shutdown would wait for a peer that may never answer.
         self._writer.transport.abort()
 
 
@@ -179,7 +179,7 @@ def _client_context() -> ssl.SSLContext:
     return context
 
 
-async def reach(address: str) -> socket.socket:
+async def open_socket(address: str) -> socket.socket:
     host, port = split_address(address)
     loop = asyncio.get_running_loop()
     if not addresses.is_ip(host):
@@ -198,12 +198,12 @@ async def reach(address: str) -> socket.socket:
 
 
 async def connect(
-    address: str, server_key: bytes, reach: Callable[[str], Awaitable[socket.socket]] = reach
+    address: str, server_key: bytes, dial: Callable[[str], Awaitable[socket.socket]] = open_socket
 ) -> TlsChannel:
-    """Open a channel to the holder of a key. Nothing is sent to anyone else."""
+    """Open a channel, and fail before sending any frame unless the server has `server_key`."""
     _, channel = await asyncio.get_running_loop().create_connection(
         TlsChannel,
-        sock=await reach(address),
+        sock=await dial(address),
         ssl=_client_context(),
         server_hostname="",
         ssl_handshake_timeout=HANDSHAKE_S,
@@ -242,7 +242,7 @@ async def greet(channel: TlsChannel, key: HostKey, server_key: bytes, hello: Hel
 async def challenge(
     channel: TlsChannel, key: HostKey, nonce: bytes, admit: Callable[[Hello], Awaitable[Welcome]]
 ) -> Hello:
-    """The listener's side. `admit` raises Refused to turn a proven key away."""
+    """The listener's side. `admit` is called once the key is proven, and may raise Refused."""
     async with asyncio.timeout(HANDSHAKE_S):
         await channel.send(frames.encode(Challenge(nonce, VERSIONS)))
         hello: Hello = await channel.expect(Hello)

@@ -1,4 +1,4 @@
-"""Keeps a link open to every member: listens, dials with backoff, and settles duplicates."""
+"""Keeps a link open to every member: listens, dials with backoff, and drops duplicate links."""
 
 import asyncio
 import os
@@ -22,17 +22,18 @@ from swb.settings import Settings, join_address
 
 DEFAULT_PORT = 7781
 FIRST_RETRY_S = 0.05
-# A host is tried every second for a while after it was lost, or after we had news for it, so that
-# mail flows as soon as the network is back. Then it is tried seldom: when it returns it dials us.
-EAGER_RETRY_S, EAGER_FOR_MS, PATIENT_RETRY_S = 1.0, 10 * 60_000, 15.0
+# A host is dialed every second for a while after its link closed or our log grew, so that mail
+# flows as soon as the network is back. After that it is dialed seldom: when it returns it dials us.
+FAST_RETRY_S, FAST_FOR_MS, SLOW_RETRY_S = 1.0, 10 * 60_000, 15.0
 # A link that misses a ping is dialed afresh while it stays open. After a short cut, TCP's backoff
 # would leave the old connection idle for longer than the cut lasted.
 QUIET_MS = PING_EVERY_MS + 900
 # Each address gets this head start over the next.
 STAGGER_S = 0.2
 # Two links that open this close together were dialed from both ends at once.
-CROSSING_MS = 2000
-# Each costs a TLS buffer. Past this the oldest is dropped, so idle ones can't lock members out.
+SIMULTANEOUS_MS = 2000
+# Connections that have yet to prove a key. Each costs a TLS buffer. Past this number the oldest is
+# dropped, so that idle ones can't lock members out.
 MAX_UNAUTHENTICATED = 48
 
 # A peer's address may not even parse, or be a name that DNS can't encode.
@@ -50,27 +51,28 @@ class Host(Protocol):
 
 @dataclass
 class Neighbour:
-    """This host's dealings with one member."""
+    """The state of our link to one member, and of our attempts to dial it."""
 
     since_ms: float  # When the link last opened or closed.
     channel: TlsChannel | None = None
     dialer: str = ""  # The host that dialed the open link.
-    heard: tuple[int, float] = (0, 0)  # The channel's count of bytes, and when it last rose.
+    bytes_received: int = 0  # The channel's count at the last tick.
+    heard_ms: float = 0  # When that count last rose.
     address: str | None = None  # The last one at which it answered.
     tried: Sequence[str] = ()
     problem: str | None = None
-    runs: list[str] = field(default_factory=list)
+    runs: list[str] = field(default_factory=list)  # The ids of its daemon's latest starts.
     cloned: bool = False
     link_wanted: asyncio.Event = field(default_factory=asyncio.Event)
-    nudged: asyncio.Event = field(default_factory=asyncio.Event)
-    search: asyncio.Timeout | None = None
+    retry_now: asyncio.Event = field(default_factory=asyncio.Event)
+    connecting: asyncio.Timeout | None = None  # Expiring it abandons the attempt under way.
     dialing: "asyncio.Task[None] | None" = None
 
-    def start_over(self) -> None:
+    def redial(self) -> None:
         """Dial now, without waiting for old addresses to time out."""
-        self.nudged.set()
-        if self.search and not self.search.expired():
-            self.search.reschedule(0)
+        self.retry_now.set()
+        if self.connecting and not self.connecting.expired():
+            self.connecting.reschedule(0)
 
 
 class Links:
@@ -82,7 +84,7 @@ class Links:
         self._run = base32(world.random_bytes(10))
         self._members: dict[str, Member] = {}
         self._unauthenticated: dict[asyncio.Task[Any], None] = {}
-        self._news_ms = world.steady_ms()
+        self._active_ms = world.steady_ms()  # When our log or our addresses last changed.
         self._in_use = False  # A host that has neither invited nor joined leaves the network alone.
         self.finder = Finder(settings, key.public, self._try_new_addresses)
         self.neighbours: dict[str, Neighbour] = {}
@@ -91,15 +93,15 @@ class Links:
 
     def listen(self) -> None:
         """Open the mesh port. Its address may not exist yet, so `tick` retries after a failure."""
-        configured, memo = self._settings.mesh_listen, self._settings.state_dir / "mesh.port"
+        configured, saved = self._settings.mesh_listen, self._settings.state_dir / "mesh.port"
         if not self._in_use:
             self._in_use = True
-            self.finder.has_moved()
+            self.finder.addresses_changed()
             self._host.spawn(self.finder.watch_tailnet())
         if self.port is not None or configured == "off":
             return
         try:
-            listener = addresses.listen("SWB_MESH_LISTEN", configured, f":{DEFAULT_PORT}", memo)
+            listener = addresses.listen("SWB_MESH_LISTEN", configured, f":{DEFAULT_PORT}", saved)
         except DaemonFailed as error:
             self.port_problem = str(error)
             return
@@ -131,30 +133,30 @@ class Links:
         self._try_new_addresses()
 
     def hurry(self) -> None:
-        """There is news, so look eagerly again for the members that are long gone."""
-        before_ms, self._news_ms = self._news_ms, self._world.steady_ms()
-        if self._news_ms - before_ms > EAGER_FOR_MS:
+        """Our log has grown, so go back to dialing absent members every second."""
+        before_ms, self._active_ms = self._active_ms, self._world.steady_ms()
+        if self._active_ms - before_ms > FAST_FOR_MS:
             for neighbour in self.neighbours.values():
-                neighbour.nudged.set()
+                neighbour.retry_now.set()
 
     def tick(self) -> None:
         """Call about once a second."""
         if self.port_problem:
             self.listen()
-        moved = self._in_use and self.finder.has_moved()
+        moved = self._in_use and self.finder.addresses_changed()
         now_ms = self._world.steady_ms()
         if moved:
-            self._news_ms = now_ms
+            self._active_ms = now_ms
         for neighbour in self.neighbours.values():
             if moved:
-                neighbour.start_over()
+                neighbour.redial()
             if not (channel := neighbour.channel):
                 continue
-            if channel.bytes_received != neighbour.heard[0]:
-                neighbour.heard = (channel.bytes_received, now_ms)
+            if channel.bytes_received != neighbour.bytes_received:
+                neighbour.bytes_received, neighbour.heard_ms = channel.bytes_received, now_ms
                 neighbour.link_wanted.clear()
-            stranded = moved and channel.local_host not in (None, *self.finder.local)
-            if stranded or now_ms - neighbour.heard[1] > QUIET_MS:
+            lost_address = moved and channel.local_host not in (None, *self.finder.local)
+            if lost_address or now_ms - neighbour.heard_ms > QUIET_MS:
                 neighbour.link_wanted.set()
 
     async def introduce(self, invite: Invite, hello: Hello) -> Welcome:
@@ -180,11 +182,11 @@ class Links:
         for member in self._members.values():
             neighbour = self._neighbour(member.id)
             if not set(self._candidates(member)) <= set(neighbour.tried):
-                neighbour.start_over()
+                neighbour.redial()
 
     def _candidates(self, member: Member) -> list[str]:
         hints = self.finder.hints(member.key, member.profile)
-        # A container bridge has the same address on every machine.
+        # Leave out our own addresses: a container bridge has the same one on every machine.
         mine = self.addresses()
         known = dict.fromkeys([self._neighbour(member.id).address, *hints])
         return [address for address in known if address and address not in mine]
@@ -197,31 +199,31 @@ class Links:
             if not (member := self._members.get(host)):
                 return
             started_ms, refused = clock(), False
-            if started_ms - idle_from_ms > 2 * CROSSING_MS:
+            if started_ms - idle_from_ms > 2 * SIMULTANEOUS_MS:
                 retry_s = FIRST_RETRY_S
-                self.finder.look_again()
-            neighbour.nudged.clear()
+                self.finder.refresh_soon()
+            neighbour.retry_now.clear()
             try:
                 await self._dial(member, neighbour)
             except LINK_ERRORS as error:
                 refused = isinstance(error, Refused)
-                if not (neighbour.channel or neighbour.nudged.is_set()):
+                if not (neighbour.channel or neighbour.retry_now.is_set()):
                     neighbour.problem = explain(error)
-            eager = not refused and clock() - max(neighbour.since_ms, self._news_ms) < EAGER_FOR_MS
-            retry_s = min(retry_s * 2, EAGER_RETRY_S if eager else PATIENT_RETRY_S)
+            fast = not refused and clock() - max(neighbour.since_ms, self._active_ms) < FAST_FOR_MS
+            retry_s = min(retry_s * 2, FAST_RETRY_S if fast else SLOW_RETRY_S)
             jitter = 0.5 + self._world.random_bytes(1)[0] / 512
             with suppress(TimeoutError):
                 async with asyncio.timeout(retry_s * jitter - (clock() - started_ms) / 1000):
-                    await neighbour.nudged.wait()
+                    await neighbour.retry_now.wait()
 
     async def _dial(self, member: Member, neighbour: Neighbour) -> None:
         neighbour.tried = self._candidates(member)
         try:
-            async with asyncio.timeout(None) as neighbour.search:
-                guesses = self.finder.guesses(member)
-                channel, address = await self._connect(member.key, neighbour.tried, guesses)
+            async with asyncio.timeout(None) as neighbour.connecting:
+                probes = self.finder.probes(member)
+                channel, address = await self._connect(member.key, neighbour.tried, probes)
         finally:
-            neighbour.search = None
+            neighbour.connecting = None
         neighbour.address = address
         if not neighbour.link_wanted.is_set():
             channel.close()
@@ -229,23 +231,23 @@ class Links:
         try:
             hello = self._host.hello(self._run)
             welcome = await handshake.greet(channel, self._key, member.key, hello)
-            self._check_run(neighbour, welcome.run, member.profile.name)
+            self._detect_clone(neighbour, welcome.run, member.profile.name)
         except BaseException:
             channel.close()
             raise
         self._adopt(member.id, channel, dialer=self._key.host)
 
     async def _connect(
-        self, key: bytes, candidates: Sequence[str], guesses: Sequence[str] = ()
+        self, key: bytes, candidates: Sequence[str], probes: Sequence[str] = ()
     ) -> tuple[TlsChannel, str]:
-        """The first of some addresses at which the key's holder answers."""
+        """Race the addresses, and give the first at which the host with this key answers."""
         problems: dict[str, str] = {}
         opened: list[tuple[TlsChannel, str]] = []
 
         async def attempt(address: str, delay_s: float) -> None:
             await asyncio.sleep(delay_s)
             try:
-                channel = await handshake.connect(address, key, self.finder.reach)
+                channel = await handshake.connect(address, key, self.finder.open_socket)
                 opened.append((channel, address))
             except LINK_ERRORS as error:
                 problems[address] = explain(error)
@@ -254,7 +256,7 @@ class Links:
             async with asyncio.TaskGroup() as group:
                 attempts = pending = {
                     group.create_task(attempt(address, min(place, 5) * STAGGER_S))
-                    for place, address in enumerate(dict.fromkeys([*candidates, *guesses]))
+                    for place, address in enumerate(dict.fromkeys([*candidates, *probes]))
                 }
                 while pending and not opened:
                     _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
@@ -283,13 +285,13 @@ class Links:
                 if addresses.is_public(source) and not self._settings.mesh_allow_public:
                     connection.close()
                 else:
-                    self._make_room()
+                    self._drop_oldest_unauthenticated()
                     task = self._host.spawn(self._answer(connection, context))
                     self._unauthenticated[task] = None
                     task.add_done_callback(lambda done: self._unauthenticated.pop(done, None))
                 await asyncio.sleep(0)
 
-    def _make_room(self) -> None:
+    def _drop_oldest_unauthenticated(self) -> None:
         if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
             oldest = next(iter(self._unauthenticated))
             del self._unauthenticated[oldest]
@@ -310,13 +312,16 @@ class Links:
     async def _admit(self, hello: Hello) -> Welcome:
         welcome = await self._host.admit(hello, self._run)
         if hello.secret is None:
-            self._check_run(self._neighbour(host_id(hello.key)), hello.run, hello.profile.name)
+            self._detect_clone(self._neighbour(host_id(hello.key)), hello.run, hello.profile.name)
         return welcome
 
     # Both directions
 
-    def _check_run(self, neighbour: Neighbour, run: str, name: str) -> None:
-        """A restart never brings an earlier run back, so if one returns, two are alive."""
+    def _detect_clone(self, neighbour: Neighbour, run: str, name: str) -> None:
+        """Every start of a daemon has a new run id. If an earlier id returns, two share a key.
+
+        The first time is only noted. After that, the second daemon is refused while one is linked.
+        """
         if run not in neighbour.runs:
             neighbour.runs = [*neighbour.runs[-7:], run]
         elif run != neighbour.runs[-1] and not neighbour.cloned:
@@ -327,12 +332,13 @@ class Links:
 
     def _adopt(self, host: str, channel: TlsChannel, *, dialer: str) -> None:
         neighbour, now_ms = self._neighbour(host), self._world.steady_ms()
-        crossed = not neighbour.link_wanted.is_set() and now_ms - neighbour.since_ms < CROSSING_MS
-        if crossed and neighbour.dialer < dialer:
+        is_recent = now_ms - neighbour.since_ms < SIMULTANEOUS_MS
+        if is_recent and not neighbour.link_wanted.is_set() and neighbour.dialer < dialer:
             channel.close()  # Both ends keep the link that the lower id dialed.
             return
         neighbour.channel, neighbour.dialer, neighbour.since_ms = channel, dialer, now_ms
-        neighbour.heard, neighbour.problem = (channel.bytes_received, now_ms), None
+        neighbour.bytes_received, neighbour.heard_ms = channel.bytes_received, now_ms
+        neighbour.problem = None
         neighbour.link_wanted.clear()
         self._host.spawn(self._serve(host, neighbour, channel))
 

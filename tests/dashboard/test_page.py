@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from swb.bench.browser import sign_in_link
-from swb.demo.scene import Scene
-from swb.demo.stage import Stage
+from swb.demo.sample import SampleWork
 from swb.machine.scratch import wait_until
 
 VIEWS = ["overview", "sessions", "mail", "claims", "tasks", "documents", "search"]
@@ -24,15 +23,15 @@ TAG = '<img src=x onerror="alert(1)">'
 
 
 @pytest.fixture(scope="module")
-def scene(trio):
-    scene = Scene(Stage(None, *trio, print))
-    scene.play()
-    return scene
+def sample(trio):
+    sample = SampleWork(*trio, print)
+    sample.create()
+    return sample
 
 
 @pytest.fixture
-def alpha(scene):
-    return scene.hosts["web"]
+def alpha(sample):
+    return sample.hosts["web"]
 
 
 def test_signing_in_and_out(visit, expect, solo):
@@ -95,7 +94,7 @@ def test_the_overview_puts_concerns_first(visit, expect, alpha):
     expect(page.get_by_role("row", name="contested")).to_have_count(2)
 
 
-def test_a_message_moves_through_its_states_and_is_answered(visit, expect, scene, alpha):
+def test_a_message_moves_through_its_states_and_is_answered(visit, expect, sample, alpha):
     page = visit(alpha, "sessions")
     page.get_by_role("link", name="Write to ops@charlie").click()
     expect(page.get_by_label("Message", exact=True)).to_be_focused()
@@ -105,12 +104,12 @@ def test_a_message_moves_through_its_states_and_is_answered(visit, expect, scene
     page.keyboard.press("Enter")
     ours = page.get_by_role("article").first
     expect(ours.locator(".delivery")).to_have_text("arrived")
-    question = scene.act("ops", "inbox", unshown=True)["messages"][-1]
+    question = sample.call_as("ops", "inbox", unshown=True)["messages"][-1]
     assert question["body"] == "Is staging up?\nNo rush."
     expect(ours.locator(".delivery")).to_have_text("shown")
 
     page.get_by_label("Message", exact=True).fill("half a thought")
-    answer = scene.say("ops", "operator@alpha", "It is.", in_reply_to=question["msg_id"])
+    answer = sample.send("ops", "operator@alpha", "It is.", in_reply_to=question["msg_id"])
     expect(ours.locator(".delivery")).to_have_text("acked")
     expect(page.get_by_role("article").last).to_contain_text("It is.")
     expect(page.get_by_label("Message", exact=True)).to_be_focused()
@@ -120,7 +119,7 @@ def test_a_message_moves_through_its_states_and_is_answered(visit, expect, scene
     assert alpha.call("status", msg_id=answer)["state"] == "acked"
 
 
-def test_posting_in_a_room_with_a_mention(visit, expect, scene, alpha):
+def test_posting_in_a_room_with_a_mention(visit, expect, sample, alpha):
     page = visit(alpha, "mail")
     page.get_by_role("link", name=re.compile("^shop")).click()
     box = page.get_by_placeholder("#shop")
@@ -135,15 +134,15 @@ def test_posting_in_a_room_with_a_mention(visit, expect, scene, alpha):
     expect(box).to_have_value("Over to @api@bravo ")
     box.press("Enter")
     expect(page.get_by_role("article").last).to_contain_text("Over to @api@bravo")
-    wait_until(lambda: "Over to" in str(scene.act("api", "inbox", limit=100)))
+    wait_until(lambda: "Over to" in str(sample.call_as("api", "inbox", limit=100)))
     page.get_by_role("button", name="Leave").click()
     expect(page.get_by_placeholder("Join #shop and post")).to_be_visible()
 
 
-def test_releasing_a_claim_and_seeing_a_handoff(visit, expect, scene, alpha):
+def test_releasing_a_claim_and_seeing_a_handoff(visit, expect, sample, alpha):
     page = visit(alpha, "claims")
     expect(page.get_by_role("region", name="Handoffs")).to_contain_text("The copy is agreed.")
-    scene.act("ops", "claim", subject="ENG-99", exclusive=True)
+    sample.call_as("ops", "claim", subject="ENG-99", exclusive=True)
     row = page.get_by_role("row", name="ENG-99")
     row.get_by_role("button", name="Release").click()
     expect(row).to_have_count(0)
@@ -165,12 +164,12 @@ def test_search_leads_to_each_kind(visit, expect, alpha):
         expect(page.locator(place)).to_contain_text(words)
 
 
-def test_documents_show_their_versions(visit, expect, scene, alpha):
-    scene.act("api", "doc_put", name="notes", text="first draft")
+def test_documents_show_their_versions(visit, expect, sample, alpha):
+    sample.call_as("api", "doc_put", name="notes", text="first draft")
     page = visit(alpha, "documents")
     page.get_by_role("link", name="shop:notes").click()
     expect(page.locator(".sheet")).to_have_text("first draft")
-    scene.act("api", "doc_put", name="notes", text="second draft")
+    sample.call_as("api", "doc_put", name="notes", text="second draft")
     expect(page.locator(".sheet")).to_have_text("second draft")
     page.get_by_label("Version").select_option(index=2)
     expect(page.locator(".sheet")).to_have_text("first draft")
@@ -221,7 +220,7 @@ def test_it_shows_a_restart_and_catches_up(visit, expect, mesh):
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_a_send_whose_answer_is_lost_is_not_sent_twice(visit, expect, scene, alpha):
+def test_a_send_whose_answer_is_lost_is_not_sent_twice(visit, expect, sample, alpha):
     page = visit(alpha, "mail?write=new&to=review")
     page.route("**/v1/send", lambda route: (route.fetch(), route.abort()), times=1)
     box = page.get_by_label("Message", exact=True)
@@ -230,7 +229,7 @@ def test_a_send_whose_answer_is_lost_is_not_sent_twice(visit, expect, scene, alp
     expect(page.get_by_role("alert")).to_be_visible()
     box.press("Enter")
     expect(page.get_by_role("article")).to_contain_text("only once")
-    inbox = scene.act("review", "inbox", limit=100)["messages"]
+    inbox = sample.call_as("review", "inbox", limit=100)["messages"]
     assert [message["body"] for message in inbox].count("only once") == 1
 
 

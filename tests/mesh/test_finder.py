@@ -36,9 +36,9 @@ async def test_probing_a_large_tailnet_is_bounded(tmp_path, monkeypatch):
 
     named = Member("named", b"", Profile("named", ("nonsense", "n9.t.ts.net:7000")))
     assert finder.hints(named.key, named.profile) == ["100.64.0.9:7000"]
-    assert finder.guesses(named) == []
+    assert finder.probes(named) == []
     renamed = Member("renamed", b"", Profile("renamed", ("gone.t.ts.net:7781",)))
-    rounds = [finder.guesses(renamed) for _ in range(100)]
+    rounds = [finder.probes(renamed) for _ in range(100)]
     assert max(map(len, rounds)) == discovery.PROBES_AT_ONCE
     assert sum(map(len, rounds)) == discovery.MAX_PROBED
 

@@ -2,7 +2,7 @@
 
 An announcement holds a port, addresses and a label: a random nonce, then a hash of that nonce and
 the host's public key. Members know the key, so they can tell whose label it is. To anyone else it
-is noise that changes with every network.
+looks random, and it changes on every network.
 """
 
 import asyncio
@@ -19,9 +19,9 @@ SERVICE_TYPE = "_swb._tcp.local."
 NONCE_DIGITS = 16
 RESOLVE_TIMEOUT_MS = 3000
 # Anyone on the network can announce, so what is remembered has a bound.
-MAX_SIGHTINGS = 256
+MAX_ANNOUNCEMENTS = 256
 
-# It warns with a traceback whenever a laptop leaves a network before the goodbye is sent.
+# zeroconf logs a traceback whenever a laptop leaves a network before its mDNS goodbye is sent.
 logging.getLogger("zeroconf").setLevel(logging.ERROR)
 
 
@@ -40,13 +40,13 @@ class Lan:
         self._key = key
         self._port = port
         self._on_change = on_change
-        self._sightings: dict[str, list[tuple[str, int]]] = {}
+        self._announced: dict[str, list[tuple[str, int]]] = {}
 
     def hints(self, key: bytes) -> list[tuple[str, int]]:
         """Where the host with this key says that it is, the latest announcement first."""
         return [
             address
-            for name, addresses in reversed(self._sightings.items())
+            for name, addresses in reversed(self._announced.items())
             if is_label_of(key, name)
             for address in addresses
         ]
@@ -64,33 +64,33 @@ class Lan:
         )
         resolving: dict[str, asyncio.Task[None]] = {}
 
-        def notice(
+        def on_service(
             zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange
         ) -> None:
             if state_change is ServiceStateChange.Removed:
-                self._sightings.pop(name, None)
-            elif name not in resolving and len(resolving) < MAX_SIGHTINGS:
+                self._announced.pop(name, None)
+            elif name not in resolving and len(resolving) < MAX_ANNOUNCEMENTS:
                 resolving[name] = asyncio.create_task(self._resolve(zeroconf, name))
                 resolving[name].add_done_callback(lambda _: resolving.pop(name))
 
         async with (
             AsyncZeroconf(list(interfaces), ip_version=IPVersion.V4Only) as responder,
-            AsyncServiceBrowser(responder.zeroconf, SERVICE_TYPE, handlers=[notice]),
+            AsyncServiceBrowser(responder.zeroconf, SERVICE_TYPE, handlers=[on_service]),
         ):
             try:
-                # A random name can't be taken, which saves the 1.25 s of probing for it.
+                # A random name can't be in use, so skip the 1.25 s of checking for that.
                 await responder.async_register_service(announcement, cooperating_responders=True)
                 yield
             finally:
                 for task in resolving.values():
                     task.cancel()
-                self._sightings.clear()
+                self._announced.clear()
 
     async def _resolve(self, zeroconf: Zeroconf, name: str) -> None:
         found = AsyncServiceInfo(SERVICE_TYPE, name)
         if not await found.async_request(zeroconf, RESOLVE_TIMEOUT_MS) or not found.port:
             return
-        self._sightings[name] = [(host, found.port) for host in found.parsed_addresses()[:8]]
-        if len(self._sightings) > MAX_SIGHTINGS:
-            del self._sightings[next(iter(self._sightings))]
+        self._announced[name] = [(host, found.port) for host in found.parsed_addresses()[:8]]
+        if len(self._announced) > MAX_ANNOUNCEMENTS:
+            del self._announced[next(iter(self._announced))]
         self._on_change()

@@ -136,7 +136,7 @@ def _environment() -> dict[str, str]:
 
 
 async def read() -> Tailnet:
-    """Ask Tailscale now. Every way in which that can fail is a state, not an error."""
+    """Run `tailscale status`. A failure is reported in `state`, and never raised."""
     program = _command()
     if program is None:
         return Tailnet(State.MISSING)

@@ -1,24 +1,32 @@
-"""What each step of the demo is handed."""
+"""The hosts that every step of the demo runs on, and how a step narrates and checks its work."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from swb.machine.scratch import Host, Mesh
+from swb.machine.scratch import Host
 from swb.protocol.errors import SwbError
 from swb.protocol.view import Block, Line
 
 
 @dataclass
-class Stage:
+class Demo:
     """The sessions `web` on alpha, `api` on bravo and `ops` on charlie are registered."""
 
-    mesh: Mesh
     alpha: Host
     bravo: Host
     charlie: Host
     say: Callable[[Block], None]
+
+    @property
+    def hosts(self) -> dict[str, Host]:
+        """The host of each session, by the session's name."""
+        return {"web": self.alpha, "api": self.bravo, "ops": self.charlie}
+
+    def call_as(self, session: str, operation: str, /, **fields: Any) -> dict[str, Any]:
+        return self.hosts[session].call(operation, me=session, **fields)
 
     def heading(self, text: str) -> None:
         self.say(Line(f"\n{text}", "bold"))
