@@ -12,7 +12,7 @@ from swb.features import (
     tasks,
     teams,
 )
-from swb.harnesses import feature as harnesses
+from swb.harnesses.shared import feature as harnesses
 from swb.node.feature import Feature
 from swb.node.operations import operations_of
 

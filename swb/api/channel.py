@@ -1,4 +1,4 @@
-"""agentd's half of `swb channel`: its tools, and the orders that it waits for."""
+"""agentd's half of `swb channel`: its tools, and the events and wake notices that it polls for."""
 
 import asyncio
 import os
@@ -11,19 +11,18 @@ from typing import Any, TypeVar
 from aiohttp import web
 from msgspec import DecodeError, Struct, field, json, structs, to_builtins
 
-from swb import settings
+from swb import harnesses, settings
 from swb.api import present, tools
 from swb.api.server import Agentd, json_response
 from swb.catalog import OPERATIONS
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
-from swb.harnesses.adapters import ADAPTERS
-from swb.harnesses.codex_threads import CodexThreads
-from swb.harnesses.delivery import ENTRIES_AT_ONCE, Delivery
-from swb.harnesses.feature import PROMPTED
-from swb.harnesses.greeting import Greeting
-from swb.harnesses.identity import UNNAMED, Identity, harness_pid, is_contained, stated_agent
-from swb.harnesses.waking import Waking, channel_event, claude_says
+from swb.harnesses.shared.delivery import ENTRIES_AT_ONCE, Delivery
+from swb.harnesses.shared.feature import PROMPTED
+from swb.harnesses.shared.greeting import Greeting
+from swb.harnesses.shared.harness import Harness
+from swb.harnesses.shared.identity import UNNAMED, Identity, is_contained, stated_agent
+from swb.harnesses.shared.waking import Waking, channel_event
 from swb.node.operations import Operation
 from swb.protocol.caller import Caller, ThinRequest
 from swb.protocol.errors import InvalidArgument, NotFound, SwbError, Unregistered
@@ -49,17 +48,18 @@ class Poll(Struct):
 @dataclass
 class _Channel:
     caller: Caller
-    harness: str
+    harness: Harness
     session_id: str  # If its harness has named one.
     takes_events: bool
 
     @classmethod
     def of(cls, thin: ThinRequest) -> "_Channel":
-        harness, client, session_id = thin.args
-        # Clients call themselves claude-code, codex-mcp-client, gemini-cli-mcp-client and so on.
-        known = word if (word := client.lower().partition("-")[0]) in ADAPTERS else None
-        harness = harness or thin.caller.env.get("SWB_HARNESS") or known or "mcp"
-        return cls(thin.caller, harness, session_id, known in (None, "claude"))
+        name, client_name, session_id = thin.args
+        # A harness's MCP client calls itself by the harness's name, a hyphen and more.
+        client = harnesses.known().get(client_name.lower().partition("-")[0])
+        name = name or thin.caller.env.get("SWB_HARNESS") or (client.name if client else "mcp")
+        takes_events = client is None or client.takes_channel_events
+        return cls(thin.caller, harnesses.named(name), session_id, takes_events)
 
 
 class _Service:
@@ -85,10 +85,10 @@ class _Service:
         try:
             call = _decode(thin, ToolCall)
             channel, arguments = _Channel.of(thin), call.arguments or {}
-            # Codex names the session in each call, and OpenCode's plugin slips it in.
+            # Where one channel serves many sessions, the harness or its plugin names the caller.
             named = arguments.pop("swb_session", None) or call.meta.get("sessionId")
             channel.session_id = str(named or channel.session_id or call.meta.get("threadId", ""))
-            me = await self._known(channel) or await self._register(channel)
+            me = await self._find_session(channel) or await self._register(channel)
             op, fields = self._completed(call.name, arguments, me)
             answer, failed = await self._agentd.call(op.name, op.from_fields(fields)), False
             output = to_builtins(answer)
@@ -108,16 +108,18 @@ class _Service:
         fields = arguments | {key: value for key, value in known.items() if key in op.fields}
         return op, present.within_call_timeout(fields)
 
-    async def _known(self, channel: _Channel) -> Mailbox | None:
+    async def _find_session(self, channel: _Channel) -> Mailbox | None:
         identity, caller, harness = self._identity, channel.caller, channel.harness
         try:
             if stated := await identity.stated(caller, register=False):
                 return stated
         except Unregistered:
             return None
-        if harness in ADAPTERS and not ADAPTERS[harness].one_session_per_process:
-            return identity.current(harness, channel.session_id)
-        if (found := identity.of_process(caller, harness)) or harness in ADAPTERS:
+        if not harness.one_session_per_process:
+            return identity.current(harness.name, channel.session_id)
+        if (
+            found := identity.of_process(caller, harness.name)
+        ) or harness.name in harnesses.known():
             return found
         found = await identity.of_shell(caller)  # Some other client, started by an agent perhaps.
         return None if found.is_operator else found
@@ -128,8 +130,8 @@ class _Service:
         if stated_agent(caller):
             mailbox = await self._identity.stated(caller, register=True)
         else:
-            session_id = channel.session_id or f"{UNNAMED}{harness_pid(caller, harness)}"
-            if mailbox := await self._identity.session(caller, harness, session_id):
+            session_id = channel.session_id or f"{UNNAMED}{harness.pid(caller)}"
+            if mailbox := await self._identity.session(caller, harness.name, session_id):
                 self._greeting.greet(mailbox)
         if mailbox is None:
             raise Unregistered("This session's terminal has closed. Resume the session.")
@@ -138,15 +140,15 @@ class _Service:
     async def next(self, request: web.Request) -> web.Response:
         thin = ThinRequest.parse(await request.read())
         channel, cursor = _Channel.of(thin), _decode(thin, Poll).cursor
-        if channel.harness == "codex" and not is_contained(channel.caller):
-            self._node.feature(CodexThreads).watch(channel.caller)
+        if not is_contained(channel.caller):
+            self._waking.watch_sessions(channel.harness, channel.caller)
         orders: list[dict[str, Any]] = []
-        mailbox = await self._known(channel)
+        mailbox = await self._find_session(channel)
         if mailbox is None and cursor is None:
             mailbox = await self._first_session(channel)
         elif mailbox is None or mailbox.ended not in (None, "lapsed"):
             mailbox = None
-            await self._pause()
+            await self._wait_for_a_session()
         if mailbox:
             orders, cursor = await self._orders(channel, mailbox, cursor or 0)
         return json_response({"orders": orders, "cursor": cursor or 0})
@@ -154,18 +156,17 @@ class _Service:
     async def _first_session(self, channel: _Channel) -> Mailbox | None:
         """Puts a channel's session on the roster at launch, if no hook does and its id is known."""
         caller, harness = channel.caller, channel.harness
-        if harness not in ADAPTERS or stated_agent(caller):
+        if harness.name not in harnesses.known() or stated_agent(caller):
             return await self._register(channel)
-        if harness != "claude" or is_contained(caller):
+        if not harness.notes_session_id or is_contained(caller):
             return None
-        of_process = partial(self._identity.of_process, caller, harness)
+        of_process = partial(self._identity.of_process, caller, harness.name)
         if found := await self._node.wait_for(["sessions"], of_process, GRACE_S):
             return found
-        # Not from its variable, which is wrong under --continue.
-        channel.session_id = claude_says(caller, "sessionId") or ""
+        channel.session_id = harness.noted_session_id(caller) or ""
         return await self._register(channel) if channel.session_id else None
 
-    async def _pause(self) -> None:
+    async def _wait_for_a_session(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_S):
                 await self._node.wait_woken([PROMPTED, "sessions"])
@@ -173,25 +174,22 @@ class _Service:
     async def _orders(
         self, channel: _Channel, mailbox: Mailbox, cursor: int
     ) -> tuple[list[dict[str, Any]], int]:
-        delivery = self._delivery
         self._mail.sessions.liveness.touch(mailbox)
-        line = delivery.line(mailbox)
-        if mailbox.harness == channel.harness:
-            self._waking.route(mailbox, channel.caller)
+        session = self._delivery.to(mailbox)
+        if mailbox.harness == channel.harness.name:
+            self._waking.find_route(session, channel.caller)
 
         def unpushed() -> list[Any]:
-            # With no route of its own, a client may be listening for events. Nothing tells us so.
-            if line.has_route or not channel.takes_events or mailbox.harness == "worker":
+            # A client with no other route may be listening for events. We can't tell, so send.
+            if session.has_route or not channel.takes_events or mailbox.harness == "worker":
                 return []
             return self._mail.inboxes.waiting(
-                line.id, unshown=True, waking=True, after=cursor, limit=ENTRIES_AT_ONCE
+                session.id, unshown=True, waking=True, after=cursor, limit=ENTRIES_AT_ONCE
             )
 
-        await delivery.wait(
-            line, lambda: line.orders or not delivery.is_open(line) or unpushed(), POLL_S
-        )
-        orders, line.orders, entries = line.orders, [], unpushed()
-        orders += [channel_event(each, delivery.framed([each], sys.maxsize)[0]) for each in entries]
+        await session.wait_for(lambda: session.orders or not session.is_open or unpushed(), POLL_S)
+        orders, session.orders, entries = session.orders, [], unpushed()
+        orders += [channel_event(e, self._delivery.framed([e], sys.maxsize)[0]) for e in entries]
         return orders, entries[-1].local_id if entries else cursor
 
 

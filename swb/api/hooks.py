@@ -9,9 +9,9 @@ from aiohttp import web
 
 from swb.api import channel
 from swb.api.server import Agentd
-from swb.harnesses.adapters import Payload
-from swb.harnesses.delivery import Delivery
-from swb.harnesses.feature import Harnesses
+from swb.harnesses.shared.delivery import Delivery
+from swb.harnesses.shared.feature import Harnesses
+from swb.harnesses.shared.payload import Payload
 from swb.protocol.caller import ThinRequest
 from swb.protocol.errors import InvalidArgument
 

@@ -9,7 +9,7 @@ from aiohttp import web
 from swb.api import render
 from swb.api.server import Agentd
 from swb.catalog import OPERATIONS
-from swb.harnesses.feature import Harnesses
+from swb.harnesses.shared.identity import Identity
 from swb.protocol.caller import Caller, ThinRequest
 from swb.protocol.errors import SwbError
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def install(agentd: Agentd) -> None:
-    identify = agentd.node.feature(Harnesses).identify
+    identify = agentd.node.feature(Identity).of_shell
 
     async def run(request: web.Request) -> web.Response:
         thin = ThinRequest.parse(await request.read())

@@ -19,7 +19,7 @@ from swb.bench.measure import (
     latency,
     timed_ms,
 )
-from swb.harnesses.install.wiring import Launch
+from swb.harnesses.install.entries import Launch
 from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
 from swb.thin.connection import describe

@@ -9,7 +9,7 @@ import psutil
 from msgspec import json
 
 from swb.bench.measure import UNLIMITED, Row, Scale, against_bare_python, latency, timed_ms
-from swb.harnesses.install.wiring import Launch
+from swb.harnesses.install.entries import Launch
 from swb.machine.scratch import Host, Mesh
 
 _LAUNCH = Launch({})

@@ -7,7 +7,7 @@ import typer
 
 from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
-from swb.machine import doctor as examination
+from swb.machine.doctor import checks
 from swb.node.operations import Answer
 from swb.protocol.checks import Check
 from swb.protocol.text import one_line
@@ -38,7 +38,7 @@ def add(commands: Commands) -> None:
         as_json: JsonFlag = False,
     ) -> None:
         """Check agentd, this session and each harness, and say how to mend what is wrong."""
-        findings = Findings(list(examination.checks(calls.caller(), register=register)))
+        findings = Findings(list(checks(calls.caller(), register=register)))
         if as_json:
             calls.show(findings, as_json)
         else:

@@ -6,23 +6,25 @@ from typing import Annotated
 import typer
 from msgspec import Struct
 
-from swb import settings
+from swb import harnesses, settings
 from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
-from swb.harnesses.install import Installer
-from swb.harnesses.install.wiring import WIRINGS
+from swb.harnesses.install.installer import Installer
 from swb.node.operations import Answer
 from swb.protocol.view import Block, Line
 from swb.settings import Settings
+from swb.system.environment import harness_names
 
 Names = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[HARNESS]...", help=f"{', '.join(WIRINGS)}. Default: those found."),
+    typer.Argument(
+        metavar="[HARNESS]...", help=f"{', '.join(harness_names())}. Default: those found."
+    ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the diff and change nothing.")]
 
 
-class Visited(Struct, omit_defaults=True):
+class HarnessReport(Struct, omit_defaults=True):
     harness: str
     outcome: str
     changed: list[str] = []
@@ -32,13 +34,13 @@ class Visited(Struct, omit_defaults=True):
 
 
 class Report(Answer):
-    harnesses: list[Visited]
+    harnesses: list[HarnessReport]
 
     def view(self) -> Iterable[Block]:
         if not self.harnesses:
-            yield f"Found no harness. Install one, or name it: {', '.join(WIRINGS)}."
+            yield f"Found no harness. Install one, or name it: {', '.join(harness_names())}."
         for each in self.harnesses:
-            yield Line(f"{WIRINGS[each.harness].title}: {each.outcome}", "bold")
+            yield Line(f"{harnesses.named(each.harness).title}: {each.outcome}", "bold")
             for line in each.diff.splitlines():
                 yield Line(line, {"+": "green", "-": "red"}.get(line[:1], "dim"))
             yield from (Line(f"  {path}", "dim") for path in each.changed if not each.diff)
@@ -50,13 +52,13 @@ class Report(Answer):
         return 3 if any(each.problems for each in self.harnesses) else 0
 
 
-def visit(
+def apply(
     chosen: Settings, names: Sequence[str], *, remove: bool = False, dry_run: bool = False
 ) -> Report:
     installer, report = Installer(chosen.state_dir), Report([])
-    for wiring in installer.choose(names):
-        changes, problems = installer.plan(wiring, remove=remove)
-        visited = Visited(wiring.name, "", [], problems)
+    for harness in installer.choose(names):
+        changes, problems = installer.plan(harness, remove=remove)
+        entry = HarnessReport(harness.name, "", [], problems)
         for change in changes:
             try:
                 if not dry_run:
@@ -64,48 +66,49 @@ def visit(
             except OSError as error:
                 problems.append(f"{change.path} can't be written ({error}). Correct that.")
                 break
-            visited.changed.append(str(change.path))
+            entry.changed.append(str(change.path))
         done = "unwired" if remove else "wired"
         if problems:
-            visited.outcome = f"not {done}"
+            entry.outcome = f"not {done}"
         elif not changes:
-            visited.outcome = "nothing to remove" if remove else "wired already"
+            entry.outcome = "nothing to remove" if remove else "wired already"
         else:
-            visited.outcome = f"would be {done}" if dry_run else done
+            entry.outcome = f"would be {done}" if dry_run else done
         if dry_run:
-            visited.diff = "\n".join(change.diff() for change in changes)
+            entry.diff = "\n".join(change.diff() for change in changes)
         if not (remove or problems):
-            visited.still_to_do = wiring.still_to_do
-        report.harnesses.append(visited)
+            entry.still_to_do = harness.still_to_do
+        report.harnesses.append(entry)
     return report
 
 
 def wire(chosen: Settings) -> None:
     """Wire the harnesses on this machine, and say what was done.
 
-    Moving one from another mesh would show its sessions to other people, so that takes `install`.
+    One that is wired to another mesh is left there: moving it would show its sessions to other
+    people, so only `swb install` does that.
     """
     installer = Installer(chosen.state_dir)
-    found = {wiring.name: installer.other_mesh(wiring) for wiring in installer.choose([])}
+    found = {harness.name: installer.other_mesh(harness) for harness in installer.choose([])}
     free = [name for name, other in found.items() if not other]
     if free or not found:
-        calls.say(*visit(chosen, free).view())
+        calls.say(*apply(chosen, free).view())
     for name, other in found.items():
         if other:
             move = f"To move it to this one, run `swb install {name}`."
-            calls.say(f"{WIRINGS[name].title}: stays wired to the mesh in {other}. {move}")
+            calls.say(f"{harnesses.named(name).title}: stays wired to the mesh in {other}. {move}")
 
 
 def add(commands: Commands) -> None:
     @commands.add("install", "swb install claude codex --dry-run")
     def install(names: Names = None, dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
         """Wire hooks, the MCP server and a skill into coding harnesses."""
-        calls.show(visit(settings.load(), names or [], dry_run=dry_run), as_json)
+        calls.show(apply(settings.load(), names or [], dry_run=dry_run), as_json)
 
     @commands.add("uninstall", "swb uninstall codex")
     def uninstall(names: Names = None, dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
         """Take out of coding harnesses exactly what `install` put in."""
-        calls.show(visit(settings.load(), names or [], remove=True, dry_run=dry_run), as_json)
+        calls.show(apply(settings.load(), names or [], remove=True, dry_run=dry_run), as_json)
 
     # The entry point runs these two without loading typer. They are here for their help.
 

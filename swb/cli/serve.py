@@ -1,13 +1,14 @@
 """`swb serve` and `swb version`."""
 
 import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from swb import __version__, settings
+from swb import __version__, harnesses, settings
 from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.log.database import FORMAT
@@ -55,6 +56,9 @@ def add(commands: Commands) -> None:
         logging.getLogger("swb").setLevel(logging.INFO)
         from swb.agentd import daemon  # aiohttp takes 300 ms to load, and only agentd needs it.
 
+        # Nothing that agentd starts may pass for the session that started agentd.
+        for name in os.environ.keys() - harnesses.without_session(os.environ).keys():
+            del os.environ[name]
         try:
             daemon.serve(chosen)
         except state.AlreadyRunning:

@@ -37,7 +37,7 @@ def worker(
         str | None, _option("Call this model, or have the harness use it.", "PROVIDER:NAME")
     ] = None,
     harness: Annotated[
-        str | None, _option("Run claude, codex, gemini, opencode, pi or kimi.", "NAME")
+        str | None, _option("Run this coding harness, such as claude or codex.", "NAME")
     ] = None,
     a2a: Annotated[str | None, _option("Hand tasks to this A2A agent.", "URL", "--a2a")] = None,
     exec: Annotated[

@@ -1,122 +1,218 @@
-"""A client for the app-server that Codex's terminals share: JSON-RPC on a Unix WebSocket."""
+"""Codex. Its terminals share an app-server, which runs their hooks and can start a turn."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+import json
+import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
 
-import aiohttp
-import msgspec
 import psutil
 
-from swb import __version__
+from swb.harnesses.codex_server import CodexUnavailable, Thread, app_server, terminal_on
+from swb.harnesses.install.entries import (
+    TOOLS,
+    VERBS,
+    File,
+    Launch,
+    channel_hook,
+    hook_lists,
+    process_hook,
+)
+from swb.harnesses.install.files import MARK, SharedFile, WholeFile
+from swb.harnesses.shared.delivery import Delivery, SessionDelivery
+from swb.harnesses.shared.greeting import Greeting
+from swb.harnesses.shared.harness import Harness, Process, command_words
+from swb.harnesses.shared.headless import Failure, Headless, Run, each, json_lines, last
+from swb.harnesses.shared.identity import Identity, is_contained
+from swb.harnesses.shared.waking import Route, Waking
+from swb.node.node import Node
+from swb.protocol.caller import Caller
+from swb.protocol.usage import Usage
+from swb.thin import knock
 
-_THREAD_NEWS = ("thread/started", "thread/status/changed", "thread/closed")
-LEFT = "its terminal has moved to another thread"
-
-
-def home(env: Mapping[str, str]) -> str:
-    return env.get("CODEX_HOME") or str(Path.home() / ".codex")
-
-
-class CodexUnavailable(Exception):
-    """No app-server is running, or it refused a call."""
-
-
-class Status(msgspec.Struct):
-    type: str  # notLoaded, idle, active or systemError
-
-
-class Thread(msgspec.Struct, rename="camel"):
-    id: str
-    cwd: str
-    status: Status
-    ephemeral: bool = False
-    parent_thread_id: str | None = None
-    model: str | None = None
-
-    @property
-    def is_session(self) -> bool:
-        """Subagents are threads too, and so are the side requests that make titles."""
-        return not self.ephemeral and self.parent_thread_id is None
+_MOVED_ON = "its terminal has moved to another thread"
 
 
-class AppServer:
-    def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
-        self._socket = socket
-        self._calls = 0
+class _Exec(Headless):
+    def arguments(self, run: Run) -> list[str]:
+        words = ["exec", *(["resume", run.resume] if run.resume else [])]
+        # `resume` has no --sandbox flag, but both forms take the setting.
+        if mode := {"edit": "workspace-write", "full": "danger-full-access"}.get(run.permissions):
+            words += ["--config", f'sandbox_mode="{mode}"']
+        return [*words, "-", "--json", "--skip-git-repo-check"]
 
-    async def call(self, method: str, **params: object) -> Any:
-        self._calls += 1
-        await self._socket.send_json({"id": self._calls, "method": method, "params": params})
-        async for frame in self._socket:
-            answer = frame.json()
-            if answer.get("id") == self._calls and "method" not in answer:
-                if "error" in answer:
-                    raise CodexUnavailable(f"{method}: {answer['error']}")
-                return answer["result"]
-        raise CodexUnavailable("the app-server hung up")
-
-    async def wait_for_thread_news(self) -> None:
-        """Every connection hears when a thread starts, closes, or begins or ends a turn."""
-        async for frame in self._socket:
-            if frame.json().get("method") in _THREAD_NEWS:
-                return
-        raise CodexUnavailable("the app-server hung up")
-
-    async def loaded(self) -> list[str]:
-        return msgspec.convert((await self.call("thread/loaded/list"))["data"], list[str])
-
-    async def thread(self, thread_id: str) -> Thread:
-        answer = await self.call("thread/read", threadId=thread_id)
-        return msgspec.convert(answer["thread"], Thread)
-
-    async def terminal_port(self, thread_id: str) -> int | None:
-        """The port of `codex_tui`, an MCP server that a terminal serves to its own threads.
-
-        It is the one thing in the API that ties a thread to a process. Editors have none.
-        """
-        answer = await self.call(
-            "mcpServerStatus/list",
-            threadId=thread_id,
-            serverName="codex_tui",
-            detail="toolsAndAuthOnly",
-        )
-        return next((urlsplit(server.get("httpUrl") or "").port for server in answer["data"]), None)
-
-    async def start_turn(self, thread_id: str, text: str) -> None:
-        """The text arrives as a tool's output. With no overrides, the thread keeps its mode."""
-        output = {"name": "swb_mail", "output": text}
-        await self.call("turn/start", threadId=thread_id, input=[], toolOutput=output)
+    def read(self, output: bytes, run: Run) -> str | Failure | None:
+        events = json_lines(output)
+        run.conversation = last(events, "thread.started").get("thread_id")
+        if failure := last(events, "turn.failed"):
+            reason = failure["error"]["message"]
+            if "max_output_tokens" in reason:
+                return Failure(reason, cut_off=True)
+            busy = "429 Too Many" in reason or "usage limit" in reason
+            return Failure(f"codex: {reason}", busy=busy)
+        if not (used := last(events, "turn.completed").get("usage")):
+            return None
+        run.usage.append(Usage(run.model, used["input_tokens"], used["output_tokens"]))
+        return str(last(each(events, "item.completed", "item"), "agent_message").get("text", ""))
 
 
-@asynccontextmanager
-async def app_server(codex_home: str, timeout_s: float | None = 10) -> AsyncIterator[AppServer]:
-    # Codex makes this a link, because the real path of a socket has to be short.
-    path = os.path.realpath(f"{codex_home}/app-server-control/app-server-control.sock")
-    try:
-        async with (
-            asyncio.timeout(timeout_s),
-            aiohttp.ClientSession(connector=aiohttp.UnixConnector(path)) as http,
-            http.ws_connect("http://localhost/") as socket,
-        ):
-            server = AppServer(socket)
-            await server.call("initialize", clientInfo={"name": "swb", "version": __version__})
-            await socket.send_json({"method": "initialized"})
-            yield server
-    except (aiohttp.ClientError, OSError, KeyError, ValueError) as error:
-        raise CodexUnavailable(repr(error)) from error
+class Codex(Harness):
+    title = "Codex"
+    folder_variable = ("CODEX_HOME", "")
+    still_to_do = (
+        "Start codex and trust swb's hooks when it asks, or with /hooks. It skips them until then."
+    )
+    # Not CODEX_THREAD_ID: a subagent has its own, and shares its parent's mailbox.
+    session_variable = "CODEX_SESSION_ID"
+    other_session_variables = ("CODEX_THREAD_ID",)
+    one_session_per_process = False
+    hooks_run_in_a_server = True
+    starts_in_first_turn = True
+    headless_words = {"exec", "e", "review"}
+    headless = _Exec(usage_is_cumulative=True)
+
+    def files(self, folder: Path, launch: Launch) -> Iterator[File]:
+        server = launch.server("codex")
+        # Codex starts an MCP server with next to no environment.
+        server["env_vars"] = ["CODEX_HOME", "SWB_STATE_DIR", "SWB_BROKER_URL", "SWB_TOKEN"]
+        server["env_vars"] += ["SWB_AGENT_ID", "SWB_CHANNEL_TOOLS"]
+        server["tools"] = {tool: {"approval_mode": "approve"} for tool in TOOLS}
+        yield SharedFile(folder / "config.toml", {}, ("mcp_servers",), server)
+        hooks = {
+            "SessionStart": [process_hook(launch.command("codex", "SessionStart"))],
+            "UserPromptSubmit": [channel_hook("UserPromptSubmit", "prompt")],
+            "PreToolUse": [channel_hook("PreToolUse", "tool_name", "tool_input.command")],
+            "PostToolUse": [channel_hook("PostToolUse")],
+            "Stop": [channel_hook("Stop")],
+            "Interrupt": [process_hook(launch.command("codex", "Interrupt"), 3)],
+            "SessionEnd": [process_hook(launch.command("codex", "SessionEnd"), 3)],
+        }
+        yield SharedFile(folder / "hooks.json", hook_lists(hooks, PreToolUse="^apply_patch$"))
+        rules = [f'prefix_rule(pattern=["swb", "{verb}"], decision="allow")' for verb in VERBS]
+        why = "# Codex's sandbox denies sockets, so these verbs run outside it."
+        yield WholeFile(folder / "rules/swb.rules", "\n".join([f"# {MARK}", why, *rules, ""]))
+
+    def trusts_hooks(self, folder: Path) -> bool:
+        """Codex notes its trust in a hook under the hook's file, event and position."""
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            state = tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))["hooks"]["state"]
+            groups = json.loads((folder / "hooks.json").read_bytes())["hooks"]["UserPromptSubmit"]
+            event = f"{folder}/hooks.json:user_prompt_submit"
+            return any(
+                state.get(f"{event}:{place}:0", {}).get("trusted_hash")
+                for place, group in enumerate(groups)
+                if any(handler.get("server") == "swb" for handler in group["hooks"][:1])
+            )
+        return False
+
+    async def find_process(self, caller: Caller, session_id: str) -> Process | None:
+        pid = self.pid(caller)
+        if pid and "app-server" not in command_words(pid):
+            return Process(pid, watchable=True)
+        with suppress(CodexUnavailable):
+            async with app_server(self.folder(caller.env)) as server:
+                port = await server.terminal_port(session_id)
+            if port:
+                terminal = await asyncio.to_thread(terminal_on, port)
+                return Process(terminal, watchable=True) if terminal else None
+        return Process(pid, watchable=False)
+
+    async def watch_sessions(self, node: Node, caller: Caller) -> None:
+        """No hook runs before the first prompt, so follow the app-server for as long as it runs."""
+        home, roster = self.folder(caller.env), _ThreadRoster(node, caller)
+        with suppress(CodexUnavailable):
+            while True:
+                # A connection each time: one that stayed could be subscribed to new threads,
+                # which would keep them loaded.
+                async with app_server(home, timeout_s=None) as listener:
+                    async with app_server(home) as server:
+                        threads = await server.sessions()
+                    for thread in threads:
+                        await roster.update(thread)
+                    await listener.wait_for_thread_change()
+
+    def route(self, session: SessionDelivery, caller: Caller) -> Route | None:
+        if is_contained(caller):
+            return Route(session)
+        home, parent = self.folder(caller.env), self.pid(caller)
+        if "app-server" in command_words(parent):
+            return _AppServerRoute(session, home)
+        with suppress(psutil.Error):
+            if session.mailbox.process and psutil.Process(parent).name().startswith("codex"):
+                return _QueueRoute(session, psutil.Process(parent).exe(), home)
+        return None
 
 
-def terminal_on(port: int) -> int | None:
-    """The pid of the Codex terminal that listens on `port`. None means that it has quit."""
-    for process in psutil.process_iter(["name"]):
-        if process.info["name"] and process.info["name"].startswith("codex"):
-            with suppress(psutil.Error):
-                for socket in process.net_connections("tcp"):
-                    if socket.status == psutil.CONN_LISTEN and socket.laddr.port == port:
-                        return process.pid
-    return None
+class _ThreadRoster:
+    """Keeps a session for each of an app-server's threads that has a terminal."""
+
+    def __init__(self, node: Node, caller: Caller) -> None:
+        self._node, self._caller = node, caller
+        self._identity, self._delivery = node.feature(Identity), node.feature(Delivery)
+        self._opened_since: dict[str, str] = {}  # By mailbox: its terminal's latest other thread.
+
+    async def update(self, thread: Thread) -> None:
+        mailbox = self._identity.current("codex", thread.id)
+        if not mailbox and await self._has_own_terminal(thread):
+            mailbox = await self._identity.session(
+                self._caller, "codex", thread.id, cwd=thread.cwd, model=thread.model
+            )
+            if mailbox:
+                self._node.feature(Greeting).greet(mailbox)
+        if mailbox:
+            session = self._delivery.to(mailbox)
+            if not session.hooked:
+                session.set_busy(thread.status.type == "active")
+            self._node.feature(Waking).find_route(session, self._caller)
+
+    async def _has_own_terminal(self, thread: Thread) -> bool:
+        if (process := await self._identity.process(self._caller, "codex", thread.id)) is None:
+            return False
+        others = self._identity.with_pid(process.pid) if process.watchable else []
+        # /clear leaves the old thread loaded. The next prompt says which one is meant.
+        for older in (mailbox for mailbox in others if mailbox.session_id < thread.id):
+            if self._opened_since.get(older.id) != thread.id:
+                self._opened_since[older.id] = thread.id
+                self._delivery.to(older).set_obstacle(_MOVED_ON)
+        return not others
+
+
+class _AppServerRoute(Route):
+    """The app-server confirms a turn, so the wake carries the mail itself."""
+
+    def __init__(self, session: SessionDelivery, home: Path) -> None:
+        super().__init__(session)
+        self._home = home
+
+    async def is_idle(self) -> bool:
+        session = self.session
+        if session.obstacle == _MOVED_ON:
+            return False
+        async with app_server(self._home) as server:
+            status = (await server.thread(session.mailbox.session_id)).status.type
+        if status == "notLoaded":
+            session.set_obstacle("Codex has closed its thread")
+        # A running turn takes the text after its current tool, for a session without hooks.
+        return status in ("idle", "systemError") or (status == "active" and not session.hooked)
+
+    async def wake(self) -> None:
+        session = self.session
+        async with app_server(self._home) as server:
+            if session.should_wake() and (offer := session.offer()):
+                session.spend_wake()
+                await server.start_turn(session.mailbox.session_id, offer.text)
+                session.delivery.confirm(offer.token)
+                if session.hooked:
+                    session.set_busy(True)
+
+
+class _QueueRoute(Route):
+    """For `codex --no-daemon`, which has no app-server."""
+
+    def __init__(self, session: SessionDelivery, program: str, home: Path) -> None:
+        super().__init__(session)
+        self._thread = (program, str(home), session.mailbox.session_id)
+
+    async def post_notice(self, notice: str) -> None:
+        await asyncio.to_thread(knock.codex, *self._thread, notice)

@@ -33,7 +33,7 @@ def service_of(
     kept = {
         key: value
         for key, value in sorted(os.environ.items())
-        if key.startswith(_KEPT) and not key.startswith(autostart.SESSION_VARIABLES)
+        if key.startswith(_KEPT) and not key.startswith(autostart.NOT_INHERITED)
     }
     resolved = {"SWB_STATE_DIR": folder, "SWB_DB_PATH": settings.db_path, "SWB_HOST": settings.host}
     kept |= {key: str(value) for key, value in resolved.items() if value}
@@ -103,7 +103,7 @@ def _has_other_settings(settings: Settings) -> bool:
     with suppress(psutil.Error):
         if pid := state.running_pid(folder):
             running = psutil.Process(pid).environ()
-            unrelated = ("SWB_STATE_DIR", "SWB_DB_PATH", "SWB_HOST", *autostart.SESSION_VARIABLES)
+            unrelated = ("SWB_STATE_DIR", "SWB_DB_PATH", "SWB_HOST", *autostart.NOT_INHERITED)
             return any(
                 running.get(name) != value
                 for name, value in settings.environ.items()

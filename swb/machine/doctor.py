@@ -2,22 +2,19 @@
 
 import os
 import shutil
-import tomllib
 import urllib.request
 from collections.abc import Iterator
-from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from msgspec import json
 
-from swb import __version__, settings
+from swb import __version__, harnesses, settings
 from swb.api import tools
 from swb.catalog import OPERATIONS
-from swb.harnesses.feature import Diagnosis
-from swb.harnesses.install import Installer
-from swb.harnesses.install.wiring import WIRINGS, Wiring
+from swb.harnesses.install.installer import Installer
+from swb.harnesses.shared.feature import Diagnosis
 from swb.machine import host_checks
 from swb.protocol.caller import Caller
 from swb.protocol.checks import Check
@@ -82,7 +79,7 @@ def _session(found: Diagnosis) -> Iterator[Check]:
     yield Check("ok", "session", f"this shell acts as {me.name}@{me.host} ({me.agent_id})")
     mail = f"{found.unacked} unacked, {found.unshown} not yet shown" if found.unacked else "no mail"
     yield Check("ok", "mail", mail)
-    if me.harness not in WIRINGS:
+    if me.harness not in harnesses.known():
         yield Check("skip", "waking", "this shell is in no harness")
     elif me.wakeable:
         yield Check("ok", "waking", "mail starts a turn when this session is idle")
@@ -94,49 +91,38 @@ def _session(found: Diagnosis) -> Iterator[Check]:
 def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]:
     installer = Installer(chosen.state_dir)
     found = installer.choose([])
-    wired = [wiring for wiring in found if installer.is_wired(wiring)]
-    heard = diagnosis.last_hook if diagnosis else {}
+    wired = [harness for harness in found if installer.is_wired(harness)]
+    last_hook = diagnosis.last_hook if diagnosis else {}
     if not found:
         yield Check("skip", "harnesses", "none was found on this machine")
-    for wiring in found:
-        name, install = wiring.name, f"Run `swb install {wiring.name}`, then restart it."
-        changes, problems = installer.plan(wiring)
+    for harness in found:
+        name, folder = harness.name, harness.folder(os.environ)
+        install = f"Run `swb install {name}`, then restart it."
+        changes, problems = installer.plan(harness)
         inside = diagnosis is not None and diagnosis.session.harness == name
         if problems:
             yield Check("FAIL", name, "not wired, or not wholly", problems[0])
-        elif wiring not in wired and name not in heard:
+        elif harness not in wired and name not in last_hook:
             # Leaving one harness out, or never having run it, is no fault.
-            matters = inside or (not wired and wiring.folder(os.environ).is_dir())
+            matters = inside or (not wired and folder.is_dir())
             yield Check("FAIL" if matters else "skip", name, "not wired", install)
-        elif not inside and (other := installer.other_mesh(wiring)):
+        elif not inside and (other := installer.other_mesh(harness)):
             yield Check("skip", name, f"wired to the mesh in {other}")
-        elif wiring in wired and changes:
+        elif harness in wired and changes:
             yield Check("FAIL", name, f"not wired as it should be in {changes[0].path}", install)
-        elif name == "codex" and wiring in wired and not (_is_trusted(wiring) or name in heard):
-            yield Check("FAIL", name, "wired, but its hooks are not trusted", wiring.still_to_do)
+        elif harness in wired and not (name in last_hook or harness.trusts_hooks(folder)):
+            yield Check("FAIL", name, "wired, but its hooks are not trusted", harness.still_to_do)
         elif inside and diagnosis and not diagnosis.hooked:
             remedy = "Restart the harness, and see that its settings don't switch hooks off."
             yield Check("FAIL", name, "wired, but no hook of this session has run", remedy)
-        elif name in heard:
-            yield Check("ok", name, f"wired; last hook at {heard[name].astimezone():%b %d %H:%M}")
+        elif name in last_hook:
+            yield Check(
+                "ok", name, f"wired; last hook at {last_hook[name].astimezone():%b %d %H:%M}"
+            )
         else:
             yield Check("ok", name, "wired; no hook has run since agentd started")
     if wired and not shutil.which("swb"):
         yield Check("skip", "PATH", "agents can use the MCP tools, but `swb` is not on PATH")
-
-
-def _is_trusted(codex: Wiring) -> bool:
-    """Codex notes its trust in a hook under the hook's file, event and position."""
-    folder = codex.folder(os.environ)
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        state = tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))["hooks"]["state"]
-        groups = json.decode((folder / "hooks.json").read_bytes())["hooks"]["UserPromptSubmit"]
-        return any(
-            state.get(f"{folder}/hooks.json:user_prompt_submit:{place}:0", {}).get("trusted_hash")
-            for place, group in enumerate(groups)
-            if any(handler.get("server") == "swb" for handler in group["hooks"][:1])
-        )
-    return False
 
 
 def _last_failure(chosen: Settings, diagnosis: Diagnosis | None) -> Check:

@@ -1,8 +1,28 @@
-"""What swb reads from the environment. The thin client uses it, so it imports nothing."""
+"""What swb reads from the environment. The thin client uses this, so keep its imports cheap."""
+
+import posix
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
+
+# Prefixes of swb's own variables that say which session a process belongs to. A harness's are in
+# its module, and `swb.harnesses.without_session` drops both.
+SESSION_VARIABLES = ("SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION_", "SWB_PROC_START", "SWB_TASK_ID")
+_SECRET_WORDS = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
+
+
+def harness_names() -> "list[str]":
+    """From the names of their modules, which the thin client has no time to import."""
+    files = posix.listdir(__file__.rsplit("/", 2)[0] + "/harnesses")
+    return sorted(file[:-3] for file in files if file.endswith(".py") and file[:-3].isalpha())
+
+
+def for_agentd(environ: "Mapping[str, str]") -> "list[str]":
+    """The variables from which agentd works out a caller's session. None of them is a secret."""
+    prefixes = ("SWB_", *(f"{name.upper()}_" for name in harness_names()))
+    names = [name for name in environ if name.startswith(prefixes)]
+    return [name for name in names if not any(word in name for word in _SECRET_WORDS)]
 
 
 def state_dir(environ: "Mapping[str, str]") -> str:

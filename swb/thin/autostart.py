@@ -6,23 +6,16 @@ import sys
 import time
 from collections.abc import Mapping
 
-from swb.system.environment import state_dir
+from swb.system.environment import SESSION_VARIABLES, state_dir
 from swb.thin.connection import Connection, NoDaemon, NotRunning
 
 # Long enough to rebuild a large store's tables after an upgrade.
 START_S = 120
 # agentd's exit code when another one holds the lock is 0 only with this flag.
 SERVE = [sys.executable, "-P", "-m", "swb", "serve", "--unless-running"]
-# agentd outlives the session that happened to start it, and must not pass for that session.
-SESSION_VARIABLES = (
-    "CLAUDE",
-    "CODEX_",
-    "SWB_AGENT_ID",
-    "SWB_CHANNEL",
-    "SWB_HARNESS",
-    "SWB_SESSION",
-    "SWB_PROC",
-)
+# agentd outlives the session that happened to start it, so it takes neither that session's
+# identity nor its choice of tools. `swb serve` drops the harness's own variables.
+NOT_INHERITED = (*SESSION_VARIABLES, "SWB_CHANNEL")
 
 
 def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Popen[bytes]":
@@ -36,7 +29,7 @@ def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Pop
             f"agentd is not running, and {folder} is mounted from elsewhere. Run `swb up` on the "
             "host that it belongs to, or here if it is this container's own."
         )
-    kept = {k: v for k, v in environ.items() if not k.startswith(SESSION_VARIABLES)}
+    kept = {k: v for k, v in environ.items() if not k.startswith(NOT_INHERITED)}
     try:
         os.makedirs(folder, mode=0o700, exist_ok=True)
         with open(f"{folder}/agentd.log", "ab") as log:

@@ -3,7 +3,7 @@
 import _socket
 import posix
 
-from swb.system.environment import state_dir
+from swb.system.environment import for_agentd, state_dir
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 # A socket's path holds 104 bytes on macOS and 108 on Linux. agentd links a longer one to a short.
 MAX_SOCKET_PATH = 100
 MAX_STDIN_BYTES = 4 * 1024 * 1024
-_IDENTITY_PREFIXES = ("SWB_", "CLAUDE", "CODEX_", "GEMINI_", "JUNIE_", "KIMI_", "OPENCODE", "PI_")
-_SECRET_WORDS = ("_KEY", "_TOKEN", "_SECRET")
 
 
 class NoDaemon(Exception):
@@ -78,9 +76,7 @@ def describe(
         cwd = ""
     fields = [f"pid={posix.getpid()}", f"space={process_space()}", f"cwd={cwd}", *extra]
     fields += [f"arg={arg}" for arg in args]
-    for name in environ:
-        if name.startswith(_IDENTITY_PREFIXES) and not any(w in name for w in _SECRET_WORDS):
-            fields.append(f"env={name}={environ[name]}")
+    fields += [f"env={name}={environ[name]}" for name in for_agentd(environ)]
     if stdin is not None:
         fields.append("stdin=")
     return "\0".join(fields).encode(errors="surrogateescape") + b"\0\0" + (stdin or b"")

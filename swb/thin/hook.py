@@ -34,7 +34,7 @@ def main(args: list[str]) -> int:
         finally:
             _signal.setitimer(_signal.ITIMER_REAL, 0)
     except BaseException as error:
-        leave_trace(environ, args, error)
+        record_failure(environ, args, error)
     return 0
 
 
@@ -98,7 +98,7 @@ def confirm(connection: Connection, receipt: bytes) -> None:
         connection.request("POST", "/thin/receipt", b"arg=%s\0\0" % receipt)
 
 
-def leave_trace(environ: dict[str, str], args: list[str], error: BaseException) -> None:
+def record_failure(environ: dict[str, str], args: list[str], error: BaseException) -> None:
     """`swb doctor` reports it."""
     try:
         with open(f"{state_dir(environ)}/{FAILURE_FILE}", "w", errors="replace") as file:

@@ -1,6 +1,7 @@
-"""Starts a turn in an idle harness with a notice. agentd and `swb channel` both use it.
+"""Posts a wake notice: a prompt that holds no peer's text, and whose hook brings the mail.
 
-A notice holds no peer's text. The hook that runs when the turn starts brings the mail.
+agentd does this, or `swb channel` where the harness is in a container. A channel that was started
+before an upgrade imports this module after it, so its name and its functions must stay.
 """
 
 import json
@@ -27,7 +28,7 @@ def claude(inbox: str, notice: str) -> None:
 
 
 def claude_from_its_child(notice: str) -> None:
-    """The same, by way of an orphan, which Claude Code treats as it does any other process."""
+    """The same, from an orphaned process, so that Claude Code does not see its own child write."""
     _run([sys.executable, "-I", "-S", __file__, notice], {})
 
 

@@ -6,9 +6,10 @@ import acp
 from acp import schema
 from acp.client.connection import ClientSideConnection
 
+from swb.harnesses.shared.headless import Acp, Permissions
 from swb.workers import children
 from swb.workers.backend import CutOff, Job, JobFailed, Unavailable, Usage
-from swb.workers.headless import HarnessBackend, Permissions
+from swb.workers.headless import HarnessBackend
 
 _AUTH_REQUIRED = -32000
 
@@ -52,9 +53,10 @@ class AcpBackend(HarnessBackend):
     """One process for each job: a cancel can end it whole, and an idle worker costs nothing."""
 
     async def run(self, job: Job) -> str:
-        command = [self._program, *self._arguments, "acp"]
-        if self.name == "gemini":
-            command[-1:] = ["--acp", *(["--model", self.model] if self.model else [])]
+        launch = self._harness.headless
+        assert isinstance(launch, Acp)
+        model = [launch.model_flag, self.model] if launch.model_flag and self.model else []
+        command = [self._program, *self._arguments, *launch.words, *model]
         listener = _Listener(self._permissions)
         environment = children.inherited_environment() | job.identity
         async with children.started(command, self._folder, environment) as child:
@@ -62,7 +64,10 @@ class AcpBackend(HarnessBackend):
             try:
                 # A conversation that can't be loaded is forgotten, so that the next job can run.
                 earlier, job.conversation = job.conversation, None
-                job.conversation = await self._open_session(agent, earlier)
+                session_id = await self._open_session(agent, earlier)
+                if self.model and not model:
+                    await agent.set_config_option("model", session_id, self.model)
+                job.conversation = session_id
                 # Loading a session replays it.
                 listener.answer.clear()
                 prompt = schema.TextContentBlock(text=self._prompt(job))
@@ -90,6 +95,4 @@ class AcpBackend(HarnessBackend):
             await agent.load_session(str(self._folder), session_id, [])
         else:
             session_id = (await agent.new_session(str(self._folder))).session_id
-        if self.model and self.name != "gemini":
-            await agent.set_config_option("model", session_id, self.model)
         return session_id

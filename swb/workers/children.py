@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from swb import harnesses
 from swb.protocol.errors import InvalidArgument
 from swb.system import processes
 from swb.workers.backend import Unavailable
@@ -21,14 +22,6 @@ from swb.workers.backend import Unavailable
 GRACE_S = 2
 ERROR_TAIL_BYTES = 2000
 LONGEST_LINE_BYTES = 64 << 20
-
-# A child that inherited these would pass for the session that started the worker.
-_IDENTITY = (
-    *("SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION_", "SWB_PROC_START", "SWB_TASK_ID"),
-    *("CLAUDECODE", "CLAUDE_PID", "CLAUDE_CODE_SESSION_", "CLAUDE_CODE_MESSAGING_"),
-    *("CODEX_THREAD_ID", "CODEX_SESSION_ID", "GEMINI_SESSION_ID", "KIMI_CODE_SESSION_ID"),
-    *("OPENCODE_PID", "PI_SESSION_ID"),
-)
 
 # Ends our children if the worker dies. Each line of input names the process groups now running.
 _WATCHDOG = f"""
@@ -40,7 +33,7 @@ _running_groups: set[int] = set()
 
 
 def inherited_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(_IDENTITY)}
+    return harnesses.without_session(os.environ)
 
 
 def require_program(program: str) -> str:

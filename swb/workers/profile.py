@@ -7,17 +7,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, field
 
+from swb import harnesses
 from swb.features.teams import BaseProfile, profile_key
+from swb.harnesses.shared.headless import Acp, Permissions
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import suggestion
 from swb.system.extras import needing_extra
 from swb.workers.backend import Backend
 from swb.workers.command import CommandBackend
-from swb.workers.headless import HEADLESS, Permissions
+from swb.workers.headless import HarnessBackend, HeadlessBackend
 from swb.workers.sandbox import Sandbox
 
-Harness = Literal["claude", "codex", "gemini", "opencode", "pi", "kimi"]
 ToolGroup = Literal["read", "write", "shell", "fetch", "search"]
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0)]
@@ -35,7 +36,7 @@ class Profile(BaseProfile, forbid_unknown_fields=True):
     """Each field is a flag of `swb worker`, and a key of a `[workers.NAME]` table."""
 
     model: str | None = None
-    harness: Harness | None = None
+    harness: str | None = None
     a2a: str | None = None
     exec: str | None = None
     planner: bool = False
@@ -98,6 +99,8 @@ def load(*layers: Mapping[str, Any]) -> Profile:
         problem, _, key = str(error).rstrip("`").partition(" - at `$.")
         problem = "Use letters, digits, '.', '_' and '-'" if "regex" in problem else problem
         raise InvalidArgument(f"`{key}`: {problem}. See `swb worker --help`.") from None
+    if profile.harness is not None and profile.harness not in (names := harnesses.headless_names()):
+        raise InvalidArgument(f"`harness`: {profile.harness!r} is not one of {', '.join(names)}.")
     for kind, keys in _ONLY_FOR.items():
         if kind != profile.kind and (stray := sorted(keys & fields.keys())):
             raise InvalidArgument(f"`{stray[0]}` is for --{kind} workers, not --{profile.kind}.")
@@ -133,7 +136,8 @@ async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend
 
 
 def _harness_backend(profile: Profile, harness: str) -> Backend:
-    if (kind := HEADLESS.get(harness)) is None:
+    kind: type[HarnessBackend] = HeadlessBackend
+    if isinstance(harnesses.named(harness).headless, Acp):
         with needing_extra("acp"):
             from swb.workers.acp import AcpBackend
         kind = AcpBackend

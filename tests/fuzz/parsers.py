@@ -14,8 +14,7 @@ import atheris
 with atheris.instrument_imports(include=["swb"]):
     from swb.api import hooks
     from swb.catalog import FEATURES
-    from swb.harnesses.adapters import MOMENTS
-    from swb.harnesses.feature import Harnesses
+    from swb.harnesses.shared.feature import Harnesses, every_event
     from swb.log import database, pruning, records
     from swb.log.keys import HostKey
     from swb.log.world import World
@@ -169,7 +168,7 @@ def hook_target():
     node = started_node()
     names, events = (
         ["claude", "codex", "gemini", "kimi", "opencode", "pi"],
-        sorted(set(MOMENTS) - {"Wait"}),
+        sorted(set(every_event()) - {"Wait"}),
     )
 
     def run(data):

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from swb.harnesses.adapters import Payload
-from swb.harnesses.install.wiring import Launch
+from swb.harnesses.install.entries import Launch
+from swb.harnesses.shared.payload import Payload
 from swb.machine.scratch import wait_until
 from swb.protocol.framing import framed_ids
 from tests.harnesses.fakes import HOOK, Hooks, send, state, wait_for_state

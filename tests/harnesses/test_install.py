@@ -9,8 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swb.harnesses.install import Installer, jsonc
-from swb.harnesses.install.wiring import WIRINGS, Launch, claude_hooks
+from swb import harnesses
+from swb.harnesses import claude
+from swb.harnesses.install import jsonc
+from swb.harnesses.install.entries import Launch
+from swb.harnesses.install.installer import Installer
 from swb.machine.scratch import Host
 from swb.system import assets
 
@@ -58,8 +61,8 @@ def snapshot(home):
 
 def visit(home, *names, remove=False, state="state"):
     installer, problems = Installer(home.parent / state, {"PATH": ""}), []
-    for wiring in installer.choose(names or WIRINGS):
-        changes, found = installer.plan(wiring, remove=remove)
+    for harness in installer.choose(names or harnesses.known()):
+        changes, found = installer.plan(harness, remove=remove)
         problems += found
         for change in changes:
             installer.apply(change, remove=remove)
@@ -229,7 +232,8 @@ def test_the_command_line(tmp_path):
 
 def test_the_plugin_holds_the_hooks_that_install_writes():
     plugin = json.loads((assets.folder("hooks") / ".claude-plugin/plugin.json").read_text())
-    assert plugin["hooks"] == claude_hooks(Launch({}, on_path=True), "plugin:swb:swb")
+    hooks = claude.hooks(Launch({}, on_path=True), "plugin:swb:swb")
+    assert plugin["hooks"] == {event: groups for (_, event), groups in hooks.items()}
 
 
 def test_a_folder_with_odd_characters_stays_one_word(tmp_path):

@@ -19,7 +19,7 @@ class Claude(Hooks):
         self.inbox = socket.create_server(path, family=socket.AF_UNIX)
         super().__init__(host, CLAUDE_CODE_MESSAGING_SOCKET=path, **env)
 
-    def knock(self, timeout=60):
+    def wake_notice(self, timeout=60):
         self.inbox.settimeout(timeout)
         try:
             with self.inbox.accept()[0] as connection, connection.makefile() as lines:
@@ -29,7 +29,7 @@ class Claude(Hooks):
         return json.loads(line)["message"]["content"]
 
     def take_turn(self):
-        return self.context("UserPromptSubmit", prompt=self.knock())
+        return self.context("UserPromptSubmit", prompt=self.wake_notice())
 
 
 def test_mail_at_any_instant_around_the_end_of_a_turn_wakes(solo):
@@ -43,10 +43,10 @@ def test_mail_at_any_instant_around_the_end_of_a_turn_wakes(solo):
             assert framed_ids(session.take_turn()) == [sending.result()["msg_id"]]
 
 
-def test_a_knock_holds_no_peer_text_and_proves_nothing(solo):
+def test_a_wake_notice_holds_no_peer_text_and_proves_nothing(solo):
     session = Claude(solo)
     message = send(solo, session.id, "secret plans")
-    assert "secret" not in session.knock()
+    assert "secret" not in session.wake_notice()
     assert state(solo, message) == "arrived"
 
 
@@ -58,13 +58,13 @@ def test_a_burst_is_one_wake_and_mail_read_mid_turn_is_none(solo):
     assert framed_ids(session.context("PostToolBatch")) == later
     session.run("Stop")
     solo.call("ack", me=session.id, msg_id=burst[0])
-    assert session.knock(timeout=0.5) is None
+    assert session.wake_notice(timeout=0.5) is None
 
 
-def test_a_knock_for_mail_that_was_read_meanwhile_starts_no_turn(solo):
+def test_a_wake_notice_for_mail_that_was_read_meanwhile_starts_no_turn(solo):
     session = Claude(solo)
     send(solo, session.id, "hello")
-    notice = session.knock()
+    notice = session.wake_notice()
     solo.call("inbox", me=session.id)
     assert session.output("UserPromptSubmit", prompt=notice)["decision"] == "block"
 
@@ -75,7 +75,7 @@ def test_no_turn_starts_where_nobody_watches(solo, why):
     if why == "ended":
         session.run("SessionEnd")
     send(solo, session.id, "anyone there?")
-    assert session.knock(timeout=0.5) is None
+    assert session.wake_notice(timeout=0.5) is None
 
 
 def test_the_budget_ends_a_ring_and_a_person_starts_it_again(mesh):
@@ -90,7 +90,7 @@ def test_the_budget_ends_a_ring_and_a_person_starts_it_again(mesh):
         me.run("Stop")
     assert "wake budget spent" in message["warning"]
     assert "wake budget spent" in ring[0].entry()["not_wakeable_because"]
-    assert ring[0].knock(timeout=0.5) is None
+    assert ring[0].wake_notice(timeout=0.5) is None
     assert state(host, message) == "arrived"
 
     send(host, ring[1].id, "from a person", from_="operator")
@@ -108,7 +108,7 @@ def test_a_person_gets_through_behind_any_amount_of_agents_mail(mesh):
     for _ in range(110):
         send(host, session.id, "more", from_=chatty)
     send(host, session.id, "from a person", from_="operator")
-    assert session.knock(timeout=20)
+    assert session.wake_notice(timeout=20)
 
 
 def test_a_waiting_hook_is_released_by_mail_by_a_prompt_or_by_the_next(solo):

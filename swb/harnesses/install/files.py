@@ -1,4 +1,4 @@
-"""swb's share of a harness's files: how to put it in, and how to take exactly that out again."""
+"""swb's entries in a harness's files: how to put them in, and how to take exactly those out."""
 
 import json
 import re

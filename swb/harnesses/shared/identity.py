@@ -3,16 +3,15 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 import psutil
 
-from swb.features.sessions import Mailbox, Sessions
-from swb.features.sessions.directory import OPERATOR
+from swb import harnesses
+from swb.features.sessions import OPERATOR, Mailbox, Sessions
 from swb.features.sessions.shapes import Register, Registered
-from swb.harnesses import codex
-from swb.harnesses.adapters import ADAPTERS, adapter_for
+from swb.harnesses.shared.harness import Process
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Request, Verb, doc, operation
@@ -29,11 +28,6 @@ class WhoAmI(Request):
     register: Annotated[bool, doc("Register this session if it isn't.")] = False
 
 
-class Process(NamedTuple):
-    pid: int
-    watchable: bool  # If not, a lease applies.
-
-
 def is_contained(caller: Caller) -> bool:
     """Whether its pids and paths mean nothing here, as in a dev container."""
     return caller.space not in ("", process_space())
@@ -44,27 +38,9 @@ def stated_agent(caller: Caller) -> str:
     return caller.env.get("SWB_AGENT_ID", "").strip()
 
 
-def _stamp(caller: Caller) -> str | None:
+def _process_stamp(caller: Caller) -> str | None:
     """Tells apart processes of two containers that have the same pid."""
     return caller.space if is_contained(caller) else caller.env.get("SWB_PROC_START")
-
-
-def harness_pid(caller: Caller, harness: str) -> int:
-    """The installed hooks, the plugins and the channel all give SWB_HARNESS_PID."""
-    names = ["SWB_SESSION_PID", "SWB_HARNESS_PID", *["CLAUDE_PID"] * (harness == "claude")]
-    values = (caller.env.get(name, "").strip() for name in names)
-    return next((int(v) for v in values if v.isascii() and v.isdigit() and len(v) < 10), 0)
-
-
-def command_line(pid: int) -> list[str]:
-    with suppress(psutil.Error):
-        return psutil.Process(pid).cmdline() if pid else []
-    return []
-
-
-def has_headless_words(harness: str, pid: int) -> bool:
-    words = {word.partition("=")[0] for word in command_line(pid)}
-    return bool(words & adapter_for(harness).headless_words)
 
 
 class Identity(Feature):
@@ -125,33 +101,35 @@ class Identity(Feature):
             return stated
         # A harness that was started from another's shell carries the variables of both.
         named = {
-            harness: session_id
-            for harness, adapter in ADAPTERS.items()
-            if (session_id := caller.env.get(adapter.session_variable or ""))
+            name: session_id
+            for name, harness in harnesses.known().items()
+            if (session_id := caller.env.get(harness.session_variable))
         }
         known = {harness: self._directory.by_session(harness, id) for harness, id in named.items()}
         live = {harness: found for harness, found in known.items() if found and not found.ended}
         for above in self._sessions_above(caller):
             if above.harness in live:
                 return live[above.harness]
-            if adapter_for(above.harness).one_session_per_process:
+            if harnesses.named(above.harness).one_session_per_process:
                 return above
         if live:
             return max(live.values(), key=lambda mailbox: self._started.get(mailbox.id, 0))
         for harness, found in known.items():
-            # Its hooks aren't running. A variable that outlived its session is another matter.
-            unmet = found is None or found.ended == "lapsed"
-            if unmet and (found := await self.session(caller, harness, named[harness])):
+            # Register a session whose hooks aren't running, but not one that has ended.
+            unregistered = found is None or found.ended == "lapsed"
+            if unregistered and (found := await self.session(caller, harness, named[harness])):
                 return found
         return self._directory.own(OPERATOR)
 
     def _sessions_above(self, caller: Caller) -> Iterator[Mailbox]:
+        """The sessions of the caller's ancestor processes, the nearest first."""
         if is_contained(caller):
-            # Gemini CLI gives its shells no id, and we can't see a container's processes.
-            if "GEMINI_CLI" in caller.env:
-                inside = [m for m in self._directory.local() if m.proc_start == caller.space]
-                if len(found := [m for m in inside if m.harness == "gemini" and not m.ended]) == 1:
-                    yield found[0]
+            # Its processes can't be seen, so take the container's only session of that harness.
+            for name, harness in harnesses.known().items():
+                if harness.shell_variable in caller.env:
+                    inside = [m for m in self._directory.local() if m.proc_start == caller.space]
+                    if len(found := [m for m in inside if m.harness == name and not m.ended]) == 1:
+                        yield found[0]
             return
         pid = caller.pid
         with suppress(psutil.Error):
@@ -167,16 +145,17 @@ class Identity(Feature):
 
     def of_process(self, caller: Caller, harness: str) -> Mailbox | None:
         """The session that the caller's harness is in now. Its variables may be stale."""
-        return next(self._in_terminal(caller, harness, harness_pid(caller, harness)), None)
+        return next(self._in_terminal(caller, harness, harnesses.named(harness).pid(caller)), None)
 
     def _in_terminal(self, caller: Caller, harness: str, pid: int) -> Iterator[Mailbox]:
-        stamp = _stamp(caller)
+        stamp = _process_stamp(caller)
         return (m for m in self.with_pid(pid) if (m.harness, m.proc_start) == (harness, stamp))
 
     def is_own(self, caller: Caller, mailbox: Mailbox) -> bool:
         """False for a process that has lost its session to a resume elsewhere."""
-        shared = mailbox.harness == "codex" and not caller.env.get("SWB_SESSION_PID")
-        return shared or harness_pid(caller, mailbox.harness) in (0, mailbox.pid)
+        harness = harnesses.named(mailbox.harness)
+        shared = harness.hooks_run_in_a_server and not caller.env.get("SWB_SESSION_PID")
+        return shared or harness.pid(caller) in (0, mailbox.pid)
 
     def current(self, harness: str, session_id: str) -> Mailbox | None:
         found = self._directory.by_session(harness, session_id)
@@ -193,7 +172,7 @@ class Identity(Feature):
         model: str | None = None,
         source: str | None = None,
     ) -> Mailbox | None:
-        """A session's mailbox, bound now if need be. None if its terminal is known to have gone.
+        """A session's mailbox, registered if need be. None if its terminal has exited.
 
         `source` is set when the harness says that the session starts.
         """
@@ -202,15 +181,17 @@ class Identity(Feature):
         process = await self.process(caller, harness, session_id)
         if process is None:
             return None
-        if source == "startup" and adapter_for(harness).clear_looks_like_startup:
-            source = source if has_headless_words(harness, process.pid) else "clear"
-        moves = ["clear", *["resume", "fork"] * adapter_for(harness).one_session_per_process]
+        kind = harnesses.named(harness)
+        if source == "startup" and kind.clear_looks_like_startup:
+            source = source if kind.is_headless(caller, process.pid) else "clear"
+        # After these, the new session replaces the one that its terminal had before.
+        replacing = ["clear", "resume", "fork"] if kind.one_session_per_process else ["clear"]
         fields = {
             "harness": harness,
             "session_id": session_id,
             "pid": process.pid,
             "lease": is_contained(caller) or not process.watchable,
-            "proc_start": _stamp(caller),
+            "proc_start": _process_stamp(caller),
             "cwd": cwd or caller.cwd or None,
             "model": model,
         }
@@ -220,7 +201,7 @@ class Identity(Feature):
                 mailbox
                 for mailbox in self._in_terminal(caller, harness, process.pid)
                 if mailbox.session_id != session_id
-                and (source in moves or mailbox.session_id.startswith(UNNAMED))
+                and (source in replacing or mailbox.session_id.startswith(UNNAMED))
             ]
             before = others[0] if others else None
             try:
@@ -235,16 +216,7 @@ class Identity(Feature):
         return mailbox
 
     async def process(self, caller: Caller, harness: str, session_id: str) -> Process | None:
-        pid = harness_pid(caller, harness)
-        if harness != "codex" or caller.env.get("SWB_SESSION_PID") or is_contained(caller):
-            return Process(pid, watchable=True)
-        if pid and "app-server" not in command_line(pid):
-            return Process(pid, watchable=True)
-        # Every terminal's hooks run under one shared app-server, whose pid says nothing of them.
-        with suppress(codex.CodexUnavailable):
-            async with codex.app_server(codex.home(caller.env)) as server:
-                port = await server.terminal_port(session_id)
-            if port:
-                terminal = await asyncio.to_thread(codex.terminal_on, port)
-                return Process(terminal, watchable=True) if terminal else None
-        return Process(pid, watchable=False)
+        kind = harnesses.named(harness)
+        if caller.env.get("SWB_SESSION_PID") or is_contained(caller):
+            return Process(kind.pid(caller), watchable=True)
+        return await kind.find_process(caller, session_id)

@@ -3,20 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 
 from msgspec import json
 
+from swb import harnesses
 from swb.features.claims import Claims
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.features.sessions.shapes import Peer
-from swb.harnesses.adapters import MOMENTS, Adapter, Moment, Payload, adapter_for
-from swb.harnesses.codex_threads import CodexThreads
-from swb.harnesses.delivery import Delivery, Line, Offer
-from swb.harnesses.greeting import Greeting
-from swb.harnesses.identity import Identity, stated_agent
-from swb.harnesses.waking import NOTICE, Waking
+from swb.harnesses.shared.delivery import Delivery, Offer, SessionDelivery
+from swb.harnesses.shared.greeting import Greeting
+from swb.harnesses.shared.harness import Harness
+from swb.harnesses.shared.identity import Identity, stated_agent
+from swb.harnesses.shared.payload import MOMENTS, Moment, Payload
+from swb.harnesses.shared.waking import NOTICE, Waking
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.node.operations import Answer, Request, operation
@@ -26,7 +27,7 @@ from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, suggestion
 from swb.repos.checkouts import find_checkout
 
-PROMPTED = "prompted"  # A key for channels, which learn their session from a prompt's hook.
+PROMPTED = "prompted"  # Channels wait on this key, since a prompt may name their session.
 # What marks a prompt as some program's and not a person's. Only a person refills the wake budget.
 _NOT_TYPED = ("[swb]", "<task-notification>", "<cross-session-message", "<channel ")
 
@@ -53,14 +54,12 @@ class Diagnosis(Answer):
 
 
 @dataclass
-class _Call:
+class _HookCall:
     event: str
     moment: Moment
     payload: Payload
-    caller: Caller
-    adapter: Adapter
-    mailbox: Mailbox
-    line: Line
+    harness: Harness
+    session: SessionDelivery
     # A worker lends its identity to the harnesses that it runs, but answers its own mail.
     borrowed: bool
 
@@ -80,36 +79,33 @@ class Harnesses(Feature):
     @operation(mcp=False)
     async def diagnose(self, request: Diagnose) -> Diagnosis:
         """What `swb doctor` needs to know of a shell's session and of hooks. It reads no mail."""
-        me, count = await self.identify(request.caller), self._mail.inboxes.count
+        me, count = await self._identity.of_shell(request.caller), self._mail.inboxes.count
         return Diagnosis(
             self._sessions.describe(me),
-            me.id in self._delivery.lines and self._delivery.lines[me.id].hooked,
+            me.id in self._delivery.sessions and self._delivery.sessions[me.id].hooked,
             count(me.id),
             count(me.id, unshown=True),
             time_at(self._started_ms),
             {harness: time_at(at_ms) for harness, at_ms in self._last_hook_ms.items()},
         )
 
-    async def identify(self, caller: Caller) -> Mailbox:
-        return await self._identity.of_shell(caller)
-
     async def hook(self, harness: str, event: str, payload: Payload, caller: Caller) -> HookAnswer:
-        if (moment := MOMENTS.get(event)) is None:
-            raise InvalidArgument(f"No hook event {one_line(event)!r}.{suggestion(event, MOMENTS)}")
-        mailbox = await self._session(harness, moment, payload, caller)
+        kind, events = harnesses.named(harness), every_event()
+        if (moment := kind.events.get(event) or events.get(event)) is None:
+            raise InvalidArgument(f"No hook event {one_line(event)!r}.{suggestion(event, events)}")
+        mailbox = await self._mailbox(harness, moment, payload, caller)
         self._last_hook_ms[harness] = self.node.world.wall_ms()
         if mailbox is None:
             return HookAnswer()
         self._sessions.liveness.touch(mailbox)
-        line = self._delivery.line(mailbox)
-        adapter, borrowed = adapter_for(harness), mailbox.harness != harness
-        call = _Call(event, moment, payload, caller, adapter, mailbox, line, borrowed)
+        session = self._delivery.to(mailbox)
+        call = _HookCall(event, moment, payload, kind, session, borrowed=mailbox.harness != harness)
         if moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL):
             return self._around_tool(call)
         if payload.subagent or call.borrowed:
             return HookAnswer()
-        self._waking.route(mailbox, caller)
-        line.hooked = True
+        self._waking.find_route(session, caller)
+        session.hooked = True
         match moment:
             case Moment.START | Moment.COMPACTED:
                 return self._start(call)
@@ -125,14 +121,14 @@ class Harnesses(Feature):
             case _:
                 return self._stop(call)
 
-    async def _session(
+    async def _mailbox(
         self, harness: str, moment: Moment, payload: Payload, caller: Caller
     ) -> Mailbox | None:
         identity = self._identity
         if stated_agent(caller):
             return await identity.stated(caller, register=moment is Moment.START)
         session_id = caller.env.get("SWB_SESSION_ID") or payload.session_id
-        if not session_id:  # Junie leaves it out of some events.
+        if not session_id:  # A harness may leave it out of some events.
             if found := identity.of_process(caller, harness):
                 return found
             raise InvalidArgument("The hook's payload has no `session_id`.")
@@ -156,95 +152,97 @@ class Harnesses(Feature):
             self._greeting.greet(mailbox)
         return mailbox
 
-    def _start(self, call: _Call) -> HookAnswer:
+    def _start(self, call: _HookCall) -> HookAnswer:
         # Compaction may come in the middle of a turn.
         if call.moment is Moment.START and call.payload.source != "compact":
-            # Codex starts a session as part of its first turn.
-            self._delivery.set_busy(call.line, call.mailbox.harness == "codex")
-        self._greeting.greet(call.mailbox)
+            call.session.set_busy(call.harness.starts_in_first_turn)
+        self._greeting.greet(call.session.mailbox)
         return self._show(call)
 
-    def _prompt(self, call: _Call) -> HookAnswer:
-        line, prompt = call.line, call.payload.prompt_text
+    def _prompt(self, call: _HookCall) -> HookAnswer:
+        session, prompt = call.session, call.payload.prompt_text
         self.node.wake(PROMPTED)
-        self._delivery.saw_in_prompt(line, prompt)
+        session.saw_in_prompt(prompt)
         if not any(mark in prompt for mark in _NOT_TYPED):
-            line.wakes = 0
-        line.open_subagents, line.obstacle = 0, None
+            session.wakes = 0
+        session.open_subagents, session.obstacle = 0, None
         answer = self._show(call)
-        if prompt.startswith(NOTICE) and not (answer.output or line.busy or line.offer):
+        if prompt.startswith(NOTICE) and not (answer.output or session.busy or session.open_offer):
             return _json({"decision": "block", "reason": "swb: that mail has been read already."})
-        self._delivery.set_busy(line, True)
-        self._delivery.changed(line)
+        session.set_busy(True)
+        session.changed()
         return answer
 
-    def _around_tool(self, call: _Call) -> HookAnswer:
-        line, payload, before = call.line, call.payload, call.moment is Moment.BEFORE_TOOL
-        if payload.tool_name and payload.tool_name == call.adapter.subagent_tool:
-            line.open_subagents = max(0, line.open_subagents + (1 if before else -1))
-        subagent = payload.subagent or ("subagent" if line.open_subagents else None)
+    def _around_tool(self, call: _HookCall) -> HookAnswer:
+        session, payload, before = call.session, call.payload, call.moment is Moment.BEFORE_TOOL
+        if payload.tool_name and payload.tool_name == call.harness.subagent_tool:
+            session.open_subagents = max(0, session.open_subagents + (1 if before else -1))
+        subagent = payload.subagent or ("subagent" if session.open_subagents else None)
         warning = ""
-        if before and (paths := payload.edited_paths):
-            advice = self._claims.before_edit(call.mailbox, paths, subagent)
+        if before and (paths := call.harness.edited_paths(payload)):
+            advice = self._claims.before_edit(call.session.mailbox, paths, subagent)
             if advice.block:
-                return _json(call.adapter.refusal(call.event, advice.text))
+                return _json(call.harness.refusal(call.event, advice.text))
             warning = advice.text
         if subagent or call.borrowed:
             # The mail and the notes are its parent's, or its worker's.
-            if warning and call.adapter.can_show(call.moment, payload):
-                return _json(call.adapter.context(call.event, warning, payload))
+            if warning and call.harness.can_show(call.moment, payload):
+                return _json(call.harness.context(call.event, warning, payload))
             return HookAnswer()
         if warning:
-            line.notes[warning] = warning
-        line.hooked = True
-        self._delivery.set_busy(line, True)
+            session.notes[warning] = warning
+        session.hooked = True
+        session.set_busy(True)
         return self._show(call)
 
-    def _stop(self, call: _Call) -> HookAnswer:
-        line, delivery = call.line, self._delivery
-        self._follow_branch(call)
-        line.open_subagents = 0
+    def _stop(self, call: _HookCall) -> HookAnswer:
+        session = call.session
+        self._follow_branch(session.mailbox)
+        session.open_subagents = 0
         if (
             call.moment is Moment.STOP
-            and call.adapter.continues_at_stop
-            and delivery.due(line)
-            and (offer := delivery.offer(line))
+            and call.harness.continues_at_stop
+            and session.due()
+            and (offer := session.offer())
         ):
-            delivery.spend_wake(line)
+            session.spend_wake()
             return _json({"decision": "block", "reason": offer.text}, offer)
-        delivery.set_busy(line, False)
+        session.set_busy(False)
         return HookAnswer()
 
-    async def _wait(self, call: _Call) -> HookAnswer:
-        line, payload = call.line, call.payload
+    async def _wait(self, call: _HookCall) -> HookAnswer:
+        session, payload = call.session, call.payload
         if payload.source == "compact":
             return HookAnswer()
         self._stop(call)
-        if payload.stop_hook_active and call.adapter.drops_second_wake:
-            self._delivery.obstruct(line, "its harness takes one wake between prompts")
+        if payload.stop_hook_active and call.harness.drops_second_wake:
+            session.set_obstacle("its harness takes one wake between prompts")
             return HookAnswer()
-        line.obstacle = None
-        offer = await self._waking.park(line, call.adapter.longest_wait_s)
+        session.obstacle = None
+        offer = await self._waking.hold_hook(session, call.harness.longest_wait_s)
         return HookAnswer(offer.text, offer.token) if offer else HookAnswer()
 
-    def _show(self, call: _Call) -> HookAnswer:
-        if not call.adapter.can_show(call.moment, call.payload):
+    def _show(self, call: _HookCall) -> HookAnswer:
+        if not call.harness.can_show(call.moment, call.payload):
             return HookAnswer()
-        offer = self._delivery.offer(call.line, mail=call.moment in call.adapter.shows_mail_at)
+        offer = call.session.offer(mail=call.moment in call.harness.shows_mail_at)
         if offer is None:
             return HookAnswer()
-        return _json(call.adapter.context(call.event, offer.text, call.payload), offer)
+        return _json(call.harness.context(call.event, offer.text, call.payload), offer)
 
-    def _follow_branch(self, call: _Call) -> None:
-        mailbox = call.mailbox
-        if not mailbox.cwd:
-            return
-        if (checkout := find_checkout(mailbox.cwd)) != mailbox.checkout:
+    def _follow_branch(self, mailbox: Mailbox) -> None:
+        if mailbox.cwd and (checkout := find_checkout(mailbox.cwd)) != mailbox.checkout:
             self.node.write_soon(partial(self._sessions.move, mailbox, checkout))
+
+
+@cache
+def every_event() -> dict[str, Moment]:
+    """A harness that has no module, such as a fork of one that has, may use any of these."""
+    return MOMENTS | {e: m for each in harnesses.known().values() for e, m in each.events.items()}
 
 
 def _json(output: Mapping[str, object], offer: Offer | None = None) -> HookAnswer:
     return HookAnswer(json.encode(output).decode(), offer.token if offer else "")
 
 
-FEATURES: list[type[Feature]] = [Identity, Delivery, Greeting, Waking, CodexThreads, Harnesses]
+FEATURES: list[type[Feature]] = [Identity, Delivery, Greeting, Waking, Harnesses]

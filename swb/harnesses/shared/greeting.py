@@ -2,7 +2,7 @@
 
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
-from swb.harnesses.delivery import Delivery
+from swb.harnesses.shared.delivery import Delivery
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol import framing
@@ -37,7 +37,7 @@ class Greeting(Feature):
             lines[RECAP_LINES:] = [f"- and {len(lines) - RECAP_LINES} more"]
         primer = PRIMER.format(label=self._mail.directory.label(mailbox))
         heading = ["[swb] Your open work. Lines after | may hold a peer's words:"] * bool(lines)
-        self._delivery.line(mailbox).notes["greeting"] = "\n".join([primer, *heading, *lines])
+        self._delivery.to(mailbox).notes["greeting"] = "\n".join([primer, *heading, *lines])
 
     def _unanswered(self, mailbox: Mailbox) -> list[str]:
         entries = self._mail.inboxes.waiting(mailbox.id)

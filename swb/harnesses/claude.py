@@ -1,0 +1,177 @@
+"""Claude Code. It is woken by a channel event, or by a notice written to its inbox socket."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from swb.harnesses.install.entries import (
+    TOOLS,
+    VERBS,
+    File,
+    Launch,
+    channel_hook,
+    hook_lists,
+    process_hook,
+)
+from swb.harnesses.install.files import Keys, SharedFile
+from swb.harnesses.shared.delivery import SessionDelivery
+from swb.harnesses.shared.harness import Harness, command_words
+from swb.harnesses.shared.headless import BUSY_STATUSES, Failure, Headless, Run, json_lines, last
+from swb.harnesses.shared.identity import is_contained
+from swb.harnesses.shared.waking import Route, channel_event
+from swb.protocol.caller import Caller
+from swb.protocol.usage import Usage
+from swb.thin import hook, knock
+
+CHANNEL_ANSWER_S = 2
+_CHANNEL_FLAGS = {"--channels", "--dangerously-load-development-channels"}
+_INBOX = "CLAUDE_CODE_MESSAGING_SOCKET"
+_ATTENDED = "CLAUDE_CODE_SESSION_ATTENDED"
+
+
+class _Print(Headless):
+    def arguments(self, run: Run) -> list[str]:
+        words = ["--print", "--verbose", "--input-format=stream-json"]
+        words += ["--output-format=stream-json", *(["--resume", run.resume] if run.resume else [])]
+        if mode := {"edit": "acceptEdits", "full": "bypassPermissions"}.get(run.permissions):
+            words += ["--permission-mode", mode]
+        if run.max_cost_usd is not None:
+            words += ["--max-budget-usd", f"{run.max_cost_usd:f}"]
+        return words
+
+    def input(self, prompt: str) -> str:
+        # In a prompt that is not marked as a program's, `@path` reads any file without asking.
+        message = {"role": "user", "content": prompt}
+        return json.dumps({"type": "user", "message": message, "client_composed": True}) + "\n"
+
+    def read(self, output: bytes, run: Run) -> str | Failure | None:
+        if not (result := last(json_lines(output), "result")):
+            return None
+        run.conversation = result["session_id"] if result["num_turns"] else None
+        for model, used in result["modelUsage"].items():
+            cached = used["cacheReadInputTokens"] + used["cacheCreationInputTokens"]
+            input_tokens = used["inputTokens"] + cached
+            run.usage.append(Usage(model, input_tokens, used["outputTokens"], used["costUSD"]))
+        answer: str = result.get("result", "")
+        if result["subtype"].startswith("error_max") or result.get("stop_reason") == "max_tokens":
+            return Failure(f"claude reached a limit ({result['subtype']}).", answer, cut_off=True)
+        if result["is_error"] and "output token maximum" in answer:
+            return Failure(answer, cut_off=True)
+        if result["is_error"]:
+            busy = result.get("api_error_status") in BUSY_STATUSES
+            return Failure(f"claude: {answer or '; '.join(result.get('errors', []))}", busy=busy)
+        return answer
+
+
+class Claude(Harness):
+    title = "Claude Code"
+    folder_variable = ("CLAUDE_CONFIG_DIR", "")
+    session_variable = "CLAUDE_CODE_SESSION_ID"
+    pid_variable = "CLAUDE_PID"
+    other_session_variables = (
+        *("CLAUDECODE", "CLAUDE_PID", "CLAUDE_CODE_SESSION_", "CLAUDE_CODE_MESSAGING_"),
+        *("CLAUDE_CODE_ENTRYPOINT", "CLAUDE_ENV_FILE", "CLAUDE_PROJECT_DIR"),
+    )
+    notes_session_id = True
+    takes_channel_events = True
+    headless_words = {"-p", "--print"}
+    headless = _Print(usage_is_cumulative=True)
+
+    def files(self, folder: Path, launch: Launch) -> Iterator[File]:
+        rules = [f"mcp__swb__{tool}" for tool in TOOLS] + [f"Bash(swb {verb} *)" for verb in VERBS]
+        # The server comes first: without it, the hooks that call it would fail in plain sight.
+        beside = folder.parent if folder == Path.home() / ".claude" else folder
+        yield SharedFile(beside / ".claude.json", {}, ("mcpServers",), launch.server("claude"))
+        yield SharedFile(
+            folder / "settings.json", hooks(launch) | {("permissions", "allow"): rules}
+        )
+
+    def noted(self, caller: Caller, field: str) -> str | None:
+        """From the file in which each Claude Code notes its session id and whether it is idle."""
+        path = self.folder(caller.env) / f"sessions/{self.pid(caller)}.json"
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads(path.read_bytes())[field])
+        return None
+
+    def noted_session_id(self, caller: Caller) -> str | None:
+        return self.noted(caller, "sessionId")  # The channel's variable is wrong under --continue.
+
+    def is_headless(self, caller: Caller, pid: int) -> bool:
+        if _ATTENDED in caller.env:
+            return caller.env[_ATTENDED] == "0"
+        return super().is_headless(caller, pid)
+
+    def route(self, session: SessionDelivery, caller: Caller) -> Route | None:
+        if is_contained(caller):
+            return Route(session) if caller.env.get(_INBOX) else None
+        route = _LocalRoute(session, self, caller)
+        return route if route.inbox or route.channel_loaded else None
+
+
+def hooks(launch: Launch, server: str = "swb") -> dict[Keys, list[Any]]:
+    def call(event: str, *fields: str) -> dict[str, Any]:
+        return channel_hook(event, "agent_id", *fields, server=server)
+
+    # A hook waits for mail only where there is no inbox socket. It would hang a headless run.
+    needless = f'[ -n "${_INBOX}" ] || [ "${_ATTENDED}" != 1 ]'
+    waiter = process_hook(f"{needless} && exit 0; {launch.waiter('claude')}", hook.LONGEST_WAIT_S)
+    waiter["asyncRewake"] = True
+    # MCP servers aren't there at launch and at exit, so those two events start a process.
+    handlers = {
+        "SessionStart": [process_hook(launch.command("claude", "SessionStart")), waiter],
+        "UserPromptSubmit": [call("UserPromptSubmit", "prompt")],
+        "PreToolUse": [call("PreToolUse", "tool_input.file_path", "tool_input.notebook_path")],
+        "PostToolBatch": [call("PostToolBatch")],
+        "Stop": [call("Stop"), waiter],
+        "StopFailure": [process_hook(launch.command("claude", "StopFailure"))],
+        "SessionEnd": [process_hook(launch.command("claude", "SessionEnd"))],
+    }
+    return hook_lists(handlers, PreToolUse="Edit|Write|NotebookEdit")
+
+
+class _LocalRoute(Route):
+    interrupts_go_unreported = True
+
+    def __init__(self, session: SessionDelivery, claude: Claude, caller: Caller) -> None:
+        super().__init__(session)
+        self._status = lambda: claude.noted(caller, "status")
+        self.inbox = caller.env.get(_INBOX, "")
+        self.channel_loaded = bool(_CHANNEL_FLAGS & command_words(session.mailbox.pid))
+
+    async def is_idle(self) -> bool:
+        if self.session.busy is False:
+            return True
+        # A hook may be a moment ahead of the file, so believe the file only if it persists.
+        otherwise = "busy" if self.session.busy else "idle"
+        if (self._status() or otherwise) != "idle" or await self.session.wait_for_turn_change(0.3):
+            return False
+        return (self._status() or otherwise) == "idle"
+
+    async def post_notice(self, notice: str) -> None:
+        await asyncio.to_thread(knock.claude, self.inbox, notice)
+
+    async def wake(self) -> None:
+        if self.channel_loaded:
+            # The flag only asks. Without a login, Claude Code drops the events in silence.
+            self.channel_loaded = await self._push() or not self.inbox
+        else:
+            await super().wake()
+
+    async def _push(self) -> bool:
+        """Whether one channel event started a turn. Its hooks bring the rest of a burst."""
+        session = self.session
+        session.set_busy(False)
+        offer = session.offer(at_most=1)
+        assert offer
+        session.orders.append(channel_event(offer.entries[0], offer.text))
+        session.spend_wake()
+        if await session.wait_for_turn_change(CHANNEL_ANSWER_S):
+            return True
+        if self._status() == "busy":
+            session.delivery.confirm(offer.token)
+            return True
+        session.withdraw(offer)
+        return False

@@ -1,0 +1,120 @@
+"""A client for the app-server that Codex's terminals share: JSON-RPC on a Unix WebSocket."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+import psutil
+
+from swb import __version__
+
+_THREAD_CHANGES = ("thread/started", "thread/status/changed", "thread/closed")
+
+
+class CodexUnavailable(OSError):
+    """No app-server is running, or it refused a call."""
+
+
+class Status(msgspec.Struct):
+    type: str  # notLoaded, idle, active or systemError
+
+
+class Thread(msgspec.Struct, rename="camel"):
+    id: str
+    cwd: str
+    status: Status
+    ephemeral: bool = False
+    parent_thread_id: str | None = None
+    model: str | None = None
+
+
+class AppServer:
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        self._socket = socket
+        self._calls = 0
+
+    async def call(self, method: str, **params: object) -> Any:
+        self._calls += 1
+        await self._socket.send_json({"id": self._calls, "method": method, "params": params})
+        async for frame in self._socket:
+            answer = frame.json()
+            if answer.get("id") == self._calls and "method" not in answer:
+                if "error" in answer:
+                    raise CodexUnavailable(f"{method}: {answer['error']}")
+                return answer["result"]
+        raise CodexUnavailable("the app-server hung up")
+
+    async def wait_for_thread_change(self) -> None:
+        """Every connection hears when a thread starts, closes, or begins or ends a turn."""
+        async for frame in self._socket:
+            if frame.json().get("method") in _THREAD_CHANGES:
+                return
+        raise CodexUnavailable("the app-server hung up")
+
+    async def sessions(self) -> list[Thread]:
+        """The loaded threads that are sessions, oldest first, as their ids start with the time."""
+        threads, loaded = [], (await self.call("thread/loaded/list"))["data"]
+        for thread_id in sorted(msgspec.convert(loaded, list[str])):
+            with suppress(CodexUnavailable):  # It may have closed meanwhile.
+                threads.append(await self.thread(thread_id))
+        # Subagents are threads too, and so are the side requests that make titles.
+        return [each for each in threads if not each.ephemeral and each.parent_thread_id is None]
+
+    async def thread(self, thread_id: str) -> Thread:
+        answer = await self.call("thread/read", threadId=thread_id)
+        return msgspec.convert(answer["thread"], Thread)
+
+    async def terminal_port(self, thread_id: str) -> int | None:
+        """The port of `codex_tui`, an MCP server that a terminal serves to its own threads.
+
+        It is the one thing in the API that ties a thread to a process. Editors have none.
+        """
+        answer = await self.call(
+            "mcpServerStatus/list",
+            threadId=thread_id,
+            serverName="codex_tui",
+            detail="toolsAndAuthOnly",
+        )
+        return next((urlsplit(server.get("httpUrl") or "").port for server in answer["data"]), None)
+
+    async def start_turn(self, thread_id: str, text: str) -> None:
+        """The text arrives as a tool's output. With no overrides, the thread keeps its mode."""
+        output = {"name": "swb_mail", "output": text}
+        await self.call("turn/start", threadId=thread_id, input=[], toolOutput=output)
+
+
+@asynccontextmanager
+async def app_server(codex_home: Path, timeout_s: float | None = 10) -> AsyncIterator[AppServer]:
+    # Codex makes this a link, because the real path of a socket has to be short.
+    path = os.path.realpath(f"{codex_home}/app-server-control/app-server-control.sock")
+    try:
+        async with (
+            asyncio.timeout(timeout_s),
+            aiohttp.ClientSession(connector=aiohttp.UnixConnector(path)) as http,
+            http.ws_connect("http://localhost/") as socket,
+        ):
+            server = AppServer(socket)
+            await server.call("initialize", clientInfo={"name": "swb", "version": __version__})
+            await socket.send_json({"method": "initialized"})
+            yield server
+    except CodexUnavailable:
+        raise
+    except (aiohttp.ClientError, OSError, KeyError, ValueError) as error:
+        raise CodexUnavailable(repr(error)) from error
+
+
+def terminal_on(port: int) -> int | None:
+    """The pid of the Codex terminal that listens on `port`. None means that it has quit."""
+    for process in psutil.process_iter(["name"]):
+        if process.info["name"] and process.info["name"].startswith("codex"):
+            with suppress(psutil.Error):
+                for socket in process.net_connections("tcp"):
+                    if socket.status == psutil.CONN_LISTEN and socket.laddr.port == port:
+                        return process.pid
+    return None

@@ -1,0 +1,61 @@
+"""Kimi Code. A Stop hook that waits can wake it.
+
+After a tool it takes no added context, only a replacement for the result. A hook sees just the
+start of that result, so swb adds mail only to one that is short enough to be seen whole.
+"""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from swb.harnesses.install.entries import HOOK_TIMEOUT_S, TOOLS, File, Launch
+from swb.harnesses.install.files import SharedFile
+from swb.harnesses.shared.harness import Harness
+from swb.harnesses.shared.headless import Acp
+from swb.harnesses.shared.payload import MOMENTS, Moment, Payload
+
+_HOOK_SEES_CHARACTERS = 2000  # In UTF-16 units, as JavaScript counts.
+_LONGEST_HOOK_S = 600
+
+
+class Kimi(Harness):
+    title = "Kimi Code"
+    default_folder = ".kimi-code"
+    folder_variable = ("KIMI_CODE_HOME", "")
+    session_variable = "KIMI_CODE_SESSION_ID"
+    clear_looks_like_startup = True
+    shows_context_at = {Moment.START, Moment.PROMPT, Moment.AFTER_TOOL}
+    longest_wait_s = _LONGEST_HOOK_S - 10
+    drops_second_wake = True
+    headless_words = {"-p", "--prompt", "acp", "web"}
+    headless = Acp(["acp"])
+
+    def files(self, folder: Path, launch: Launch) -> Iterator[File]:
+        def entry(event: str, **more: object) -> dict[str, object]:
+            command = launch.command("kimi", event)
+            return {"event": event, "command": command, "timeout": HOOK_TIMEOUT_S} | more
+
+        events = ("SessionStart", "UserPromptSubmit", "PostCompact", "StopFailure", "Interrupt")
+        hooks = [
+            *map(entry, (*events, "SessionEnd")),
+            entry("PreToolUse", matcher="^(Edit|Write)$"),
+            # Replacing a result is safe only for the tools whose result is text.
+            entry("PostToolUse", matcher="^(Bash|Edit|Write|Read|Grep|Glob)$"),
+            entry("Stop", command=launch.waiter("kimi"), timeout=_LONGEST_HOOK_S),
+        ]
+        why = "Added by `swb install`"
+        rules = [{"decision": "allow", "pattern": f"mcp__swb__{t}", "reason": why} for t in TOOLS]
+        yield SharedFile(folder / "mcp.json", {}, ("mcpServers",), launch.server("kimi"))
+        yield SharedFile(
+            folder / "config.toml", {("hooks",): hooks, ("permission", "rules"): rules}
+        )
+
+    def can_show(self, moment: Moment, payload: Payload) -> bool:
+        if moment is not Moment.AFTER_TOOL:
+            return super().can_show(moment, payload)
+        text = payload.tool_output
+        return isinstance(text, str) and len(text.encode("utf-16-le")) < 2 * _HOOK_SEES_CHARACTERS
+
+    def context(self, event: str, text: str, payload: Payload) -> Mapping[str, object]:
+        if MOMENTS.get(event) is not Moment.AFTER_TOOL:
+            return super().context(event, text, payload)
+        return {"hookSpecificOutput": {"updatedToolOutput": f"{payload.tool_output}\n\n{text}"}}

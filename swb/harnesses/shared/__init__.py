@@ -1,0 +1,1 @@
+"""Hooks, identity, delivery and waking for any harness. Start with `harness.py`."""

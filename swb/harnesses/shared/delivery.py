@@ -1,0 +1,229 @@
+"""What each session has been told, what it is being told, and whether it may be woken.
+
+Every route takes mail as an offer. Only one offer is open at a time, so routes can't show a
+message twice, and mail counts as shown only when the offer's receipt comes back.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+
+from swb.features.mail import InboxEntry, Mail
+from swb.features.sessions import OPERATOR, Mailbox
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol import framing
+
+T = TypeVar("T")
+
+# Longer than a hook may take, so by then a receipt has come or never will.
+OFFER_S = 3.0
+NOTES_BYTES = 3_000
+ENTRIES_AT_ONCE = 100
+# A wake waits until no mail has come for QUIET_S, so that a burst starts only one turn.
+QUIET_S = 0.025
+LONGEST_BURST_S = 0.5
+
+
+class WakeSettings(Struct):
+    budget: Annotated[int, Meta(ge=0)] = 30  # Wakes in a row without a prompt from a person.
+
+
+@dataclass
+class Offer:
+    token: str
+    text: str
+    entries: list[InboxEntry]
+    notes: list[str]
+
+
+@dataclass(eq=False)
+class SessionDelivery:
+    """The state of delivery to one running session. None of it outlives agentd."""
+
+    delivery: "Delivery"
+    id: str  # Of its mailbox.
+    busy: bool | None = None
+    turns: int = 0  # Rises when a turn starts or ends, which outdates whatever waited before.
+    notes: dict[str, str] = field(default_factory=dict)  # swb's own words to show it, by subject.
+    open_offer: Offer | None = None
+    wakes: int = 0  # Since a person last typed a prompt.
+    only_agents_until: int = 0  # How far its inbox has been searched for a person's mail.
+    has_route: bool = False
+    obstacle: str | None = None  # Why a wake by its route would fail just now.
+    hooked: bool = False  # One of its hooks has run.
+    headless: bool = False  # A script runs it, whose result mail must not delay or replace.
+    open_subagents: int = 0
+    orders: list[dict[str, Any]] = field(default_factory=list)  # For its channel to carry out.
+
+    def __post_init__(self) -> None:
+        self.node, self._mail = self.delivery.node, self.delivery.mail
+        self._inboxes, self._liveness = self._mail.inboxes, self._mail.sessions.liveness
+
+    @property
+    def mailbox(self) -> Mailbox:
+        return self._mail.directory.mailboxes[self.id]
+
+    @property
+    def is_open(self) -> bool:
+        """False once the session has ended, or has been resumed in another process."""
+        return self.delivery.sessions.get(self.id) is self
+
+    # Showing
+
+    def offer(self, *, mail: bool = True, at_most: int = ENTRIES_AT_ONCE) -> Offer | None:
+        """The notes and the mail that are due to be shown, held back from other routes."""
+        if self.open_offer:
+            return None
+        notes = list(self.notes)
+        words = "\n".join(self.notes.values()).encode()[:NOTES_BYTES]
+        entries = self._unshown(at_most) if mail else []
+        if not entries and not notes:
+            return None
+        text, count = self.delivery.framed(entries, framing.CONTEXT_BYTES - len(words))
+        text = "\n".join(filter(None, [words.decode(errors="ignore"), text]))
+        self.open_offer = offer = Offer(self.node.world.ulid(), text, entries[:count], notes)
+        self.delivery.offers[offer.token] = (self, offer)
+        loop = asyncio.get_running_loop()
+        loop.call_later(OFFER_S, self.withdraw, offer)
+        loop.call_later(20 * OFFER_S, self.delivery.offers.pop, offer.token, None)
+        return offer
+
+    def _unshown(self, limit: int) -> list[InboxEntry]:
+        """What a session is woken for comes before what merely waits, such as a room's chatter."""
+        entries = self._inboxes.waiting(self.id, unshown=True, limit=limit)
+        if all(entry.wakes for entry in entries):
+            return entries
+        waking = self._inboxes.waiting(self.id, unshown=True, waking=True, limit=limit)
+        return [*waking, *(entry for entry in entries if not entry.wakes)][:limit]
+
+    def withdraw(self, offer: Offer) -> None:
+        if self.open_offer is offer:
+            self.open_offer = None
+            self.node.wake(("delivery", self.id))
+
+    def saw_in_prompt(self, prompt: str) -> None:
+        """A pushed message has no receipt, but a prompt that holds its text serves as one."""
+        for msg_id in framing.framed_ids(prompt):
+            if self.open_offer and msg_id in framing.framed_ids(self.open_offer.text):
+                self.delivery.confirm(self.open_offer.token)
+            found = [local_id for local_id, _ in self._inboxes.find(msg_id)]
+            self._inboxes.mark_shown(self.id, self._mail.entries_among(self.mailbox, found))
+
+    # Waking
+
+    def set_busy(self, busy: bool) -> None:
+        if self.busy is not busy:
+            self.busy, self.obstacle = busy, None
+            self.turns += 1
+            self.changed()
+
+    def set_obstacle(self, obstacle: str | None) -> None:
+        self.obstacle = obstacle
+        self.changed()
+
+    def spend_wake(self) -> None:
+        self.wakes += 1
+        self.changed()
+
+    def changed(self) -> None:
+        """Tell the roster, and whoever waits on this session."""
+        self.node.wake(("delivery", self.id))
+        if self.is_open:
+            routed = self.has_route and not self.headless
+            obstacle = self.obstacle if routed else None
+            if routed and self.wakes >= self.delivery.wake_budget:
+                obstacle = f"wake budget spent: {self.wakes} wakes since its user last typed"
+            self._liveness.report(
+                self.mailbox,
+                activity=None if self.busy is None else "busy" if self.busy else "idle",
+                wakeable=routed and not obstacle,
+                obstacle=obstacle,
+            )
+
+    def due(self) -> list[InboxEntry]:
+        """Mail that would justify starting a turn now."""
+        if self.open_offer or self.headless or not self.is_open:
+            return []
+        waiting = partial(self._inboxes.waiting, self.id, unshown=True, waking=True)
+        if self.wakes < self.delivery.wake_budget:
+            return waiting(limit=1)
+        # The budget ends talk among agents. A person at a shell still gets through.
+        while self.delivery.wake_budget and (page := waiting(after=self.only_agents_until)):
+            if by_people := [each for each in page if each.sent.sender.endswith(f".{OPERATOR}")]:
+                return by_people
+            self.only_agents_until = page[-1].local_id
+        return []
+
+    def should_wake(self) -> bool:
+        return bool(self.due()) and not (
+            self.mailbox.ended or self._liveness.has_died(self.mailbox)
+        )
+
+    async def wait_for(self, check: Callable[[], T], timeout_s: float | None = None) -> T:
+        keys = [("inbox", self.id), ("delivery", self.id)]
+        return await self.node.wait_for(keys, check, timeout_s)
+
+    async def wait_for_turn_change(self, timeout_s: float) -> bool:
+        """Whether a turn started or ended, or the session closed, within the time."""
+        turns = self.turns
+        return await self.wait_for(lambda: self.turns != turns or not self.is_open, timeout_s)
+
+    async def wait_for_burst_to_end(self) -> None:
+        counted = None
+        for _ in range(round(LONGEST_BURST_S / QUIET_S)):
+            previous, counted = counted, self._inboxes.count(self.id, unshown=True)
+            if counted == previous:
+                return
+            await asyncio.sleep(QUIET_S)
+
+
+class Delivery(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.mail = node.feature(Mail)
+        self.wake_budget = node.settings.section("wake", WakeSettings).budget
+        self.sessions: dict[str, SessionDelivery] = {}  # By mailbox.
+        self.offers: dict[str, tuple[SessionDelivery, Offer]] = {}  # By token, until a receipt.
+        self.mail.directory.on_change.append(self._mailbox_changed)
+        self.mail.warners.append(self._warn_sender)
+
+    def to(self, mailbox: Mailbox) -> SessionDelivery:
+        if mailbox.id not in self.sessions:
+            self.sessions[mailbox.id] = SessionDelivery(self, mailbox.id)
+        return self.sessions[mailbox.id]
+
+    def _mailbox_changed(self, before: Mailbox | None, mailbox: Mailbox) -> None:
+        moved = before is not None and before.pid != mailbox.pid
+        if (mailbox.ended or moved) and self.sessions.pop(mailbox.id, None):
+            self.node.changed(("delivery", mailbox.id))
+
+    def framed(self, entries: list[InboxEntry], limit: int) -> tuple[str, int]:
+        """The text for a model, and how many of the entries fit in its `limit` of bytes."""
+        messages = (entry.sent.envelope for entry in entries)
+        return framing.frame(((self.mail.label(each.from_), each) for each in messages), limit)
+
+    def confirm(self, token: str) -> None:
+        """The harness has taken an offer's text. That counts even after the offer is withdrawn."""
+        if token in self.offers:
+            session, offer = self.offers.pop(token)
+            self.mail.inboxes.mark_shown(session.id, offer.entries)
+            for subject in offer.notes:
+                if session.notes.get(subject, "")[:200] in offer.text:
+                    session.notes.pop(subject, None)
+            session.withdraw(offer)
+
+    def unread(self, mailbox: Mailbox) -> int:
+        return self.mail.inboxes.count(mailbox.id, unshown=True, at_most=ENTRIES_AT_ONCE)
+
+    def _warn_sender(self, recipient: Mailbox) -> str | None:
+        pulse = self.mail.sessions.liveness.pulse(recipient)
+        if not pulse or pulse.wakeable is not False or pulse.activity != "idle":
+            return None
+        why = f" ({pulse.obstacle})" if pulse.obstacle else ""
+        label = self.mail.directory.label(recipient)
+        return f"{label} is idle and can't be woken{why}. It will read this at its next turn."

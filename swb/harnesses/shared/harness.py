@@ -1,0 +1,135 @@
+"""All that swb needs to know about one harness."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import psutil
+
+from swb.harnesses.install.entries import File, Launch
+from swb.harnesses.shared.headless import Acp, Headless
+from swb.harnesses.shared.payload import Moment, Payload
+from swb.protocol.caller import Caller
+
+if TYPE_CHECKING:
+    from swb.harnesses.shared.delivery import SessionDelivery
+    from swb.harnesses.shared.waking import Route
+    from swb.node.node import Node
+
+
+class Process(NamedTuple):
+    pid: int
+    watchable: bool  # Whether the session ends with this process. If not, a lease applies.
+
+
+def command_words(pid: int) -> set[str]:
+    """The words of a process's command line, with `--flag=value` cut to `--flag`."""
+    with suppress(psutil.Error):
+        return {word.partition("=")[0] for word in (psutil.Process(pid).cmdline() if pid else [])}
+    return set()
+
+
+class Harness:
+    """Subclass it in `swb/harnesses/NAME.py`: give `title` and `files`, and override what differs.
+
+    The defaults are Claude Code's hook contract, which the others copy more or less.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name  # Of its module and of its program, and the first word of its agent ids.
+
+    # Installing
+
+    title: str
+    default_folder = ""  # Of its settings, below the home folder. If empty, `.NAME`.
+    folder_variable = ("", "")  # A variable that moves that folder, and the path below its value.
+    still_to_do = ""  # What the user must do after `swb install`.
+
+    def folder(self, environ: Mapping[str, str]) -> Path:
+        variable, below = self.folder_variable
+        if moved := environ.get(variable):
+            return Path(moved).expanduser().absolute() / below
+        return Path.home() / (self.default_folder or f".{self.name}")
+
+    def files(self, folder: Path, launch: Launch) -> Iterable[File]:
+        """What its files must hold: hooks, the MCP server, and approval of swb's tools."""
+        raise NotImplementedError
+
+    def trusts_hooks(self, folder: Path) -> bool:
+        """False while it skips swb's hooks because its user has not approved them."""
+        return True
+
+    # Identity. Clients send agentd only the variables that start with `SWB_` or `NAME_`.
+
+    session_variable = ""  # Holds the session's id in the agent's shell.
+    other_session_variables: Sequence[str] = ()  # Prefixes of more that a child must not inherit.
+    pid_variable = ""  # Holds the harness's pid in the agent's shell.
+    shell_variable = ""  # Marks its shells, if they get no session id.
+    one_session_per_process = True
+    hooks_run_in_a_server = False  # One that all its terminals share, so its pid tells nothing.
+    clear_looks_like_startup = False
+    notes_session_id = False  # Whether `noted_session_id` works.
+
+    def pid(self, caller: Caller) -> int:
+        """The installed hooks, the plugins and the channel all give SWB_HARNESS_PID."""
+        names = ("SWB_SESSION_PID", "SWB_HARNESS_PID", self.pid_variable)
+        values = (caller.env.get(name, "").strip() for name in names)
+        return next((int(v) for v in values if v.isascii() and v.isdigit() and len(v) < 10), 0)
+
+    async def find_process(self, caller: Caller, session_id: str) -> Process | None:
+        """The process that a session lives in. None if that is known to have exited."""
+        return Process(self.pid(caller), watchable=True)
+
+    def noted_session_id(self, caller: Caller) -> str | None:
+        """The id by which a channel registers its session at launch, if no hook has done so."""
+        return None
+
+    async def watch_sessions(self, node: "Node", caller: Caller) -> None:
+        """Register the sessions that no hook reports. One call runs for each settings folder."""
+
+    # Hooks
+
+    events: Mapping[str, Moment] = {}  # Its own names for events, beyond those in `MOMENTS`.
+    shows_context_at = {Moment.START, Moment.PROMPT, Moment.BEFORE_TOOL, Moment.AFTER_TOOL}
+    shows_mail_at = {Moment.PROMPT, Moment.AFTER_TOOL}
+    starts_in_first_turn = False  # Its start hook runs with the first prompt, and not at launch.
+    subagent_tool = ""  # The tool that runs a subagent, if their hooks look like the parent's.
+
+    def edited_paths(self, payload: Payload) -> list[str]:
+        """The files that a tool is about to change."""
+        return payload.edited_paths
+
+    def can_show(self, moment: Moment, payload: Payload) -> bool:
+        """Whether text from this hook would reach the model."""
+        return moment in self.shows_context_at
+
+    def context(self, event: str, text: str, payload: Payload) -> Mapping[str, object]:
+        """What a hook prints to show the model `text`."""
+        return {"hookSpecificOutput": {"hookEventName": event, "additionalContext": text}}
+
+    def refusal(self, event: str, reason: str) -> Mapping[str, object]:
+        """What a hook prints to stop a tool from running."""
+        decision = {"permissionDecision": "deny", "permissionDecisionReason": reason}
+        return {"hookSpecificOutput": {"hookEventName": event, **decision}}
+
+    # Waking: by a route, by a hook that waits (the event `Wait`), or not at all.
+
+    continues_at_stop = False  # It can't be woken, so mail extends the turn that is ending.
+    longest_wait_s: float | None = None  # Of a waiting hook, if the harness limits that.
+    drops_second_wake = False  # It ignores a waiting hook's wake unless a prompt came between.
+    takes_channel_events = False  # It may show the MCP notifications that carry mail.
+    headless_words: set[str] = set()  # On its command line, these mean that a script runs it.
+
+    def is_headless(self, caller: Caller, pid: int) -> bool:
+        """A headless session is never woken. `pid` is 0 if its process can't be seen."""
+        return bool(command_words(pid) & self.headless_words)
+
+    def route(self, session: "SessionDelivery", caller: Caller) -> "Route | None":
+        """How agentd can start a turn in this session, given what its hook or channel knows."""
+        return None
+
+    # As a worker
+
+    headless: Headless | Acp | None = None
+    writes_unasked = False  # It edits files without being given a permission.

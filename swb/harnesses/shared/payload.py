@@ -1,0 +1,81 @@
+"""What a harness tells a hook: the event, and the JSON on its standard input."""
+
+import re
+from enum import Enum, auto
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+
+class Moment(Enum):
+    """A point in a session's life, whatever a harness calls it."""
+
+    START = auto()
+    PROMPT = auto()
+    BEFORE_TOOL = auto()
+    AFTER_TOOL = auto()
+    COMPACTED = auto()
+    STOP = auto()
+    INTERRUPTED = auto()
+    WAIT = auto()  # Stopped, and the hook waits for mail to wake the session with.
+    END = auto()
+
+
+MOMENTS = {
+    "SessionStart": Moment.START,
+    "UserPromptSubmit": Moment.PROMPT,
+    "PreToolUse": Moment.BEFORE_TOOL,
+    "PostToolUse": Moment.AFTER_TOOL,
+    "PostToolBatch": Moment.AFTER_TOOL,
+    "PostCompact": Moment.COMPACTED,
+    "Stop": Moment.STOP,
+    "StopFailure": Moment.INTERRUPTED,
+    "Interrupt": Moment.INTERRUPTED,
+    "Wait": Moment.WAIT,
+    "SessionEnd": Moment.END,
+}
+
+_PATCHED_PATH = re.compile(r"^[ \t]*\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.*\S)", re.M)
+_EDIT_TOOLS = {"edit", "write", "multiedit", "notebookedit", "write_file", "replace", "apply_patch"}
+
+
+class Payload(msgspec.Struct):
+    """The fields that swb reads. The rest, such as a tool's whole output, is skipped unparsed."""
+
+    session_id: str | None = None
+    cwd: str | None = None
+    project_path: str | None = None
+    agent_id: str | None = None
+    source: str | None = None
+    reason: str | None = None
+    model: Any = None
+    prompt: Any = None
+    tool_name: str | None = None
+    tool_input: Any = None
+    tool_output: Any = None
+    stop_hook_active: bool | None = None
+
+    @property
+    def folder(self) -> str | None:
+        return (
+            self.project_path or self.cwd
+        )  # Where both are given, `cwd` may be the harness's own.
+
+    @property
+    def subagent(self) -> str | None:
+        return None if self.agent_id in ("", "main") else self.agent_id
+
+    @property
+    def prompt_text(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else ""
+
+    @property
+    def edited_paths(self) -> list[str]:
+        tool, given = (self.tool_name or "edit").lower(), self.tool_input
+        if tool not in _EDIT_TOOLS or not isinstance(given, dict):
+            return []
+        paths = [given.get(key) for key in ("file_path", "notebook_path", "path")]
+        if tool == "apply_patch":
+            paths += _PATCHED_PATH.findall(str(given.get("command")))
+        return [str(PurePath(self.folder or "", p)) for p in paths if p and isinstance(p, str)]

@@ -1,0 +1,150 @@
+"""Starts a turn in an idle session: by its harness's route, or by answering a hook that waits."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from swb import harnesses
+from swb.features.mail import InboxEntry
+from swb.features.sessions import Sessions
+from swb.harnesses.shared.delivery import Offer, SessionDelivery
+from swb.harnesses.shared.harness import Harness
+from swb.node.feature import Feature
+from swb.node.node import Node
+from swb.protocol.caller import Caller
+from swb.protocol.text import one_line
+from swb.thin.hook import LONGEST_WAIT_S
+
+NOTICE = "[swb] Mail has come"
+# How long a harness gets to start the turn before the roster says that something holds it up.
+ANSWER_S = 15
+LOOK_AGAIN_S = (0.05, 0.1, 0.2, 0.5, 1.0)
+RETRY_S = 2
+INTERRUPT_CHECK_S = 5
+LEASE_RENEWAL_S = 300
+
+
+def channel_event(entry: InboxEntry, text: str) -> dict[str, Any]:
+    """A message as an MCP notification, which any client of `swb channel` may listen for."""
+    message = entry.sent.envelope
+    meta = {"from": message.from_, "ticket": message.ticket, "msg_id": message.msg_id}
+    meta |= {"thread_id": message.thread_id, "authority": message.authority}
+    return {"method": "notifications/claude/channel", "params": {"content": text, "meta": meta}}
+
+
+class Route:
+    """A way to wake one session. A method that raises OSError is tried again later.
+
+    By default a notice starts the turn, and the hook of that prompt shows the mail.
+    """
+
+    interrupts_go_unreported = False  # No hook runs when the user interrupts a turn.
+
+    def __init__(self, session: SessionDelivery) -> None:
+        self.session = session
+
+    async def is_idle(self) -> bool:
+        """Override this if the harness itself can be asked."""
+        return not self.session.busy
+
+    async def post_notice(self, notice: str) -> None:
+        """Give the harness a prompt. By default its channel does, which works in a container."""
+        mailbox = self.session.mailbox
+        order = {"knock": mailbox.harness, "thread": mailbox.session_id, "notice": notice}
+        self.session.orders.append(order)
+
+    async def wake(self) -> None:
+        session = self.session
+        session.set_busy(False)
+        turns, entry = session.turns, session.due()[:1]
+        unique = session.node.world.ulid()[-8:]  # A harness may drop a notice that is a repeat.
+        await self.post_notice(f"{NOTICE} ({unique}). If it isn't shown, call swb `inbox`.")
+        session.spend_wake()
+
+        def answered() -> bool:
+            return session.turns != turns or session.due()[:1] != entry
+
+        if not await session.wait_for(answered, ANSWER_S):
+            # It may sit behind a dialog. Another notice would only add to the pile.
+            session.set_obstacle("its harness is holding a wake for its user to approve")
+            await session.wait_for(answered)
+            session.set_obstacle(None)
+
+    async def serve(self) -> None:
+        """Wake the session whenever mail is due, until it ends."""
+        session, looks = self.session, 0
+        while session.is_open:
+            await self._wait_for_mail()
+            await session.wait_for_burst_to_end()
+            try:
+                if session.due() and await self.is_idle() and session.should_wake():
+                    await self.wake()
+                    looks = 0
+                    continue
+                pause_s = LOOK_AGAIN_S[min(looks, len(LOOK_AGAIN_S) - 1)]
+            except OSError as error:
+                session.set_obstacle(f"the last wake failed: {one_line(str(error), 100)}")
+                pause_s = RETRY_S
+            looks = 0 if await session.wait_for_turn_change(pause_s) else looks + 1
+
+    async def _wait_for_mail(self) -> None:
+        session = self.session
+        timeout_s = INTERRUPT_CHECK_S if self.interrupts_go_unreported else None
+        while not await session.wait_for(lambda: session.due() or not session.is_open, timeout_s):
+            if session.busy and await self.is_idle():
+                session.set_busy(False)
+
+
+class Waking(Feature):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._liveness = node.feature(Sessions).liveness
+        self._served: set[SessionDelivery] = set()
+        self._watched: set[Path] = set()
+
+    def find_route(self, session: SessionDelivery, caller: Caller) -> None:
+        """Learn how to wake a session from what its hook or its channel knows."""
+        mailbox = session.mailbox
+        harness = harnesses.named(mailbox.harness)
+        if not session.headless and not (session.hooked and session.has_route):
+            session.headless = harness.is_headless(caller, mailbox.pid if mailbox.process else 0)
+        if session in self._served or session.headless:
+            return
+        if route := harness.route(session, caller):
+            self._served.add(session)
+            session.has_route = True
+            session.changed()
+            serving = self.node.spawn(route.serve())
+            serving.add_done_callback(lambda _: self._served.discard(session))
+
+    def watch_sessions(self, harness: Harness, caller: Caller) -> None:
+        if (folder := harness.folder(caller.env)) not in self._watched:
+            self._watched.add(folder)
+            watching = self.node.spawn(harness.watch_sessions(self.node, caller))
+            watching.add_done_callback(lambda _: self._watched.discard(folder))
+
+    async def hold_hook(self, session: SessionDelivery, timeout_s: float | None) -> Offer | None:
+        """Hold a hook until there is mail to wake its session with, or a turn starts anyway."""
+        session.turns += 1  # Releases the hook that was held before.
+        session.has_route, turns = True, session.turns
+        session.changed()
+
+        def released() -> bool:
+            return session.turns != turns or not session.is_open
+
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s or LONGEST_WAIT_S - 10):
+                    while not released():
+                        self._liveness.touch(session.mailbox)
+                        await session.wait_for(lambda: released() or session.due(), LEASE_RENEWAL_S)
+                        await session.wait_for_burst_to_end()
+                        if not released() and session.should_wake():
+                            session.spend_wake()
+                            session.set_busy(True)
+                            return session.offer()
+            return None
+        finally:
+            if not released():
+                session.set_obstacle("its hook has stopped waiting")
