@@ -117,9 +117,8 @@ class _Service:
             return None
         if not harness.one_session_per_process:
             return identity.current(harness.name, channel.session_id)
-        if (
-            found := identity.of_process(caller, harness.name)
-        ) or harness.name in harnesses.known():
+        found = identity.of_process(caller, harness.name)
+        if found or harness.name in harnesses.known():
             return found
         found = await identity.of_shell(caller)  # Some other client, started by an agent perhaps.
         return None if found.is_operator else found

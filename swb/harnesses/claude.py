@@ -4,22 +4,15 @@ import asyncio
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from swb.harnesses.install.entries import (
-    TOOLS,
-    VERBS,
-    File,
-    Launch,
-    channel_hook,
-    hook_lists,
-    process_hook,
-)
+from swb.harnesses.install.entries import TOOLS, VERBS, File, Launch, channel_hook, hook_lists
 from swb.harnesses.install.files import Keys, SharedFile
 from swb.harnesses.shared.delivery import SessionDelivery
 from swb.harnesses.shared.harness import Harness, command_words
-from swb.harnesses.shared.headless import BUSY_STATUSES, Failure, Headless, Run, json_lines, last
+from swb.harnesses.shared.headless import BUSY, Failure, Headless, Run, json_lines, last
 from swb.harnesses.shared.identity import is_contained
 from swb.harnesses.shared.waking import Route, channel_event
 from swb.protocol.caller import Caller
@@ -61,7 +54,7 @@ class _Print(Headless):
         if result["is_error"] and "output token maximum" in answer:
             return Failure(answer, cut_off=True)
         if result["is_error"]:
-            busy = result.get("api_error_status") in BUSY_STATUSES
+            busy = result.get("api_error_status") in BUSY
             return Failure(f"claude: {answer or '; '.join(result.get('errors', []))}", busy=busy)
         return answer
 
@@ -117,17 +110,17 @@ def hooks(launch: Launch, server: str = "swb") -> dict[Keys, list[Any]]:
 
     # A hook waits for mail only where there is no inbox socket. It would hang a headless run.
     needless = f'[ -n "${_INBOX}" ] || [ "${_ATTENDED}" != 1 ]'
-    waiter = process_hook(f"{needless} && exit 0; {launch.waiter('claude')}", hook.LONGEST_WAIT_S)
-    waiter["asyncRewake"] = True
+    waiter = launch.hook("claude", hook.WAIT, hook.LONGEST_WAIT_S)
+    waiter |= {"command": f"{needless} && exit 0; {launch.waiter('claude')}", "asyncRewake": True}
     # MCP servers aren't there at launch and at exit, so those two events start a process.
     handlers = {
-        "SessionStart": [process_hook(launch.command("claude", "SessionStart")), waiter],
+        "SessionStart": [launch.hook("claude", "SessionStart"), waiter],
         "UserPromptSubmit": [call("UserPromptSubmit", "prompt")],
         "PreToolUse": [call("PreToolUse", "tool_input.file_path", "tool_input.notebook_path")],
         "PostToolBatch": [call("PostToolBatch")],
         "Stop": [call("Stop"), waiter],
-        "StopFailure": [process_hook(launch.command("claude", "StopFailure"))],
-        "SessionEnd": [process_hook(launch.command("claude", "SessionEnd"))],
+        "StopFailure": [launch.hook("claude", "StopFailure")],
+        "SessionEnd": [launch.hook("claude", "SessionEnd")],
     }
     return hook_lists(handlers, PreToolUse="Edit|Write|NotebookEdit")
 
@@ -137,7 +130,7 @@ class _LocalRoute(Route):
 
     def __init__(self, session: SessionDelivery, claude: Claude, caller: Caller) -> None:
         super().__init__(session)
-        self._status = lambda: claude.noted(caller, "status")
+        self._status = partial(claude.noted, caller, "status")
         self.inbox = caller.env.get(_INBOX, "")
         self.channel_loaded = bool(_CHANNEL_FLAGS & command_words(session.mailbox.pid))
 

@@ -10,15 +10,7 @@ from pathlib import Path
 import psutil
 
 from swb.harnesses.codex_server import CodexUnavailable, Thread, app_server, terminal_on
-from swb.harnesses.install.entries import (
-    TOOLS,
-    VERBS,
-    File,
-    Launch,
-    channel_hook,
-    hook_lists,
-    process_hook,
-)
+from swb.harnesses.install.entries import TOOLS, VERBS, File, Launch, channel_hook, hook_lists
 from swb.harnesses.install.files import MARK, SharedFile, WholeFile
 from swb.harnesses.shared.delivery import Delivery, SessionDelivery
 from swb.harnesses.shared.greeting import Greeting
@@ -80,13 +72,13 @@ class Codex(Harness):
         server["tools"] = {tool: {"approval_mode": "approve"} for tool in TOOLS}
         yield SharedFile(folder / "config.toml", {}, ("mcp_servers",), server)
         hooks = {
-            "SessionStart": [process_hook(launch.command("codex", "SessionStart"))],
+            "SessionStart": [launch.hook("codex", "SessionStart")],
             "UserPromptSubmit": [channel_hook("UserPromptSubmit", "prompt")],
             "PreToolUse": [channel_hook("PreToolUse", "tool_name", "tool_input.command")],
             "PostToolUse": [channel_hook("PostToolUse")],
             "Stop": [channel_hook("Stop")],
-            "Interrupt": [process_hook(launch.command("codex", "Interrupt"), 3)],
-            "SessionEnd": [process_hook(launch.command("codex", "SessionEnd"), 3)],
+            "Interrupt": [launch.hook("codex", "Interrupt", 3)],
+            "SessionEnd": [launch.hook("codex", "SessionEnd", 3)],
         }
         yield SharedFile(folder / "hooks.json", hook_lists(hooks, PreToolUse="^apply_patch$"))
         rules = [f'prefix_rule(pattern=["swb", "{verb}"], decision="allow")' for verb in VERBS]

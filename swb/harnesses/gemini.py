@@ -30,7 +30,8 @@ class Gemini(Harness):
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         events = ("SessionStart", *self.events, "SessionEnd")
-        hooks = launch.hooks("gemini", events, timeout=HOOK_TIMEOUT_S * 1000)  # Milliseconds.
+        timeout_ms = HOOK_TIMEOUT_S * 1000
+        hooks = {event: [launch.hook("gemini", event, timeout_ms)] for event in events}
         edits = "^(write_file|replace|invoke_agent)$"
         lists = hook_lists(hooks, BeforeTool=edits, PreCompress="manual")
         yield SharedFile(folder / "settings.json", lists, ("mcpServers",), launch.server("gemini"))

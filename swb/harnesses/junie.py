@@ -20,8 +20,9 @@ class Junie(Harness):
     headless_words = {"--task"}
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
+        hooks = {event: [launch.hook("junie", event)] for event in _EVENTS}
         yield SharedFile(folder / "mcp/mcp.json", {}, ("mcpServers",), launch.server("junie"))
-        yield SharedFile(folder / "config.json", hook_lists(launch.hooks("junie", _EVENTS)))
+        yield SharedFile(folder / "config.json", hook_lists(hooks))
 
     def context(self, event: str, text: str, payload: Payload) -> Mapping[str, object]:
         return {"additionalContext": text}

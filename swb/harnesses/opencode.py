@@ -8,15 +8,7 @@ from typing import Any
 from swb.harnesses.install.entries import File, Launch, plugin
 from swb.harnesses.install.files import SharedFile
 from swb.harnesses.shared.harness import Harness
-from swb.harnesses.shared.headless import (
-    BUSY_STATUSES,
-    Failure,
-    Headless,
-    Run,
-    each,
-    json_lines,
-    last,
-)
+from swb.harnesses.shared.headless import BUSY, Failure, Headless, Run, each, json_lines, last
 from swb.harnesses.shared.payload import Moment
 from swb.protocol.usage import Usage
 
@@ -40,7 +32,7 @@ class _Run(Headless):
             run.usage.append(Usage(run.model, input_tokens, output_tokens, step["cost"] or None))
         if error := last(events, "error").get("error"):
             details = error.get("data", {})
-            busy = details.get("statusCode") in BUSY_STATUSES
+            busy = details.get("statusCode") in BUSY
             return Failure(f"opencode: {details.get('message', error['name'])}", busy=busy)
         if not steps:
             return None

@@ -92,7 +92,7 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
     installer = Installer(chosen.state_dir)
     found = installer.choose([])
     wired = [harness for harness in found if installer.is_wired(harness)]
-    last_hook = diagnosis.last_hook if diagnosis else {}
+    hook_at = diagnosis.last_hook if diagnosis else {}
     if not found:
         yield Check("skip", "harnesses", "none was found on this machine")
     for harness in found:
@@ -102,7 +102,7 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
         inside = diagnosis is not None and diagnosis.session.harness == name
         if problems:
             yield Check("FAIL", name, "not wired, or not wholly", problems[0])
-        elif harness not in wired and name not in last_hook:
+        elif harness not in wired and name not in hook_at:
             # Leaving one harness out, or never having run it, is no fault.
             matters = inside or (not wired and folder.is_dir())
             yield Check("FAIL" if matters else "skip", name, "not wired", install)
@@ -110,15 +110,13 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
             yield Check("skip", name, f"wired to the mesh in {other}")
         elif harness in wired and changes:
             yield Check("FAIL", name, f"not wired as it should be in {changes[0].path}", install)
-        elif harness in wired and not (name in last_hook or harness.trusts_hooks(folder)):
+        elif harness in wired and not (name in hook_at or harness.trusts_hooks(folder)):
             yield Check("FAIL", name, "wired, but its hooks are not trusted", harness.still_to_do)
         elif inside and diagnosis and not diagnosis.hooked:
             remedy = "Restart the harness, and see that its settings don't switch hooks off."
             yield Check("FAIL", name, "wired, but no hook of this session has run", remedy)
-        elif name in last_hook:
-            yield Check(
-                "ok", name, f"wired; last hook at {last_hook[name].astimezone():%b %d %H:%M}"
-            )
+        elif name in hook_at:
+            yield Check("ok", name, f"wired; last hook at {hook_at[name].astimezone():%b %d %H:%M}")
         else:
             yield Check("ok", name, "wired; no hook has run since agentd started")
     if wired and not shutil.which("swb"):

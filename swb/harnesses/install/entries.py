@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,10 +45,8 @@ class Launch:
         # Python exits 2 if the script has gone, and harnesses take 2 to mean "block".
         return f"{self._line(harness, event)} 2>/dev/null || true"
 
-    def hooks(
-        self, harness: str, events: Iterable[str], timeout: int = HOOK_TIMEOUT_S
-    ) -> dict[str, list[Handler]]:
-        return {event: [process_hook(self.command(harness, event), timeout)] for event in events}
+    def hook(self, harness: str, event: str, timeout: int = HOOK_TIMEOUT_S) -> Handler:
+        return {"type": "command", "command": self.command(harness, event), "timeout": timeout}
 
     def waiter(self, harness: str) -> str:
         """A hook that waits for mail. It exits 2, with the text on stderr, only if mail came."""
@@ -60,10 +58,6 @@ class Launch:
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
         variables.append("SWB_HARNESS_PID=$PPID")
         return " ".join([*variables, shlex.join(self.words("hook", harness, event))])
-
-
-def process_hook(command: str, timeout: int = HOOK_TIMEOUT_S) -> Handler:
-    return {"type": "command", "command": command, "timeout": timeout}
 
 
 def channel_hook(event: str, *fields: str, server: str = "swb") -> Handler:

@@ -43,10 +43,8 @@ class Change:
 class Installer:
     def __init__(self, folder: Path, environ: Mapping[str, str] = os.environ) -> None:
         self.environ = environ
-        self._folder, self._default_folder = folder, Path(state_dir({"HOME": str(Path.home())}))
-        self._launch = Launch(
-            {} if folder == self._default_folder else {"SWB_STATE_DIR": str(folder)}
-        )
+        self._folder, self._default = folder, Path(state_dir({"HOME": str(Path.home())}))
+        self._launch = Launch({} if folder == self._default else {"SWB_STATE_DIR": str(folder)})
         self._found_path = folder / "installed.json"
         self._found: dict[str, list[str]] = {}
         with suppress(FileNotFoundError, ValueError):
@@ -92,7 +90,7 @@ class Installer:
             with suppress(Untouchable, OSError):
                 text = (_read(file.path) or "").removeprefix(_BOM)
                 if isinstance(file, SharedFile) and (named := file.state_dir(text)) is not None:
-                    folder = Path(named or self._default_folder)
+                    folder = Path(named or self._default)
                     is_other = folder.is_dir() and folder.resolve() != self._folder.resolve()
                     return folder if is_other else None
         return None

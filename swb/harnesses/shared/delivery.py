@@ -199,7 +199,8 @@ class Delivery(Feature):
 
     def _mailbox_changed(self, before: Mailbox | None, mailbox: Mailbox) -> None:
         moved = before is not None and before.pid != mailbox.pid
-        if (mailbox.ended or moved) and self.sessions.pop(mailbox.id, None):
+        if (mailbox.ended or moved) and mailbox.id in self.sessions:
+            del self.sessions[mailbox.id]
             self.node.changed(("delivery", mailbox.id))
 
     def framed(self, entries: list[InboxEntry], limit: int) -> tuple[str, int]:

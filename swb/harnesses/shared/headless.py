@@ -12,7 +12,7 @@ Permissions = Literal["normal", "edit", "full"]
 Event = dict[str, Any]
 
 # HTTP statuses that say nothing against the job: no login, a rate limit, an overloaded provider.
-BUSY_STATUSES = (401, 429, 529)
+BUSY = (401, 429, 529)
 
 
 @dataclass

@@ -58,9 +58,7 @@ class Payload(msgspec.Struct):
 
     @property
     def folder(self) -> str | None:
-        return (
-            self.project_path or self.cwd
-        )  # Where both are given, `cwd` may be the harness's own.
+        return self.project_path or self.cwd  # If both are given, `cwd` may be the harness's own.
 
     @property
     def subagent(self) -> str | None:
