@@ -14,7 +14,7 @@ from swb.client import Client
 from swb.client.session import Session
 from swb.features.tasks import OPEN, TaskRow
 from swb.planner import local_workers, report
-from swb.planner.backend import SETTINGS_KEY, run_of
+from swb.planner.backend import SETTINGS_KEY, host_name, run_of
 from swb.planner.calls import CallFeed
 from swb.planner.pool import WORKER, WorkerPool, planner_tag, workers_with
 from swb.planner.shapes import Progress, Result, Settings, amended
@@ -140,11 +140,9 @@ async def start(
     goal: str, settings: Settings = _DEFAULTS, *, environ: Mapping[str, str] = os.environ
 ) -> AsyncIterator[RunHandle]:
     goal, settings, run_id = _checked_goal(goal), _checked(settings), str(ULID())
-    async with AsyncExitStack() as stack:
-        session, here = await _connect(stack, environ)
-        helpers = await _ensure_workers(
-            stack, session, run_id, settings, environ, here, origin=here
-        )
+    async with Client(environ) as client, AsyncExitStack() as stack:
+        session, here = RetryingSession(client), await host_name(client)
+        helpers = await _ensure_workers(stack, session, run_id, settings, environ, here, here)
         await session.task_create(
             task_id=run_id,
             title=f"{'Simulated' if settings.simulate else 'Ask'}: {one_line(goal, 120)}",
@@ -166,8 +164,8 @@ async def resume(
 
     `changes` are to its settings, as in `{"limits": {"max_cost": 3}}`.
     """
-    async with AsyncExitStack() as stack:
-        session, here = await _connect(stack, environ)
+    async with Client(environ) as client, AsyncExitStack() as stack:
+        session, here = RetryingSession(client), await host_name(client)
         task = await _read(session, run_id.strip())
         earlier, run_id = run_of(task).settings, task.task_id
         settings = _checked(amended(earlier, changes))
@@ -186,14 +184,6 @@ async def resume(
         if task.status not in (*OPEN, "completed"):
             await session.task_retry(run_id, options={SETTINGS_KEY: settings})
         yield await stack.enter_async_context(_followed(session, run_id, helpers))
-
-
-async def _connect(
-    stack: AsyncExitStack, environ: Mapping[str, str]
-) -> tuple[RetryingSession, str]:
-    """The operator's session, and this host's name. It fails at once if agentd doesn't answer."""
-    client = await stack.enter_async_context(Client(environ))
-    return RetryingSession(client), (await Session(client).hosts()).hosts[0].name
 
 
 @asynccontextmanager
@@ -220,7 +210,10 @@ async def _ensure_workers(
     here: str,
     origin: str,
 ) -> Helpers:
-    """See that the run has a planner and workers, before anything is posted."""
+    """See that the run has a planner and workers, before anything is posted.
+
+    `here` is this host, and `origin` is the one that the run counts as posted on.
+    """
     if settings.on:
         await _check_planner(session, settings.on, origin)
     host = settings.on or here

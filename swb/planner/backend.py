@@ -25,6 +25,11 @@ SETTINGS_KEY = "ask"
 _CANCEL_ARRIVES_S = 5
 
 
+async def host_name(client: Client) -> str:
+    """Without retries, so that a program that can't reach agentd says so at its start."""
+    return (await Session(client).hosts()).hosts[0].name
+
+
 def run_of(task: TaskRow) -> Run:
     """A run's state before any of its calls is read."""
     try:
@@ -46,7 +51,7 @@ class PlannerBackend(Backend):
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         async with self._client:
-            self._host = (await Session(self._client).hosts()).hosts[0].name
+            self._host = await host_name(self._client)
             tag = planner_tag(self._run_id or self._host)
             self.role_tags = (tag, ONLY + tag)
             self.mail_refusal = f"A planner answers no mail. Use `swb ask --on {self._host} GOAL`."

@@ -24,7 +24,7 @@ from swb.workers.backend import Options
 
 CHECK_EVERY_S = 1
 """How often the roster is read again, and a stall looked for."""
-TURNS_WITHOUT_PROGRESS = 3
+MAX_WASTED_TURNS = 3  # Planner turns in a row that finish no step.
 POSTED_AT_ONCE = 16
 """This many of the largest tasks still fit in a request."""
 
@@ -43,8 +43,8 @@ class Orchestrator:
         self._worked_at = time.monotonic()
         self._changed_at: dict[str, float] = {}
         self._declined: set[str] = set()
-        self._achieved = (0, 0)
-        self._turns_without_progress = 0
+        self._progress = (0, 0)
+        self._wasted_turns = 0
 
     async def drive(self) -> None:
         """Return once the run has its answer, or raise `Stopped`."""
@@ -79,9 +79,8 @@ class Orchestrator:
         run = self._run
         if not (left := run.budget.left(self._limits) + run.budget.reserved).covers(Amount()):
             raise Stopped(self._out_of_budget(left, Amount()))
-        if unwanted := [
-            c for c in run.open.values() if run.is_obsolete(c) or self._should_reroute(c)
-        ]:
+        unwanted = [c for c in run.open.values() if run.is_obsolete(c) or self._should_reroute(c)]
+        if unwanted:
             return await self._cancel(unwanted, "the plan, or the choice of workers, has changed")
         drafts = list(self._affordable(self._due()))
         if not (drafts or run.open) and self._pool.workers:
@@ -117,9 +116,8 @@ class Orchestrator:
             if cap is None and in_flight:
                 return
             if cap is None:
-                raise Stopped(
-                    self._out_of_budget(left, call.cost(preparation.FEWEST_OUTPUT_TOKENS))
-                )
+                needed = call.cost(preparation.FEWEST_OUTPUT_TOKENS)
+                raise Stopped(self._out_of_budget(left, needed))
             yield self._draft(call, cap, len(run.calls) + posted)
             left, posted = left - cap, posted + 1
 
@@ -172,15 +170,11 @@ class Orchestrator:
         if run.turns >= self._limits.max_turns:
             turns = report.counted(self._limits.max_turns, "turn")
             raise Stopped(f"The planner has had its {turns} (--max-turns).{last}")
-        achieved = (run.counts["done"], len(run.plan.steps) if run.plan.more else 0)
-        self._turns_without_progress = (
-            self._turns_without_progress + 1 if achieved == self._achieved else 1
-        )
-        self._achieved = achieved
-        if self._turns_without_progress > TURNS_WITHOUT_PROGRESS:
-            raise Stopped(
-                f"Stalled: {TURNS_WITHOUT_PROGRESS} planner turns finished no step.{last}"
-            )
+        progress = (run.counts["done"], len(run.plan.steps) if run.plan.more else 0)
+        self._wasted_turns = self._wasted_turns + 1 if progress == self._progress else 1
+        self._progress = progress
+        if self._wasted_turns > MAX_WASTED_TURNS:
+            raise Stopped(f"Stalled: {MAX_WASTED_TURNS} planner turns finished no step.{last}")
 
     def _check_for_stall(self) -> None:
         """A run has not stalled while a reachable worker is on one of its calls, however slowly."""

@@ -18,7 +18,7 @@ RECIPES = dict(
 # What each prints, and the programs and extras that it needs.
 EXPECTED = {
     "Make a worker of any script": (["HELLO, MESH"], [], []),
-    "Draft with a local model, and have another vendor's review it": (
+    "Draft with a local model, and have another vendor's model review it": (
         ["anthropic read: chat read: nothing", "chat read: chat read: nothing"],
         ["bwrap"],
         ["pydantic_ai"],
