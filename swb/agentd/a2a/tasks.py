@@ -29,8 +29,7 @@ from swb import __version__
 from swb.api import asgi
 from swb.api.server import Agentd
 from swb.features.sessions import Directory
-from swb.features.tasks.model import OPEN
-from swb.features.tasks.rows import TaskRow
+from swb.features.tasks import OPEN, TaskRow
 from swb.protocol.errors import NotFound, SwbError
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.tags import FROM, takes_work_from
