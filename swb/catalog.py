@@ -13,6 +13,8 @@ from swb.features import (
     teams,
 )
 from swb.harnesses.shared import feature as harnesses
+from swb.log.projection import Event, marked
+from swb.mesh.members import Members
 from swb.node.feature import Feature
 from swb.node.operations import operations_of
 
@@ -29,3 +31,6 @@ REPLICATED: list[type[Feature]] = [
 FEATURES = [*REPLICATED, *search.FEATURES, *teams.FEATURES, *harnesses.FEATURES, *overview.FEATURES]
 
 OPERATIONS = operations_of(FEATURES)
+EVENTS: dict[str, type[Event]] = {
+    kind.kind(): kind for each in (Members, *FEATURES) for _, kind in marked(each, "folds")
+}

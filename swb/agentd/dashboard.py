@@ -8,8 +8,10 @@ from hashlib import sha256
 from pathlib import Path
 
 from aiohttp import web
+from msgspec import json
 
 from swb.api.server import Agentd, json_response
+from swb.catalog import OPERATIONS
 from swb.dashboard import FOLDER
 from swb.protocol.errors import Conflict, Forbidden, NotFound, StorageFull, Unauthorized
 from swb.protocol.limits import DAY_MS, MINUTE_MS
@@ -20,15 +22,12 @@ SIGN_IN_MS = 30 * DAY_MS
 MOST_KEPT = 100
 KEY_HEADER = "X-Swb-Page-Key"
 
-# All that a browser may call, besides `overview*`. It can't invite a host or read an inbox.
-PAGE_OPERATIONS = {
-    *("peers", "search"),
-    *("send", "ack", "rooms", "room_create", "room_join", "room_leave"),
-    *("docs", "doc_get", "doc_history"),
-    *("claims", "release"),
-    *("task_create", "task_retry", "task_skip", "task_cancel"),
+# All that a browser may call. It can't invite a host or read an inbox.
+PAGE_PATHS = {
+    "/v1/events",
+    "/ui/sign-out",
+    *(f"/v1/{n}" for n, op in OPERATIONS.items() if op.page),
 }
-
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -129,10 +128,7 @@ class Browsers:
         if self._signed_in.get(self._browser(request), 0) < self._node.world.wall_ms():
             return False
         _require_own_page(request)
-        name = request.path.removeprefix("/v1/")
-        if not (
-            name.startswith("overview") or name in {*PAGE_OPERATIONS, "events", "/ui/sign-out"}
-        ):
+        if request.path not in PAGE_PATHS:
             raise Forbidden("The dashboard's sign-in doesn't allow that. Use the token or the CLI.")
         return True
 
@@ -168,6 +164,8 @@ def _files() -> tuple[str, dict[str, bytes]]:
     """A path that changes when any file does, and the files. One reading can't mix two versions."""
     paths = sorted(path for path in FOLDER.rglob("*") if path.suffix in _TYPES)
     files = {path.relative_to(FOLDER).as_posix(): path.read_bytes() for path in paths}
+    changed_by = json.encode({name: op.changed_by for name, op in OPERATIONS.items() if op.page})
+    files["js/changed-by.js"] = b"export const CHANGED_BY = %s;\n" % changed_by
     return f"/ui/{sha256(b''.join(files.values())).hexdigest()[:12]}/", files
 
 

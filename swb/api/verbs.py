@@ -17,12 +17,6 @@ from swb.thin.connection import MAX_STDIN_BYTES
 Command = TypeVar("Command", bound=Callable[..., Any])
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, as when piped.")]
 
-GROUPS = {
-    "room": "Talk in rooms.",
-    "doc": "Pin and read shared documents.",
-    "task": "Post, take and follow tasks.",
-    "team": "Lead a team of workers.",
-}
 _SCALARS: dict[type, type] = {
     types.StrType: str,
     types.LiteralType: str,
@@ -73,6 +67,7 @@ class Commands:
     def __init__(self, app: typer.Typer) -> None:
         self.app = app
         self._commands: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {}
+        self._group_help: dict[str, str] = {}
 
     def add(self, words: str, example: str, **options: Any) -> Callable[[Command], Command]:
         """Declare a command. A later one of the same words replaces an earlier."""
@@ -86,6 +81,8 @@ class Commands:
     def add_verbs(self, operations: Iterable[Operation], run: Callable[[Invocation], Any]) -> None:
         for op in operations:
             if op.verb:
+                if op.verb.group_help:
+                    self._group_help[op.verb.words.split()[0]] = op.verb.group_help
                 parsing = {"ignore_unknown_options": bool(op.verb.free_text)}
                 add = self.add(
                     op.verb.words, op.verb.example, help=op.help, context_settings=parsing
@@ -108,7 +105,7 @@ class Commands:
 
     def _group(self, name: str, epilog: str) -> typer.Typer:
         if name not in self._commands:
-            return typer.Typer(help=GROUPS.get(name), epilog=epilog, no_args_is_help=True)
+            return typer.Typer(help=self._group_help.get(name), epilog=epilog, no_args_is_help=True)
         # Such as `swb hosts`, which is a command and also has `swb hosts remove`.
         command, options = self._commands[name]
 

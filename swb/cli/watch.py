@@ -4,12 +4,13 @@ import asyncio
 from datetime import datetime
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from swb.api import present
 from swb.api.verbs import Commands, JsonFlag
+from swb.catalog import EVENTS
 from swb.cli import calls
-from swb.features.mail import Step
 from swb.protocol.text import one_line
 from swb.protocol.view import Line
 
@@ -34,21 +35,13 @@ async def _watch(kinds: tuple[str, ...], after: int | None, *, as_json: bool) ->
                 continue
             if as_json:
                 print(present.as_json(change), flush=True)
-            elif change["kind"] != "arrival.noted":
+            elif gist := _gist(change):
                 at = datetime.fromisoformat(change["at"]).astimezone()
-                text = f"{at:%H:%M:%S}  {change['host']}  {change['kind']}  {_gist(change)}"
+                text = f"{at:%H:%M:%S}  {change['host']}  {change['kind']}  {one_line(gist, 400)}"
                 calls.say(Line(text, "" if change["kind"] == "mail.sent" else "dim"))
 
 
 def _gist(change: dict[str, Any]) -> str:
-    match change["event"]:
-        case {"envelope": message, **rest}:
-            to = message.get("room") or rest.get("to_name") or message["to"]
-            return f"{message['from']} → {to}: {one_line(message['body'], 120)}"
-        case {"mailbox": {"name": name, "agent_id": agent_id, **rest}}:
-            return one_line(f"{name} ({agent_id}) {rest.get('ended') or rest.get('summary', '')}")
-        case {"message": message, "step": step}:
-            return f"{message.split(':')[1]} {Step(step).name.lower()}"
-        case {"profile": profile}:
-            return str(profile["name"])
-    return one_line(change["topic"])
+    # After an upgrade under a running watch, agentd may know kinds that this process doesn't.
+    kind = EVENTS.get(change["kind"])
+    return msgspec.convert(change["event"], kind).gist() if kind else str(change["topic"])

@@ -6,11 +6,13 @@ compare their stamps. Columns that may differ between hosts are named `local_*`,
 tables that each host fills only with its own share.
 """
 
+import inspect
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar, Union, get_type_hints
 
 from msgspec import DecodeError, Struct, json
@@ -18,9 +20,15 @@ from msgspec import DecodeError, Struct, json
 from swb.log.database import LOG_TABLES
 from swb.protocol.ids import host_of
 
+# Beside its own package, a fold runs on these, and its events hold types from them.
+_SHARED_BY_FOLDS = [Path(__file__).parents[1] / name for name in ("protocol", "log", "repos")]
+
 
 class Event(Struct, tag_field="kind", omit_defaults=True, gc=False):
     """Subclasses set a tag such as "mail.sent", and their topics start with "mail:"."""
+
+    # The fields that go into the audit log, such as "claim.holder". Never text that people wrote.
+    audited: ClassVar[Sequence[str]] = ()
 
     @property
     def topic(self) -> str:
@@ -30,6 +38,10 @@ class Event(Struct, tag_field="kind", omit_defaults=True, gc=False):
     @classmethod
     def kind(cls) -> str:
         return str(cls.__struct_config__.tag)
+
+    def gist(self) -> str:
+        """What `swb watch` says of it. Empty for bookkeeping that nobody wants to watch."""
+        return self.topic
 
 
 class Origin(Struct, gc=False):
@@ -78,7 +90,7 @@ def marked(owner: object, mark: str) -> Iterator[tuple[Any, Any]]:
 
 
 class Projection:
-    # Statements that create the tables. Changing them rebuilds every table at the next start.
+    # Statements that create the tables. They are rebuilt when these or the package's code change.
     schema: ClassVar[Sequence[str]] = ()
 
     def reload(self) -> None:
@@ -98,6 +110,9 @@ class Projection:
     def forget(self, topic: str) -> None:
         """Delete what a topic's events put in the tables and in memory."""
 
+    def pruned(self, topic: str) -> None:
+        """Like `forget`, but for every topic, and not only those whose events it folds."""
+
 
 class Projections:
     """Sends each event to the projections that fold its kind."""
@@ -113,6 +128,7 @@ class Projections:
                 if projection not in interested:
                     interested.append(projection)
         self._settlers = [p.settle for p in projections if type(p).settle is not Projection.settle]
+        self._observers = [p for p in projections if type(p).pruned is not Projection.pruned]
         self._decode = decoder_of(tuple(self._folds))
 
     def decode(self, body: bytes) -> Event | None:
@@ -131,6 +147,8 @@ class Projections:
     def forget(self, topic: str) -> None:
         for projection in self._by_prefix[topic.partition(":")[0]]:
             projection.forget(topic)
+        for observer in self._observers:
+            observer.pruned(topic)
 
     def settle(self) -> None:
         for settle in self._settlers:
@@ -141,9 +159,11 @@ class Projections:
             projection.reload()
 
     def fingerprint(self) -> str:
-        """Changes when a table or the set of known events does."""
-        shape = [[projection.schema for projection in self.all], [k.kind() for k in self._folds]]
-        return sha256(json.encode(shape)).hexdigest()
+        """Changes when a table does, or the code that folds it."""
+        folders = {_package_of(type(projection)) for projection in self.all if projection.schema}
+        schemas = [[projection.schema for projection in self.all], [k.kind() for k in self._folds]]
+        code = [_digest(folder) for folder in sorted({*folders, *_SHARED_BY_FOLDS})]
+        return sha256(json.encode([schemas, sorted(code)])).hexdigest()
 
     def recreate_tables(self, db: sqlite3.Connection) -> None:
         for kind, name in folded_tables(db):
@@ -151,6 +171,15 @@ class Projections:
         for projection in self.all:
             for statement in projection.schema:
                 db.execute(statement)
+
+
+def _package_of(kind: type) -> Path:
+    return Path(inspect.getfile(kind)).parent
+
+
+@cache
+def _digest(folder: Path) -> str:
+    return sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
 
 
 @cache

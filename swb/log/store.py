@@ -284,12 +284,22 @@ class Log:
     def newest_id(self) -> int:
         return int(self.db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
 
+    def last_id_of(self, stream: str) -> int:
+        """The `local_id` of a stream's last event."""
+        query = "SELECT id + size - 1 FROM records WHERE stream = ? ORDER BY seq DESC LIMIT 1"
+        return int(self.db.execute(query, (stream,)).fetchone()[0])
+
     def valid_cursor(self, local_id: int) -> int:
         """A cursor from the future was given before a restore, so its reader must start again."""
         return local_id if local_id < self._next_id else 0
 
     def events_after(self, local_id: int, limit: int) -> list[tuple[Event, Origin]]:
         return self._decoded("id > ? AND +topic NOT NULL ORDER BY id LIMIT ?", local_id, limit)
+
+    def bodies_after(self, local_id: int, limit: int) -> list[tuple[int, bytes]]:
+        """Events with their local ids, undecoded, for a reader that wants only a few kinds."""
+        query = "SELECT id, body FROM events WHERE id > ? ORDER BY id LIMIT ?"
+        return self.db.execute(query, (local_id, limit)).fetchall()
 
     def events_of(self, topic: str) -> list[tuple[Event, Origin]]:
         return self._decoded("topic = ? ORDER BY id", topic)

@@ -16,6 +16,7 @@ from swb.log.keys import host_id
 from swb.log.projection import Event, Origin, Projection, folds
 from swb.log.records import Heads, HostId, PublicKey
 from swb.log.store import Log
+from swb.log.winners import keep_highest, keep_lowest
 from swb.protocol.ids import Name, host_of
 
 Addresses = Annotated[tuple[Annotated[str, Meta(max_length=300)], ...], Meta(max_length=16)]
@@ -35,19 +36,29 @@ class MemberEvent(Event):
 
 
 class Vouched(MemberEvent, tag="host.vouched"):
+    audited = ("profile.name", "profile.version")
     key: PublicKey
     profile: Profile
 
+    def gist(self) -> str:
+        return self.profile.name
+
 
 class Described(MemberEvent, tag="host.described"):
+    audited = ("profile.name", "profile.version")
     profile: Profile
+
+    def gist(self) -> str:
+        return self.profile.name
 
 
 class Removed(MemberEvent, tag="host.removed"):
+    audited = ("host",)
     host: HostId
 
 
 class Cut(MemberEvent, tag="host.cut"):
+    audited = ("host",)
     host: HostId
     heads: Heads
 
@@ -138,28 +149,21 @@ class Members(Projection):
         self._set_profile(origin.host, f"1{origin.stamp}", event.profile)
 
     def _set_profile(self, host: str, rank: str, profile: Profile) -> None:
-        self._log.db.execute(
-            "INSERT INTO host_profiles VALUES (?, ?, ?) ON CONFLICT DO UPDATE "
-            "SET rank = excluded.rank, profile = excluded.profile WHERE excluded.rank > rank",
-            (host, rank, json.encode(profile)),
-        )
+        row = {"host": host, "rank": rank, "profile": json.encode(profile)}
+        keep_highest(self._log.db, "host_profiles", by="rank", **row)
         self.reload()
 
     @folds
     def _removed(self, event: Removed, origin: Origin) -> None:
-        self._log.db.execute(
-            "INSERT INTO removals VALUES (?, ?, ?) ON CONFLICT DO UPDATE "
-            "SET stamp = excluded.stamp, remover = excluded.remover WHERE excluded.stamp < stamp",
-            (event.host, origin.stamp, origin.host),
-        )
+        row = {"host": event.host, "stamp": origin.stamp, "remover": origin.host}
+        keep_lowest(self._log.db, "removals", by="stamp", **row)
         self.reload()
 
     @folds
     def _cut(self, event: Cut, origin: Origin) -> None:
         if event.host == origin.host:
             return
-        self._log.db.executemany(
-            "INSERT INTO cuts VALUES (?, ?) ON CONFLICT DO UPDATE SET seq = max(seq, excluded.seq)",
-            [(stream, seq) for stream, seq in event.heads.items() if host_of(stream) == event.host],
-        )
+        for stream, seq in event.heads.items():
+            if host_of(stream) == event.host:
+                keep_highest(self._log.db, "cuts", by="seq", stream=stream, seq=seq)
         self.reload()

@@ -1,16 +1,39 @@
 """A feature owns some events, the tables folded from them, and the operations on them."""
 
 import sqlite3
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from swb.log.projection import Projection
+from swb.log.projection import Event, Projection
 
 if TYPE_CHECKING:
     from swb.node.node import Node
 
 
+class Searchable(NamedTuple):
+    """What search finds of one topic, and what a hit shows."""
+
+    kind: str
+    id: str
+    title: str  # Shown, and not searched.
+    sender: str
+    project: str
+    at_ms: int
+    authors: list[str]  # Their mailboxes.
+    heading: str  # Searched, like the body.
+    body: str
+    heading_leads: bool = True  # Whether a match of the heading puts it ahead of other hits.
+    thread_id: str | None = None
+    room_id: str | None = None
+
+
 class Feature(Projection):
     """Reach an earlier feature with `node.feature(Sessions)`, and offer later ones callbacks."""
+
+    config_table: ClassVar[str | None] = None  # Its own `[table]` in config.toml.
+    # The kinds of thing that `searchable` gives, and the events that change one.
+    search_kinds: ClassVar[Sequence[str]] = ()
+    search_events: ClassVar[Sequence[type[Event]]] = ()
 
     def __init__(self, node: "Node") -> None:
         self.node = node
@@ -25,3 +48,7 @@ class Feature(Projection):
 
     async def tick(self) -> None:
         """Runs about once a second. It must be cheap, and write only when there is news."""
+
+    def searchable(self, topic: str, event: Event | None) -> Searchable | None:
+        """A topic as it is now, after `event` or after pruning. None if there's nothing to find."""
+        return None

@@ -68,6 +68,7 @@ class Verb:
     # Whether agentd may run it for the thin client. Never for a verb that changes membership
     # or starts a process.
     thin: bool = False
+    group_help: str | None = None  # For `swb task` as a whole. One of its verbs gives it.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ class Operation:
     tool_fields: Sequence[str] | None  # A model pays for each field that it's shown. None: all.
     read_only: bool  # Also served by GET.
     mcp: bool  # False keeps it from models altogether.
+    page: bool  # Whether the dashboard's sign-in may call it.
+    # The dashboard asks again after these: event kinds by their first word, or "presence".
+    changed_by: Sequence[str]
 
     @cached_property
     def fields(self) -> dict[str, msgspec.inspect.Field]:
@@ -162,6 +166,8 @@ def operation(
     tool_fields: Sequence[str] | None = None,
     read_only: bool = False,
     mcp: bool = True,
+    page: bool = False,
+    changed_by: Sequence[str] = (),
 ) -> Callable[[Method], Method]:
     def declare(method: Method) -> Method:
         hints = get_type_hints(method)
@@ -176,6 +182,8 @@ def operation(
             tool_fields,
             read_only,
             mcp,
+            page or bool(changed_by),
+            changed_by,
         )
         return method
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from swb.agentd.dashboard import KEY_HEADER, PAGE_OPERATIONS
+from swb.agentd.dashboard import KEY_HEADER
 from swb.bench.browser import sign_in_link
 from swb.catalog import OPERATIONS
 from swb.dashboard import FOLDER
@@ -89,9 +89,9 @@ def test_a_browser_may_call_only_what_the_page_needs(solo, path):
 def test_the_page_and_its_allowance_name_the_same_operations():
     source = "".join(path.read_text() for path in FOLDER.rglob("*.js"))
     called = set(re.findall(r'(?:live|call)\(\s*"(\w+)"', source))
-    assert {name for name in called if not name.startswith("overview")} <= PAGE_OPERATIONS
-    assert called | PAGE_OPERATIONS <= OPERATIONS.keys()
-    assert all(f'"{name}"' in source for name in PAGE_OPERATIONS)
+    allowed = {name for name, op in OPERATIONS.items() if op.page}
+    assert called <= allowed
+    assert all(f'"{name}"' in source for name in allowed)
 
 
 def test_files_are_served_under_a_strict_policy(solo):

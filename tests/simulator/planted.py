@@ -35,8 +35,9 @@ BUGS = [
     (
         "a receipt can lower a message's state",
         "swb/features/mail/inboxes.py",
-        "WHERE (excluded.turn, excluded.step) > (turn, step)",
-        "",
+        'keep_highest(self.db, "receipts", by="turn, step", turn=turn, **row)',
+        'self.db.execute("REPLACE INTO receipts VALUES (:topic, :mailbox, :turn, :step)", '
+        'row | {"turn": turn})',
     ),
     (
         "a host that adopts a floor keeps what was pruned",

@@ -6,7 +6,7 @@ Lines are written a moment after the commit. Those that a crash loses are made u
 import asyncio
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import cache
 from logging.handlers import RotatingFileHandler
@@ -14,7 +14,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta, Struct, json
 
 from swb.api.server import Agentd
@@ -27,15 +26,6 @@ from swb.protocol.limits import MIB
 GATHER_S = 0.05
 # After a long catch-up or a restore, older changes are left to the log itself.
 MAX_MADE_UP = 10_000
-# Who did what to which. A field that is not named here never reaches the file.
-FIELDS = {
-    *("msg_id", "thread_id", "from", "to", "ticket", "room", "step"),
-    *("agent_id", "name", "ended", "mailbox", "joined", "version", "author", "host"),
-    *("subject", "holder", "giver", "receiver", "certainty", "state", "by"),
-    *("creator", "assignee", "home", "status", "outcome"),
-}
-# Parts of an event whose own fields are looked at in their place.
-PARTS = {"envelope", "mailbox", "claim", "handoff", "profile", "spec"}
 
 
 class AuditSettings(Struct):
@@ -111,16 +101,8 @@ class _File(RotatingFileHandler):
 
 
 @cache
-def _readers(kind: type[Struct]) -> list[tuple[str, Callable[[Event], Any]]]:
-    return [(name, attrgetter(path)) for name, path in _paths(kind, "")]
-
-
-def _paths(kind: type[Struct], prefix: str) -> Iterator[tuple[str, str]]:
-    for item in msgspec.structs.fields(kind):
-        if item.name in PARTS and isinstance(item.type, type) and issubclass(item.type, Struct):
-            yield from _paths(item.type, f"{prefix}{item.name}.")
-        elif item.encode_name in FIELDS:
-            yield item.encode_name, prefix + item.name
+def _readers(kind: type[Event]) -> list[tuple[str, Callable[[Event], Any]]]:
+    return [(path.rpartition(".")[2].rstrip("_"), attrgetter(path)) for path in kind.audited]
 
 
 def _last_id(path: Path) -> int:

@@ -17,6 +17,7 @@ from swb.api.server import Agentd, json_response
 from swb.features.claims import Ledger
 from swb.features.hosts import Hosts
 from swb.features.hosts.shapes import HostRow
+from swb.features.mail import Inboxes
 from swb.features.sessions import Directory, Liveness
 from swb.features.sessions.shapes import State
 from swb.log.store import Changes
@@ -89,12 +90,12 @@ class _Tally(Collector):
         yield CounterMetricFamily("swb_commits", "Transactions committed.", self._commits)
 
     def _state(self) -> Iterator[Metric]:
-        node, db = self._node, self._node.log.db
+        node = self._node
         sessions = Counter(dict.fromkeys(get_args(State), 0))
         local = [mailbox for mailbox in node.feature(Directory).local() if not mailbox.is_operator]
         sessions.update(map(node.feature(Liveness).state, local))
         yield _gauge("swb_sessions", "This host's sessions.", "state", sessions)
-        (unacked,) = db.execute("SELECT count(*) FROM local_inbox").fetchone()
+        unacked = node.feature(Inboxes).count_all()
         yield GaugeMetricFamily("swb_inbox_messages", "Unacked mail on this host.", unacked)
         ledger = node.feature(Ledger)
         held = len(ledger.held(ledger.open.values()))

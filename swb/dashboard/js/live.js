@@ -1,26 +1,10 @@
 // Answers that keep themselves up to date for as long as a view asks for them.
 
 import { Refusal, post } from "./api.js";
+// agentd writes this one, from the `changed_by` that each operation declares.
+import { CHANGED_BY } from "./changed-by.js";
 import { redraw } from "./screen.js";
 
-const MAIL = ["mail", "arrival", "mailbox"];
-// The kinds of event, by their first word, after which an operation may answer differently.
-const CHANGED_BY = {
-  overview: ["mail", "mailbox", "claim", "task", "presence"],
-  overview_mesh: [...MAIL, "host", "presence"],
-  overview_threads: MAIL,
-  overview_thread: MAIL,
-  overview_room: MAIL,
-  overview_plans: ["task"],
-  overview_plan: ["task", "mailbox"],
-  overview_task: ["task", ...MAIL],
-  peers: ["mailbox", "claim", "presence"],
-  claims: ["claim", "mailbox"],
-  rooms: ["room", "seat", "mail", "mailbox"],
-  docs: ["doc"],
-  doc_get: ["doc"],
-  doc_history: ["doc"],
-};
 // Under a flood of events an answer rests for this many times as long as it took, which leaves
 // agentd most of its time for the agents. A short burst is answered with no rest.
 const REST_RATIO = 4;

@@ -49,6 +49,8 @@ class _Edit:
 
 
 class Edits(Feature):
+    config_table = "claims"
+
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._ledger = node.feature(Ledger)

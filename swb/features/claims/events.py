@@ -4,7 +4,8 @@ Each event carries the whole claim or handoff, and the fold keeps the version th
 along. So order of arrival doesn't matter, and a host restored from a backup can't undo progress.
 """
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -104,6 +105,12 @@ class Handoff(Struct, frozen=True, omit_defaults=True):
 
 
 class ClaimChanged(Event, tag="claim.changed"):
+    audited: ClassVar[Sequence[str]] = (
+        "claim.holder",
+        "claim.subject",
+        "claim.state",
+        "claim.certainty",
+    )
     claim: Claim
 
     @property
@@ -114,10 +121,12 @@ class ClaimChanged(Event, tag="claim.changed"):
 class HandedOver(ClaimChanged, tag="claim.handed_over"):
     """One event moves the claim, with its rank and the note, so it is never without a holder."""
 
+    audited = (*ClaimChanged.audited, "handoff.giver", "handoff.receiver", "handoff.state")
     handoff: Handoff
 
 
 class HandoffChanged(Event, tag="claim.handoff_changed"):
+    audited = ("handoff.giver", "handoff.receiver", "handoff.state")
     handoff: Handoff
 
     @property
@@ -128,6 +137,7 @@ class HandoffChanged(Event, tag="claim.handoff_changed"):
 class Forced(Event, tag="claim.forced"):
     """An operator's release. Any host may log one, and it ends the claim whoever holds it."""
 
+    audited = ("by",)
     claim_id: Ulid
     by: Note
 

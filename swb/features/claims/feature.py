@@ -101,6 +101,7 @@ class Claims(Feature):
         ),
         tools="claims",
         tool_fields=["claim_id", "handoff_id", "note"],
+        page=True,
     )
     async def release(self, request: Release) -> Released:
         """Give up a claim, or call off a handoff."""
@@ -161,6 +162,7 @@ class Claims(Feature):
         tools="claims",
         tool_fields=["subject", "holder", "all", "cursor"],
         read_only=True,
+        changed_by=["claim", "mailbox"],
     )
     async def claims(self, request: ListClaims) -> Listing:
         """List who has claimed what, newest first, and the open offers."""

@@ -19,6 +19,7 @@ from swb.features.claims.subjects import Subject
 from swb.features.mail import Mail
 from swb.features.sessions import Directory
 from swb.log.projection import Origin, folds
+from swb.log.winners import keep_highest
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.errors import InvalidArgument
@@ -189,18 +190,7 @@ class Ledger(Feature):
             return
         if not claim.rank:
             claim = replace(claim, rank=origin.stamp)
-        is_newer = self.db.execute(
-            "INSERT INTO claims VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE "
-            "SET (version, open, changed_ms, claim) = (?2, ?3, ?4, ?5) WHERE ?2 > version",
-            (
-                claim.id,
-                claim.progress + origin.stamp,
-                claim.is_open,
-                origin.wall_ms,
-                json.encode(claim),
-            ),
-        ).rowcount
-        if is_newer:
+        if self._keep("claims", claim, origin, claim=json.encode(claim)):
             before = self._unlist(claim.id)
             if claim.is_open:
                 self._remember(claim)
@@ -209,26 +199,20 @@ class Ledger(Feature):
             self._announce(before, claim)
 
     def _fold_handoff(self, handoff: Handoff, origin: Origin) -> None:
-        version = handoff.progress + origin.stamp
-        is_newer = self.db.execute(
-            "INSERT INTO handoffs VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE "
-            "SET (version, open, changed_ms, handoff) = (?3, ?4, ?5, ?6) WHERE ?3 > version",
-            (
-                handoff.claim_id,
-                handoff.id,
-                version,
-                handoff.is_open,
-                origin.wall_ms,
-                json.encode(handoff),
-            ),
-        ).rowcount
-        if is_newer:
+        row = {"claim_id": handoff.claim_id, "handoff": json.encode(handoff)}
+        if self._keep("handoffs", handoff, origin, **row):
             self.offers.pop(handoff.id, None)
             if handoff.is_open:
                 self.offers[handoff.id] = handoff
             self.node.changed(CHANGED)
             for listener in self.on_handoff:
                 listener(handoff)
+
+    def _keep(self, table: str, item: Claim | Handoff, origin: Origin, **row: object) -> bool:
+        """The version that is furthest along wins, and among those the latest."""
+        row |= {"id": item.id, "open": item.is_open, "changed_ms": origin.wall_ms}
+        version = item.progress + origin.stamp
+        return keep_highest(self.db, table, by="version", version=version, **row)
 
     def _announce(self, before: Claim | None, claim: Claim) -> None:
         self.node.changed(CHANGED)

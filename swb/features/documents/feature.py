@@ -20,7 +20,8 @@ from swb.features.mail import Mail
 from swb.features.sessions import Mailbox, Sessions, projects
 from swb.features.sessions.projects import SHARED, Written, project_of
 from swb.log.keys import base32
-from swb.node.feature import Feature
+from swb.log.projection import Event
+from swb.node.feature import Feature, Searchable
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
 from swb.protocol.envelope import time_at
@@ -33,6 +34,8 @@ MAX_NAME_LENGTH = 200
 
 
 class Documents(Feature):
+    search_kinds, search_events = ("doc",), (Pinned,)
+
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._sessions = node.feature(Sessions)
@@ -96,6 +99,7 @@ class Documents(Feature):
         tools="rooms",
         tool_fields=["name", "version"],
         read_only=True,
+        changed_by=["doc"],
     )
     async def doc_get(self, request: GetDoc) -> Document:
         """Read a shared document."""
@@ -111,10 +115,11 @@ class Documents(Feature):
         return self._describe(shown[0], here, with_text=True)
 
     @operation(
-        verb=Verb("doc list", "swb doc list --all"),
+        verb=Verb("doc list", "swb doc list --all", group_help="Pin and read shared documents."),
         tools="rooms",
         tool_fields=["me"],
         read_only=True,
+        changed_by=["doc"],
     )
     async def docs(self, request: ListDocs) -> DocList:
         """List shared documents."""
@@ -128,7 +133,11 @@ class Documents(Feature):
         page = [self._describe(version, here) for version in found[: request.limit]]
         return DocList(page, len(found) - len(page))
 
-    @operation(verb=Verb("doc history", "swb doc history plan", arguments=["name"]), read_only=True)
+    @operation(
+        verb=Verb("doc history", "swb doc history plan", arguments=["name"]),
+        read_only=True,
+        changed_by=["doc"],
+    )
     async def doc_history(self, request: ListVersions) -> VersionList:
         """List a document's versions, newest first."""
         _, here = projects.caller_of(self._sessions, request.me, request.cwd)
@@ -149,6 +158,13 @@ class Documents(Feature):
             return self._describe(deletion, here)
 
         return await self.node.write(delete)
+
+    def searchable(self, topic: str, event: Event | None) -> Searchable | None:
+        if not (current := self.versions.current(topic)):
+            return None
+        new, authors = current[0], [version.author for version in current]
+        shown = ("doc", new.reference, new.name, new.author_name, new.project, new.wall_ms)
+        return Searchable(*shown, authors, new.name, "\n".join(map(self.versions.text, current)))
 
     # Names
 

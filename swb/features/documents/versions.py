@@ -26,6 +26,7 @@ def topic_of(project: str, name: str) -> str:
 
 
 class Pinned(Event, tag="doc.pinned"):
+    audited = ("name", "version", "author")
     project: str
     name: str
     version: VersionId

@@ -23,6 +23,9 @@ class Arrived(Event, tag="arrival.noted"):
     def topic(self) -> str:
         return f"arrival:{self.stream}:{self.seq}"
 
+    def gist(self) -> str:
+        return ""
+
 
 class Arrivals(Feature):
     schema = (
@@ -74,11 +77,10 @@ class Arrivals(Feature):
         (oldest,) = self.db.execute(
             "SELECT min(local_id) FROM local_inbox WHERE NOT shown"
         ).fetchone()
-        recent = "SELECT 1 FROM records WHERE stream = ? AND seq = ? AND id + size > ?"
         for stream, seq in self.node.log.heads.items() if oldest else ():
             if (
                 host_of(stream) != self.node.host
-                and self.db.execute(recent, (stream, seq, oldest)).fetchone()
+                and self.node.log.last_id_of(stream) >= oldest
                 and not self._is_noted(stream, self.node.host, seq)
             ):
                 self.owe(stream)

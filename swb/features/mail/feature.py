@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import astuple, replace
 
 from swb.features.mail.expiry import MailExpiry
+from swb.features.mail.history import History
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, State, Step
 from swb.features.mail.rate import SendRate
 from swb.features.mail.shapes import (
@@ -21,7 +22,9 @@ from swb.features.mail.shapes import (
     Status,
 )
 from swb.features.sessions import NOTICES, Mailbox, Sessions
-from swb.node.feature import Feature
+from swb.features.sessions.projects import project_of
+from swb.log.projection import Event
+from swb.node.feature import Feature, Searchable
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
 from swb.protocol import limits
@@ -48,15 +51,20 @@ class Audience(NamedTuple):
 
 
 class Mail(Feature):
+    search_kinds, search_events = ("mail", "room"), (Sent,)
+
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self.sessions = node.feature(Sessions)
         self.directory = self.sessions.directory
         self.inboxes = node.feature(Inboxes)
+        self.history = History(node)
         node.feature(MailExpiry).on_lost.append(self._tell_of_expiry)
         self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
         # By the first character of `to`, such as "#": gives the audience, inside the write.
         self.audiences: dict[str, Callable[[Mailbox, Send], Audience]] = {}
+        # By a room's id. The rooms feature sets it.
+        self.project_of_room: Callable[[str], str | None] = lambda _room: None
         # Each gives a warning for the sender about a live recipient, or None.
         self.warners: list[Callable[[Mailbox], str | None]] = []
 
@@ -76,6 +84,7 @@ class Mail(Feature):
         ),
         tools="mail",
         tool_fields=["to", "body", "ticket", "in_reply_to", "wait_seconds"],
+        page=True,
     )
     async def send(self, request: Send) -> Posted:
         """Send a message to another session, and optionally wait for its reply."""
@@ -128,6 +137,7 @@ class Mail(Feature):
     @operation(
         verb=Verb("ack", "swb ack 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["msg_id"], thin=True),
         tools="mail",
+        page=True,
     )
     async def ack(self, request: Ack) -> Status:
         """Take a message out of your inbox, once you have dealt with it."""
@@ -223,6 +233,27 @@ class Mail(Feature):
 
     def names(self, messages: Iterable[Envelope]) -> dict[str, str]:
         return {message.from_: self.label(message.from_) for message in messages}
+
+    def searchable(self, topic: str, event: Event | None) -> Searchable | None:
+        sent = event if isinstance(event, Sent) else self.inboxes.by_topic(topic)
+        if sent is None:
+            return None
+        message = sent.envelope
+        project = self.project_of_room(message.to) if message.room else None
+        return Searchable(
+            "room" if message.room else "mail",
+            message.msg_id,
+            message.room or f"to {self.label(message.to)}",
+            self.label(message.from_),
+            project_of(self.directory.mailboxes.get(sent.sender)) if project is None else project,
+            int(message.sent_at.timestamp() * 1000),
+            [sent.sender],
+            heading="" if message.ticket == "none" else message.ticket,
+            body=message.body,
+            heading_leads=False,
+            thread_id=message.thread_id,
+            room_id=message.to if message.room else None,
+        )
 
     # Sending
 

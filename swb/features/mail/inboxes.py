@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, json
 
 from swb.features.mail.arrivals import Arrivals
 from swb.log.projection import Event, Origin, folds
+from swb.log.winners import keep_highest
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol import limits
 from swb.protocol.envelope import Envelope
 from swb.protocol.ids import host_of
+from swb.protocol.text import one_line
 
 State = Literal["stored", "arrived", "shown", "acked", "expired"]
 _LAST_TURN = 2**31  # That of an expiry or an ack, which nothing undoes.
@@ -37,6 +39,7 @@ class Step(IntEnum):
 
 
 class Sent(Event, tag="mail.sent"):
+    audited = [f"envelope.{x}" for x in ("msg_id", "thread_id", "from_", "to", "ticket", "room")]
     envelope: Envelope
     sender: str
     recipients: list[str]
@@ -51,8 +54,14 @@ class Sent(Event, tag="mail.sent"):
         # Hosts that are apart can't keep ids unique, so the sender is part of the key.
         return f"mail:{self.envelope.msg_id}:{self.sender}"
 
+    def gist(self) -> str:
+        message = self.envelope
+        to = message.room or self.to_name or message.to
+        return f"{message.from_} → {to}: {one_line(message.body, 120)}"
+
 
 class Receipt(Event, tag="mail.receipt"):
+    audited = ("mailbox", "step")
     message: Annotated[str, Meta(pattern="^mail:")]
     mailbox: str
     step: Step
@@ -62,6 +71,9 @@ class Receipt(Event, tag="mail.receipt"):
     @property
     def topic(self) -> str:
         return self.message
+
+    def gist(self) -> str:
+        return f"{self.message.split(':')[1]} {self.step.name.lower()}"
 
 
 class InboxEntry(NamedTuple):
@@ -78,9 +90,13 @@ class Inboxes(Feature):
         # The envelope stays in the log, where `local_id` points.
         """CREATE TABLE messages (
             topic TEXT PRIMARY KEY, thread_id TEXT NOT NULL, seq INTEGER NOT NULL,
-            local_id INTEGER NOT NULL
+            local_id INTEGER NOT NULL,
+            recipient TEXT,        -- a mailbox, unless it is a post
+            room TEXT, stamp TEXT  -- only if it is a post
         ) WITHOUT ROWID""",
         "CREATE INDEX messages_by_thread ON messages (thread_id, seq)",
+        "CREATE INDEX messages_by_arrival ON messages (local_id) WHERE recipient NOT NULL",
+        "CREATE INDEX posts_by_room ON messages (room, stamp) WHERE room NOT NULL",
         """CREATE TABLE receipts (
             topic TEXT, mailbox TEXT, turn INTEGER NOT NULL, step INTEGER NOT NULL,
             PRIMARY KEY (topic, mailbox)
@@ -153,6 +169,19 @@ class Inboxes(Feature):
         )
         return sum(not unshown or (mailbox, local_id) not in self._showing for (local_id,) in rows)
 
+    def count_all(self) -> int:
+        """All the unacked mail on this host."""
+        return int(self.db.execute("SELECT count(*) FROM local_inbox").fetchone()[0])
+
+    def count_unshown(self, mailboxes: list[str], at_most: int) -> dict[str, int]:
+        """For those that have any. One query, as a thousand `count`s would hold up the loop."""
+        rows = self.db.execute(
+            "SELECT value, (SELECT count(*) FROM (SELECT 1 FROM local_inbox "
+            "WHERE mailbox = value AND shown = 0 LIMIT ?2)) FROM json_each(?1)",
+            (json.encode(mailboxes).decode(), at_most),
+        )
+        return {mailbox: count for mailbox, count in rows if count}
+
     def find(self, msg_id: str) -> list[tuple[int, Sent]]:
         """The messages with an id, and their local ids. Two senders can share one, rarely."""
         rows = self.db.execute(
@@ -160,6 +189,9 @@ class Inboxes(Feature):
             (f"mail:{msg_id}:", f"mail:{msg_id};"),
         )
         return [(local_id, self.node.log.event(local_id, Sent)) for (local_id,) in rows.fetchall()]
+
+    def by_topic(self, topic: str) -> Sent | None:
+        return message[0] if (message := self._message(topic)) else None
 
     def steps(self, topic: str) -> dict[str, int]:
         return dict(self.db.execute("SELECT mailbox, step FROM receipts WHERE topic = ?", (topic,)))
@@ -215,15 +247,18 @@ class Inboxes(Feature):
         if host_of(event.sender) != origin.host:
             return
         topic, envelope = event.topic, event.envelope
-        row = (topic, envelope.thread_id, envelope.seq, origin.local_id)
-        if not self.db.execute("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?)", row).rowcount:
+        direct = (next(iter(event.recipients), None), None, None)
+        place = (None, envelope.to, origin.stamp) if envelope.room else direct
+        row = (topic, envelope.thread_id, envelope.seq, origin.local_id, *place)
+        into = "INTO messages VALUES (?, ?, ?, ?, ?, ?, ?)"
+        if not self.db.execute(f"INSERT OR IGNORE {into}", row).rowcount:
             # A restored host logged a retry of a message that it had lost. The first one stands.
             first = self._message(topic)
             assert first
             if first[1].stamp < origin.stamp:
                 return
             self._close_all(first[0], first[1].local_id)
-            self.db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?)", row)
+            self.db.execute(f"REPLACE {into}", row)
         me = self.node.host
         if here := [mailbox for mailbox in event.recipients if mailbox.startswith(me)]:
             steps = self.steps(topic)
@@ -237,12 +272,8 @@ class Inboxes(Feature):
         if host_of(event.mailbox) != origin.host:
             return
         turn = _LAST_TURN if event.step >= Step.EXPIRED else event.turn
-        rose = self.db.execute(
-            "INSERT INTO receipts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
-            "SET turn = excluded.turn, step = excluded.step "
-            "WHERE (excluded.turn, excluded.step) > (turn, step)",
-            (event.message, event.mailbox, turn, event.step.value),
-        ).rowcount
+        row = {"topic": event.message, "mailbox": event.mailbox, "step": event.step.value}
+        rose = keep_highest(self.db, "receipts", by="turn, step", turn=turn, **row)
         if rose and origin.host == self.node.host and (message := self._message(event.message)):
             sent, sent_origin = message
             self._unfile(event.mailbox, sent_origin.local_id, closed=event.step > Step.SHOWN)

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from swb.features.mail import Mail
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
-from swb.features.overview.conversations import Conversations, Entry
-from swb.features.tasks import READY, Board, Status, Task, TaskRow, Views
-from swb.features.tasks.board import decode_task
+from swb.features.overview.conversations import MAIL_CHANGES, Conversations, Entry
+from swb.features.tasks import READY, Board, Status, Task, TaskRow, Views, plans
 from swb.features.tasks.shapes import MOST_IN_GRAPH, Show
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -23,7 +22,6 @@ from swb.protocol.text import one_line
 
 WORKER_MESSAGES = 30
 TASKS_AT_ONCE = 200
-_LISTED = "status NOT IN ('deleted', 'unknown')"
 
 
 class ListPlans(Request):
@@ -59,43 +57,33 @@ class Plans(Feature):
         self._board = node.feature(Board)
         self._conversations = node.feature(Conversations)
 
-    @operation(read_only=True, mcp=False)
+    @operation(read_only=True, mcp=False, changed_by=["task"])
     async def overview_plans(self, request: ListPlans) -> PlanList:
         """List plans with their progress: the unfinished ones first, then the newest."""
-        plans = dict.fromkeys(task.spec.plan for task in reversed(self._board.open.values()))
-        for (plan,) in self.db.execute(
-            f"SELECT plan FROM tasks WHERE {_LISTED} ORDER BY local_id DESC"
-        ):
-            if len(plans) > request.limit:
-                break
-            plans[plan] = None
-        rows = []
-        for plan in islice(plans, request.limit):
+        latest, rows = plans.latest(self._board, request.limit + 1), []
+        for plan in latest[: request.limit]:
             if row := self._row(plan):
                 rows.append(row)
             await asyncio.sleep(0)
-        return PlanList(rows, len(plans) > request.limit)
+        return PlanList(rows, len(latest) > request.limit)
 
-    @operation(read_only=True, mcp=False)
+    @operation(read_only=True, mcp=False, changed_by=["task", "mailbox"])
     async def overview_plan(self, request: Show) -> WholePlan:
         """Read the plan that a task is in. Unlike `tasks`, it lets other calls in as it goes."""
         # Not `find`: a plan's id is that of its first task, which may have been deleted.
         task = self._board.stored(self._board.full_id(request.task_id))
         if task is None or (summary := self._row(task.spec.plan)) is None:
             raise NotFound(f"No plan on this host has a task {one_line(request.task_id)!r}.")
-        newest = self.db.execute(
-            f"SELECT local_task FROM tasks WHERE plan = ? AND {_LISTED} "
-            "ORDER BY local_id DESC LIMIT ?",
-            (summary.plan, MOST_IN_GRAPH),
-        ).fetchall()
         views, rows = Views(self.node), []
-        for count, (encoded,) in enumerate(reversed(newest), 1):
-            rows.append(views.row(decode_task(encoded), 0))
+        for count, each in enumerate(
+            plans.newest_tasks(self._board, summary.plan, MOST_IN_GRAPH), 1
+        ):
+            rows.append(views.row(each, 0))
             if count % TASKS_AT_ONCE == 0:
                 await asyncio.sleep(0)
         return WholePlan(summary, rows)
 
-    @operation(read_only=True, mcp=False)
+    @operation(read_only=True, mcp=False, changed_by=["task", *MAIL_CHANGES])
     async def overview_task(self, request: Show) -> TaskDetail:
         """Read a task in full, with its worker's conversation."""
         task = self._board.find(request.task_id, committed=True)
@@ -109,12 +97,10 @@ class Plans(Feature):
         return [*self._failed(), *self._untakeable()]
 
     def _row(self, plan: str) -> PlanRow | None:
-        members = f"plan = ? AND {_LISTED}"
-        query = f"SELECT status, count(*) FROM tasks WHERE {members} GROUP BY +status"
-        if not (counts := dict(self.db.execute(query, (plan,)))):
+        if not (counts := plans.counts(self._board, plan)):
             return None
-        (first,) = self._board.select(f"{members} ORDER BY local_id LIMIT 1", plan)
-        (last,) = self._board.select(f"{members} ORDER BY local_id DESC LIMIT 1", plan)
+        first = plans.oldest_task(self._board, plan)
+        (last,) = plans.newest_tasks(self._board, plan, 1)
         # A tree is named by its goal, and a graph by what it leads up to.
         title = (first if last.spec.parent or not last.spec.depends_on else last).spec.title
         creator = self.node.feature(Mail).label(first.spec.created_by)
@@ -122,17 +108,16 @@ class Plans(Feature):
 
     async def _mail_of(self, mailbox: str) -> list[Entry]:
         found: list[int] = []
-        async for rows, _ in self._conversations.walk_back(None, mailbox):
+        async for rows, _ in self.node.feature(Mail).history.walk_back(None, mailbox):
             found += [local_id for local_id, _ in rows]
             if len(found) >= WORKER_MESSAGES:
                 break
         return [self._conversations.entry(each) for each in reversed(found[:WORKER_MESSAGES])]
 
     def _failed(self) -> list[Concern]:
-        # One that never ran failed only with its dependency, which is listed for it.
-        ran = "status = 'failed' AND assignee NOT NULL ORDER BY local_id DESC LIMIT 200"
+        failed = plans.latest_failures(self._board, 200)
         views, concerns = Views(self.node), []
-        for task in islice(filter(self._is_unhandled, self._board.select(ran)), MOST_OF_A_KIND):
+        for task in islice(filter(self._is_unhandled, failed), MOST_OF_A_KIND):
             row = views.row(task, 0)
             who = f"{row.worker}, attempt {row.attempts}" if row.attempts > 1 else row.worker
             detail = one_line(": ".join(filter(None, [who, row.reason])))

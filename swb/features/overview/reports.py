@@ -6,13 +6,13 @@ Hosts are asked when someone looks, so a mesh with no page open spends nothing o
 import asyncio
 from collections import Counter
 
-from msgspec import Struct, field, json
+from msgspec import Struct, field
 
 from swb.features.hosts import Hosts
 from swb.features.hosts.shapes import HostRow, ListHosts
-from swb.features.mail import Inboxes
+from swb.features.mail import Inboxes, Mail
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern, counted
-from swb.features.overview.conversations import Conversations
+from swb.features.overview.conversations import MAIL_CHANGES
 from swb.features.sessions import NOTICES, Directory
 from swb.node.feature import Feature
 from swb.node.node import Node
@@ -22,11 +22,6 @@ from swb.node.requests import PeerReply, PeerRequest, RequestId, on_request
 # A host that takes longer is shown with its previous report, and its late one serves next time.
 PATIENCE_S, REPLY_S = 0.5, 5
 COUNT_UP_TO = 100
-
-# One query, because a thousand calls of `Inboxes.count` would hold up the loop.
-_UNREAD = """SELECT value, (
-    SELECT count(*) FROM (SELECT 1 FROM local_inbox WHERE mailbox = value AND shown = 0 LIMIT ?2)
-) FROM json_each(?1)"""
 
 
 class Report(PeerReply, tag="overview.report", kw_only=True):
@@ -64,10 +59,10 @@ class Reports(Feature):
         super().__init__(node)
         self._directory = node.feature(Directory)
         self._inboxes = node.feature(Inboxes)
-        self._conversations = node.feature(Conversations)
+        self._history = node.feature(Mail).history
         self._reports: dict[str, Report] = {}
 
-    @operation(read_only=True, mcp=False)
+    @operation(read_only=True, mcp=False, changed_by=[*MAIL_CHANGES, "host", "presence"])
     async def overview_mesh(self, request: ReadMesh) -> MeshState:
         """Ask every host for its links and its sessions' unread mail."""
         await asyncio.gather(*(self._ask(member.id) for member in self.node.members.others()))
@@ -95,10 +90,8 @@ class Reports(Feature):
     async def _report(self, request: AskReport, host: str) -> Report:
         links = {peer: link.round_trip_ms for peer, link in self.node.links.items()}
         local = self._directory.local()
-        counts = self.db.execute(
-            _UNREAD, (json.encode([m.id for m in local]).decode(), COUNT_UP_TO)
-        )
-        report = Report(links=links, unread={each: n for each, n in counts if n}, stranded={})
+        unread = self._inboxes.count_unshown([mailbox.id for mailbox in local], COUNT_UP_TO)
+        report = Report(links=links, unread=unread, stranded={})
         for mailbox in local:
             if mailbox.ended and mailbox.id in report.unread:
                 self._add_stranded(report, mailbox.id)
@@ -151,7 +144,7 @@ class Reports(Feature):
 
     async def _recent_mail_waiting_for(self, hosts: list[str]) -> Counter[str]:
         waiting: Counter[str] = Counter()
-        async for rows, _ in self._conversations.walk_back(None, None):
+        async for rows, _ in self._history.walk_back(None, None):
             for local_id, _ in rows:
                 sent = self._inboxes.read(local_id)
                 theirs = [h for h in hosts if any(m.startswith(h) for m in sent.recipients)]

@@ -46,7 +46,9 @@ class Summary(Feature):
         self._finder = ContestFinder(self._ledger)
         self._operator = node.feature(Conversations).operator
 
-    @operation(read_only=True, mcp=False)
+    @operation(
+        read_only=True, mcp=False, changed_by=["mail", "mailbox", "claim", "task", "presence"]
+    )
     async def overview(self, request: ReadSummary) -> Overview:
         """Count what is going on in the mesh, and list what needs a person."""
         contests = await self._finder.contests()

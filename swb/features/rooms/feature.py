@@ -8,9 +8,9 @@ from swb.features.mail.shapes import Send
 from swb.features.rooms.mentions import mentions
 from swb.features.rooms.register import NAME, Opened, Room, RoomMembershipChanged, RoomRegister
 from swb.features.rooms.shapes import (
-    ChangeSeat,
     CreateRoom,
     History,
+    JoinOrLeave,
     ListRooms,
     ReadHistory,
     RoomList,
@@ -41,11 +41,13 @@ class Rooms(Feature):
         self._mail = node.feature(Mail)
         self._mail.audiences["#"] = self._audience
         self.register = node.feature(RoomRegister)
+        self._mail.project_of_room = self.register.project_of
 
     @operation(
         verb=Verb("room create", "swb room create design --about 'API shape'", arguments=["room"]),
         tools="rooms",
         tool_fields=["room"],
+        page=True,
     )
     async def room_create(self, request: CreateRoom) -> RoomState:
         """Create a room and join it."""
@@ -63,8 +65,9 @@ class Rooms(Feature):
         verb=Verb("room join", "swb room join design", arguments=["room"]),
         tools="rooms",
         tool_fields=["room"],
+        page=True,
     )
-    async def room_join(self, request: ChangeSeat) -> RoomState:
+    async def room_join(self, request: JoinOrLeave) -> RoomState:
         """Join a room. Post by sending to #room; @name wakes."""
         me = self._sessions.caller(request.me)
         here = project_of(me, request.cwd)
@@ -74,8 +77,9 @@ class Rooms(Feature):
         verb=Verb("room leave", "swb room leave design", arguments=["room"]),
         tools="rooms",
         tool_fields=["room"],
+        page=True,
     )
-    async def room_leave(self, request: ChangeSeat) -> RoomState:
+    async def room_leave(self, request: JoinOrLeave) -> RoomState:
         """Leave a room."""
         me = self._sessions.caller(request.me)
         here = project_of(me, request.cwd)
@@ -89,10 +93,11 @@ class Rooms(Feature):
         return await self.node.write(leave)
 
     @operation(
-        verb=Verb("room list", "swb room list --all"),
+        verb=Verb("room list", "swb room list --all", group_help="Talk in rooms."),
         tools="rooms",
         tool_fields=["me"],
         read_only=True,
+        changed_by=["room", "mail", "mailbox"],
     )
     async def rooms(self, request: ListRooms) -> RoomList:
         """List rooms."""
@@ -117,7 +122,7 @@ class Rooms(Feature):
         """Read a room's posts."""
         me, here = projects.caller_of(self._sessions, request.me, request.cwd)
         room = self.find(request.room, here)
-        posts = self.register.posts(room.id, before=request.before, limit=request.limit + 1)
+        posts = self._mail.history.posts(room.id, before=request.before, limit=request.limit + 1)
         page = [local_id for _, local_id in reversed(posts[: request.limit])]
         if me:
             self._mail.inboxes.mark_shown(me.id, self._mail.entries_among(me, page))
@@ -152,7 +157,7 @@ class Rooms(Feature):
         return "#" + projects.label(*room, here, owners)
 
     def _describe(self, room: Room, me: Mailbox | None, here: str) -> RoomState:
-        last = self.register.posts(room.id, before=None, limit=1)
+        last = self._mail.history.posts(room.id, before=None, limit=1)
         return RoomState(
             room=self.label(room, here),
             name=room.name,

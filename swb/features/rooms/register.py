@@ -1,4 +1,4 @@
-"""The rooms' events and tables: which rooms there are, who is in them, and what was posted."""
+"""The rooms' events and tables: which rooms there are, and who is in them."""
 
 from functools import lru_cache
 from hashlib import sha256
@@ -6,11 +6,11 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from swb.features.mail import Sent
 from swb.features.sessions import Directory, Mailbox
 from swb.features.sessions.projects import short_name
 from swb.log.keys import base32
 from swb.log.projection import Event, Origin, folds
+from swb.log.winners import keep_highest, keep_lowest
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.ids import agent_id, host_of, whole
@@ -42,6 +42,7 @@ def _room_id(project: str, name: str) -> str:
 class Opened(Event, tag="room.opened"):
     """Hosts that are apart may both open a room. It is one room, and the first `about` stands."""
 
+    audited = ("name",)
     project: str
     name: Annotated[str, Meta(pattern=whole(NAME))]
     about: str | None = None
@@ -54,6 +55,7 @@ class Opened(Event, tag="room.opened"):
 class RoomMembershipChanged(Event, tag="mailbox.seated"):
     """A session joined or left. The highest stamp wins, and it is pruned with the mailbox."""
 
+    audited = ("room", "mailbox", "joined")
     room: str
     mailbox: str
     joined: bool
@@ -70,15 +72,10 @@ class RoomRegister(Feature):
             stamp TEXT NOT NULL
         ) WITHOUT ROWID""",
         "CREATE INDEX rooms_by_name ON rooms (name)",
-        """CREATE TABLE seats (
+        """CREATE TABLE room_members (
             room TEXT, mailbox TEXT, joined INTEGER NOT NULL, stamp TEXT NOT NULL,
             PRIMARY KEY (room, mailbox)
         ) WITHOUT ROWID""",
-        """CREATE TABLE posts (
-            topic TEXT PRIMARY KEY, room TEXT NOT NULL, stamp TEXT NOT NULL,
-            local_id INTEGER NOT NULL
-        ) WITHOUT ROWID""",
-        "CREATE INDEX posts_by_room ON posts (room, stamp)",
     )
 
     def __init__(self, node: Node) -> None:
@@ -94,6 +91,9 @@ class RoomRegister(Feature):
     def by_id(self, room_id: str) -> Room | None:
         row = self.db.execute("SELECT project, name FROM rooms WHERE id = ?", (room_id,)).fetchone()
         return Room(*row) if row else None
+
+    def project_of(self, room_id: str) -> str | None:
+        return room.project if (room := self.by_id(room_id)) else None
 
     def about(self, room: Room) -> str | None:
         row = self.db.execute("SELECT about FROM rooms WHERE id = ?", (room.id,)).fetchone()
@@ -122,28 +122,26 @@ class RoomRegister(Feature):
     def members(self, room: Room) -> list[Mailbox]:
         """One that joined stays a member after it ends, until another session takes its name."""
         residents = self.residents().get(room.project, []) if room.is_projects_own else []
-        seats = dict.fromkeys(residents, True)
-        seats.update(
-            self.db.execute("SELECT mailbox, joined FROM seats WHERE room = ?", (room.id,))
+        memberships = dict.fromkeys(residents, True)
+        memberships.update(
+            self.db.execute("SELECT mailbox, joined FROM room_members WHERE room = ?", (room.id,))
         )
-        found = (self._directory.mailboxes.get(each) for each, joined in seats.items() if joined)
+        found = (
+            self._directory.mailboxes.get(each) for each, joined in memberships.items() if joined
+        )
         return [
             m for m in found if m and not m.successor and m.host not in self.node.members.removed
         ]
 
     def is_member(self, room: Room, mailbox: Mailbox) -> bool:
-        seat = self.db.execute(
-            "SELECT joined FROM seats WHERE room = ? AND mailbox = ?", (room.id, mailbox.id)
+        membership = self.db.execute(
+            "SELECT joined FROM room_members WHERE room = ? AND mailbox = ?", (room.id, mailbox.id)
         ).fetchone()
-        return bool(seat[0]) if seat else room.is_projects_own and mailbox.repo == room.project
-
-    def posts(self, room_id: str, *, before: str | None, limit: int) -> list[tuple[str, int]]:
-        """The stamp and `local_id` of a room's latest posts, newest first."""
-        return self.db.execute(
-            "SELECT stamp, local_id FROM posts WHERE room = ? AND stamp < ? "
-            "ORDER BY stamp DESC LIMIT ?",
-            (room_id, before or "~", limit),
-        ).fetchall()
+        return (
+            bool(membership[0])
+            if membership
+            else room.is_projects_own and mailbox.repo == room.project
+        )
 
     # The fold
 
@@ -154,36 +152,16 @@ class RoomRegister(Feature):
     @folds
     def _opened(self, event: Opened, origin: Origin) -> None:
         room = Room(event.project, event.name)
-        self.db.execute(
-            "INSERT INTO rooms VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
-            "SET about = excluded.about, stamp = excluded.stamp WHERE excluded.stamp < stamp",
-            (room.id, *room, event.about, origin.stamp),
-        )
+        row = {"id": room.id, "project": room.project, "name": room.name, "about": event.about}
+        keep_lowest(self.db, "rooms", by="stamp", stamp=origin.stamp, **row)
 
     @folds
-    def _seated(self, event: RoomMembershipChanged, origin: Origin) -> None:
+    def _membership_changed(self, event: RoomMembershipChanged, origin: Origin) -> None:
         if host_of(event.mailbox) == origin.host:
-            self.db.execute(
-                "INSERT INTO seats VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
-                "SET joined = excluded.joined, stamp = excluded.stamp WHERE excluded.stamp > stamp",
-                (event.room, event.mailbox, event.joined, origin.stamp),
-            )
-
-    @folds
-    def _posted(self, event: Sent, origin: Origin) -> None:
-        if event.envelope.room and host_of(event.sender) == origin.host:
-            # Of a post and its retry from a restored host, the first stands, as in the inboxes.
-            self.db.execute(
-                "INSERT INTO posts VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE "
-                "SET room = excluded.room, stamp = excluded.stamp, local_id = excluded.local_id "
-                "WHERE excluded.stamp < stamp",
-                (event.topic, event.envelope.to, origin.stamp, origin.local_id),
-            )
+            row = {"room": event.room, "mailbox": event.mailbox, "joined": event.joined}
+            keep_highest(self.db, "room_members", by="stamp", stamp=origin.stamp, **row)
 
     def forget(self, topic: str) -> None:
-        # A room itself is never pruned, because a host that is away may be joining it.
-        kind, _, mailbox = topic.partition(":")
-        if kind == "mailbox":
-            self.db.execute("DELETE FROM seats WHERE mailbox = ?", (mailbox,))
-        elif kind == "mail":
-            self.db.execute("DELETE FROM posts WHERE topic = ?", (topic,))
+        # Only memberships. A room is never pruned, because a host that is away may be joining it.
+        mailbox = topic.removeprefix("mailbox:")
+        self.db.execute("DELETE FROM room_members WHERE mailbox = ?", (mailbox,))

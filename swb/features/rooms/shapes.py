@@ -23,7 +23,7 @@ class CreateRoom(FromProject):
     about: Annotated[Annotated[str, Meta(max_length=200)] | None, doc("What it is for.")] = None
 
 
-class ChangeSeat(FromProject):
+class JoinOrLeave(FromProject):
     me: Me
     room: RoomName
 

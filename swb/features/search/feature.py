@@ -9,9 +9,8 @@ from swb.features.rooms import Rooms
 from swb.features.search.index import Found, Query, facet
 from swb.features.search.indexer import Indexer
 from swb.features.search.shapes import Find, Hit, Hits
-from swb.features.search.sources import Card
 from swb.features.sessions import Sessions, projects
-from swb.node.feature import Feature
+from swb.node.feature import Feature, Searchable
 from swb.node.node import Node
 from swb.node.operations import Verb, operation
 from swb.protocol import limits
@@ -42,6 +41,7 @@ class Search(Feature):
         tools="rooms",
         tool_fields=["query"],
         read_only=True,
+        page=True,
     )
     async def search(self, request: Find) -> Hits:
         """Search mail, rooms, documents and tasks."""
@@ -68,6 +68,9 @@ class Search(Feature):
     def _facets(self, request: Find, here: str) -> list[list[str]]:
         facets = []
         if request.kind:
+            kinds = [kind for feature in self.node.features for kind in feature.search_kinds]
+            if request.kind not in kinds:
+                raise InvalidArgument(f"`kind` must be one of: {', '.join(kinds)}.")
             facets.append([facet("kind", request.kind)])
         if request.sender:
             facets.append([facet("by", each) for each in self._mailboxes_called(request.sender)])
@@ -90,7 +93,7 @@ class Search(Feature):
         return found or [directory.recipient(who).id]
 
     def _hit(self, found: Found, here: str) -> Hit:
-        card = json.decode(found.card, type=Card)
+        card = json.decode(found.card, type=Searchable)
         room = self._rooms.register.by_id(card.room_id) if card.room_id else None
         return Hit(
             card.kind,

@@ -13,15 +13,12 @@ from typing import TypeVar
 
 from msgspec import json
 
-from swb.features.documents import Pinned
-from swb.features.mail import Sent
 from swb.features.search import words
-from swb.features.search.index import Entry, Found, Index, Position, Query
-from swb.features.search.sources import Item, Sources
-from swb.features.tasks import Board
+from swb.features.search.index import Entry, Found, Index, Position, Query, facet
+from swb.features.sessions.projects import short_name
 from swb.log.database import explained, is_corruption
-from swb.log.projection import Origin, folds
-from swb.node.feature import Feature
+from swb.log.projection import Event, decoder_of
+from swb.node.feature import Feature, Searchable
 from swb.node.node import Node
 from swb.protocol.errors import SwbError
 
@@ -39,8 +36,6 @@ BUSY_EVENTS_PER_TICK = 500
 MAX_BACKLOG_EVENTS = 100_000
 RETRY_MS = 60_000
 
-_decode_sent = json.Decoder(Sent).decode
-
 
 class _Batch:
     def __init__(self) -> None:
@@ -50,7 +45,7 @@ class _Batch:
     def is_full(self) -> bool:
         return len(self.entries) >= BATCH_TOPICS or self.characters >= BATCH_CHARACTERS
 
-    async def add(self, topic: str, item: Item | None) -> None:
+    async def add(self, topic: str, item: Searchable | None) -> None:
         if item is None:
             self.entries[topic] = None
             return
@@ -64,14 +59,23 @@ class _Batch:
                 await asyncio.sleep(0)
         self.entries[topic] = Entry(
             topic,
-            words.indexed(words.cleaned(item.title)),
+            words.indexed(words.cleaned(item.heading)),
             "".join(parts),
-            item.facets(),
-            item.card.at_ms,
-            json.encode(item.card),
+            _facets(item),
+            item.at_ms,
+            json.encode(item._replace(authors=[], heading="", body="")),
             None if parts == originals else "".join(originals),
-            leads=item.card.kind in ("doc", "task"),
+            leads=item.heading_leads,
         )
+
+
+def _facets(item: Searchable) -> str:
+    found = [facet("kind", item.kind), *(facet("by", author) for author in item.authors)]
+    if name := short_name(item.project):
+        found += (facet("project", name), facet("project", item.project.lower()))
+    if item.room_id:
+        found.append(facet("room", item.room_id))
+    return " ".join(found)
 
 
 class Indexer(Feature):
@@ -80,8 +84,6 @@ class Indexer(Feature):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self._sources = Sources(node)
-        node.feature(Board).on_forget.append(lambda task: self.forget(f"task:{task.id}"))
         self._index = Index(node.settings.database.with_suffix(".search"))
         self._thread = ThreadPoolExecutor(1, "search")
         self._read_id: int | None = None  # The last event dealt with. None while it isn't open.
@@ -91,6 +93,11 @@ class Indexer(Feature):
         self._retry_at_ms = 0.0
         self._newest_id_at_tick = 0
         self._pruned = 0  # Topics dropped since the file was last shrunk.
+
+    def reload(self) -> None:
+        events = {kind: each for each in self.node.features for kind in each.search_events}
+        self._sources = {kind.kind().partition(".")[0]: each for kind, each in events.items()}
+        self._decode = decoder_of(tuple(events))
 
     async def start(self) -> None:
         self.node.spawn(self._follow_forever())
@@ -191,7 +198,7 @@ class Indexer(Feature):
             "SELECT id, topic FROM local_pruned ORDER BY id LIMIT ?", (PRUNED_AT_ONCE,)
         ).fetchall()
         for _, topic in pruned:
-            await batch.add(topic, self._sources.read(topic))
+            await batch.add(topic, self._read(topic, None))
         while read_id < goal_id and not batch.is_full():
             read_id = await self._read_slice(batch, read_id, goal_id)
             await asyncio.sleep(0)
@@ -211,20 +218,18 @@ class Indexer(Feature):
 
     async def _read_slice(self, batch: _Batch, read_id: int, goal_id: int) -> int:
         """Add what the next few events touch. Gives the last one's id."""
-        rows = self.db.execute(
-            "SELECT id, topic, CASE WHEN topic GLOB 'mail:*' AND id = "
-            "(SELECT local_id FROM messages WHERE messages.topic = e.topic) THEN body END "
-            "FROM events e WHERE id > ? AND id <= ? ORDER BY id LIMIT ?",
-            (read_id, goal_id, SLICE_EVENTS),
-        ).fetchall()
-        for local_id, topic, message in rows:
-            if message:
-                await batch.add(topic, self._sources.message(_decode_sent(message)))
-            elif topic and topic.startswith(("doc:", "task:")) and topic not in batch.entries:
-                await batch.add(topic, self._sources.read(topic))
+        rows = self.node.log.bodies_after(read_id, SLICE_EVENTS)
+        for local_id, body in rows:
+            if local_id > goal_id:
+                return goal_id
+            if (event := self._decode(body)) and event.topic not in batch.entries:
+                await batch.add(event.topic, self._read(event.topic, event))
             if batch.is_full():
-                return int(local_id)
-        return int(rows[-1][0]) if rows else goal_id
+                return local_id
+        return rows[-1][0] if rows else goal_id
+
+    def _read(self, topic: str, event: Event | None) -> Searchable | None:
+        return self._sources[topic.partition(":")[0]].searchable(topic, event)
 
     async def _run(self, work: Callable[[], T]) -> T:
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._thread)
@@ -238,18 +243,9 @@ class Indexer(Feature):
         await in_thread(self._index.erase)
         raise _Damaged
 
-    # A feature is told to forget the topics of the events that it folds.
-
-    @folds
-    def _sent(self, event: Sent, origin: Origin) -> None:
-        pass
-
-    @folds
-    def _pinned(self, event: Pinned, origin: Origin) -> None:
-        pass
-
-    def forget(self, topic: str) -> None:
-        self.db.execute("INSERT INTO local_pruned (topic) VALUES (?)", (topic,))
+    def pruned(self, topic: str) -> None:
+        if topic.partition(":")[0] in self._sources:
+            self.db.execute("INSERT INTO local_pruned (topic) VALUES (?)", (topic,))
 
 
 class _Damaged(Exception):

@@ -6,7 +6,6 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from swb.features.search.sources import Kind
 from swb.features.sessions.projects import FromProject, Reader
 from swb.node.operations import SELF_EVIDENT, Answer, doc
 from swb.protocol.ids import Cursor, Who
@@ -16,7 +15,7 @@ from swb.protocol.view import Block, Line
 class Find(FromProject):
     query: Annotated[str, Meta(max_length=1000), doc('Words, "a phrase", prefix*.'), SELF_EVIDENT]
     me: Reader = None
-    kind: Annotated[Kind | None, doc("Only this kind.")] = None
+    kind: Annotated[str | None, doc("Only this kind, such as mail, room, doc or task.")] = None
     sender: Annotated[Who | None, doc("Only what this session wrote.")] = None
     room: Annotated[Who | None, doc("Only this room's posts.")] = None
     project: Annotated[Who | None, doc("Only this repository's.")] = None
@@ -29,7 +28,7 @@ class Find(FromProject):
 
 
 class Hit(Struct, omit_defaults=True):
-    kind: Kind
+    kind: str
     id: str  # A msg_id, a document's name or a task_id.
     title: str
     sender: str

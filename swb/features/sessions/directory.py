@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, field, json
 
 from swb.log.projection import Event, Origin, folds
+from swb.log.winners import keep_highest
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.errors import AmbiguousRecipient, Forbidden, UnknownRecipient, Unregistered
@@ -76,11 +77,16 @@ class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
 class MailboxUpdated(Event, tag="mailbox.bound"):
     """A mailbox's whole state. The highest stamp wins."""
 
+    audited = ("mailbox.agent_id", "mailbox.name", "mailbox.ended")
     mailbox: Mailbox
 
     @property
     def topic(self) -> str:
         return f"mailbox:{self.mailbox.id}"
+
+    def gist(self) -> str:
+        box = self.mailbox
+        return f"{box.name} ({box.agent_id}) {box.ended or box.summary or ''}"
 
 
 class Directory(Feature):
@@ -218,19 +224,15 @@ class Directory(Feature):
     # The fold
 
     @folds
-    def _bound(self, event: MailboxUpdated, origin: Origin) -> None:
+    def _updated(self, event: MailboxUpdated, origin: Origin) -> None:
         mailbox, stamp = event.mailbox, origin.stamp
         if mailbox.host != origin.host:
             return
-        self.db.execute(
-            "INSERT INTO agent_ids VALUES (?, ?, ?) "
-            "ON CONFLICT DO UPDATE SET stamp = max(stamp, excluded.stamp)",
-            (mailbox.id, mailbox.agent_id, stamp),
-        )
+        row = {"mailbox": mailbox.id, "agent_id": mailbox.agent_id, "stamp": stamp}
+        keep_highest(self.db, "agent_ids", by="stamp", **row)
         self._remember_agent_id(mailbox.id, mailbox.agent_id, stamp)
-        if stamp > self.stamps.get(mailbox.id, ""):
-            row = (mailbox.id, stamp, json.encode(mailbox))
-            self.db.execute("REPLACE INTO mailboxes VALUES (?, ?, ?)", row)
+        state = json.encode(mailbox)
+        if keep_highest(self.db, "mailboxes", by="stamp", id=mailbox.id, stamp=stamp, state=state):
             before = self._unlist(mailbox.id)
             self._remember(mailbox, stamp)
             self.node.changed("sessions")

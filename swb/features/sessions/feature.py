@@ -119,6 +119,7 @@ class Sessions(Feature):
         tools="mail",
         tool_fields=["all", "project", "tags", "cursor"],
         read_only=True,
+        changed_by=["mailbox", "claim", "presence"],
     )
     async def peers(self, request: Peers) -> Roster:
         """List the sessions on every host, your own project's first."""

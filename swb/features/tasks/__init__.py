@@ -1,6 +1,6 @@
 """Work that finds a session by its tags. One host, the task's home, gives each task out."""
 
-from swb.features.tasks import answers, shapes
+from swb.features.tasks import answers, plans, shapes
 from swb.features.tasks.board import Board
 from swb.features.tasks.events import Status
 from swb.features.tasks.feature import Tasks
@@ -10,10 +10,20 @@ from swb.features.tasks.notices import Notices
 from swb.features.tasks.reconciler import TaskReconciler
 from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.rows import TaskRow
+from swb.features.tasks.searching import TaskSearch
 from swb.features.tasks.snapshots import DependencySnapshots
 from swb.features.tasks.views import Views
 
-FEATURES = (RestoreGuard, Board, Grants, TaskReconciler, DependencySnapshots, Notices, Tasks)
+FEATURES = (
+    RestoreGuard,
+    Board,
+    Grants,
+    TaskReconciler,
+    DependencySnapshots,
+    Notices,
+    TaskSearch,
+    Tasks,
+)
 
 __all__ = [
     "FEATURES",
@@ -27,5 +37,6 @@ __all__ = [
     "Tasks",
     "Views",
     "answers",
+    "plans",
     "shapes",
 ]

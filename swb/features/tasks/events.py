@@ -55,6 +55,7 @@ class TaskEvent(Event):
 class Opened(TaskEvent, tag="task.opened"):
     """A new task, or a new round. A retry repeats all of it, as another host may have pruned it."""
 
+    audited = ("spec.creator", "spec.home", "spec.assignee")
     spec: Spec
     description: str = ""
     options: dict[str, Any] = {}
@@ -66,6 +67,7 @@ class Opened(TaskEvent, tag="task.opened"):
 class Amended(TaskEvent, tag="task.amended"):
     """The highest stamp wins."""
 
+    audited = ("assignee",)
     assignee: str | None
     priority: Priority
     documents: tuple[str, ...]
@@ -74,6 +76,7 @@ class Amended(TaskEvent, tag="task.amended"):
 class Granted(TaskEvent, tag="task.granted"):
     """Logged by the task's home. Its stamp is the attempt's id."""
 
+    audited = ("holder", "agent_id")
     holder: str  # A mailbox.
     agent_id: str
     take: str  # The call that is waiting for it.
@@ -85,6 +88,7 @@ class Granted(TaskEvent, tag="task.granted"):
 class Reported(TaskEvent, tag="task.reported"):
     """Logged by the holder's host. Only "lost" may come from another, once that one is removed."""
 
+    audited = ("holder", "outcome")
     attempt: str
     holder: str
     outcome: Outcome | None = None
@@ -97,6 +101,7 @@ class Reported(TaskEvent, tag="task.reported"):
 class Stopped(TaskEvent, tag="task.stopped"):
     """Ends a round from outside. It gives way only to an attempt that had already completed."""
 
+    audited = ("status", "by")
     status: StopStatus
     reason: str
     round: Count = 0
@@ -105,6 +110,7 @@ class Stopped(TaskEvent, tag="task.stopped"):
 
 
 class Noted(TaskEvent, tag="task.noted"):
+    audited = ("by",)
     by: str  # An agent id.
     text: str
 
@@ -116,6 +122,7 @@ class Deleted(TaskEvent, tag="task.deleted"):
 class DependencySnapshot(TaskEvent, tag="task.carried"):
     """A copy of a dependency that another host pruned before it knew that this task needs it."""
 
+    audited = ("status",)
     dependency: str
     title: str
     status: Status

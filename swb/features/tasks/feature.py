@@ -81,6 +81,7 @@ class Tasks(Feature):
             "depends_on",
             "priority",
         ],
+        page=True,
     )
     async def task_create(self, request: shapes.Create) -> TaskState:
         """Post a task for any session that has the tags. You are woken when it ends."""
@@ -169,19 +170,19 @@ class Tasks(Feature):
 
     # Steering
 
-    @operation(verb=_on_one("cancel", "--note 'No longer needed.'"))
+    @operation(verb=_on_one("cancel", "--note 'No longer needed.'"), page=True)
     async def task_cancel(self, request: shapes.Act) -> Affected:
         """Cancel a task, its subtasks and what depends on them, and tell their workers."""
         changes = self._changes(self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.cancel(task, request.note))
 
-    @operation(verb=_on_one("skip"))
+    @operation(verb=_on_one("skip"), page=True)
     async def task_skip(self, request: shapes.Act) -> Affected:
         """Do without a task, even a failed one, and let what depends on it go ahead."""
         changes = self._changes(self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.skip(task, request.note))
 
-    @operation(verb=_on_one("retry"), tools="tasks", tool_fields=["task_id"])
+    @operation(verb=_on_one("retry"), tools="tasks", tool_fields=["task_id"], page=True)
     async def task_retry(self, request: shapes.Retry) -> Affected:
         """Reset a task in place, with what failed behind it."""
         changes = self._changes(self.sessions.caller(request.me))
@@ -209,6 +210,7 @@ class Tasks(Feature):
             "task list",
             "swb task list --status open",
             hidden=["task_id", "full", "result_chars", "after"],
+            group_help="Post, take and follow tasks.",
         ),
         tools="tasks",
         tool_fields=["task_id", "status", "plan"],

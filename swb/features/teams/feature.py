@@ -124,7 +124,11 @@ class Teams(Feature):
         await self._wait_for_outcomes(members)
         return self._view(team)
 
-    @operation(verb=Verb("team list", "swb team list"), tools="teams", read_only=True)
+    @operation(
+        verb=Verb("team list", "swb team list", group_help="Lead a team of workers."),
+        tools="teams",
+        read_only=True,
+    )
     async def team_list(self, request: ListTeams) -> TeamList:
         """List the teams and their workers."""
         teams = [

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, json
 
 from swb.features.sessions import Directory, Mailbox
 from swb.log.projection import Event, Origin, folds
+from swb.log.winners import keep_highest
 from swb.node.feature import Feature
 from swb.protocol.ids import Ulid, host_of, whole
 from swb.protocol.limits import KEEP_FINISHED_DAYS
@@ -69,6 +70,7 @@ class Ordered(Event, tag="team.ordered"):
 
 
 class Acted(Event, tag="team.acted"):
+    audited = ("outcome",)
     team: str
     outcome: Outcome
 
@@ -130,12 +132,8 @@ class TeamRoster(Feature):
         self._keep(event, f"outcome {event.outcome.member}", origin)
 
     def _keep(self, event: TeamSet | Ordered | Acted, about: str, origin: Origin) -> None:
-        newer = self.db.execute(
-            "INSERT INTO team_facts VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
-            "SET stamp = excluded.stamp, event = excluded.event WHERE excluded.stamp > stamp",
-            (event.topic, about, origin.host, origin.stamp, json.encode(event)),
-        ).rowcount
-        if newer:
+        row = {"topic": event.topic, "about": about, "host": origin.host, "stamp": origin.stamp}
+        if keep_highest(self.db, "team_facts", by="stamp", event=json.encode(event), **row):
             self._remember(event, origin.host)
             self.node.changed("teams")
 

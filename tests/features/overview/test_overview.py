@@ -2,7 +2,7 @@
 
 import pytest
 
-from swb.features.overview.conversations import SLICE_EVENTS
+from swb.features.mail.history import SLICE
 from swb.machine.scratch import wait_linked, wait_until
 from swb.protocol.errors import NotFound
 from tests.harnesses.test_waking import Claude
@@ -72,8 +72,11 @@ def test_threads_come_by_activity_and_are_found_behind_other_events(solo):
     first, *_ = (solo.call("send", from_=me, to=me, body=text) for text in "abc")
     solo.call("send", from_=me, to=me, body='d "room":"x"', thread_id=first["thread_id"])
     solo.call("send", from_=other, to=other, body=me)
-    filler = [{"title": "filler"}] * (2 * SLICE_EVENTS)
+    filler = [{"title": "filler"}] * (2 * SLICE)
     solo.call("task_graph", me=other, tasks=filler, notify=False)
+    for sender in [solo.register(f"chatter{n}") for n in range(6)]:
+        for _ in range(SLICE // 5):
+            solo.call("send", from_=sender, to=other, body="filler")
     page = solo.call("overview_threads", session=me, limit=2)
     assert [row["preview"][0] for row in page["threads"]] == ["d", "c"]
     rest = solo.call("overview_threads", session=me, before=page["older"])

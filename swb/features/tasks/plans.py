@@ -1,0 +1,42 @@
+"""Reading the board a plan at a time. A plan is the tasks that were posted to go together."""
+
+from collections.abc import Iterator
+
+from swb.features.tasks.board import Board, decode_task
+from swb.features.tasks.events import Status
+from swb.features.tasks.model import Task
+
+_LISTED = "status NOT IN ('deleted', 'unknown')"
+
+
+def latest(board: Board, count: int) -> list[str]:
+    """The ids of some plans: the unfinished ones first, then the newest."""
+    plans = dict.fromkeys(task.spec.plan for task in reversed(board.open.values()))
+    query = f"SELECT plan FROM tasks WHERE {_LISTED} ORDER BY local_id DESC"
+    for (plan,) in board.db.execute(query):
+        if len(plans) >= count:
+            break
+        plans[plan] = None
+    return list(plans)[:count]
+
+
+def counts(board: Board, plan: str) -> dict[Status, int]:
+    query = f"SELECT status, count(*) FROM tasks WHERE plan = ? AND {_LISTED} GROUP BY +status"
+    return dict(board.db.execute(query, (plan,)))
+
+
+def oldest_task(board: Board, plan: str) -> Task:
+    return board.select(f"plan = ? AND {_LISTED} ORDER BY local_id LIMIT 1", plan)[0]
+
+
+def newest_tasks(board: Board, plan: str, count: int) -> Iterator[Task]:
+    """Oldest first. Each is decoded when it is reached, so a reader can pause in between."""
+    query = f"SELECT local_task FROM tasks WHERE plan = ? AND {_LISTED} ORDER BY local_id DESC"
+    rows = board.db.execute(f"{query} LIMIT ?", (plan, count)).fetchall()
+    return (decode_task(encoded) for (encoded,) in reversed(rows))
+
+
+def latest_failures(board: Board, count: int) -> list[Task]:
+    """Without those that never ran, and failed only because a dependency did."""
+    ran = "status = 'failed' AND assignee NOT NULL ORDER BY local_id DESC LIMIT ?"
+    return board.select(ran, count)

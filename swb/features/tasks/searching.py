@@ -1,0 +1,30 @@
+"""What search finds of a task: its title, description, notes and result."""
+
+from swb.features.mail import Mail
+from swb.features.sessions.projects import project_of
+from swb.features.tasks.board import Board
+from swb.features.tasks.events import TOPIC, Noted, Opened, TaskEvent
+from swb.log.projection import Event
+from swb.node.feature import Feature, Searchable
+
+
+class TaskSearch(Feature):
+    search_kinds, search_events = ("task",), TaskEvent.__subclasses__()
+
+    def searchable(self, topic: str, event: Event | None) -> Searchable | None:
+        board, mail, log = self.node.feature(Board), self.node.feature(Mail), self.node.log
+        task = board.stored(topic.removeprefix(TOPIC))
+        if task is None or task.deleted or task.status == "unknown":
+            return None
+        spec, authors = task.spec, [task.spec.creator]
+        texts: list[str | None] = [spec.title]  # For a snippet when nothing else matches.
+        if task.has_brief:
+            texts.append(log.event(task.local_opened_id, Opened).description)
+        texts += [log.event(note_id, Noted).text for note_id in task.local_note_ids]
+        if attempt := task.deciding:
+            texts += (attempt.summary, attempt.reason, board.result(attempt))
+            authors.append(attempt.holder)
+        project = project_of(mail.directory.mailboxes.get(spec.creator))
+        body = "\n".join(dict.fromkeys(filter(None, texts)))  # A reason repeats its note.
+        shown = ("task", task.id, spec.title, mail.label(spec.created_by), project, task.updated_ms)
+        return Searchable(*shown, authors, spec.title, body)
