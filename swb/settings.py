@@ -17,7 +17,6 @@ from swb.protocol.text import suggestion
 from swb.system.environment import state_dir
 
 S = TypeVar("S", bound=Struct)
-TABLES = {"a2a", "ask", "audit", "channel", "claims", "otel", "wake", "workers"}
 
 
 class Settings(Struct):
@@ -52,7 +51,6 @@ class Settings(Struct):
 
     def section(self, name: str, kind: type[S]) -> S:
         """A feature's own settings: `[name]` in config.toml, and `SWB_NAME_FIELD`."""
-        assert name in TABLES
         prefix = f"SWB_{name.upper()}_"
         return _convert(kind, self.tables.get(name, {}), self.environ, prefix, {})
 
@@ -62,8 +60,6 @@ def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     folder = Path(str(flags.get("state_dir") or state_dir(environ))).expanduser().absolute()
     config = _read_config(folder / "config.toml")
     tables = {key.lower(): config.pop(key) for key in list(config) if isinstance(config[key], dict)}
-    for name in tables.keys() - TABLES:
-        raise InvalidArgument(f"config.toml: no table `[{name}]`.{suggestion(name, TABLES)}")
     ours = {name: value for name, value in environ.items() if name.startswith("SWB_")}
     fixed = {**flags, "state_dir": folder, "tables": tables, "environ": ours}
     return _convert(Settings, {"host": _host_name(folder), **config}, ours, "SWB_", fixed)

@@ -1,6 +1,7 @@
 import pytest
 
 from swb import settings
+from swb.catalog import load_settings
 from swb.protocol.errors import InvalidArgument
 
 
@@ -15,3 +16,11 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
     config.write_text("send_brust = 1")
     with pytest.raises(InvalidArgument, match="Closest match: 'send_burst'"):
         settings.load(environ)
+
+
+def test_a_table_is_known_if_a_feature_declares_it(tmp_path):
+    (tmp_path / "config.toml").write_text("[claims]\n[wake]\n[workers.a]\n[ask]")
+    assert len(load_settings(state_dir=tmp_path).tables) == 4
+    (tmp_path / "config.toml").write_text("[claim]")
+    with pytest.raises(InvalidArgument, match=r"no table `\[claim\]`. Closest match: 'claims'"):
+        load_settings(state_dir=tmp_path)

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from swb import settings
+from swb.catalog import load_settings
 from swb.cli import calls
 from swb.planner import api, export, report
 from swb.planner.shapes import Limits, Progress, Result, Settings, amended
@@ -65,7 +65,7 @@ def run(
         export.check(path)
     if detach and (outputs or not (run_id or "on" in changes)):
         raise typer.BadParameter("--detach needs --on HOST, and leaves nothing for -o to write")
-    chosen = settings.load()
+    chosen = load_settings()
     keys.load(chosen.state_dir)
     if goal is None:
         opening = api.resume(run_id or "", changes)

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from swb import settings
 from swb.api.verbs import Commands, JsonFlag
+from swb.catalog import load_settings
 from swb.cli import calls
 from swb.machine import agentd_service, backup, service, state
 from swb.node.operations import Answer
@@ -67,7 +67,7 @@ def add(commands: Commands) -> None:
             raise typer.BadParameter("give one of PATH, --follow URL and --stop")
         if as_service and follow is None:
             raise typer.BadParameter("--service goes with --follow URL")
-        chosen = settings.load()
+        chosen = load_settings()
         if path is not None:
             calls.show(_copy(chosen, path), as_json)
         elif follow is not None:
@@ -82,7 +82,7 @@ def add(commands: Commands) -> None:
         as_json: JsonFlag = False,
     ) -> None:
         """Make this host's database from a backup. It never overwrites one."""
-        chosen = settings.load()
+        chosen = load_settings()
         backup.refuse_existing(chosen.database)
         with state.locked(chosen.state_dir), backup.sole_follower(chosen.database):
             backup.restore(source, chosen.database, _replica_name(chosen))

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 from msgspec import Struct
 
-from swb import harnesses, settings
+from swb import harnesses
 from swb.api.verbs import Commands, JsonFlag
+from swb.catalog import load_settings
 from swb.cli import calls
 from swb.harnesses.install.installer import Installer
 from swb.node.operations import Answer
@@ -103,12 +104,12 @@ def add(commands: Commands) -> None:
     @commands.add("install", "swb install claude codex --dry-run")
     def install(names: Names = None, dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
         """Wire hooks, the MCP server and a skill into coding harnesses."""
-        calls.show(apply(settings.load(), names or [], dry_run=dry_run), as_json)
+        calls.show(apply(load_settings(), names or [], dry_run=dry_run), as_json)
 
     @commands.add("uninstall", "swb uninstall codex")
     def uninstall(names: Names = None, dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
         """Take out of coding harnesses exactly what `install` put in."""
-        calls.show(apply(settings.load(), names or [], remove=True, dry_run=dry_run), as_json)
+        calls.show(apply(load_settings(), names or [], remove=True, dry_run=dry_run), as_json)
 
     # The entry point runs these two without loading typer. They are here for their help.
 

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from swb import __version__, harnesses, settings
+from swb import __version__, harnesses
 from swb.api.verbs import Commands, JsonFlag
+from swb.catalog import load_settings
 from swb.cli import calls
 from swb.log.database import FORMAT
 from swb.machine import state
@@ -43,7 +44,7 @@ def add(commands: Commands) -> None:
         unless_running: Annotated[bool, typer.Option(hidden=True)] = False,
     ) -> None:
         """Run agentd in the foreground."""
-        chosen = settings.load(
+        chosen = load_settings(
             state_dir=state_dir,
             db_path=db_path,
             host=host,

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from swb import settings
 from swb.api.verbs import Commands
+from swb.catalog import load_settings
 from swb.cli import calls, install
 from swb.features.hosts.shapes import HostList
 from swb.machine import agentd_service, host_checks, service
@@ -26,7 +26,7 @@ def add(commands: Commands) -> None:
         wire: Annotated[bool, typer.Option(help="Wire the harnesses that are found.")] = True,
     ) -> None:
         """Run agentd as a service, and wire this machine's harnesses to it."""
-        chosen, manager = settings.load(host=host), service.manager()
+        chosen, manager = load_settings(host=host), service.manager()
         if join is not None:
             Invite.parse(join)  # A mistyped code should change nothing.
         agentd_service.bring_up(chosen, manager)
@@ -43,7 +43,7 @@ def add(commands: Commands) -> None:
     @commands.add("down", "swb down")
     def down() -> None:
         """Stop agentd until the next `swb up`. Nothing is deleted."""
-        agentd_service.take_down(settings.load(), service.manager())
+        agentd_service.take_down(load_settings(), service.manager())
         calls.say("agentd is stopped. Mail for this host waits on the others until `swb up`.")
 
 

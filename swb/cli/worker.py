@@ -14,6 +14,7 @@ from msgspec import json
 
 from swb import settings
 from swb.api.verbs import Commands
+from swb.catalog import load_settings
 from swb.cli import calls
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.text import suggestion
@@ -106,7 +107,7 @@ def worker(
     from swb.workers import profile as profiles
     from swb.workers.folder import WorkerFolder
 
-    chosen = settings.load()
+    chosen = load_settings()
     if remove_service:
         return _remove_service(WorkerFolder(chosen.state_dir, remove_service))
     base = json.decode(saved.read_bytes()) if saved else _table(chosen, profile)

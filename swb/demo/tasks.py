@@ -3,7 +3,6 @@
 from msgspec import convert
 
 from swb.demo.context import Demo
-from swb.features.tasks import drawing
 from swb.features.tasks.answers import TaskList
 from swb.protocol.view import Line
 
@@ -33,9 +32,12 @@ def show(demo: Demo) -> None:
         inputs = _work(demo, "web", "notes", "Refunds are here.")
     demo.expect(len(inputs) == 2, "the last taker to get both results")
     demo.tell(f"The last taker was handed: {' '.join(inputs)}")
-    tasks = convert(demo.alpha.call("tasks", plan=posted["plan"]), TaskList).tasks
-    demo.expect({task.status for task in tasks} == {"completed"}, "every task to be completed")
-    for line in drawing.graph(tasks):
+    listed = convert(demo.alpha.call("tasks", plan=posted["plan"]), TaskList)
+    demo.expect(
+        {task.status for task in listed.tasks} == {"completed"}, "every task to be completed"
+    )
+    for line in listed.view():
+        assert isinstance(line, Line)
         demo.say(Line(f"  {line.text}", line.style))
 
 

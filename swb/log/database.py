@@ -7,6 +7,7 @@ from pathlib import Path
 from swb.protocol.errors import DaemonFailed, StorageFull
 
 FORMAT = 1
+RESTORED = "restored"  # A local value. See `mark_restored`.
 
 # Every other table, unless SQLite or a tool owns it, is a fold of these and can be rebuilt.
 LOG_TABLES = {"streams", "records", "events", "awaited", "local"}
@@ -70,6 +71,13 @@ def open_reader(path: Path | str) -> sqlite3.Connection:
     db = _connect(path)
     db.execute("PRAGMA query_only = ON")
     return db
+
+
+def mark_restored(db: sqlite3.Connection) -> None:
+    """Note in a database that it is an older copy, which may lack what this host did since."""
+    # An invite may have been used since, and the tables may be another host's view.
+    db.execute("DELETE FROM local WHERE key IN ('invites', 'fingerprint')")
+    db.execute("REPLACE INTO local VALUES (?, ?)", (RESTORED, b"true"))
 
 
 def shrink_files(db: sqlite3.Connection) -> None:

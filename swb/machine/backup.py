@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 from urllib.parse import unquote
 
-from swb.log.database import LOG_TABLES
+from swb.log.database import LOG_TABLES, mark_restored
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, Unreachable
 from swb.system import files, processes
 
@@ -51,10 +51,7 @@ def restore(source: str, database: Path, host: str | None) -> None:
             _copy(Path(source), draft)
         _check(draft)
         with closing(sqlite3.connect(draft)) as db, db:
-            # An invite may have been used since, and the tables may be another host's view.
-            db.execute("DELETE FROM local WHERE key IN ('invites', 'fingerprint')")
-            # This host may have forgotten tasks that it granted, so it holds off granting more.
-            db.execute("REPLACE INTO local VALUES ('restored', ?)", (b"true",))
+            mark_restored(db)
         # Litestream's notes on the database that was here would describe the wrong history.
         shutil.rmtree(database.with_name(f".{database.name}-litestream"), ignore_errors=True)
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from msgspec import json
 
-from swb import __version__, harnesses, settings
+from swb import __version__, harnesses
 from swb.api import tools
-from swb.catalog import OPERATIONS
+from swb.catalog import OPERATIONS, load_settings
 from swb.harnesses.install.installer import Installer
 from swb.harnesses.shared.feature import Diagnosis
 from swb.machine import host_checks
@@ -28,7 +28,7 @@ TIMEOUT_S = 5
 
 def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
     try:
-        chosen = settings.load()
+        chosen = load_settings()
         tools.offered(OPERATIONS.values(), chosen)
     except SwbError as error:
         yield Check("FAIL", "settings", str(error), "Correct it, then run `swb doctor` again.")

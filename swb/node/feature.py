@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from swb.log.projection import Event, Projection
 
@@ -48,6 +48,10 @@ class Feature(Projection):
 
     async def tick(self) -> None:
         """Runs about once a second. It must be cheap, and write only when there is news."""
+
+    def recap(self, session: Any, /) -> list[str]:
+        """Lines on a session's open work, for when it starts or is compacted. Takes a `Mailbox`."""
+        return []
 
     def searchable(self, topic: str, event: Event | None) -> Searchable | None:
         """A topic as it is now, after `event` or after pruning. None if there's nothing to find."""

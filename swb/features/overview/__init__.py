@@ -4,6 +4,7 @@ from swb.features.overview.conversations import Conversations
 from swb.features.overview.plans import Plans
 from swb.features.overview.reports import Reports
 from swb.features.overview.summary import Summary
-from swb.node.feature import Feature
 
-FEATURES: list[type[Feature]] = [Conversations, Reports, Plans, Summary]
+FEATURES = (Conversations, Reports, Plans, Summary)
+
+__all__ = ["FEATURES"]

@@ -84,7 +84,7 @@ class Summary(Feature):
         concerns = []
         for session in sessions:
             pulse = self._liveness.pulse(session)
-            if pulse and "budget" in (pulse.obstacle or "") and self.node.reaches(session.host):
+            if pulse and pulse.out_of_wakes and self.node.reaches(session.host):
                 label = self._directory.label(session)
                 detail = f"{one_line(pulse.obstacle or '')}. A prompt typed there refills it."
                 concerns.append(Concern("wakes", f"Mail no longer wakes {label}", detail, label))

@@ -29,6 +29,7 @@ class Pulse(Struct, array_like=True, gc=False):
     activity: Activity | None = None
     wakeable: bool | None = None
     obstacle: str | None = None  # Why a session that could be woken can't be, just now.
+    out_of_wakes: bool = False  # Whether the obstacle is a spent wake budget.
 
 
 class Liveness(Feature):
@@ -78,13 +79,14 @@ class Liveness(Feature):
         activity: Activity | None = None,
         wakeable: bool | None = None,
         obstacle: str | None = None,
+        out_of_wakes: bool = False,
     ) -> None:
         """Note what a session's harness says of it."""
         pulse = self._pulses.get(mailbox.id) or self.touch(mailbox)
         before = (pulse.activity, pulse.wakeable, pulse.obstacle)
         pulse.activity = activity or pulse.activity
         if wakeable is not None:
-            pulse.wakeable, pulse.obstacle = wakeable, obstacle
+            pulse.wakeable, pulse.obstacle, pulse.out_of_wakes = wakeable, obstacle, out_of_wakes
         if before != (pulse.activity, pulse.wakeable, pulse.obstacle):
             self._announce_due.set()
 

@@ -2,8 +2,7 @@
 
 from msgspec import Struct
 
-from swb.features.sessions import Directory, Mailbox
-from swb.features.sessions import Liveness
+from swb.features.sessions import Directory, Liveness, Mailbox
 from swb.features.tasks.model import Audience
 from swb.mesh.members import Members
 from swb.node.node import Node

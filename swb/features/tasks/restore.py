@@ -7,13 +7,13 @@ finished task.
 
 from collections.abc import Callable
 
+from swb.log.database import RESTORED
 from swb.node.barrier import BARRIER_S
 from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS
 
-RESTORED = "restored"
 CATCH_UP_EVERY_MS = 10 * MINUTE_MS
 
 

@@ -39,6 +39,7 @@ class Teams(Feature):
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
         self._roster = node.feature(TeamRoster)
+        self.harnesses: list[str] = []  # Those that a worker can run. `Harnesses` fills it in.
 
     @operation(verb=Verb("team create", "swb team create login", arguments=["team"]), tools="teams")
     async def team_create(self, request: NameTeam) -> TeamView:
@@ -69,6 +70,8 @@ class Teams(Feature):
         me = self._sessions.caller(request.me)
         if bool(request.profile) == bool(request.harness or request.model):
             raise InvalidArgument("Give a `harness` or `model`, or else a `profile`.")
+        if request.harness not in (None, *self.harnesses):
+            raise InvalidArgument(f"`harness` must be one of: {', '.join(self.harnesses)}.")
         if request.cwd and not request.cwd.startswith(("/", "~")):
             raise InvalidArgument(f"Give `cwd` as a whole path, not {request.cwd!r}.")
         host = self._host(request.host)

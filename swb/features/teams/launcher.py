@@ -28,6 +28,8 @@ POLL_S = 0.05
 
 
 class Launcher(Feature):
+    config_table = "workers"
+
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._roster = node.feature(TeamRoster)

@@ -1,6 +1,6 @@
 """The teams, their members, and what came of each member's latest order."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct, json
 
@@ -8,12 +8,11 @@ from swb.features.sessions import Directory, Mailbox
 from swb.log.projection import Event, Origin, folds
 from swb.log.winners import keep_highest
 from swb.node.feature import Feature
-from swb.protocol.ids import Ulid, host_of, whole
+from swb.protocol.ids import HarnessName, Ulid, host_of, whole
 from swb.protocol.limits import KEEP_FINISHED_DAYS
 
 # These become parts of a branch name and a path.
 ShortName = Annotated[str, Meta(pattern=whole("[A-Za-z0-9][A-Za-z0-9_-]*"), max_length=40)]
-Harness = Literal["claude", "codex", "gemini", "opencode", "pi", "kimi"]
 
 
 class Team(Struct, frozen=True, omit_defaults=True):
@@ -32,7 +31,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
     order: int = 1  # Rises with each add, remove and revive.
     wanted: bool = True
     profile: str | None = None
-    harness: Harness | None = None
+    harness: HarnessName | None = None
     model: str | None = None
     folder: str | None = None
     worktree: bool = False

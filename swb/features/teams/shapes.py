@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from swb.features.sessions import Me
-from swb.features.teams.roster import Harness, ShortName
+from swb.features.teams.roster import ShortName
 from swb.node.operations import Answer, Request, doc
-from swb.protocol.ids import Name, whole
+from swb.protocol.ids import HarnessName, Name, whole
 from swb.protocol.view import Block, Line, Table
 
 MemberState = Literal["starting", "running", "stopping", "removed", "dead", "failed", "unreachable"]
@@ -24,7 +24,9 @@ class NameTeam(Request):
 class AddMember(Request):
     me: Me
     name: MemberName
-    harness: Annotated[Harness | None, doc("The coding agent to run.")] = None
+    harness: Annotated[
+        HarnessName | None, doc("The coding agent to run, such as claude or codex.")
+    ] = None
     model: Annotated[
         Annotated[str, Meta(pattern=whole(r"\w[!-~]*"), max_length=200)] | None,
         doc("PROVIDER:NAME, or the harness's model."),

@@ -136,13 +136,14 @@ class SessionDelivery:
         if self.is_open:
             routed = self.has_route and not self.headless
             obstacle = self.obstacle if routed else None
-            if routed and self.wakes >= self.delivery.wake_budget:
+            if out_of_wakes := routed and self.wakes >= self.delivery.wake_budget:
                 obstacle = f"wake budget spent: {self.wakes} wakes since its user last typed"
             self._liveness.report(
                 self.mailbox,
                 activity=None if self.busy is None else "busy" if self.busy else "idle",
                 wakeable=routed and not obstacle,
                 obstacle=obstacle,
+                out_of_wakes=out_of_wakes,
             )
 
     def due(self) -> list[InboxEntry]:
@@ -183,6 +184,8 @@ class SessionDelivery:
 
 
 class Delivery(Feature):
+    config_table = "wake"
+
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self.mail = node.feature(Mail)

@@ -12,6 +12,7 @@ from swb.features.claims import Claims
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.features.sessions.shapes import Peer
+from swb.features.teams import Teams
 from swb.harnesses.shared.delivery import Delivery, Offer, SessionDelivery
 from swb.harnesses.shared.greeting import Greeting
 from swb.harnesses.shared.harness import Harness
@@ -75,6 +76,7 @@ class Harnesses(Feature):
         self._waking = node.feature(Waking)
         self._started_ms = node.world.wall_ms()
         self._last_hook_ms: dict[str, int] = {}
+        node.feature(Teams).harnesses += harnesses.headless_names()
 
     @operation(mcp=False)
     async def diagnose(self, request: Diagnose) -> Diagnosis:

@@ -24,14 +24,8 @@ class Greeting(Feature):
         self._delivery = node.feature(Delivery)
 
     def greet(self, mailbox: Mailbox) -> None:
-        """Have a session told who it is and, if it has any, of its open work.
-
-        A feature adds lines by having a method `recap(mailbox)`.
-        """
-        work: list[str] = []
-        for feature in self.node.features:
-            if recap := getattr(feature, "recap", None):
-                work += recap(mailbox)
+        """Have a session told who it is and, if it has any, of its open work."""
+        work = [line for feature in self.node.features for line in feature.recap(mailbox)]
         lines = [*self._unanswered(mailbox), *(framing.quote(one_line(each)) for each in work)]
         if len(lines) > RECAP_LINES:
             lines[RECAP_LINES:] = [f"- and {len(lines) - RECAP_LINES} more"]
