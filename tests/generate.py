@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec import NODEFAULT
 
-from swb.api import schemas
 from swb.catalog import OPERATIONS
 from swb.node.operations import description
+from tests import openapi
 
 ROOT = Path(__file__).parents[1]
 
@@ -78,8 +78,8 @@ def _client():
 
 def generated():
     return {
-        "schemas/envelope.v3.json": json.dumps(schemas.envelope_schema(), indent=1) + "\n",
-        "schemas/openapi.json": json.dumps(schemas.openapi(OPERATIONS.values()), indent=1) + "\n",
+        "schemas/envelope.v3.json": json.dumps(openapi.envelope_schema(), indent=1) + "\n",
+        "schemas/openapi.json": json.dumps(openapi.openapi(OPERATIONS.values()), indent=1) + "\n",
         "docs/operations.md": _reference(),
         "swb/client/operations.py": _client(),
     }

@@ -27,7 +27,7 @@ from swb.log import database
 from swb.log.world import World
 from swb.machine import agentd_service, state
 from swb.mesh import addresses
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.errors import DaemonFailed, StorageFull, SwbError
 from swb.settings import Settings, join_address
 from swb.thin.connection import MAX_SOCKET_PATH

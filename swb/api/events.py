@@ -7,9 +7,8 @@ import msgspec
 from aiohttp import web
 
 from swb.api.server import Agentd
-from swb.log.projection import Event, Origin
 from swb.log.store import Log
-from swb.node.node import Node
+from swb.node import Event, Node, Origin
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument
 

@@ -9,8 +9,8 @@ from msgspec import json
 
 from swb import __version__
 from swb.api import asgi, present
-from swb.api.schemas import schema_of
 from swb.api.server import Agentd
+from swb.api.tools import schema_of
 from swb.protocol import limits
 from swb.protocol.errors import NotFound, SwbError
 from swb.protocol.text import one_line, suggestion

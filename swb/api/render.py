@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from swb.api import present
-from swb.node.operations import Answer
+from swb.node import Answer
 from swb.protocol import view
 from swb.protocol.errors import DaemonFailed, SwbError
 from swb.protocol.text import one_line, without_controls

@@ -10,8 +10,7 @@ from aiohttp import web
 from msgspec import json
 
 from swb.log.database import is_corruption
-from swb.node.node import Node
-from swb.node.operations import Answer, Request
+from swb.node import Answer, Node, Request
 from swb.protocol import limits
 from swb.protocol.errors import Forbidden, InvalidJson, NotFound, SwbError, TooLarge, Unauthorized
 from swb.protocol.text import one_line, suggestion

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
-from swb.api.schemas import Schema, schema_of
 from swb.node.operations import Operation
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import suggestion
 from swb.settings import Settings
 
+Schema = dict[str, Any]
 # The channel knows these, so the model is not asked for them.
 FILLED_IN = ("me", "from", "cwd")
 _KEPT = ("type", "enum", "items", "properties", "required", "description")
@@ -34,6 +34,13 @@ def offered(operations: Iterable[Operation], settings: Settings) -> dict[str, Op
 
 def definitions(operations: dict[str, Operation]) -> list[Schema]:
     return [_definition(op) for op in operations.values()]
+
+
+def schema_of(kind: type) -> Schema:
+    """A struct's schema with its fields at the top, as MCP requires of a tool's input."""
+    whole = json.schema(kind)
+    root: Schema = whole["$defs"].pop(whole["$ref"].rpartition("/")[2])
+    return {**root, "$defs": whole["$defs"]} if whole["$defs"] else root
 
 
 def _definition(op: Operation) -> Schema:

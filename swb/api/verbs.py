@@ -9,7 +9,8 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
-from swb.node.operations import CALLER_FIELDS, Operation, Verb, choices, description, plain_type
+from swb.node import Verb
+from swb.node.operations import CALLER_FIELDS, Operation, choices, description, plain_type
 from swb.protocol.caller import Caller
 from swb.protocol.errors import InvalidArgument, TooLarge
 from swb.thin.connection import MAX_STDIN_BYTES

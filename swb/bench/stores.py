@@ -21,7 +21,7 @@ from swb.log import database
 from swb.log.world import World
 from swb.machine import state
 from swb.machine.scratch import Host, Mesh
-from swb.node.node import Node
+from swb.node import Node
 from swb.settings import Settings
 
 SESSIONS = 1000

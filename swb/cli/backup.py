@@ -14,9 +14,8 @@ from swb.api.verbs import Commands, JsonFlag
 from swb.catalog import load_settings
 from swb.cli import calls
 from swb.machine import agentd_service, backup, service, state
-from swb.node.operations import Answer
+from swb.node import Answer, Block
 from swb.protocol.errors import NotFound
-from swb.protocol.view import Block
 from swb.settings import Settings
 
 

@@ -13,10 +13,9 @@ from swb.api import render
 from swb.api.verbs import Invocation
 from swb.catalog import OPERATIONS
 from swb.features.sessions import OPERATOR
-from swb.node.operations import Answer
+from swb.node import Answer, Block
 from swb.protocol.caller import Caller, ThinRequest
 from swb.protocol.errors import DaemonFailed, SwbError, error_from_json
-from swb.protocol.view import Block
 from swb.thin import connection
 from swb.thin.connection import MAX_STDIN_BYTES
 

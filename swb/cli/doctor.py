@@ -8,10 +8,9 @@ import typer
 from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.machine.doctor import checks
-from swb.node.operations import Answer
+from swb.node import Answer, Block, Line
 from swb.protocol.checks import Check
 from swb.protocol.text import one_line
-from swb.protocol.view import Block, Line
 
 _STYLES = {"ok": "", "skip": "dim", "FAIL": "red"}
 

@@ -11,8 +11,7 @@ from swb.api.verbs import Commands, JsonFlag
 from swb.catalog import load_settings
 from swb.cli import calls
 from swb.harnesses.install.installer import Installer
-from swb.node.operations import Answer
-from swb.protocol.view import Block, Line
+from swb.node import Answer, Block, Line
 from swb.settings import Settings
 from swb.system.environment import harness_names
 

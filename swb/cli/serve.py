@@ -15,8 +15,7 @@ from swb.cli import calls
 from swb.log.database import FORMAT
 from swb.machine import state
 from swb.mesh.handshake import VERSIONS
-from swb.node.operations import Answer
-from swb.protocol.view import Block
+from swb.node import Answer, Block
 
 
 class Version(Answer):

@@ -11,9 +11,8 @@ import typer
 from swb.api.verbs import Commands, JsonFlag
 from swb.bench.measure import Row, Scale
 from swb.cli import calls
-from swb.node.operations import Answer
+from swb.node import Answer, Block, Table
 from swb.protocol.limits import BODY_BYTES
-from swb.protocol.view import Block, Table
 
 # Modules of `swb.bench`, each with a `measure(scale)`.
 SUITES = ["mail", "hooks", "claims", "tasks", "search", "workers", "dashboard", "scale", "laptop"]

@@ -10,8 +10,7 @@ import typer
 from swb.api.verbs import Commands, JsonFlag
 from swb.cli import calls
 from swb.dashboard import open_on_desktop
-from swb.node.operations import Answer
-from swb.protocol.view import Block, Line
+from swb.node import Answer, Block, Line
 from swb.thin import connection
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from swb.node.operations import CALLER_FIELDS, Answer, Request
+from swb.node import Answer, Request
+from swb.node.operations import CALLER_FIELDS
 
 P = ParamSpec("P")
 A = TypeVar("A", bound=Answer)

@@ -18,7 +18,7 @@ from swb.harnesses.shared.harness import Harness, Process, command_words
 from swb.harnesses.shared.headless import Failure, Headless, Run, each, json_lines, last
 from swb.harnesses.shared.identity import Identity, is_contained
 from swb.harnesses.shared.waking import Route, Waking
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.caller import Caller
 from swb.protocol.usage import Usage
 from swb.thin import knock

@@ -17,7 +17,9 @@ from swb.log.projection import Event, Origin, Projection, folds
 from swb.log.records import Heads, HostId, PublicKey
 from swb.log.store import Log
 from swb.log.winners import keep_highest, keep_lowest
+from swb.protocol.errors import Conflict, NotFound
 from swb.protocol.ids import Name, host_of
+from swb.protocol.text import suggestion
 
 Addresses = Annotated[tuple[Annotated[str, Meta(max_length=300)], ...], Meta(max_length=16)]
 
@@ -123,6 +125,16 @@ class Members(Projection):
             if member.id not in self.removed
             and name.lower() in (self.name(member.id).lower(), member.id)
         ]
+
+    def find(self, name: str) -> str:
+        """The id of the member that someone means."""
+        found = [member.id for member in self.named(name)]
+        if len(found) > 1:
+            raise Conflict(f"Several hosts are called {name!r}. Use an id: {' or '.join(found)}.")
+        if not found:
+            closest = suggestion(name, map(self.name, filter(self.is_member, self.all)))
+            raise NotFound(f"No host is called {name!r}.{closest} `swb hosts` lists them.")
+        return found[0]
 
     def counts(self, stream: str, seq: int) -> bool:
         host = host_of(stream)

@@ -17,9 +17,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, json
 
 from swb.api.server import Agentd
-from swb.log.projection import Event, Origin
 from swb.log.store import Changes
-from swb.node.node import Node
+from swb.node import Event, Node, Origin
 from swb.protocol.envelope import time_at
 from swb.protocol.limits import MIB
 

@@ -21,7 +21,7 @@ from swb.features.mail import Inboxes
 from swb.features.sessions import Directory, Liveness
 from swb.features.sessions.shapes import State
 from swb.log.store import Changes
-from swb.node.node import Node
+from swb.node import Node
 
 BUCKETS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 60)
 TEXT_FORMAT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}

@@ -17,7 +17,7 @@ from ulid import ULID
 from swb.api.server import Agentd
 from swb.features.mail import Inboxes, Receipt, Sent
 from swb.log.store import Changes
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.ids import host_of
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from swb.features.claims.events import Claim, Handoff
 from swb.features.claims.ledger import Ledger
 from swb.features.claims.shapes import Listed, ListedState, Offered, Taken
 from swb.features.sessions import Directory
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.envelope import time_at
 from swb.protocol.text import one_line
 

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from swb.features.claims.events import Claim
 from swb.features.claims.leases import CLAIMS_PER_WRITE, Leases
 from swb.features.claims.ledger import CHANGED, Ledger
+from swb.node import Feature, Node
 from swb.node.barrier import BARRIER_S, Barrier
-from swb.node.feature import Feature
-from swb.node.node import Node
 
 # Longer than a barrier, so that an earlier request that waits on a silent host gets its verdict.
 WAIT_FOR_EARLIER_S = BARRIER_S + 1

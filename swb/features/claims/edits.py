@@ -12,9 +12,7 @@ from swb.features.claims.events import Claim
 from swb.features.claims.ledger import Ledger
 from swb.features.claims.subjects import Subject, file_subject, same_repo
 from swb.features.sessions import Directory, Mailbox
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.requests import PeerReply, PeerRequest, on_request
+from swb.node import Feature, Node, PeerReply, PeerRequest, on_request
 from swb.protocol.framing import quote
 from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS

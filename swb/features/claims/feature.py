@@ -7,6 +7,7 @@ from collections.abc import Callable
 from heapq import nlargest
 from typing import TypeVar
 
+from swb.features.claims import shapes
 from swb.features.claims.answers import Answers
 from swb.features.claims.arbiter import ClaimArbiter
 from swb.features.claims.edits import EditAdvice, Edits
@@ -14,23 +15,11 @@ from swb.features.claims.events import Claim, Forced, Handoff
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.index import SubjectIndex
 from swb.features.claims.ledger import Ledger
-from swb.features.claims.shapes import (
-    ListClaims,
-    Listing,
-    Offer,
-    Offered,
-    Release,
-    Released,
-    TakeClaim,
-    Taken,
-)
 from swb.features.claims.subjects import Subject, file_subject, parse_subject
 from swb.features.sessions import Mailbox, Sessions
 from swb.features.sessions.shapes import Peer
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
-from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound, Unregistered
+from swb.node import Feature, Node, Verb, operation
+from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound
 from swb.protocol.limits import HOUR_MS
 from swb.protocol.text import one_line, without_controls
 from swb.repos.checkouts import find_checkout
@@ -67,11 +56,9 @@ class Claims(Feature):
         tools="claims",
         tool_fields=["subject", "exclusive", "lease_hours", "note", "handoff_id"],
     )
-    async def claim(self, request: TakeClaim) -> Taken:
+    async def claim(self, request: shapes.TakeClaim) -> shapes.Taken:
         """Tell other sessions what you are working on. Claim again to renew."""
-        me = self._sessions.caller(request.me)
-        if me.ended in ("ended", "crashed"):
-            raise Unregistered(f"{me.agent_id} has ended. Call `register` to resume it.")
+        me = self._sessions.running_caller(request.me)
         if request.handoff_id and not request.subject:
             return await self._accept(me, request.handoff_id)
         if request.handoff_id or not request.subject:
@@ -103,7 +90,7 @@ class Claims(Feature):
         tool_fields=["claim_id", "handoff_id", "note"],
         page=True,
     )
-    async def release(self, request: Release) -> Released:
+    async def release(self, request: shapes.Release) -> shapes.Released:
         """Give up a claim, or call off a handoff."""
         me = self._sessions.caller(request.me)
         if request.handoff_id and not request.claim_id:
@@ -111,7 +98,9 @@ class Claims(Feature):
             reason = without_controls(request.note)
             offer = await self.node.write(lambda: self._handoffs.call_off(me, offer, reason))
             state = "declined" if offer.state == "declining" else offer.state
-            return Released(offer.claim_id, self.answers.offered(offer).subject, state, offer.id)
+            return shapes.Released(
+                offer.claim_id, self.answers.offered(offer).subject, state, offer.id
+            )
         if request.handoff_id or not request.claim_id:
             raise InvalidArgument(
                 "Give a `claim_id` to release, or else a `handoff_id` to call off."
@@ -139,7 +128,7 @@ class Claims(Feature):
         tools="claims",
         tool_fields=["claim_id", "to", "note"],
     )
-    async def handoff(self, request: Offer) -> Offered:
+    async def handoff(self, request: shapes.Offer) -> shapes.Offered:
         """Offer a claim to another session. It stays yours until they accept."""
         me = self._sessions.caller(request.me)
         named, *_ = await self._named(request.claim_id, me, request.cwd)
@@ -164,7 +153,7 @@ class Claims(Feature):
         read_only=True,
         changed_by=["claim", "mailbox"],
     )
-    async def claims(self, request: ListClaims) -> Listing:
+    async def claims(self, request: shapes.ListClaims) -> shapes.Listing:
         """List who has claimed what, newest first, and the open offers."""
         me = self._sessions.caller(request.me) if request.me else None
         subject = _subject(request.subject, me, request.cwd) if request.subject else None
@@ -190,7 +179,7 @@ class Claims(Feature):
             and (not request.cursor or claim_id < request.cursor.upper())
         ]
         page = nlargest(request.limit, wanted)
-        return Listing(
+        return shapes.Listing(
             [self.answers.listed(by_id[claim_id]) for claim_id in page],
             []
             if request.cursor
@@ -277,16 +266,16 @@ class Claims(Feature):
 
     # Releasing and accepting
 
-    def _release(self, me: Mailbox, named: Claim, *, force: bool) -> Released:
+    def _release(self, me: Mailbox, named: Claim, *, force: bool) -> shapes.Released:
         claim = (self.ledger.claim(named.id) or named) if force else self._own(me, named)
         if self.ledger.stands(claim):
             if claim.holder == me.id:
                 claim = self.ledger.save(claim, state="released")
             else:
                 self.node.emit(Forced(claim.id, self._directory.label(me)))
-        return Released(claim.id, str(claim.subject), self.answers.state(claim))
+        return shapes.Released(claim.id, str(claim.subject), self.answers.state(claim))
 
-    async def _accept(self, me: Mailbox, handoff_id: str) -> Taken:
+    async def _accept(self, me: Mailbox, handoff_id: str) -> shapes.Taken:
         offer = await self._handoffs.accept(me, await self._offer(handoff_id))
         claim = await self._find(lambda: self.ledger.claim(offer.claim_id))
         if claim is None:

@@ -5,8 +5,7 @@ from msgspec.structs import replace
 from swb.features.claims.events import Claim, HandedOver, Handoff, HandoffChanged, HandoffState
 from swb.features.claims.ledger import CHANGED, Ledger
 from swb.features.sessions import Directory, Mailbox
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument
 from swb.protocol.ids import host_of
 

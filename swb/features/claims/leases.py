@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from swb.features.claims.events import Claim
 from swb.features.claims.ledger import Ledger
 from swb.features.sessions import Directory, Mailbox
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 from swb.protocol.limits import MINUTE_MS
 
 GRACE_MS = 15 * MINUTE_MS

@@ -18,10 +18,7 @@ from swb.features.claims.patterns import parse_pattern
 from swb.features.claims.subjects import Subject
 from swb.features.mail import Mail
 from swb.features.sessions import Directory
-from swb.log.projection import Origin, folds
-from swb.log.winners import keep_highest
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node, Origin, folds, keep_highest
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import host_of
 from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS

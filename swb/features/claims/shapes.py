@@ -10,10 +10,9 @@ from swb.features.claims.events import Certainty, HandoffState, Note
 from swb.features.claims.subjects import MAX_SUBJECT_CHARS
 from swb.features.sessions import Me
 from swb.features.sessions.shapes import State
-from swb.node.operations import Answer, Request, doc
+from swb.node import Answer, Block, Line, Request, Table, doc
 from swb.protocol.ids import Ulid, Who
 from swb.protocol.text import one_line
-from swb.protocol.view import Block, Line, Table
 
 EXIT_CLAIMED = 3
 EXIT_EXCLUSIVE = 4

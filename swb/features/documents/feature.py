@@ -4,26 +4,13 @@ import unicodedata
 
 from msgspec.structs import astuple
 
-from swb.features.documents.shapes import (
-    DeleteDoc,
-    DocList,
-    Document,
-    GetDoc,
-    ListDocs,
-    ListVersions,
-    PutDoc,
-    VersionInfo,
-    VersionList,
-)
+from swb.features.documents import shapes
 from swb.features.documents.versions import Pinned, Version, Versions, topic_of
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox, Sessions, projects
 from swb.features.sessions.projects import SHARED, Written, project_of
 from swb.log.keys import base32
-from swb.log.projection import Event
-from swb.node.feature import Feature, Searchable
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
+from swb.node import Event, Feature, Node, Searchable, Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument, NotFound, TooLarge
 from swb.protocol.limits import MIB
@@ -61,7 +48,7 @@ class Documents(Feature):
         tools="rooms",
         tool_fields=["name", "text"],
     )
-    async def doc_put(self, request: PutDoc) -> Document:
+    async def doc_put(self, request: shapes.PutDoc) -> shapes.Document:
         """Pin or edit a shared document."""
         me = self._sessions.caller(request.me)
         here, written = project_of(me, request.cwd), _parse(request.name)
@@ -101,7 +88,7 @@ class Documents(Feature):
         read_only=True,
         changed_by=["doc"],
     )
-    async def doc_get(self, request: GetDoc) -> Document:
+    async def doc_get(self, request: shapes.GetDoc) -> shapes.Document:
         """Read a shared document."""
         me, here = projects.caller_of(self._sessions, request.me, request.cwd)
         if request.version:
@@ -121,7 +108,7 @@ class Documents(Feature):
         read_only=True,
         changed_by=["doc"],
     )
-    async def docs(self, request: ListDocs) -> DocList:
+    async def docs(self, request: shapes.ListDocs) -> shapes.DocList:
         """List shared documents."""
         _, here = projects.caller_of(self._sessions, request.me, request.cwd)
         newest = {version.topic: version for version in reversed(self.versions.all_current())}
@@ -131,28 +118,30 @@ class Documents(Feature):
             if request.all or here == SHARED or version.project in (here, SHARED)
         ]
         page = [self._describe(version, here) for version in found[: request.limit]]
-        return DocList(page, len(found) - len(page))
+        return shapes.DocList(page, len(found) - len(page))
 
     @operation(
         verb=Verb("doc history", "swb doc history plan", arguments=["name"]),
         read_only=True,
         changed_by=["doc"],
     )
-    async def doc_history(self, request: ListVersions) -> VersionList:
+    async def doc_history(self, request: shapes.ListVersions) -> shapes.VersionList:
         """List a document's versions, newest first."""
         _, here = projects.caller_of(self._sessions, request.me, request.cwd)
         topic = self.find(request.name, here, deleted_too=True)
         versions = self.versions.history(topic, request.limit)
         current = [version.id for version in self.versions.current(topic)]
-        return VersionList(self.label(versions[0], here), list(map(_info, versions)), current)
+        return shapes.VersionList(
+            self.label(versions[0], here), list(map(_info, versions)), current
+        )
 
     @operation(verb=Verb("doc delete", "swb doc delete plan", arguments=["name"]))
-    async def doc_delete(self, request: DeleteDoc) -> Document:
+    async def doc_delete(self, request: shapes.DeleteDoc) -> shapes.Document:
         """Delete a document. Its versions can still be read for 7 days."""
         me = self._sessions.caller(request.me)
         here = project_of(me, request.cwd)
 
-        def delete() -> Document:
+        def delete() -> shapes.Document:
             current = self.versions.current(self.find(request.name, here, anywhere=False))
             deletion = self._pin(me, current[0].project, current[0].name, current, None)
             return self._describe(deletion, here)
@@ -250,16 +239,16 @@ class Documents(Feature):
                     name = self.label(current[0], project_of(mailbox))
                     self._mail.notify(mailbox, _conflict_in_words(name, current), wakes=False)
 
-    def _describe(self, version: Version, here: str, *, with_text: bool = False) -> Document:
+    def _describe(self, version: Version, here: str, *, with_text: bool = False) -> shapes.Document:
         """`conflicts` has the other current versions, if this is one of them."""
         current, name = self.versions.current(version.topic), self.label(version, here)
         others = [each for each in current if each != version] if version in current else []
 
-        def info(each: Version) -> VersionInfo:
+        def info(each: Version) -> shapes.VersionInfo:
             has_text = with_text and each.size is not None
             return _info(each, self.versions.text(each) if has_text else None)
 
-        return Document(
+        return shapes.Document(
             *astuple(info(version)),
             doc=name,
             name=version.name,
@@ -275,9 +264,9 @@ def _parse(text: str) -> Written:
     return Written(project, unicodedata.normalize("NFC", name))
 
 
-def _info(version: Version, text: str | None = None) -> VersionInfo:
+def _info(version: Version, text: str | None = None) -> shapes.VersionInfo:
     at = time_at(version.wall_ms)
-    return VersionInfo(version.id, version.author_name, at, version.size, text)
+    return shapes.VersionInfo(version.id, version.author_name, at, version.size, text)
 
 
 def _conflict_in_words(name: str, current: list[Version]) -> str:

@@ -8,9 +8,8 @@ from msgspec import Meta, Struct
 
 from swb.features.sessions import Me
 from swb.features.sessions.projects import FromProject, Reader
-from swb.node.operations import SELF_EVIDENT, Answer, doc
+from swb.node import SELF_EVIDENT, Answer, Block, Line, Table, doc
 from swb.protocol.ids import whole
-from swb.protocol.view import Block, Line, Table
 
 DocName = Annotated[
     str, Meta(min_length=1, max_length=4096), doc("name, or project:name."), SELF_EVIDENT

@@ -9,9 +9,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from swb.log.projection import Event, Origin, folds
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Event, Feature, Node, Origin, folds
 from swb.protocol.ids import host_of, whole
 from swb.protocol.limits import KEEP_FINISHED_DAYS
 

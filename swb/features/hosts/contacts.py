@@ -6,8 +6,7 @@ from msgspec import DecodeError, Struct, field, json
 
 from swb.log.records import WallMs
 from swb.mesh.sync import PING_EVERY_MS
-from swb.node.node import Node
-from swb.node.requests import PeerReply, PeerRequest, RequestId
+from swb.node import Node, PeerReply, PeerRequest, RequestId
 from swb.protocol.ids import Count
 from swb.system.files import write_atomically
 

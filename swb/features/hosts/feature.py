@@ -9,31 +9,18 @@ from typing import Any
 from msgspec import Struct, json
 
 from swb import __version__
+from swb.features.hosts import shapes
 from swb.features.hosts.contacts import Contacts, Echo, Echoed
-from swb.features.hosts.shapes import (
-    HostList,
-    HostRow,
-    Invitation,
-    Join,
-    Leave,
-    ListHosts,
-    MakeInvite,
-    RemoveHost,
-)
 from swb.log.keys import Purpose, host_id, is_signed
 from swb.log.store import Changes
 from swb.mesh.handshake import VERSIONS, Hello, Invite, Refused, Voucher, Welcome
 from swb.mesh.links import LINK_ERRORS, Links, cloned, explain
 from swb.mesh.members import Described, Member, Profile, Removed, Vouched
+from swb.node import Feature, Node, Verb, on_request, operation
 from swb.node.exchange import Channel
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
-from swb.node.requests import on_request
 from swb.protocol.envelope import time_at
-from swb.protocol.errors import Conflict, Forbidden, NotFound, Unreachable
+from swb.protocol.errors import Conflict, Forbidden, Unreachable
 from swb.protocol.limits import DAY_MS, MINUTE_MS
-from swb.protocol.text import suggestion
 from swb.system.files import write_atomically
 
 FIRST_SYNC_S = 10
@@ -81,7 +68,7 @@ class Hosts(Feature):
             await self.node.write(self._describe)
 
     @operation(verb=Verb("invite", "swb invite --minutes 10"), mcp=False)
-    async def invite(self, request: MakeInvite) -> Invitation:
+    async def invite(self, request: shapes.MakeInvite) -> shapes.Invitation:
         """Make a single-use code with which another host can join."""
         self._require_membership()
         if self.links:
@@ -101,14 +88,14 @@ class Hosts(Feature):
 
         await self.node.write(keep)
         profile = Profile(self.node.name, self._profile().addresses)
-        return Invitation(
+        return shapes.Invitation(
             Invite(self.node.log.key.public, secret, profile).code(),
             time_at(ticket.expires_ms),
             "Whoever joins will see the whole log: every message, claim and task.",
         )
 
     @operation(verb=Verb("join", "swb join swb1...", arguments=["code"]), mcp=False)
-    async def join(self, request: Join) -> HostList:
+    async def join(self, request: shapes.Join) -> shapes.HostList:
         """Join the mesh of the host that made an invite."""
         invite = Invite.parse(request.code)
         inviter, name = host_id(invite.key), invite.profile.name
@@ -137,37 +124,30 @@ class Hosts(Feature):
             await self.accept_welcome(invite, welcome)
         if await self.node.wait_for(["routes"], lambda: inviter in self.node.links, FIRST_SYNC_S):
             await self.node.barrier.catch_up(inviter, FIRST_SYNC_S)
-        return await self.hosts(ListHosts())
+        return await self.hosts(shapes.ListHosts())
 
     @operation(verb=Verb("hosts", "swb hosts"), read_only=True)
-    async def hosts(self, request: ListHosts) -> HostList:
+    async def hosts(self, request: shapes.ListHosts) -> shapes.HostList:
         """List the hosts of the mesh, and how this one reaches each."""
         if how := self._how_it_went_out():
-            return HostList([self._own_row(f"this host {how}")])
+            return shapes.HostList([self._own_row(f"this host {how}")])
         me = self._own_row(self.links.port_problem if self.links else None)
-        return HostList([me, *self.others()], self._broken_links())
+        return shapes.HostList([me, *self.others()], self._broken_links())
 
     @operation(
         verb=Verb("hosts remove", "swb hosts remove old-laptop", arguments=["name"]), mcp=False
     )
-    async def host_remove(self, request: RemoveHost) -> HostList:
+    async def host_remove(self, request: shapes.RemoveHost) -> shapes.HostList:
         """Remove a host from the mesh, for good."""
 
         self._require_membership()
-        found = self.members.named(request.name)
-        if not found:
-            names = [member.profile.name for member in self.members.others()]
-            raise NotFound(f"No host is called {request.name!r}.{suggestion(request.name, names)}")
-        if len(found) > 1:
-            ids = " or ".join(member.id for member in found)
-            raise Conflict(f"Several hosts are called {request.name!r}. Use an id: {ids}.")
-        if found[0].id == self.node.host:
-            return await self.host_leave(Leave())
-        await self.node.write(lambda: self.node.emit(Removed(found[0].id)))
-        return await self.hosts(ListHosts())
+        if (host := self.members.find(request.name)) == self.node.host:
+            return await self.host_leave(shapes.Leave())
+        await self.node.write(lambda: self.node.emit(Removed(host)))
+        return await self.hosts(shapes.ListHosts())
 
     @operation(verb=Verb("hosts leave", "swb hosts leave"), mcp=False)
-    async def host_leave(self, request: Leave) -> HostList:
+    async def host_leave(self, request: shapes.Leave) -> shapes.HostList:
         """Take this host out of the mesh, for good."""
         self._require_membership()
         instead = f"`swb hosts remove {self.node.name}` on a member"
@@ -179,7 +159,7 @@ class Hosts(Feature):
         # A member that has stored the removal closes its link.
         if not await self.node.wait_for(["routes"], lambda: not self.node.links, FAREWELL_S):
             raise Unreachable(f"This host has left, but no member has confirmed it. Run {instead}.")
-        return await self.hosts(ListHosts())
+        return await self.hosts(shapes.ListHosts())
 
     def _require_membership(self) -> None:
         if how := self._how_it_went_out():
@@ -193,18 +173,18 @@ class Hosts(Feature):
 
     # What `hosts` shows
 
-    def others(self) -> list[HostRow]:
+    def others(self) -> list[shapes.HostRow]:
         return sorted(map(self._row, self.members.others()), key=lambda row: row.name)
 
-    def _own_row(self, problem: str | None) -> HostRow:
+    def _own_row(self, problem: str | None) -> shapes.HostRow:
         me = self._profile()
         address = next(iter(me.addresses), None)
-        return HostRow(
+        return shapes.HostRow(
             me.name, True, self.node.host, "this host", address, version=me.version, problem=problem
         )
 
-    def _row(self, member: Member) -> HostRow:
-        row = HostRow(member.profile.name, self.node.reaches(member.id), member.id)
+    def _row(self, member: Member) -> shapes.HostRow:
+        row = shapes.HostRow(member.profile.name, self.node.reaches(member.id), member.id)
         row.version = member.profile.version or None
         if route := self.node.routes.get(member.id):
             row.route = "direct" if route.hops == 1 else f"via {self.members.name(route.via)}"

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from swb.node.operations import Answer, Request, doc
+from swb.node import Answer, Block, Line, Request, Table, doc
 from swb.protocol.ids import Name
-from swb.protocol.view import Block, Line, Table
 
 
 class MakeInvite(Request):

@@ -2,10 +2,8 @@
 
 import asyncio
 
-from swb.log.projection import Event, Origin, folds
 from swb.log.records import StreamId
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Event, Feature, Node, Origin, folds
 from swb.protocol.ids import Count, host_of
 from swb.protocol.limits import KEEP_ABANDONED_DAYS
 

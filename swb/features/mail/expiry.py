@@ -6,8 +6,7 @@ from functools import partial
 
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, Step
 from swb.features.sessions import Directory, Mailbox
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 
 # Messages dealt with in one transaction, so that one session's backlog holds nobody up.
 AT_ONCE = 50

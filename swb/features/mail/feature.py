@@ -6,27 +6,14 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from swb.features.mail import shapes
 from swb.features.mail.expiry import MailExpiry
 from swb.features.mail.history import History
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, State, Step
 from swb.features.mail.rate import SendRate
-from swb.features.mail.shapes import (
-    Ack,
-    Messages,
-    Posted,
-    ReadInbox,
-    ReadStatus,
-    ReadThread,
-    Reply,
-    Send,
-    Status,
-)
 from swb.features.sessions import NOTICES, Mailbox, Sessions
 from swb.features.sessions.projects import project_of
-from swb.log.projection import Event
-from swb.node.feature import Feature, Searchable
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
+from swb.node import Event, Feature, Node, Searchable, Verb, operation
 from swb.protocol import limits
 from swb.protocol.envelope import Envelope, clean_body, time_at
 from swb.protocol.errors import InvalidArgument, MsgIdConflict, NotFound
@@ -62,7 +49,7 @@ class Mail(Feature):
         node.feature(MailExpiry).on_lost.append(self._tell_of_expiry)
         self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
         # By the first character of `to`, such as "#": gives the audience, inside the write.
-        self.audiences: dict[str, Callable[[Mailbox, Send], Audience]] = {}
+        self.audiences: dict[str, Callable[[Mailbox, shapes.Send], Audience]] = {}
         # By a room's id. The rooms feature sets it.
         self.project_of_room: Callable[[str], str | None] = lambda _room: None
         # Each gives a warning for the sender about a live recipient, or None.
@@ -86,7 +73,7 @@ class Mail(Feature):
         tool_fields=["to", "body", "ticket", "in_reply_to", "wait_seconds"],
         page=True,
     )
-    async def send(self, request: Send) -> Posted:
+    async def send(self, request: shapes.Send) -> shapes.Posted:
         """Send a message to another session, and optionally wait for its reply."""
         sender = self.sessions.caller(request.from_)
         _tidy(request)
@@ -107,11 +94,13 @@ class Mail(Feature):
         tools="mail",
         tool_fields=["msg_id", "body", "wait_seconds"],
     )
-    async def reply(self, request: Reply) -> Posted:
+    async def reply(self, request: shapes.Reply) -> shapes.Posted:
         """Answer a message, which also acks it."""
         message = self._find(request.msg_id.upper())[0].envelope
         to = f"#{message.room.removeprefix('#')}" if message.room else message.from_
-        send = Send(request.me, to, request.body, request.ticket or message.ticket, message.msg_id)
+        send = shapes.Send(
+            request.me, to, request.body, request.ticket or message.ticket, message.msg_id
+        )
         send.wait_seconds, send.artifacts = request.wait_seconds, request.artifacts
         return await self.send(send)
 
@@ -120,7 +109,7 @@ class Mail(Feature):
         tools="mail",
         read_only=True,
     )
-    async def inbox(self, request: ReadInbox) -> Messages:
+    async def inbox(self, request: shapes.ReadInbox) -> shapes.Messages:
         """Read your unacked mail, oldest first. It stays until you ack or reply."""
         me, after = self.sessions.caller(request.me), self.node.log.valid_cursor(request.after)
         entries = await self.node.wait_for(
@@ -132,21 +121,21 @@ class Mail(Feature):
         )
         messages = self.deliver(me, entries)
         next_after = entries[-1].local_id if entries else after
-        return Messages(messages, self.names(messages), next_after)
+        return shapes.Messages(messages, self.names(messages), next_after)
 
     @operation(
         verb=Verb("ack", "swb ack 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["msg_id"], thin=True),
         tools="mail",
         page=True,
     )
-    async def ack(self, request: Ack) -> Status:
+    async def ack(self, request: shapes.Ack) -> shapes.Status:
         """Take a message out of your inbox, once you have dealt with it."""
         me, msg_id = self.sessions.caller(request.me), request.msg_id.upper()
 
-        def ack() -> Status:
+        def ack() -> shapes.Status:
             if not self._ack(me, self._find(msg_id)):
                 raise NotFound(f"Message {msg_id} was not sent to you. `inbox` lists yours.")
-            return Status(msg_id, "acked")
+            return shapes.Status(msg_id, "acked")
 
         return await self.node.write(ack)
 
@@ -157,11 +146,11 @@ class Mail(Feature):
         tools="mail",
         read_only=True,
     )
-    async def status(self, request: ReadStatus) -> Status:
+    async def status(self, request: shapes.ReadStatus) -> shapes.Status:
         """How far a message has got: stored, arrived, shown, acked or expired."""
         found = self._find(request.msg_id.upper())
         sent = next((each for each in found if each.sender.startswith(self.node.host)), found[0])
-        return Status(sent.envelope.msg_id, self.inboxes.state(sent))
+        return shapes.Status(sent.envelope.msg_id, self.inboxes.state(sent))
 
     @operation(
         verb=Verb(
@@ -170,7 +159,7 @@ class Mail(Feature):
         tools="mail",
         tool_fields=["thread_id", "after_seq"],
     )
-    async def thread(self, request: ReadThread) -> Messages:
+    async def thread(self, request: shapes.ReadThread) -> shapes.Messages:
         """Read a conversation, in the same order on every host."""
         me, thread_id = self.sessions.caller(request.me), request.thread_id.upper()
         after = self.node.log.valid_cursor(request.after)
@@ -194,7 +183,7 @@ class Mail(Feature):
         self.inboxes.mark_shown(me.id, self.entries_among(me, page))
         messages = [self.inboxes.read(local_id).envelope for local_id in page]
         messages.sort(key=lambda message: (message.seq, message.msg_id))
-        return Messages(messages, self.names(messages), next_after)
+        return shapes.Messages(messages, self.names(messages), next_after)
 
     # For other features
 
@@ -207,7 +196,7 @@ class Mail(Feature):
         )
         body = clean_body(text.encode()[: limits.BODY_BYTES].decode(errors="ignore"))
         audience = Audience(mailbox.agent_id, "", [mailbox.id], None if wakes else [])
-        self._emit(sender, audience, Send(sender.agent_id, mailbox.agent_id, body, ticket))
+        self._emit(sender, audience, shapes.Send(sender.agent_id, mailbox.agent_id, body, ticket))
 
     def deliver(self, me: Mailbox, entries: list[InboxEntry]) -> list[Envelope]:
         """The envelopes of entries that are being handed to their session now."""
@@ -257,7 +246,7 @@ class Mail(Feature):
 
     # Sending
 
-    def post(self, sender: Mailbox, request: Send) -> Posted:
+    def post(self, sender: Mailbox, request: shapes.Send) -> shapes.Posted:
         """Inside a write: send a message."""
         recipient = None
         earlier = [sent for _, sent in self.inboxes.find(request.msg_id)] if request.msg_id else []
@@ -278,7 +267,7 @@ class Mail(Feature):
             self._rate.spend(sender.id)
             away = [each for each in audience.mailboxes if not each.startswith(self.node.host)]
             state = "stored" if away else "arrived"
-        posted = Posted(
+        posted = shapes.Posted(
             *astuple(sent.envelope),
             recipient_name=audience.label,
             recipient_state=self.sessions.liveness.state(recipient) if recipient else "live",
@@ -291,7 +280,9 @@ class Mail(Feature):
                 posted.warning = posted.warning or warner(recipient)
         return posted
 
-    def _emit(self, sender: Mailbox, to: Audience, request: Send, *, by_name: bool = False) -> Sent:
+    def _emit(
+        self, sender: Mailbox, to: Audience, request: shapes.Send, *, by_name: bool = False
+    ) -> Sent:
         now_ms = self.node.world.wall_ms()
         lifetime_ms = _lifetime_ms(request, now_ms)
         msg_id = request.msg_id or self.node.world.ulid()
@@ -327,7 +318,7 @@ class Mail(Feature):
         self._ack(sender, answered)
         return sent
 
-    async def _wait_for_reply(self, me: Mailbox, posted: Posted, timeout_s: float) -> None:
+    async def _wait_for_reply(self, me: Mailbox, posted: shapes.Posted, timeout_s: float) -> None:
         def replies() -> list[InboxEntry]:
             rows = self.db.execute(
                 "SELECT local_id FROM messages WHERE thread_id = ? AND seq > ? ORDER BY seq, topic",
@@ -372,7 +363,7 @@ class Mail(Feature):
         return int(self.db.execute(query, (thread_id,)).fetchone()[0])
 
 
-def _first_try(earlier: list[Sent], sender: Mailbox, to: Audience, request: Send) -> Sent:
+def _first_try(earlier: list[Sent], sender: Mailbox, to: Audience, request: shapes.Send) -> Sent:
     """The message that this request repeats, among those that have its id."""
     for sent in earlier:
         is_direct = not (to.room or sent.envelope.room)
@@ -386,7 +377,7 @@ def _first_try(earlier: list[Sent], sender: Mailbox, to: Audience, request: Send
     )
 
 
-def _tidy(request: Send) -> None:
+def _tidy(request: shapes.Send) -> None:
     """Check what needs no lookup, and put ids and text in their stored form."""
     request.body = clean_body(request.body)
     request.msg_id = request.msg_id and request.msg_id.upper()
@@ -400,7 +391,7 @@ def _tidy(request: Send) -> None:
         raise InvalidArgument("Give `ttl_hours` or `expires_at`, not both.")
 
 
-def _lifetime_ms(request: Send, now_ms: int) -> int:
+def _lifetime_ms(request: shapes.Send, now_ms: int) -> int:
     if request.ttl_hours:
         return max(1, round(request.ttl_hours * limits.HOUR_MS))
     if request.expires_at is None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from swb.features.sessions import NOTICES, OPERATOR
 from swb.log.store import NO_LIMIT
-from swb.node.node import Node
+from swb.node import Node
 
 # A walk looks at this many messages between turns of the loop, and stops after so many slices.
 SLICE = 500

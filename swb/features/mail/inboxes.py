@@ -7,10 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, json
 
 from swb.features.mail.arrivals import Arrivals
-from swb.log.projection import Event, Origin, folds
-from swb.log.winners import keep_highest
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Event, Feature, Node, Origin, folds, keep_highest
 from swb.protocol import limits
 from swb.protocol.envelope import Envelope
 from swb.protocol.ids import host_of

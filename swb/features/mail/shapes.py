@@ -8,10 +8,9 @@ from msgspec import Meta, field
 from swb.features.mail.inboxes import State
 from swb.features.sessions import Me
 from swb.features.sessions.shapes import State as SessionState
-from swb.node.operations import SELF_EVIDENT, Answer, Request, WaitSeconds, doc
+from swb.node import SELF_EVIDENT, Answer, Block, Line, Request, WaitSeconds, doc
 from swb.protocol.envelope import Artifacts, Envelope, ShortText, Time
 from swb.protocol.ids import Cursor, Ticket, Ulid, Who
-from swb.protocol.view import Block, Line
 
 _SET_BY_AGENTD = doc("Ignored: agentd sets it.")
 MsgId = Annotated[Ulid, doc("A message's id, which is a ULID of 26 characters.")]

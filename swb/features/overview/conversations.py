@@ -9,9 +9,7 @@ from swb.features.mail import Mail, State
 from swb.features.rooms import Rooms
 from swb.features.sessions import OPERATOR
 from swb.features.sessions.projects import SHARED
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Answer, Request, doc, operation
+from swb.node import Answer, Feature, Node, Request, doc, operation
 from swb.protocol.envelope import Envelope
 from swb.protocol.errors import NotFound
 from swb.protocol.ids import Cursor, Ulid, Who

@@ -13,9 +13,7 @@ from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
 from swb.features.overview.conversations import MAIL_CHANGES, Conversations, Entry
 from swb.features.tasks import READY, Board, Status, Task, TaskRow, Views, plans
 from swb.features.tasks.shapes import MOST_IN_GRAPH, Show
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Answer, Request, doc, operation
+from swb.node import Answer, Feature, Node, Request, doc, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import NotFound
 from swb.protocol.text import one_line

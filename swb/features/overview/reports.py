@@ -14,10 +14,17 @@ from swb.features.mail import Inboxes, Mail
 from swb.features.overview.concerns import MOST_OF_A_KIND, Concern, counted
 from swb.features.overview.conversations import MAIL_CHANGES
 from swb.features.sessions import NOTICES, Directory
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Answer, Request, operation
-from swb.node.requests import PeerReply, PeerRequest, RequestId, on_request
+from swb.node import (
+    Answer,
+    Feature,
+    Node,
+    PeerReply,
+    PeerRequest,
+    Request,
+    RequestId,
+    on_request,
+    operation,
+)
 
 # A host that takes longer is shown with its previous report, and its late one serves next time.
 PATIENCE_S, REPLY_S = 0.5, 5

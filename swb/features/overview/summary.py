@@ -12,9 +12,7 @@ from swb.features.overview.plans import Plans
 from swb.features.overview.reports import COUNT_UP_TO
 from swb.features.sessions import Directory, Liveness, Mailbox
 from swb.features.tasks import Board
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Answer, Request, operation
+from swb.node import Answer, Feature, Node, Request, operation
 from swb.protocol.envelope import Envelope
 from swb.protocol.text import one_line
 

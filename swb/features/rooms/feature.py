@@ -5,22 +5,12 @@ import unicodedata
 
 from swb.features.mail import Audience, Mail, Sent
 from swb.features.mail.shapes import Send
+from swb.features.rooms import shapes
 from swb.features.rooms.mentions import mentions
 from swb.features.rooms.register import NAME, Opened, Room, RoomMembershipChanged, RoomRegister
-from swb.features.rooms.shapes import (
-    CreateRoom,
-    History,
-    JoinOrLeave,
-    ListRooms,
-    ReadHistory,
-    RoomList,
-    RoomState,
-)
 from swb.features.sessions import Mailbox, Sessions, projects
 from swb.features.sessions.projects import SHARED, Written, project_of, short_name
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
+from swb.node import Feature, Node, Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import (
     AmbiguousRecipient,
@@ -49,7 +39,7 @@ class Rooms(Feature):
         tool_fields=["room"],
         page=True,
     )
-    async def room_create(self, request: CreateRoom) -> RoomState:
+    async def room_create(self, request: shapes.CreateRoom) -> shapes.RoomState:
         """Create a room and join it."""
         me = self._sessions.caller(request.me)
         here, written = project_of(me, request.cwd), _parse(request.room)
@@ -67,7 +57,7 @@ class Rooms(Feature):
         tool_fields=["room"],
         page=True,
     )
-    async def room_join(self, request: JoinOrLeave) -> RoomState:
+    async def room_join(self, request: shapes.JoinOrLeave) -> shapes.RoomState:
         """Join a room. Post by sending to #room; @name wakes."""
         me = self._sessions.caller(request.me)
         here = project_of(me, request.cwd)
@@ -79,12 +69,12 @@ class Rooms(Feature):
         tool_fields=["room"],
         page=True,
     )
-    async def room_leave(self, request: JoinOrLeave) -> RoomState:
+    async def room_leave(self, request: shapes.JoinOrLeave) -> shapes.RoomState:
         """Leave a room."""
         me = self._sessions.caller(request.me)
         here = project_of(me, request.cwd)
 
-        def leave() -> RoomState:
+        def leave() -> shapes.RoomState:
             room = self.find(request.room, here)
             if self.register.is_member(room, me):
                 self.node.emit(RoomMembershipChanged(room.id, me.id, joined=False))
@@ -99,7 +89,7 @@ class Rooms(Feature):
         read_only=True,
         changed_by=["room", "mail", "mailbox"],
     )
-    async def rooms(self, request: ListRooms) -> RoomList:
+    async def rooms(self, request: shapes.ListRooms) -> shapes.RoomList:
         """List rooms."""
         me, here = projects.caller_of(self._sessions, request.me, request.cwd)
         found = [
@@ -110,7 +100,7 @@ class Rooms(Feature):
             or room.project in (here, SHARED)
             or (me and self.register.is_member(room, me))
         ]
-        return RoomList([r for r in found if request.all or r.members or r.last_post_at])
+        return shapes.RoomList([r for r in found if request.all or r.members or r.last_post_at])
 
     @operation(
         verb=Verb("room history", "swb room history design --limit 50", arguments=["room"]),
@@ -118,7 +108,7 @@ class Rooms(Feature):
         tool_fields=["room", "before"],
         read_only=True,
     )
-    async def room_history(self, request: ReadHistory) -> History:
+    async def room_history(self, request: shapes.ReadHistory) -> shapes.History:
         """Read a room's posts."""
         me, here = projects.caller_of(self._sessions, request.me, request.cwd)
         room = self.find(request.room, here)
@@ -128,7 +118,9 @@ class Rooms(Feature):
             self._mail.inboxes.mark_shown(me.id, self._mail.entries_among(me, page))
         messages = [self.node.log.event(local_id, Sent).envelope for local_id in page]
         next_before = posts[-2][0] if len(posts) > request.limit else None
-        return History(self.label(room, here), messages, self._mail.names(messages), next_before)
+        return shapes.History(
+            self.label(room, here), messages, self._mail.names(messages), next_before
+        )
 
     # Names
 
@@ -156,9 +148,9 @@ class Rooms(Feature):
             return f"#{room.name}"
         return "#" + projects.label(*room, here, owners)
 
-    def _describe(self, room: Room, me: Mailbox | None, here: str) -> RoomState:
+    def _describe(self, room: Room, me: Mailbox | None, here: str) -> shapes.RoomState:
         last = self._mail.history.posts(room.id, before=None, limit=1)
-        return RoomState(
+        return shapes.RoomState(
             room=self.label(room, here),
             name=room.name,
             project=short_name(room.project),
@@ -168,7 +160,9 @@ class Rooms(Feature):
             last_post_at=time_at(self.node.log.origin(last[0][1]).wall_ms) if last else None,
         )
 
-    def _join(self, me: Mailbox, room: Room, here: str, about: str | None = None) -> RoomState:
+    def _join(
+        self, me: Mailbox, room: Room, here: str, about: str | None = None
+    ) -> shapes.RoomState:
         if not self.register.by_id(room.id):
             self.node.emit(Opened(*room, about))
         if not self.register.is_member(room, me):

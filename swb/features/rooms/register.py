@@ -9,10 +9,7 @@ from msgspec import Meta
 from swb.features.sessions import Directory, Mailbox
 from swb.features.sessions.projects import short_name
 from swb.log.keys import base32
-from swb.log.projection import Event, Origin, folds
-from swb.log.winners import keep_highest, keep_lowest
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Event, Feature, Node, Origin, folds, keep_highest, keep_lowest
 from swb.protocol.ids import agent_id, host_of, whole
 
 NAME = r"[\w.-]{1,100}"

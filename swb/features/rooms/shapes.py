@@ -9,10 +9,9 @@ from msgspec import Meta
 from swb.features.mail.shapes import Messages
 from swb.features.sessions import Me
 from swb.features.sessions.projects import FromProject, Reader
-from swb.node.operations import SELF_EVIDENT, Answer, doc
+from swb.node import SELF_EVIDENT, Answer, Block, Line, Table, doc
 from swb.protocol.envelope import Envelope
 from swb.protocol.ids import Who
-from swb.protocol.view import Block, Line, Table
 
 RoomName = Annotated[Who, doc("#name, or #project:name."), SELF_EVIDENT]
 

@@ -10,9 +10,7 @@ from swb.features.search.index import Found, Query, facet
 from swb.features.search.indexer import Indexer
 from swb.features.search.shapes import Find, Hit, Hits
 from swb.features.sessions import Sessions, projects
-from swb.node.feature import Feature, Searchable
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
+from swb.node import Feature, Node, Searchable, Verb, operation
 from swb.protocol import limits
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument

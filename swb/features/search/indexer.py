@@ -17,9 +17,8 @@ from swb.features.search import words
 from swb.features.search.index import Entry, Found, Index, Position, Query, facet
 from swb.features.sessions.projects import short_name
 from swb.log.database import explained, is_corruption
-from swb.log.projection import Event, decoder_of
-from swb.node.feature import Feature, Searchable
-from swb.node.node import Node
+from swb.log.projection import decoder_of
+from swb.node import Event, Feature, Node, Searchable
 from swb.protocol.errors import SwbError
 
 T = TypeVar("T")

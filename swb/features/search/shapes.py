@@ -7,9 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from swb.features.sessions.projects import FromProject, Reader
-from swb.node.operations import SELF_EVIDENT, Answer, doc
+from swb.node import SELF_EVIDENT, Answer, Block, Line, doc
 from swb.protocol.ids import Cursor, Who
-from swb.protocol.view import Block, Line
 
 
 class Find(FromProject):

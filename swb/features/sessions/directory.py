@@ -5,10 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field, json
 
-from swb.log.projection import Event, Origin, folds
-from swb.log.winners import keep_highest
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Event, Feature, Node, Origin, folds, keep_highest
 from swb.protocol.errors import AmbiguousRecipient, Forbidden, UnknownRecipient, Unregistered
 from swb.protocol.ids import AgentId, Name, host_of
 from swb.protocol.limits import KEEP_ABANDONED_DAYS

@@ -11,22 +11,11 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from swb.features.sessions import shapes
 from swb.features.sessions.directory import NOTICES, OPERATOR, Directory, Mailbox, MailboxUpdated
 from swb.features.sessions.liveness import LIVE_MS, Liveness
-from swb.features.sessions.shapes import (
-    End,
-    Ended,
-    Heartbeat,
-    Peer,
-    Peers,
-    Register,
-    Registered,
-    Roster,
-)
 from swb.log.keys import base32
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
+from swb.node import Feature, Node, Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import Forbidden, InvalidArgument, Unregistered
 from swb.protocol.ids import agent_id
@@ -41,7 +30,7 @@ class Sessions(Feature):
         self.directory = node.feature(Directory)
         self.liveness = node.feature(Liveness)
         # Later features add what they know of a session to its roster entry.
-        self.on_describe: list[Callable[[Mailbox, Peer], None]] = []
+        self.on_describe: list[Callable[[Mailbox, shapes.Peer], None]] = []
 
     async def start(self) -> None:
         operator = Mailbox(
@@ -54,6 +43,13 @@ class Sessions(Feature):
         """The mailbox of the session that is making a call, which renews its lease."""
         mailbox = self.directory.own(me)
         self.liveness.touch(mailbox)
+        return mailbox
+
+    def running_caller(self, me: str) -> Mailbox:
+        """The same, for what only a session that has not ended may do."""
+        mailbox = self.caller(me)
+        if mailbox.ended in ("ended", "crashed"):
+            raise Unregistered(f"{mailbox.agent_id} has ended. Call `register` to resume it.")
         return mailbox
 
     def save(self, mailbox: Mailbox) -> Mailbox:
@@ -69,7 +65,7 @@ class Sessions(Feature):
             arguments=["harness", "session_id", "pid"],
         )
     )
-    async def register(self, request: Register) -> Registered:
+    async def register(self, request: shapes.Register) -> shapes.Registered:
         """Put a session on the roster. A resumed session gets its mailbox back."""
         if request.host and request.host.lower() != self.node.name.lower():
             raise Forbidden(
@@ -84,11 +80,9 @@ class Sessions(Feature):
         verb=Verb("heartbeat", "swb heartbeat --summary 'fixing the login test'", thin=True),
         tools="mail",
     )
-    async def heartbeat(self, request: Heartbeat) -> Registered:
+    async def heartbeat(self, request: shapes.Heartbeat) -> shapes.Registered:
         """Say that you are alive, and change your name, summary or tags."""
-        mailbox = self.caller(request.me)
-        if mailbox.ended in ("ended", "crashed"):
-            raise Unregistered(f"{mailbox.agent_id} has ended. Call `register` to resume it.")
+        mailbox = self.running_caller(request.me)
 
         def update() -> Mailbox:
             current = self.directory.own(mailbox.agent_id)
@@ -96,21 +90,21 @@ class Sessions(Feature):
                 current = self._take_name(current, request.name)
             return self.save(_updated(current, request))
 
-        if request != Heartbeat(request.me):
+        if request != shapes.Heartbeat(request.me):
             mailbox = await self.node.write(update)
         return self.registered(mailbox)
 
     @operation(verb=Verb("end", "swb end --me nightly"))
-    async def end(self, request: End) -> Ended:
+    async def end(self, request: shapes.End) -> shapes.Ended:
         """End a session. Its mail waits for a resume, or for its successor in the same checkout."""
 
-        def end() -> Ended:
+        def end() -> shapes.Ended:
             mailbox = self.directory.own(request.me)
             if mailbox.is_operator:
                 raise InvalidArgument("The operator has no session to end. Name one with `me`.")
             if ":" in request.me and request.me != mailbox.agent_id:
-                return Ended(request.me, ended=False)
-            return Ended(self.save(replace(mailbox, ended="ended")).agent_id, ended=True)
+                return shapes.Ended(request.me, ended=False)
+            return shapes.Ended(self.save(replace(mailbox, ended="ended")).agent_id, ended=True)
 
         return await self.node.write(end)
 
@@ -121,7 +115,7 @@ class Sessions(Feature):
         read_only=True,
         changed_by=["mailbox", "claim", "presence"],
     )
-    async def peers(self, request: Peers) -> Roster:
+    async def peers(self, request: shapes.Peers) -> shapes.Roster:
         """List the sessions on every host, your own project's first."""
         repo = self.caller(request.me).repo if request.me else None
         hosts = {member.id for member in self.node.members.named(request.host or "")}
@@ -141,21 +135,21 @@ class Sessions(Feature):
         wanted = (entry for entry in islice(roster, start, None) if is_wanted(entry[1]))
         page = list(islice(wanted, request.limit + 1))
         cursor = page[request.limit - 1][0] if len(page) > request.limit else None
-        return Roster([self.describe(m) for _, m in page[: request.limit]], cursor)
+        return shapes.Roster([self.describe(m) for _, m in page[: request.limit]], cursor)
 
     async def close(self, mailbox: Mailbox) -> None:
-        await self.end(End(mailbox.agent_id))
+        await self.end(shapes.End(mailbox.agent_id))
 
     def move(self, mailbox: Mailbox, checkout: Checkout | None) -> None:
         """Inside a write: note that a session's folder is on another branch, or repository."""
         self.save(replace(self.directory.mailboxes[mailbox.id], checkout=checkout))
 
-    def registered(self, mailbox: Mailbox) -> Registered:
-        return Registered(mailbox.agent_id, mailbox.name, self.node.name, LIVE_MS // 1000)
+    def registered(self, mailbox: Mailbox) -> shapes.Registered:
+        return shapes.Registered(mailbox.agent_id, mailbox.name, self.node.name, LIVE_MS // 1000)
 
-    def describe(self, mailbox: Mailbox) -> Peer:
+    def describe(self, mailbox: Mailbox) -> shapes.Peer:
         pulse, checkout = self.liveness.pulse(mailbox), mailbox.checkout
-        peer = Peer(
+        peer = shapes.Peer(
             mailbox.agent_id,
             mailbox.name,
             mailbox.harness,
@@ -177,7 +171,7 @@ class Sessions(Feature):
 
     # Binding and naming
 
-    def _bind(self, request: Register) -> Mailbox:
+    def _bind(self, request: shapes.Register) -> Mailbox:
         if request.harness in (OPERATOR, NOTICES):
             raise InvalidArgument(f"`harness` {request.harness!r} is swb's own. Use another word.")
         new_id = agent_id(request.harness, self.node.name, request.pid, request.session_id)
@@ -199,7 +193,7 @@ class Sessions(Feature):
             return self.save(mailbox)
         return self.save(self._take_name(mailbox, self._default_name(mailbox)))
 
-    def _earlier_mailbox(self, request: Register) -> Mailbox | None:
+    def _earlier_mailbox(self, request: shapes.Register) -> Mailbox | None:
         mailbox = self.directory.by_session(request.harness, request.session_id)
         # It may since have followed its terminal to another session, which keeps it while it runs.
         if mailbox and (mailbox.session_id == request.session_id or self._is_over(mailbox)):
@@ -207,7 +201,7 @@ class Sessions(Feature):
         replaced = self.directory.own(request.replaces) if request.replaces else None
         return None if replaced is None or replaced.is_operator else replaced
 
-    def _new_mailbox_id(self, request: Register) -> str:
+    def _new_mailbox_id(self, request: shapes.Register) -> str:
         # The same after a restore, so that the session meets its mail when peers send it back.
         for attempt in count():
             seed = f"{request.harness}:{request.session_id}:{attempt}".encode()
@@ -257,7 +251,7 @@ class Sessions(Feature):
         return replace(mailbox, name=name)
 
 
-def _updated(mailbox: Mailbox, request: Register | Heartbeat) -> Mailbox:
+def _updated(mailbox: Mailbox, request: shapes.Register | shapes.Heartbeat) -> Mailbox:
     if request.summary is not None:
         mailbox = replace(mailbox, summary=one_line(request.summary, 500) or None)
     if request.model is not None:

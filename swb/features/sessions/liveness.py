@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from swb.features.sessions.directory import Directory, Mailbox, MailboxUpdated
 from swb.features.sessions.shapes import Activity, State
 from swb.log.records import WallMs
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 from swb.protocol.limits import HOUR_MS, MINUTE_MS
 from swb.system import processes
 

@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from swb.features.sessions.directory import Mailbox
 from swb.features.sessions.feature import Sessions
-from swb.node.operations import Request, doc
+from swb.node import Request, doc
 from swb.protocol.errors import AmbiguousRecipient, NotFound
 from swb.protocol.ids import Who
 from swb.protocol.text import one_line

@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from swb.node.operations import Answer, Request, doc
+from swb.node import Answer, Block, Line, Request, Table, doc
 from swb.protocol.ids import HarnessName, Name, Who, Word, whole
-from swb.protocol.view import Block, Line, Table
 
 State = Literal["live", "idle", "gone", "unreachable"]
 Activity = Literal["busy", "idle"]

@@ -7,8 +7,7 @@ from msgspec import Struct
 from swb.features.tasks import drawing
 from swb.features.tasks.events import Status
 from swb.features.tasks.rows import TaskRow
-from swb.node.operations import Answer
-from swb.protocol.view import Block, Line
+from swb.node import Answer, Block, Line
 
 
 class TaskState(Answer):

@@ -29,9 +29,7 @@ from swb.features.tasks.model import (
 )
 from swb.features.tasks.queues import Queues
 from swb.features.tasks.restore import RestoreGuard
-from swb.log.projection import Origin, folds
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node, Origin, folds
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.ids import host_of
 from swb.protocol.limits import KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
@@ -356,7 +354,7 @@ class Board(Feature):
             or any(each.status in BROKEN and not each.deleted for each in behind)  # If retried.
             # A host that we haven't heard since may have posted work that depends on it. Or it
             # may hold the task's start while we hold its end, which alone must not be pruned.
-            or not self._restore_guard.heard_all_since(task.local_changed_elapsed_ms)
+            or self._restore_guard.unheard(task.local_changed_elapsed_ms)
         )
         if may_be_needed:
             return HELD_BACK_DAYS

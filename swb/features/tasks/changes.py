@@ -21,7 +21,7 @@ from swb.features.tasks.notices import Notices
 from swb.features.tasks.posting import assignee, check_options, check_size
 from swb.features.tasks.reconciler import TaskReconciler
 from swb.features.tasks.shapes import Change, Retry
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
 from swb.protocol.text import one_line, without_controls
 

@@ -3,19 +3,7 @@
 from collections.abc import Callable
 
 from swb.features.sessions import Mailbox, Sessions
-from swb.features.tasks import shapes
-from swb.features.tasks.answers import (
-    Affected,
-    Batched,
-    PostedGraph,
-    Refusal,
-    Resumed,
-    Shown,
-    Taken,
-    TaskList,
-    TaskState,
-    Waited,
-)
+from swb.features.tasks import answers, shapes
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.changes import Changes
 from swb.features.tasks.grants import Grants
@@ -25,16 +13,13 @@ from swb.features.tasks.model import OPEN, READY, Task
 from swb.features.tasks.posting import Posting, check_size
 from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.views import Views
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
+from swb.node import Feature, Node, Verb, operation
 from swb.protocol.errors import (
     Conflict,
     Forbidden,
     InvalidArgument,
     SwbError,
     Unreachable,
-    Unregistered,
 )
 
 MOST_RELATED = 50
@@ -83,7 +68,7 @@ class Tasks(Feature):
         ],
         page=True,
     )
-    async def task_create(self, request: shapes.Create) -> TaskState:
+    async def task_create(self, request: shapes.Create) -> answers.TaskState:
         """Post a task for any session that has the tags. You are woken when it ends."""
         me = self.sessions.caller(request.me)
 
@@ -95,16 +80,16 @@ class Tasks(Feature):
         return self._state(await self.node.write(post))
 
     @operation()
-    async def task_graph(self, request: shapes.PostGraph) -> PostedGraph:
+    async def task_graph(self, request: shapes.PostGraph) -> answers.PostedGraph:
         """Post many tasks at once, or none if any is wrong."""
         me = self.sessions.caller(request.me)
 
-        def post() -> PostedGraph:
+        def post() -> answers.PostedGraph:
             posting = Posting(self.node, me, request.tasks)
             plan = posting.post(
                 request.home, request.parent, "graph" if request.notify else "never"
             )
-            return PostedGraph(plan, posting.ids, posting.keys)
+            return answers.PostedGraph(plan, posting.ids, posting.keys)
 
         posted = await self.node.write(post)
         tasks = [task for each in posted.task_ids if (task := self.board.open.get(each))]
@@ -117,14 +102,14 @@ class Tasks(Feature):
     # Working
 
     @operation(verb=_on_one("take", "--wait 30"), tools="tasks")
-    async def task_take(self, request: shapes.Take) -> Taken:
+    async def task_take(self, request: shapes.Take) -> answers.Taken:
         """Take the next task that suits you, with the results that it depends on."""
-        me = self._taker(request.me)
+        me = self.sessions.running_caller(request.me)
         if request.task_id:
             taken = await self._take_named(me, request.task_id, request.wait_seconds)
         else:
             taken = await self._grants.take(me, 1, None, request.wait_seconds)
-        return Taken(Views(self.node).full(taken[0], history=False) if taken else None)
+        return answers.Taken(Views(self.node).full(taken[0], history=False) if taken else None)
 
     @operation(
         verb=Verb(
@@ -136,27 +121,27 @@ class Tasks(Feature):
         tools="tasks",
         tool_fields=["task_id", "status", "result", "note"],
     )
-    async def task_update(self, request: shapes.Update) -> TaskState:
+    async def task_update(self, request: shapes.Update) -> answers.TaskState:
         """Finish, give back, skip or cancel a task, or add a note."""
         me = self.sessions.caller(request.me)
         if request == shapes.Update(request.task_id, me=request.me):
             raise InvalidArgument("Nothing to change. Give a `status`, a `note` or another field.")
         if request.status in ("in_progress", "completed", "failed") and not request.attempt:
             await self._take_if_ready(me, request)
-        return self._state(await self.node.write(lambda: self._changes(me).update(request)))
+        return self._state(await self.node.write(lambda: Changes(self.node, me).update(request)))
 
     @operation(mcp=False)
-    async def task_batch(self, request: shapes.Batch) -> Batched:
+    async def task_batch(self, request: shapes.Batch) -> answers.Batched:
         """Update many tasks, then take many. One refusal doesn't stop the other updates."""
-        me = self._taker(request.me) if request.take else self.sessions.caller(request.me)
+        me = (self.sessions.running_caller if request.take else self.sessions.caller)(request.me)
 
-        def update() -> list[Refusal]:
-            changes, refused = self._changes(me), []
+        def update() -> list[answers.Refusal]:
+            changes, refused = Changes(self.node, me), []
             for change in request.updates:
                 try:
                     changes.update(change)
                 except SwbError as error:
-                    refused.append(Refusal(change.task_id, str(error), error.code))
+                    refused.append(answers.Refusal(change.task_id, str(error), error.code))
             return refused
 
         refused = await self.node.write(update) if request.updates else []
@@ -166,38 +151,38 @@ class Tasks(Feature):
             else []
         )
         views = Views(self.node, rows=len(taken))
-        return Batched([views.full(task, history=False) for task in taken], refused)
+        return answers.Batched([views.full(task, history=False) for task in taken], refused)
 
     # Steering
 
     @operation(verb=_on_one("cancel", "--note 'No longer needed.'"), page=True)
-    async def task_cancel(self, request: shapes.Act) -> Affected:
+    async def task_cancel(self, request: shapes.Act) -> answers.Affected:
         """Cancel a task, its subtasks and what depends on them, and tell their workers."""
-        changes = self._changes(self.sessions.caller(request.me))
+        changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.cancel(task, request.note))
 
     @operation(verb=_on_one("skip"), page=True)
-    async def task_skip(self, request: shapes.Act) -> Affected:
+    async def task_skip(self, request: shapes.Act) -> answers.Affected:
         """Do without a task, even a failed one, and let what depends on it go ahead."""
-        changes = self._changes(self.sessions.caller(request.me))
+        changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.skip(task, request.note))
 
     @operation(verb=_on_one("retry"), tools="tasks", tool_fields=["task_id"], page=True)
-    async def task_retry(self, request: shapes.Retry) -> Affected:
+    async def task_retry(self, request: shapes.Retry) -> answers.Affected:
         """Reset a task in place, with what failed behind it."""
-        changes = self._changes(self.sessions.caller(request.me))
+        changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.retry(task, request))
 
     @operation(verb=_on_one("delete", hidden=("note",)))
-    async def task_delete(self, request: shapes.Act) -> Affected:
+    async def task_delete(self, request: shapes.Act) -> answers.Affected:
         """Cancel a task and its subtasks, and take them off the list."""
-        return await self._act(request, self._changes(self.sessions.caller(request.me)).delete)
+        return await self._act(request, Changes(self.node, self.sessions.caller(request.me)).delete)
 
     @operation(verb=Verb("task resume", "swb task resume"), mcp=False)
-    async def task_resume(self, request: shapes.Resume) -> Resumed:
+    async def task_resume(self, request: shapes.Resume) -> answers.Resumed:
         """After a restore, give out tasks without waiting to hear from every host."""
         restore_guard = self.node.feature(RestoreGuard)
-        answer = Resumed(
+        answer = answers.Resumed(
             restore_guard.paused, [self.node.members.name(h) for h in restore_guard.unheard()]
         )
         await self.node.write(restore_guard.resume)
@@ -216,12 +201,12 @@ class Tasks(Feature):
         tool_fields=["task_id", "status", "plan"],
         read_only=True,
     )
-    async def tasks(self, request: shapes.ListTasks) -> TaskList:
+    async def tasks(self, request: shapes.ListTasks) -> answers.TaskList:
         """List tasks, or read one in full."""
         return await Listing(self.node, request).read()
 
     @operation(verb=_on_one("show"), read_only=True, mcp=False)
-    async def task_show(self, request: shapes.Show) -> Shown:
+    async def task_show(self, request: shapes.Show) -> answers.Shown:
         """Show a task in full, among its dependencies, dependants and subtasks."""
         board, views = self.board, Views(self.node)
         task = board.find(request.task_id, committed=True)
@@ -232,10 +217,10 @@ class Tasks(Feature):
             for each in [*map(board.stored, ahead), task, *behind]
             if each and each.stamp and not each.deleted
         }
-        return Shown(views.full(task), list(related.values()))
+        return answers.Shown(views.full(task), list(related.values()))
 
     @operation(verb=_on_one("wait", "--wait 600", ("status", "attempt")), read_only=True, mcp=False)
-    async def task_wait(self, request: shapes.Wait) -> Waited:
+    async def task_wait(self, request: shapes.Wait) -> answers.Waited:
         """Wait for a task to end. The command fails unless it completed or was skipped."""
         task_id = (await self._arrived(request.task_id, request.wait_seconds)).id
 
@@ -249,7 +234,7 @@ class Tasks(Feature):
             return task.status != request.status if request.status else task.status not in OPEN
 
         await self.node.wait_for([("task", task_id)], has_news, request.wait_seconds)
-        return Waited(Views(self.node).full(self.board.find(task_id, committed=True)))
+        return answers.Waited(Views(self.node).full(self.board.find(task_id, committed=True)))
 
     def recap(self, mailbox: Mailbox) -> list[str]:
         """A session's open work, for after a compaction or a resume."""
@@ -262,28 +247,19 @@ class Tasks(Feature):
             lines.append(f"Tasks that you posted and that are still open: {posted}")
         return lines
 
-    def _changes(self, me: Mailbox) -> Changes:
-        return Changes(self.node, me)
-
-    def _state(self, task_id: str) -> TaskState:
+    def _state(self, task_id: str) -> answers.TaskState:
         task = self.board.get(task_id)
         assert task and task.status != "unknown"
-        return TaskState(task.id, task.status, Views(self.node).waiting_because(task))
+        return answers.TaskState(task.id, task.status, Views(self.node).waiting_because(task))
 
-    async def _act(self, request: shapes.Act, act: Callable[[Task], list[str]]) -> Affected:
-        def decide() -> Affected:
+    async def _act(self, request: shapes.Act, act: Callable[[Task], list[str]]) -> answers.Affected:
+        def decide() -> answers.Affected:
             affected = act(task := self.board.find(request.task_id))
             after = self.board.get(task.id)
             assert after
-            return Affected(task.id, "deleted" if after.deleted else after.status, affected)
+            return answers.Affected(task.id, "deleted" if after.deleted else after.status, affected)
 
         return await self.node.write(decide)
-
-    def _taker(self, who: str) -> Mailbox:
-        me = self.sessions.caller(who)
-        if me.ended in ("ended", "crashed"):
-            raise Unregistered(f"{me.agent_id} has ended. Call `register` to resume it.")
-        return me
 
     async def _take_named(self, me: Mailbox, typed: str, wait_s: float) -> list[Task]:
         task = await self._arrived(typed, wait_s)

@@ -21,9 +21,7 @@ from swb.features.tasks.model import READY, Audience, Task
 from swb.features.tasks.restore import RestoreGuard
 from swb.log.records import StreamId
 from swb.log.store import Changes
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.requests import PeerReply, PeerRequest, RequestId, on_request
+from swb.node import Feature, Node, PeerReply, PeerRequest, RequestId, on_request
 from swb.protocol.ids import Count, host_of
 
 MOST_AT_ONCE = 1000

@@ -7,7 +7,7 @@ from swb.features.tasks.model import OPEN, Task
 from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.shapes import ListTasks
 from swb.features.tasks.views import Views
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.limits import MIB
 
 # A page ends early once its results add up to this.

@@ -5,7 +5,7 @@ from msgspec import Struct
 from swb.features.sessions import Directory, Liveness, Mailbox
 from swb.features.tasks.model import Audience
 from swb.mesh.members import Members
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.tags import FROM, is_capable, takes_work_from, unmet_only, values_of
 
 

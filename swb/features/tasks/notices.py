@@ -5,8 +5,7 @@ from swb.features.sessions import Mailbox
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.model import IN_WORDS, OPEN, Task
 from swb.features.tasks.views import Views
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 from swb.protocol.text import one_line
 
 # One notice stands for all the news of a transaction, such as a whole graph being cancelled.

@@ -13,7 +13,7 @@ from swb.features.tasks.events import Opened, Spec
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import Audience, Task
 from swb.features.tasks.shapes import Draft
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, TooLarge
 from swb.protocol.limits import MIB
 from swb.protocol.text import one_line, suggestion
@@ -68,7 +68,8 @@ class Posting:
             for draft, task_id in zip(self._drafts, self.ids, strict=True)
         }
         self._refuse_cycles(links)
-        plan, home = self._plan(links), self._home(home_name)
+        plan = self._plan(links)
+        home = self._node.members.find(home_name) if home_name else self._node.host
         shared = Spec("", self._me.id, self._me.agent_id, home, plan, notify=notify)
         events = [
             self._opened(draft, task_id, shared, *links[task_id])
@@ -147,19 +148,6 @@ class Posting:
         parents = [self._earlier[each] for _, each in links.values() if each in self._earlier]
         related = parents or list(self._earlier.values())
         return related[0].spec.plan if related else self.ids[0]
-
-    def _home(self, name: str | None) -> str:
-        if name is None:
-            return self._node.host
-        members = self._node.members
-        found = members.named(name)
-        if len(found) == 1:
-            return found[0].id
-        if found:
-            ids = " or ".join(member.id for member in found)
-            raise Conflict(f"Several hosts are called {name!r}. Use an id: {ids}.")
-        names = [self._node.name, *(member.profile.name for member in members.others())]
-        raise NotFound(f"`home`: no host is called {name!r}.{suggestion(name, names)}")
 
     def _opened(
         self, draft: Draft, task_id: str, shared: Spec, needs: tuple[str, ...], parent: str | None

@@ -13,9 +13,7 @@ from swb.features.tasks.board import Board, short
 from swb.features.tasks.events import DependencySnapshot, Opened, Reported, Stopped, StopStatus
 from swb.features.tasks.model import BROKEN, IN_WORDS, OPEN, WAITING, Attempt, Task
 from swb.features.tasks.restore import RestoreGuard
-from swb.log.projection import Origin, folds
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node, Origin, folds
 from swb.protocol.ids import host_of
 from swb.protocol.text import one_line
 

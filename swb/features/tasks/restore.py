@@ -8,9 +8,8 @@ finished task.
 from collections.abc import Callable
 
 from swb.log.database import RESTORED
+from swb.node import Feature, Node
 from swb.node.barrier import BARRIER_S
-from swb.node.feature import Feature
-from swb.node.node import Node
 from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS
 
@@ -32,9 +31,6 @@ class RestoreGuard(Feature):
     def unheard(self, since_ms: int = 0) -> list[str]:
         others = self.node.members.others()
         return [member.id for member in others if self._heard_ms.get(member.id, -1) < since_ms]
-
-    def heard_all_since(self, elapsed_ms: int) -> bool:
-        return not self.unheard(elapsed_ms)
 
     def resume(self) -> None:
         """Inside a write: grant again."""

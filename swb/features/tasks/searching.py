@@ -4,8 +4,7 @@ from swb.features.mail import Mail
 from swb.features.sessions.projects import project_of
 from swb.features.tasks.board import Board
 from swb.features.tasks.events import TOPIC, Noted, Opened, TaskEvent
-from swb.log.projection import Event
-from swb.node.feature import Feature, Searchable
+from swb.node import Event, Feature, Searchable
 
 
 class TaskSearch(Feature):

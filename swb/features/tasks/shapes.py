@@ -8,7 +8,7 @@ from swb.features.sessions import Me
 from swb.features.sessions.shapes import Tags
 from swb.features.tasks.events import Priority, Status
 from swb.features.tasks.grants import MOST_AT_ONCE
-from swb.node.operations import Request, WaitSeconds, doc
+from swb.node import Request, WaitSeconds, doc
 from swb.protocol.ids import Cursor, Name, Ulid, Who
 from swb.protocol.usage import Usage
 

@@ -13,9 +13,7 @@ from msgspec import Meta
 from swb.features.tasks.board import Board
 from swb.features.tasks.events import DependencySnapshot
 from swb.features.tasks.model import OPEN, Task
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.requests import PeerReply, PeerRequest, on_request
+from swb.node import Feature, Node, PeerReply, PeerRequest, on_request
 
 # Long enough for a dependency that is merely late to arrive by itself.
 ASK_EVERY_TICKS = 5

@@ -9,7 +9,7 @@ from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import READY, SATISFIED, WAITING, Attempt, Audience, Task
 from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.rows import AttemptRow, Dependency, Note, TaskRow
-from swb.node.node import Node
+from swb.node import Node
 from swb.protocol.envelope import time_at
 from swb.protocol.limits import MIB
 from swb.protocol.usage import Usage, by_model

@@ -3,20 +3,9 @@
 from msgspec.structs import replace
 
 from swb.features.sessions import Mailbox, Sessions
+from swb.features.teams import shapes
 from swb.features.teams.roster import Member, Ordered, Team, TeamRoster, TeamSet
-from swb.features.teams.shapes import (
-    AddMember,
-    ListTeams,
-    MemberState,
-    MemberView,
-    NameMember,
-    NameTeam,
-    TeamList,
-    TeamView,
-)
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Verb, operation
+from swb.node import Feature, Node, Verb, operation
 from swb.protocol.errors import (
     Conflict,
     Forbidden,
@@ -42,7 +31,7 @@ class Teams(Feature):
         self.harnesses: list[str] = []  # Those that a worker can run. `Harnesses` fills it in.
 
     @operation(verb=Verb("team create", "swb team create login", arguments=["team"]), tools="teams")
-    async def team_create(self, request: NameTeam) -> TeamView:
+    async def team_create(self, request: shapes.NameTeam) -> shapes.TeamView:
         """Create a team of workers, which you lead."""
         me = self._sessions.caller(request.me)
 
@@ -65,7 +54,7 @@ class Teams(Feature):
         tools="teams",
         tool_fields=["name", "harness", "model", "profile", "host", "worktree", "team"],
     )
-    async def team_add(self, request: AddMember) -> TeamView:
+    async def team_add(self, request: shapes.AddMember) -> shapes.TeamView:
         """Start a worker. Give it tasks or mail; it remembers them and its replies wake you."""
         me = self._sessions.caller(request.me)
         if bool(request.profile) == bool(request.harness or request.model):
@@ -74,7 +63,7 @@ class Teams(Feature):
             raise InvalidArgument(f"`harness` must be one of: {', '.join(self.harnesses)}.")
         if request.cwd and not request.cwd.startswith(("/", "~")):
             raise InvalidArgument(f"Give `cwd` as a whole path, not {request.cwd!r}.")
-        host = self._host(request.host)
+        host = self.node.members.find(request.host or self.node.host)
 
         def add() -> Member:
             team = self._team(me, request.team)
@@ -101,19 +90,19 @@ class Teams(Feature):
     @operation(
         verb=Verb("team remove", "swb team remove tester", arguments=["name"]), tools="teams"
     )
-    async def team_remove(self, request: NameMember) -> TeamView:
+    async def team_remove(self, request: shapes.NameMember) -> shapes.TeamView:
         """Stop a worker. Its conversation and its work are kept."""
         return await self._reorder(request, wanted=False)
 
     @operation(
         verb=Verb("team revive", "swb team revive tester", arguments=["name"]), tools="teams"
     )
-    async def team_revive(self, request: NameMember) -> TeamView:
+    async def team_revive(self, request: shapes.NameMember) -> shapes.TeamView:
         """Start a dead or removed worker again, with its conversation."""
         return await self._reorder(request, wanted=True)
 
     @operation(verb=Verb("team delete", "swb team delete login", arguments=["team"]), tools="teams")
-    async def team_delete(self, request: NameTeam) -> TeamView:
+    async def team_delete(self, request: shapes.NameTeam) -> shapes.TeamView:
         """Stop a team's workers and delete it."""
         me = self._sessions.caller(request.me)
 
@@ -132,7 +121,7 @@ class Teams(Feature):
         tools="teams",
         read_only=True,
     )
-    async def team_list(self, request: ListTeams) -> TeamList:
+    async def team_list(self, request: shapes.ListTeams) -> shapes.TeamList:
         """List the teams and their workers."""
         teams = [
             team
@@ -141,7 +130,9 @@ class Teams(Feature):
         ]
         if request.team:
             teams = [team for team in teams if team.name.lower() == request.team.lower()]
-        return TeamList([self._view(team) for team in sorted(teams, key=lambda team: team.name)])
+        return shapes.TeamList(
+            [self._view(team) for team in sorted(teams, key=lambda team: team.name)]
+        )
 
     def recap(self, session: Mailbox) -> list[str]:
         views = [self._view(team) for team in self._local_teams() if self._lead(team) == session]
@@ -153,7 +144,7 @@ class Teams(Feature):
 
     # Orders
 
-    async def _reorder(self, request: NameMember, *, wanted: bool) -> TeamView:
+    async def _reorder(self, request: shapes.NameMember, *, wanted: bool) -> shapes.TeamView:
         me = self._sessions.caller(request.me)
 
         def order() -> Member:
@@ -182,20 +173,13 @@ class Teams(Feature):
             WAIT_SECONDS,
         )
 
-    async def _carried_out(self, member: Member) -> TeamView:
+    async def _carried_out(self, member: Member) -> shapes.TeamView:
         await self._wait_for_outcomes([member])
         if (outcome := self._roster.outcome(member)) and outcome.error:
             raise error_from_json({"error": outcome.error, "code": outcome.code})
         return self._view(self._roster.teams[member.team])
 
     # Looking up
-
-    def _host(self, name: str | None) -> str:
-        members = self.node.members
-        if found := members.named(name or self.node.host):
-            return found[0].id
-        closest = suggestion(name or "", [members.name(other.id) for other in members.others()])
-        raise NotFound(f"No host is called {name!r}.{closest} `swb hosts` lists them.")
 
     def _local_teams(self) -> list[Team]:
         teams = self._roster.teams.values()
@@ -226,7 +210,7 @@ class Teams(Feature):
         members = self._roster.members_of(team)
         return next((member for member in members if member.name.lower() == name.lower()), None)
 
-    def _state(self, member: Member) -> MemberState:
+    def _state(self, member: Member) -> shapes.MemberState:
         if not self.node.members.is_member(member.host):
             return "removed"
         if (outcome := self._roster.outcome(member)) is None:
@@ -237,12 +221,12 @@ class Teams(Feature):
             return "running" if self.node.reaches(member.host) else "unreachable"
         return "failed" if outcome.error else "dead"
 
-    def _view(self, team: Team) -> TeamView:
+    def _view(self, team: Team) -> shapes.TeamView:
         views = []
         for member in self._roster.members_of(team):
             runs = " ".join(filter(None, [member.profile, member.harness, member.model]))
             host, worker = self.node.members.name(member.host), self._roster.worker(member)
-            view = MemberView(
+            view = shapes.MemberView(
                 member.name, host, self._state(member), runs, worker.agent_id if worker else None
             )
             if outcome := self._roster.outcome(member):
@@ -251,4 +235,4 @@ class Teams(Feature):
             views.append(view)
         lead = self._lead(team)
         label = self._directory.label(lead) if lead else "a session that has ended"
-        return TeamView(team.name, label, views, team.deleted)
+        return shapes.TeamView(team.name, label, views, team.deleted)

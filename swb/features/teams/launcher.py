@@ -14,8 +14,7 @@ from swb import settings
 from swb.features.sessions import Directory, Mailbox
 from swb.features.teams.profile import BaseProfile, profile_key
 from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError
 from swb.protocol.ids import host_of
 from swb.protocol.text import one_line, suggestion

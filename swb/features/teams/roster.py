@@ -5,9 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, json
 
 from swb.features.sessions import Directory, Mailbox
-from swb.log.projection import Event, Origin, folds
-from swb.log.winners import keep_highest
-from swb.node.feature import Feature
+from swb.node import Event, Feature, Origin, folds, keep_highest
 from swb.protocol.ids import HarnessName, Ulid, host_of, whole
 from swb.protocol.limits import KEEP_FINISHED_DAYS
 

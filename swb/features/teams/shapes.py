@@ -7,9 +7,8 @@ from msgspec import Meta, Struct
 
 from swb.features.sessions import Me
 from swb.features.teams.roster import ShortName
-from swb.node.operations import Answer, Request, doc
+from swb.node import Answer, Block, Line, Request, Table, doc
 from swb.protocol.ids import HarnessName, Name, whole
-from swb.protocol.view import Block, Line, Table
 
 MemberState = Literal["starting", "running", "stopping", "removed", "dead", "failed", "unreachable"]
 MemberName = Annotated[ShortName, doc("The worker's name: letters, digits, '_' and '-'.")]

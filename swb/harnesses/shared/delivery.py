@@ -14,8 +14,7 @@ from msgspec import Meta, Struct
 
 from swb.features.mail import InboxEntry, Mail
 from swb.features.sessions import OPERATOR, Mailbox
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 from swb.protocol import framing
 
 T = TypeVar("T")

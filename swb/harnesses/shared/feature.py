@@ -19,9 +19,7 @@ from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.identity import Identity, stated_agent
 from swb.harnesses.shared.payload import MOMENTS, Moment, Payload
 from swb.harnesses.shared.waking import NOTICE, Waking
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Answer, Request, operation
+from swb.node import Answer, Feature, Node, Request, operation
 from swb.protocol.caller import Caller
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument

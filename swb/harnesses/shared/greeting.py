@@ -3,8 +3,7 @@
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.harnesses.shared.delivery import Delivery
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 from swb.protocol import framing
 from swb.protocol.text import one_line
 

@@ -12,9 +12,7 @@ from swb import harnesses
 from swb.features.sessions import OPERATOR, Mailbox, Sessions
 from swb.features.sessions.shapes import Register, Registered
 from swb.harnesses.shared.harness import Process
-from swb.node.feature import Feature
-from swb.node.node import Node
-from swb.node.operations import Request, Verb, doc, operation
+from swb.node import Feature, Node, Request, Verb, doc, operation
 from swb.protocol.caller import Caller
 from swb.protocol.errors import InvalidArgument, Unregistered
 from swb.thin.connection import process_space

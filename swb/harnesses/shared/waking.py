@@ -10,8 +10,7 @@ from swb.features.mail import InboxEntry
 from swb.features.sessions import Sessions
 from swb.harnesses.shared.delivery import Offer, SessionDelivery
 from swb.harnesses.shared.harness import Harness
-from swb.node.feature import Feature
-from swb.node.node import Node
+from swb.node import Feature, Node
 from swb.protocol.caller import Caller
 from swb.protocol.text import one_line
 from swb.thin.hook import LONGEST_WAIT_S

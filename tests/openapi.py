@@ -1,26 +1,14 @@
-"""JSON Schema and OpenAPI, generated from the declarations."""
-
-from collections.abc import Iterable
-from typing import Any
+"""The envelope's JSON Schema and the OpenAPI document, from the declarations."""
 
 from msgspec import json
 
 from swb import __version__
-from swb.node.operations import Operation
+from swb.api.tools import schema_of
 from swb.protocol.envelope import Envelope
 from swb.protocol.errors import ERRORS
 
-Schema = dict[str, Any]
 
-
-def schema_of(kind: type) -> Schema:
-    """A struct's schema with its fields at the top, as MCP requires of a tool's input."""
-    whole = json.schema(kind)
-    root: Schema = whole["$defs"].pop(whole["$ref"].rpartition("/")[2])
-    return {**root, "$defs": whole["$defs"]} if whole["$defs"] else root
-
-
-def envelope_schema() -> Schema:
+def envelope_schema():
     schema = schema_of(Envelope)
     # An unset field is left out, and is never null.
     fields = {name: field.get("anyOf", [field])[0] for name, field in schema["properties"].items()}
@@ -33,7 +21,7 @@ def envelope_schema() -> Schema:
     }
 
 
-def openapi(operations: Iterable[Operation]) -> Schema:
+def openapi(operations):
     operations = list(operations)
     kinds = [kind for op in operations for kind in (op.request, op.answer)]
     references, components = json.schema_components(
@@ -46,7 +34,7 @@ def openapi(operations: Iterable[Operation]) -> Schema:
         "properties": {"error": {"type": "string"}, "code": {"enum": codes}},
         "required": ["error", "code"],
     }
-    paths: Schema = {}
+    paths = {}
     for op in operations:
         responses = {
             "200": _content("Done.", reference[op.answer]),
@@ -80,11 +68,11 @@ def openapi(operations: Iterable[Operation]) -> Schema:
     }
 
 
-def _content(description: str, schema: Schema) -> Schema:
+def _content(description, schema):
     return {"description": description, "content": {"application/json": {"schema": schema}}}
 
 
-def _query(op: Operation) -> list[Schema]:
+def _query(op):
     schema = schema_of(op.request)
     return [
         {
