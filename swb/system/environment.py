@@ -18,9 +18,14 @@ def harness_names() -> "list[str]":
     return sorted(file[:-3] for file in files if file.endswith(".py") and file[:-3].isalpha())
 
 
+def harness_prefixes() -> "list[str]":
+    """How the variables of each harness begin."""
+    return [f"{name.upper()}_" for name in harness_names()]
+
+
 def for_agentd(environ: "Mapping[str, str]") -> "list[str]":
     """The variables from which agentd works out a caller's session. None of them is a secret."""
-    prefixes = ("SWB_", *(f"{name.upper()}_" for name in harness_names()))
+    prefixes = ("SWB_", *harness_prefixes())
     names = [name for name in environ if name.startswith(prefixes)]
     return [name for name in names if not any(word in name for word in _SECRET_WORDS)]
 

@@ -6,16 +6,16 @@ import sys
 import time
 from collections.abc import Mapping
 
-from swb.system.environment import SESSION_VARIABLES, state_dir
+from swb.system.environment import SESSION_VARIABLES, harness_prefixes, state_dir
 from swb.thin.connection import Connection, NoDaemon, NotRunning
 
 # Long enough to rebuild a large store's tables after an upgrade.
 START_S = 120
 # agentd's exit code when another one holds the lock is 0 only with this flag.
 SERVE = [sys.executable, "-P", "-m", "swb", "serve", "--unless-running"]
-# agentd outlives the session that happened to start it, so it takes neither that session's
-# identity nor its choice of tools. `swb serve` drops the harness's own variables.
-NOT_INHERITED = (*SESSION_VARIABLES, "SWB_CHANNEL")
+# agentd outlives the session that happened to start it, so it must not get that session's
+# identity, its choice of tools, or its harness's tokens and logins.
+NOT_INHERITED = (*SESSION_VARIABLES, "SWB_CHANNEL", *harness_prefixes())
 
 
 def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Popen[bytes]":

@@ -52,6 +52,14 @@ def test_racing_clients_start_one_daemon_and_none_after_down(mesh):
         assert state.running_pid(host.state_dir) is None
 
 
+def test_a_daemon_that_a_session_starts_gets_none_of_its_harness_s_variables(mesh):
+    secrets = ["CLAUDE_CODE_MESSAGING_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CODEX_API_KEY"]
+    with stopped_afterwards(mesh.add("started")) as host:
+        assert host.swb("peers", PIP_QUIET="1", **dict.fromkeys(secrets, "dummy")).returncode == 0
+        inherited = psutil.Process(state.running_pid(host.state_dir)).environ().keys()
+    assert "PIP_QUIET" in inherited and inherited.isdisjoint(secrets)
+
+
 def test_sigterm_stops_it_cleanly_with_a_long_poll_open(mesh):
     host = mesh.add("x" * 60).start()  # The name makes the path too long for a Unix socket.
     (host.state_dir / "agentd.sock").resolve(strict=True)
