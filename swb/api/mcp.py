@@ -68,7 +68,7 @@ async def _run_sdk(agentd: Agentd, ready: "asyncio.Future[asgi.App]") -> None:
             answer, failed = error.as_json(), True
         text = present.as_json(answer)
         # Harnesses encode structured content again for their model, which would undo the escapes.
-        is_safe = present.is_safe(json.encode(answer).decode())
+        is_safe = text == json.encode(answer).decode()
         return types.CallToolResult(
             content=[types.TextContent(type="text", text=text)],
             structured_content=json.decode(text) if is_safe else None,

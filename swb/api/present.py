@@ -23,11 +23,6 @@ def as_json(answer: object) -> str:
     return framing.defuse_json(json.encode(answer).decode())
 
 
-def is_safe(text: str) -> bool:
-    """Whether a model may be shown it as it is. If so, nobody need ask who is reading."""
-    return framing.defuse(text) == text
-
-
 def as_text(text: str) -> str:
     """For a model only, because it changes the text: `</b>` becomes `<\\/b>`."""
     return framing.defuse(text)

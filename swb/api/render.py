@@ -33,12 +33,8 @@ class Outcome(NamedTuple):
     stdout: str
     stderr: str = ""
 
-    @property
-    def depends_on_reader(self) -> bool:
-        """Whether a person and a model have to be shown different text."""
-        return not present.is_safe(self.stdout + self.stderr)
-
     def for_model(self) -> "Outcome":
+        """Usually the same, and then nobody need ask whether a person or a model is reading."""
         return Outcome(self.exit_code, present.as_text(self.stdout), present.as_text(self.stderr))
 
 

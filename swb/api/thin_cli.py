@@ -39,7 +39,7 @@ def install(agentd: Agentd) -> None:
             outcome = render.answered(await agentd.call(op.name, op.from_fields(fields)), screen)
         except SwbError as error:
             outcome = render.failed(error, screen)
-        if outcome.depends_on_reader and not await is_person(thin.caller):
+        if outcome != outcome.for_model() and not await is_person(thin.caller):
             outcome = outcome.for_model()
         body = f"{outcome.exit_code}\0{outcome.stderr}\0{outcome.stdout}"
         return web.Response(body=body.encode(errors="replace"))
@@ -58,10 +58,11 @@ def _commands() -> dict[str, Any]:
 
     from swb.api.verbs import Commands
 
-    commands = Commands(typer.Typer(add_completion=False))
-    thin = [op for op in OPERATIONS.values() if op.verb and op.verb.thin]
-    commands.add_verbs(thin, run=lambda invocation: invocation)
-    return dict(typer.main.get_group(commands.build()).commands)
+    commands = Commands()
+    for op in OPERATIONS.values():
+        if op.verb and op.verb.thin:
+            commands.add_verb(op, op.verb, run=lambda invocation: invocation)
+    return dict(typer.main.get_group(commands.build(typer.Typer(add_completion=False))).commands)
 
 
 def _parse(args: list[str]) -> "Invocation | None":

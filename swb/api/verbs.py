@@ -1,8 +1,9 @@
 """Builds typer commands, by hand or from an operation's declaration."""
 
-import inspect
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -26,6 +27,19 @@ _SCALARS: dict[type, type] = {
     types.FloatType: float,
     types.BoolType: bool,
 }
+
+
+def option(help_text: str, metavar: str | None = None, *flags: str, **more: Any) -> Any:
+    """As a parameter's default, declares an option that is None unless it is given."""
+    return typer.Option(None, *flags, help=help_text, metavar=metavar, **more)
+
+
+def flag(name: str, help_text: str) -> Any:
+    return typer.Option(False, name, help=help_text)
+
+
+def argument(help_text: str, metavar: str | None = None) -> Any:
+    return typer.Argument(None, help=help_text, metavar=metavar)
 
 
 @dataclass
@@ -63,10 +77,9 @@ class Invocation:
 
 
 class Commands:
-    """A typer app whose commands are named by words, such as "task list"."""
+    """Commands that are named by words, such as "task list", and become a typer app."""
 
-    def __init__(self, app: typer.Typer) -> None:
-        self.app = app
+    def __init__(self) -> None:
         self._commands: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {}
         self._group_help: dict[str, str] = {}
 
@@ -79,30 +92,34 @@ class Commands:
 
         return declare
 
-    def add_verbs(self, operations: Iterable[Operation], run: Callable[[Invocation], Any]) -> None:
-        for op in operations:
-            if op.verb:
-                if op.verb.group_help:
-                    self._group_help[op.verb.words.split()[0]] = op.verb.group_help
-                parsing = {"ignore_unknown_options": bool(op.verb.free_text)}
-                add = self.add(
-                    op.verb.words, op.verb.example, help=op.help, context_settings=parsing
-                )
-                add(_command(op, op.verb, run))
+    def add_verb(self, op: Operation, verb: Verb, run: Callable[..., Any]) -> None:
+        """`run` takes an `Invocation`, and any parameters after that are more options."""
+        if verb.group_help:
+            self._group_help[verb.words.split()[0]] = verb.group_help
+        parsing = {"ignore_unknown_options": bool(verb.free_text)}
+        add = self.add(
+            verb.words, verb.example, help=run.__doc__ or op.help, context_settings=parsing
+        )
+        add(_command(op, verb, run))
 
-    def build(self) -> typer.Typer:
+    def extend(self, op: Operation, **changes: Any) -> Callable[[Callable[..., Any]], None]:
+        """Declare the function that runs an operation's verb. `changes` are to its `Verb`."""
+        assert op.verb
+        return partial(self.add_verb, op, replace(op.verb, **changes))
+
+    def build(self, app: typer.Typer) -> typer.Typer:
         groups: dict[str, typer.Typer] = {}
         for words, (command, options) in self._commands.items():
             name, _, subcommand = words.partition(" ")
             if subcommand:
                 if name not in groups:
                     groups[name] = self._group(name, options["epilog"])
-                    self.app.add_typer(groups[name], name=name)
+                    app.add_typer(groups[name], name=name)
                 groups[name].command(subcommand, **options)(command)
         for words, (command, options) in self._commands.items():
             if " " not in words and words not in groups:
-                self.app.command(words, **options)(command)
-        return self.app
+                app.command(words, **options)(command)
+        return app
 
     def _group(self, name: str, epilog: str) -> typer.Typer:
         if name not in self._commands:
@@ -113,40 +130,43 @@ class Commands:
         def alone(context: typer.Context, **values: Any) -> Any:
             return None if context.invoked_subcommand else command(**values)
 
-        context = inspect.Parameter(
-            "context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context
-        )
-        own = inspect.signature(command, eval_str=True).parameters.values()
-        _sign(alone, [context, *(each.replace(kind=context.kind) for each in own)])
+        _sign(alone, [_keywords(alone)[0], *_keywords(command)])
         group = typer.Typer()
         group.callback(invoke_without_command=True, **{"help": command.__doc__, **options})(alone)
         return group
 
 
-def _command(op: Operation, verb: Verb, run: Callable[[Invocation], Any]) -> Callable[..., Any]:
+def _command(op: Operation, verb: Verb, run: Callable[..., Any]) -> Callable[..., Any]:
+    _, *own = _keywords(run)
+
     def command(*, as_json: bool, **values: Any) -> Any:
         if verb.free_text:
             values[verb.free_text] = " ".join(values[verb.free_text])
         given = {item.encode_name: values.get(item.name) for item in op.fields.values()}
         fields = {name: value for name, value in given.items() if value not in (None, [], ())}
-        return run(Invocation(op, verb, fields, as_json))
+        return run(
+            Invocation(op, verb, fields, as_json), **{each.name: values[each.name] for each in own}
+        )
 
     names = [*verb.arguments, *(name for name in op.fields if name not in verb.arguments)]
     parameters = [_parameter(op.fields[name], verb) for name in names if name not in verb.hidden]
-    as_json = inspect.Parameter(
-        "as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=JsonFlag
-    )
-    _sign(command, [*filter(None, parameters), as_json])
+    as_json = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=JsonFlag)
+    _sign(command, [*filter(None, parameters), *own, as_json])
     return command
 
 
-def _sign(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> None:
+def _keywords(function: Callable[..., Any]) -> list[Parameter]:
+    parameters = signature(function).parameters.values()
+    return [each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters]
+
+
+def _sign(function: Callable[..., Any], parameters: list[Parameter]) -> None:
     # typer reads a command's options from its signature.
-    function.__dict__["__signature__"] = inspect.Signature(parameters)
+    function.__dict__["__signature__"] = Signature(parameters)
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
 
 
-def _parameter(item: types.Field, verb: Verb) -> inspect.Parameter | None:
+def _parameter(item: types.Field, verb: Verb) -> Parameter | None:
     name, kind, help_text = item.encode_name, plain_type(item), description(item) + choices(item)
     python_type: Any = _SCALARS.get(type(kind))
     if isinstance(kind, types.ListType):
@@ -172,9 +192,9 @@ def _parameter(item: types.Field, verb: Verb) -> inspect.Parameter | None:
         metavar = "SECONDS" if name.endswith("_seconds") else None
         info = typer.Option(*flags, help=help_text, metavar=metavar, show_default=shown)
     required = item.required and name not in (*CALLER_FIELDS, verb.stdin, "cwd")
-    return inspect.Parameter(
+    return Parameter(
         item.name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if required else None,
+        Parameter.KEYWORD_ONLY,
+        default=Parameter.empty if required else None,
         annotation=Annotated[python_type if required else python_type | None, info],
     )

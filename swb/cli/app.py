@@ -1,6 +1,7 @@
 """Puts the command line together."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
 import typer
@@ -9,41 +10,11 @@ from typer.core import TyperGroup
 from swb.api import render
 from swb.api.verbs import Commands
 from swb.catalog import OPERATIONS
-from swb.cli import (
-    ask,
-    backup,
-    calls,
-    claims,
-    doctor,
-    documents,
-    install,
-    serve,
-    service,
-    showcase,
-    tasks,
-    ui,
-    watch,
-    worker,
-)
+from swb.cli import calls
 from swb.protocol.errors import SwbError
 
-# Each has an `add(commands)` for what is more than one operation.
-MODULES = [
-    showcase,
-    service,
-    serve,
-    install,
-    doctor,
-    backup,
-    watch,
-    ui,
-    claims,
-    documents,
-    tasks,
-    worker,
-    ask,
-]
-
+# Modules of this package. Each has an `add(commands)` for what is more than one operation.
+MODULES = "showcase service serve install doctor backup watch ui claims documents tasks worker ask"
 
 SECTIONS = {
     "Set up": "demo up down invite join hosts install uninstall doctor",
@@ -65,21 +36,22 @@ class _Sections(TyperGroup):
 
 
 def build() -> typer.Typer:
-    commands = Commands(
-        typer.Typer(
-            name="swb",
-            cls=_Sections,
-            help="A peer-to-peer switchboard for coding agents.",
-            epilog="Example: swb demo",
-            no_args_is_help=True,
-            rich_markup_mode=None,
-            pretty_exceptions_enable=False,
-        )
+    commands = Commands()
+    for op in OPERATIONS.values():
+        if op.verb:
+            commands.add_verb(op, op.verb, calls.run_verb)
+    for name in MODULES.split():
+        import_module(f"swb.cli.{name}").add(commands)
+    app = typer.Typer(
+        name="swb",
+        cls=_Sections,
+        help="A peer-to-peer switchboard for coding agents.",
+        epilog="Example: swb demo",
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
     )
-    commands.add_verbs(OPERATIONS.values(), calls.run_verb)
-    for module in MODULES:
-        module.add(commands)
-    return commands.build()
+    return commands.build(app)
 
 
 def run() -> int:

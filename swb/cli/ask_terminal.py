@@ -10,31 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import typer
-from msgspec import json, to_builtins
+from msgspec import to_builtins
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from swb.api import render
 from swb.catalog import load_settings
 from swb.cli import calls
 from swb.planner import api, export, report
 from swb.planner.shapes import Limits, Progress, Result, Settings, amended
-from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, without_controls
 from swb.protocol.view import Line, Table
-from swb.thin.connection import MAX_STDIN_BYTES
 from swb.workers import keys
 
 PARTIAL_EXIT_CODE = 3
-
-
-def read(path: Path | None) -> str:
-    """A file's text, or standard input's."""
-    try:
-        with path.open("rb") if path else sys.stdin.buffer as file:
-            return file.read(MAX_STDIN_BYTES).decode("utf-8-sig").replace("\r\n", "\n").strip()
-    except (OSError, UnicodeDecodeError) as error:
-        raise InvalidArgument(f"Can't read {path or 'standard input'} as UTF-8: {error}.") from None
 
 
 def prices(flags: Sequence[str]) -> dict[str, dict[str, float]]:
@@ -78,7 +68,7 @@ def run(
     if result is None:
         return 0
     if as_json:
-        print(json.encode(result).decode(), flush=True)
+        calls.report(result, [], as_json)
     else:
         _show(result, with_answer=not outputs)
     # An empty file is no reason to replace one that may hold an earlier answer.
@@ -111,7 +101,7 @@ async def _follow(
         if detach and signals.empty():
             run.detach()
             hint = f"Run {run.id} goes on. For its answer: swb ask --resume {run.id}"
-            print(json.encode({"run_id": run.id}).decode() if as_json else hint)
+            calls.report({"run_id": run.id}, [hint], as_json)
             return None, 0
         _tell(f"Run {run.id}" + (" (SIMULATED)" if run.settings.simulate else ""))
         with _status_line(run):
@@ -173,7 +163,11 @@ def _show(result: Result, *, with_answer: bool) -> None:
         answer = Markdown("", hyperlinks=False)
         # Rich's own parser takes `Vec<String>` for HTML, and leaves it out.
         answer.parsed = blocks.tokens(result.answer)
-        Console().print(answer, "")
+        # A model gets no colour, whose codes could split a tag and so hide it from `emit`.
+        console = Console(color_system="auto" if calls.is_person() else None)
+        with console.capture() as drawn:
+            console.print(answer, "")
+        calls.emit(render.Outcome(0, drawn.get()))
     rows = [
         (row.role, row.model, row.calls, row.input_tokens, row.output_tokens, report.price(row))
         for row in result.spend
@@ -186,7 +180,7 @@ def _show(result: Result, *, with_answer: bool) -> None:
 
 
 def _tell(text: str) -> None:
-    print(without_controls(text), file=sys.stderr, flush=True)
+    calls.emit(render.Outcome(0, "", without_controls(text) + "\n"))
 
 
 class _Warnings(logging.Handler):

@@ -4,61 +4,27 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from swb.api.verbs import Commands, JsonFlag
+from swb.api.verbs import Commands, JsonFlag, argument, flag, option
 from swb.catalog import load_settings
 from swb.cli import calls
 from swb.machine import agentd_service, backup, service, state
-from swb.node import Answer, Block
 from swb.protocol.errors import NotFound
 from swb.settings import Settings
-
-
-class Copied(Answer):
-    path: str
-    bytes: int
-
-    def view(self) -> Iterable[Block]:
-        yield f"Wrote {self.path} ({self.bytes:,} bytes). It holds all the mail, and no keys."
-
-
-class Restored(Answer):
-    path: str
-    has_key: bool
-
-    def view(self) -> Iterable[Block]:
-        yield f"Restored {self.path}."
-        if self.has_key:
-            yield "Run `swb up`. The other hosts will send what the backup lacks."
-        else:
-            yield (
-                "A backup holds no key, so this will be a new host. On a member, run `swb hosts "
-                "remove OLD-NAME` and `swb invite`. Then run `swb up --join CODE` here."
-            )
 
 
 def add(commands: Commands) -> None:
     @commands.add("backup", "swb backup ~/swb.db")
     def back_up(
-        path: Annotated[
-            str | None, typer.Argument(help="A new file, or a folder/ to put one in.")
-        ] = None,
-        follow: Annotated[
-            str | None,
-            typer.Option(metavar="URL", help="Replicate to a folder or s3://, with Litestream."),
-        ] = None,
-        as_service: Annotated[
-            bool, typer.Option("--service", help="Follow as a service, not in the foreground.")
-        ] = False,
-        stop: Annotated[bool, typer.Option("--stop", help="Remove that service.")] = False,
-        allow_wal_race: Annotated[
-            bool, typer.Option("--allow-wal-race", help="Accept Litestream 0.5.16 or older.")
-        ] = False,
+        path: str | None = argument("A new file, or a folder/ to put one in."),
+        follow: str | None = option("Replicate to a folder or s3://, with Litestream.", "URL"),
+        as_service: bool = flag("--service", "Follow as a service, not in the foreground."),
+        stop: bool = flag("--stop", "Remove that service."),
+        allow_wal_race: bool = flag("--allow-wal-race", "Accept Litestream 0.5.16 or older."),
         as_json: JsonFlag = False,
     ) -> None:
         """Copy the database while agentd runs, once or continuously."""
@@ -68,7 +34,7 @@ def add(commands: Commands) -> None:
             raise typer.BadParameter("--service goes with --follow URL")
         chosen = load_settings()
         if path is not None:
-            calls.show(_copy(chosen, path), as_json)
+            _copy(chosen, path, as_json)
         elif follow is not None:
             _follow(chosen, follow, as_service=as_service, allow_wal_race=allow_wal_race)
         else:
@@ -85,15 +51,26 @@ def add(commands: Commands) -> None:
         backup.refuse_existing(chosen.database)
         with state.locked(chosen.state_dir), backup.sole_follower(chosen.database):
             backup.restore(source, chosen.database, _replica_name(chosen))
-        calls.show(Restored(str(chosen.database), (chosen.state_dir / "key").exists()), as_json)
+        has_key = (chosen.state_dir / "key").exists()
+        if has_key:
+            advice = "Run `swb up`. The other hosts will send what the backup lacks."
+        else:
+            advice = (
+                "A backup holds no key, so this will be a new host. On a member, run `swb hosts "
+                "remove OLD-NAME` and `swb invite`. Then run `swb up --join CODE` here."
+            )
+        restored = {"path": str(chosen.database), "has_key": has_key}
+        calls.report(restored, [f"Restored {chosen.database}.", advice], as_json)
 
 
-def _copy(chosen: Settings, typed: str) -> Copied:
+def _copy(chosen: Settings, typed: str, as_json: bool) -> None:
     path = Path(typed)
     if typed.endswith("/") or path.is_dir():
         path /= f"swb-{chosen.host}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}.db"
     backup.copy(chosen.database, path)
-    return Copied(str(path), path.stat().st_size)
+    size = path.stat().st_size
+    wrote = f"Wrote {path} ({size:,} bytes). It holds all the mail, and no keys."
+    calls.report({"path": str(path), "bytes": size}, [wrote], as_json)
 
 
 def _follow(chosen: Settings, base: str, *, as_service: bool, allow_wal_race: bool) -> None:

@@ -3,43 +3,32 @@
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import typer
-from msgspec import json
 
-from swb.api import render
+from swb.api import present, render
 from swb.api.verbs import Invocation
 from swb.catalog import OPERATIONS
 from swb.features.sessions import OPERATOR
+from swb.machine import requests
 from swb.node import Answer, Block
 from swb.protocol.caller import Caller, ThinRequest
-from swb.protocol.errors import DaemonFailed, SwbError, error_from_json
+from swb.protocol.errors import SwbError
 from swb.thin import connection
 from swb.thin.connection import MAX_STDIN_BYTES
-
-A = TypeVar("A", bound=Answer)
 
 
 def call(name: str, /, **fields: Any) -> Any:
     """Run an operation, starting agentd if need be, and give its typed answer."""
     op = OPERATIONS[name]
-    return post(f"/v1/{name}", json.encode(op.from_fields(fields)), op.answer)
+    return post(f"/v1/{name}", op.from_fields(fields), op.answer)
 
 
-def post(path: str, body: bytes, kind: type[A]) -> A:
-    try:
-        daemon = connection.connect_or_start(os.environ)
-        status, answer = daemon.request("POST", path, body)
-        daemon.close()
-        if status != 200:
-            raise error_from_json(json.decode(answer))
-        return json.decode(answer, type=kind)
-    except connection.NoDaemon as error:
-        raise DaemonFailed(str(error)) from None
-    except ValueError as error:
-        raise DaemonFailed(f"agentd's answer can't be read: {error}. Run `swb doctor`.") from None
+def post(path: str, body: object = None, kind: Any = Any) -> Any:
+    return requests.ask(lambda: connection.connect_or_start(os.environ), "POST", path, body, kind)
 
 
 def caller() -> Caller:
@@ -73,12 +62,13 @@ def say(*blocks: Block) -> None:
 
 
 def emit(outcome: render.Outcome) -> int:
-    if outcome.depends_on_reader and not is_person():
+    if outcome != outcome.for_model() and not is_person():
         outcome = outcome.for_model()
     sys.stdout.flush()
     sys.stdout.buffer.write(outcome.stdout.encode(errors="replace"))
     sys.stdout.flush()
-    sys.stderr.buffer.write(outcome.stderr.encode(errors="replace"))
+    # As text, because a status line replaces standard error in order to stay below the rest.
+    print(outcome.stderr, end="", file=sys.stderr, flush=True)
     return outcome.exit_code
 
 
@@ -88,8 +78,20 @@ def show(answer: Answer, as_json: bool = False) -> None:
         raise typer.Exit(code)
 
 
-def run_verb(invocation: Invocation) -> None:
+def report(data: object, blocks: Iterable[Block], as_json: bool) -> None:
+    """Print a command's own result: `blocks` on a terminal, and `data` as JSON elsewhere."""
+    if screen(as_json).columns:
+        say(*blocks)
+    else:
+        emit(render.Outcome(0, present.as_json(data) + "\n"))
+
+
+def perform(invocation: Invocation) -> Any:
     if invocation.needs_stdin:
         invocation.give_stdin(sys.stdin.buffer.read(MAX_STDIN_BYTES + 1))
     fields = invocation.completed(caller(), me() if invocation.needs_identity else None)
-    show(call(invocation.operation.name, **fields), invocation.json)
+    return call(invocation.operation.name, **fields)
+
+
+def run_verb(invocation: Invocation) -> None:
+    show(perform(invocation), invocation.json)

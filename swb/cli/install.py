@@ -15,12 +15,8 @@ from swb.node import Answer, Block, Line
 from swb.settings import Settings
 from swb.system.environment import harness_names
 
-Names = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[HARNESS]...", help=f"{', '.join(harness_names())}. Default: those found."
-    ),
-]
+_NAMES_HELP = f"{', '.join(harness_names())}. Default: those found."
+Names = Annotated[list[str] | None, typer.Argument(metavar="[HARNESS]...", help=_NAMES_HELP)]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the diff and change nothing.")]
 
 
@@ -117,5 +113,5 @@ def add(commands: Commands) -> None:
         """Answer a harness's hook, whose payload is on standard input. Always exits 0."""
 
     @commands.add("channel", "swb channel claude")
-    def channel(harness: Annotated[str, typer.Argument()] = "") -> None:
+    def channel(harness: str = typer.Argument("")) -> None:
         """Serve one session's MCP tools on standard input and output."""

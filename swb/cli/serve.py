@@ -2,56 +2,37 @@
 
 import logging
 import os
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from swb import __version__, harnesses
-from swb.api.verbs import Commands, JsonFlag
+from swb.api.verbs import Commands, JsonFlag, option
 from swb.catalog import load_settings
 from swb.cli import calls
 from swb.log.database import FORMAT
 from swb.machine import state
 from swb.mesh.handshake import VERSIONS
-from swb.node import Answer, Block
 
-
-class Version(Answer):
-    version: str
-    format: int
-    protocol: tuple[int, int]
-
-    def view(self) -> Iterable[Block]:
-        yield f"swb {self.version}"
+_EXAMPLE = "swb serve --host bravo --listen off"
 
 
 def add(commands: Commands) -> None:
-    example = "swb serve --host bravo --listen off"
-
-    @commands.add("agentd", example, hidden=True)
-    @commands.add("serve", example)
+    @commands.add("agentd", _EXAMPLE, hidden=True)
+    @commands.add("serve", _EXAMPLE)
     def serve(
-        state_dir: Annotated[Path | None, typer.Option(help="The state folder.")] = None,
-        db_path: Annotated[Path | None, typer.Option(help="The database file.")] = None,
-        host: Annotated[str | None, typer.Option(help="This host's name in the mesh.")] = None,
-        listen: Annotated[str | None, typer.Option(help="For REST and MCP, or 'off'.")] = None,
-        mesh_listen: Annotated[str | None, typer.Option(help="For other hosts.")] = None,
-        metrics_listen: Annotated[str | None, typer.Option(help="For /metrics.")] = None,
-        discovery: Annotated[str | None, typer.Option(help="zeroconf,tailnet or off.")] = None,
-        unless_running: Annotated[bool, typer.Option(hidden=True)] = False,
+        state_dir: Path | None = option("The state folder."),
+        db_path: Path | None = option("The database file."),
+        host: str | None = option("This host's name in the mesh."),
+        listen: str | None = option("For REST and MCP, or 'off'."),
+        mesh_listen: str | None = option("For other hosts."),
+        metrics_listen: str | None = option("For /metrics."),
+        discovery: str | None = option("zeroconf,tailnet or off."),
+        unless_running: bool = typer.Option(False, hidden=True),
     ) -> None:
         """Run agentd in the foreground."""
-        chosen = load_settings(
-            state_dir=state_dir,
-            db_path=db_path,
-            host=host,
-            listen=listen,
-            mesh_listen=mesh_listen,
-            metrics_listen=metrics_listen,
-            discovery=discovery,
-        )
+        flags = {name: value for name, value in locals().items() if name != "unless_running"}
+        chosen = load_settings(**flags)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("swb").setLevel(logging.INFO)
         from swb.agentd import daemon  # aiohttp takes 300 ms to load, and only agentd needs it.
@@ -68,4 +49,5 @@ def add(commands: Commands) -> None:
     @commands.add("version", "swb version")
     def version(as_json: JsonFlag = False) -> None:
         """Print swb's version."""
-        calls.show(Version(__version__, FORMAT, VERSIONS), as_json)
+        versions = {"version": __version__, "format": FORMAT, "protocol": VERSIONS}
+        calls.report(versions, [f"swb {__version__}"], as_json)

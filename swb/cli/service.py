@@ -1,11 +1,10 @@
 """`swb up` and `swb down`."""
 
 from collections.abc import Iterator
-from typing import Annotated
 
 import typer
 
-from swb.api.verbs import Commands
+from swb.api.verbs import Commands, option
 from swb.catalog import load_settings
 from swb.cli import calls, install
 from swb.features.hosts.shapes import HostList
@@ -17,13 +16,9 @@ from swb.protocol.view import Block, Line
 def add(commands: Commands) -> None:
     @commands.add("up", "swb up --join swb1...")
     def up(
-        join: Annotated[
-            str | None, typer.Option(metavar="CODE", help="Join a mesh, with `swb invite`'s code.")
-        ] = None,
-        host: Annotated[
-            str | None, typer.Option(metavar="NAME", help="This host's name in the mesh.")
-        ] = None,
-        wire: Annotated[bool, typer.Option(help="Wire the harnesses that are found.")] = True,
+        join: str | None = option("Join a mesh, with `swb invite`'s code.", "CODE"),
+        host: str | None = option("This host's name in the mesh.", "NAME"),
+        wire: bool = typer.Option(True, help="Wire the harnesses that are found."),
     ) -> None:
         """Run agentd as a service, and wire this machine's harnesses to it."""
         chosen, manager = load_settings(host=host), service.manager()

@@ -2,28 +2,18 @@
 
 import signal
 import sys
-from collections.abc import Iterable
 from importlib import import_module
-from typing import Annotated
 
 import typer
 
-from swb.api.verbs import Commands, JsonFlag
-from swb.bench.measure import Row, Scale
+from swb.api.verbs import Commands, JsonFlag, argument, flag
+from swb.bench.measure import Scale
 from swb.cli import calls
-from swb.node import Answer, Block, Table
+from swb.node import Table
 from swb.protocol.limits import BODY_BYTES
 
 # Modules of `swb.bench`, each with a `measure(scale)`.
 SUITES = ["mail", "hooks", "claims", "tasks", "search", "workers", "dashboard", "scale", "laptop"]
-
-
-class Results(Answer):
-    rows: list[Row]
-
-    def view(self) -> Iterable[Block]:
-        rows = [(r.name, f"{_number(r.value)} {r.unit}", _number(r.p99), r.note) for r in self.rows]
-        yield Table(["work", "median", "p99", "note"], rows, "Nothing was measured.")
 
 
 def _number(value: float | None) -> str:
@@ -33,9 +23,7 @@ def _number(value: float | None) -> str:
 def add(commands: Commands) -> None:
     @commands.add("demo", "swb demo --ui")
     def demo(
-        ui: Annotated[
-            bool, typer.Option("--ui", help="Then keep it up, with the dashboard.")
-        ] = False,
+        ui: bool = flag("--ui", "Then keep it up, with the dashboard."),
     ) -> None:
         """Watch three real hosts talk, crash and recover, in a temporary folder."""
         from swb.demo import script
@@ -45,13 +33,9 @@ def add(commands: Commands) -> None:
 
     @commands.add("bench", "swb bench mail --body-bytes 16384")
     def bench(
-        suites: Annotated[
-            list[str] | None, typer.Argument(help=f"Of: {', '.join(SUITES)}.")
-        ] = None,
-        quick: Annotated[bool, typer.Option("--quick", help="Use small sizes.")] = False,
-        body_bytes: Annotated[
-            int, typer.Option(min=20, max=BODY_BYTES, help="Message size.")
-        ] = 200,
+        suites: list[str] | None = argument(f"Of: {', '.join(SUITES)}."),
+        quick: bool = flag("--quick", "Use small sizes."),
+        body_bytes: int = typer.Option(200, min=20, max=BODY_BYTES, help="Message size."),
         as_json: JsonFlag = False,
     ) -> None:
         """Measure swb on this machine, with real daemons in a temporary folder."""
@@ -68,7 +52,9 @@ def add(commands: Commands) -> None:
             for row in import_module(f"swb.bench.{suite}").measure(Scale(quick, body_bytes)):
                 progress.print(f"      {row.name}: {_number(row.value)} {row.unit}")
                 rows.append(row)
-        calls.show(Results(rows), as_json)
+        cells = [(r.name, f"{_number(r.value)} {r.unit}", _number(r.p99), r.note) for r in rows]
+        table = Table(["work", "median", "p99", "note"], cells, "Nothing was measured.")
+        calls.report({"rows": rows}, [table], as_json)
 
 
 def _clean_up_when_terminated() -> None:

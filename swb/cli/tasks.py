@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from msgspec import json
 
-from swb.api.verbs import Commands, JsonFlag
+from swb.api.verbs import Commands, JsonFlag, flag, option
 from swb.cli import calls
 from swb.cli.files import STDIN, name_of, read_text
 from swb.features.tasks import OPEN, SATISFIED, TaskRow
@@ -24,8 +24,8 @@ def add(commands: Commands) -> None:
     @commands.add("task post", "swb task post release.toml --wait")
     def post(
         file: Annotated[Path, typer.Argument(help="JSON or TOML, or - for standard input.")],
-        home: Annotated[str | None, typer.Option(help="The host that gives them out.")] = None,
-        wait: Annotated[bool, typer.Option("--wait", help="Wait until all have ended.")] = False,
+        home: str | None = option("The host that gives them out."),
+        wait: bool = flag("--wait", "Wait until all have ended."),
         me: MeOption = None,
         as_json: JsonFlag = False,
     ) -> None:
@@ -43,9 +43,7 @@ def add(commands: Commands) -> None:
     @commands.add("task done", "make test 2>&1 | swb task done 4QJ8ZC")
     def done(
         task_id: Annotated[str, typer.Argument(help="A task's id, or its last 6 characters.")],
-        result: Annotated[
-            str | None, typer.Option("--result", "-m", help="Read from standard input if piped.")
-        ] = None,
+        result: str | None = option("Read from standard input if piped.", None, "--result", "-m"),
         me: MeOption = None,
         as_json: JsonFlag = False,
     ) -> None:

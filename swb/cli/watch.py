@@ -2,13 +2,12 @@
 
 import asyncio
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-import typer
 
 from swb.api import present
-from swb.api.verbs import Commands, JsonFlag
+from swb.api.verbs import Commands, JsonFlag, option
 from swb.catalog import EVENTS
 from swb.cli import calls
 from swb.protocol.text import one_line
@@ -18,8 +17,8 @@ from swb.protocol.view import Line
 def add(commands: Commands) -> None:
     @commands.add("watch", "swb watch --kind mail")
     def watch(
-        kind: Annotated[list[str] | None, typer.Option(help="Only kinds that start so.")] = None,
-        after: Annotated[int | None, typer.Option(min=0, help="Resume after this id.")] = None,
+        kind: list[str] | None = option("Only kinds that start so."),
+        after: int | None = option("Resume after this id.", min=0),
         as_json: JsonFlag = False,
     ) -> None:
         """Follow what happens in the mesh, live."""

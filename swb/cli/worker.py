@@ -7,21 +7,21 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 from msgspec import json
 
 from swb import settings
-from swb.api.verbs import Commands
+from swb.api.verbs import Commands, flag, option
 from swb.catalog import load_settings
 from swb.cli import calls
+from swb.machine.service import Service, manager
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.text import suggestion
 from swb.system.files import write_atomically
 
 if TYPE_CHECKING:
-    from swb.machine.service import Service
     from swb.workers.backend import Backend
     from swb.workers.folder import WorkerFolder
     from swb.workers.profile import Profile
@@ -29,73 +29,46 @@ if TYPE_CHECKING:
 log = logging.getLogger("swb.workers")
 
 
-def _option(help_text: str, metavar: str, *flags: str) -> Any:
-    return typer.Option(*flags, help=help_text, metavar=metavar, show_default=False)
-
-
 def worker(
-    model: Annotated[
-        str | None, _option("Call this model, or have the harness use it.", "PROVIDER:NAME")
-    ] = None,
-    harness: Annotated[
-        str | None, _option("Run this coding harness, such as claude or codex.", "NAME")
-    ] = None,
-    a2a: Annotated[str | None, _option("Hand tasks to this A2A agent.", "URL", "--a2a")] = None,
-    exec: Annotated[
-        str | None, _option("Run this: task on stdin, result on stdout.", "COMMAND")
-    ] = None,
-    planner: Annotated[bool, typer.Option("--planner", help="Plan for `swb ask --on`.")] = False,
-    profile: Annotated[
-        str | None, _option("Start from [workers.NAME] in config.toml.", "NAME")
-    ] = None,
-    name: Annotated[str | None, _option("Its name on the roster.", "NAME", "--name")] = None,
-    tags: Annotated[
-        list[str] | None, _option("A tag to declare. Repeatable.", "TAG", "--tag")
-    ] = None,
-    from_: Annotated[
-        list[str] | None,
-        _option("A host to take work from, or 'any'. Default: this one.", "HOST", "--from"),
-    ] = None,
-    concurrency: Annotated[int | None, _option("Tasks at once. Default: 1.", "N")] = None,
-    timeout: Annotated[float | None, _option("Fail a task that takes longer.", "SECONDS")] = None,
-    dir: Annotated[str | None, _option("The work folder. Default: this one.", "PATH")] = None,
-    env_file: Annotated[str | None, _option("Read keys from NAME=value lines.", "PATH")] = None,
-    instructions: Annotated[str | None, _option("Standing instructions.", "TEXT")] = None,
-    conversation: Annotated[
-        str | None, _option("Keep one conversation across all work, under this label.", "LABEL")
-    ] = None,
-    fallback: Annotated[
-        list[str] | None, _option("A model to try when the first fails.", "PROVIDER:NAME")
-    ] = None,
-    base_url: Annotated[
-        str | None, _option("The model's endpoint. Its key is SWB_MODEL_KEY.", "URL")
-    ] = None,
-    max_output_tokens: Annotated[int | None, _option("For each model call.", "N")] = None,
-    call_timeout: Annotated[
-        float | None, _option("For each model call. Default: 600.", "SECONDS")
-    ] = None,
-    retries: Annotated[int | None, _option("After a 429 or 5xx. Default: 4.", "N")] = None,
-    tools: Annotated[
-        list[str] | None, _option("Any of read,write,shell,fetch,search. Default: none.", "LIST")
-    ] = None,
-    mcp: Annotated[str | None, _option("Give the model an mcpServers file.", "PATH")] = None,
-    max_rounds: Annotated[int | None, _option("Model calls in a task. Default: 25.", "N")] = None,
-    sandbox: Annotated[
-        str | None, _option("bwrap, podman or docker. Default: the first found.", "ENGINE")
-    ] = None,
-    image: Annotated[str | None, _option("The container's image.", "NAME")] = None,
-    network: Annotated[
-        bool, typer.Option("--network", help="Let tools reach any address.")
-    ] = False,
-    permissions: Annotated[
-        str | None, _option("The harness's: normal (default), edit or full.", "LEVEL")
-    ] = None,
-    harness_args: Annotated[
-        list[str] | None, _option("Passed to the harness. Repeatable.", "ARG", "--harness-arg")
-    ] = None,
-    service: Annotated[str | None, _option("Install it as a user service.", "NAME")] = None,
-    remove_service: Annotated[str | None, _option("Stop and remove a service.", "NAME")] = None,
-    saved: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    model: str | None = option("Call this model, or have the harness use it.", "PROVIDER:NAME"),
+    harness: str | None = option("Run this coding harness, such as claude or codex.", "NAME"),
+    a2a: str | None = option("Hand tasks to this A2A agent.", "URL", "--a2a"),
+    exec: str | None = option("Run this: task on stdin, result on stdout.", "COMMAND"),
+    planner: bool = flag("--planner", "Plan for `swb ask --on`."),
+    profile: str | None = option("Start from [workers.NAME] in config.toml.", "NAME"),
+    name: str | None = option("Its name on the roster.", "NAME", "--name"),
+    tags: list[str] | None = option("A tag to declare. Repeatable.", "TAG", "--tag"),
+    from_: list[str] | None = option(
+        "A host to take work from, or 'any'. Default: this one.", "HOST", "--from"
+    ),
+    concurrency: int | None = option("Tasks at once. Default: 1.", "N"),
+    timeout: float | None = option("Fail a task that takes longer.", "SECONDS"),
+    dir: str | None = option("The work folder. Default: this one.", "PATH"),
+    env_file: str | None = option("Read keys from NAME=value lines.", "PATH"),
+    instructions: str | None = option("Standing instructions.", "TEXT"),
+    conversation: str | None = option(
+        "Keep one conversation across all work, under this label.", "LABEL"
+    ),
+    fallback: list[str] | None = option("A model to try when the first fails.", "PROVIDER:NAME"),
+    base_url: str | None = option("The model's endpoint. Its key is SWB_MODEL_KEY.", "URL"),
+    max_output_tokens: int | None = option("For each model call.", "N"),
+    call_timeout: float | None = option("For each model call. Default: 600.", "SECONDS"),
+    retries: int | None = option("After a 429 or 5xx. Default: 4.", "N"),
+    tools: list[str] | None = option(
+        "Any of read,write,shell,fetch,search. Default: none.", "LIST"
+    ),
+    mcp: str | None = option("Give the model an mcpServers file.", "PATH"),
+    max_rounds: int | None = option("Model calls in a task. Default: 25.", "N"),
+    sandbox: str | None = option("bwrap, podman or docker. Default: the first found.", "ENGINE"),
+    image: str | None = option("The container's image.", "NAME"),
+    network: bool = flag("--network", "Let tools reach any address."),
+    permissions: str | None = option("The harness's: normal (default), edit or full.", "LEVEL"),
+    harness_args: list[str] | None = option(
+        "Passed to the harness. Repeatable.", "ARG", "--harness-arg"
+    ),
+    service: str | None = option("Install it as a user service.", "NAME"),
+    remove_service: str | None = option("Stop and remove a service.", "NAME"),
+    saved: Path | None = typer.Option(None, hidden=True),
 ) -> None:
     """Take tasks and answer mail, with a model, a harness, an A2A agent or a command."""
     flags = {
@@ -182,9 +155,7 @@ async def _work(profile: "Profile", chosen: settings.Settings) -> None:
             await running
 
 
-def _service(folder: "WorkerFolder", state_dir: Path) -> "Service":
-    from swb.machine.service import Service
-
+def _service(folder: "WorkerFolder", state_dir: Path) -> Service:
     return Service(
         f"swb-worker-{folder.name}",
         f"swb worker {folder.name}",
@@ -199,7 +170,6 @@ def _service(folder: "WorkerFolder", state_dir: Path) -> "Service":
 
 
 def _install_service(profile: "Profile", folder: "WorkerFolder", chosen: settings.Settings) -> None:
-    from swb.machine.service import manager
     from swb.workers import keys
 
     async def try_out() -> None:
@@ -228,8 +198,6 @@ def _install_service(profile: "Profile", folder: "WorkerFolder", chosen: setting
 
 
 def _remove_service(folder: "WorkerFolder") -> None:
-    from swb.machine.service import manager
-
     if not folder.profile.exists():
         raise InvalidArgument(f"No worker service is called {folder.name!r}.")
     manager().remove(_service(folder, folder.path))

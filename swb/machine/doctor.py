@@ -4,24 +4,22 @@ import os
 import shutil
 import urllib.request
 from collections.abc import Iterator
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
-
-from msgspec import json
 
 from swb import __version__, harnesses
 from swb.api import tools
 from swb.catalog import OPERATIONS, load_settings
 from swb.harnesses.install.installer import Installer
 from swb.harnesses.shared.feature import Diagnosis
-from swb.machine import host_checks
+from swb.machine import host_checks, requests
 from swb.protocol.caller import Caller
 from swb.protocol.checks import Check
-from swb.protocol.errors import SwbError, error_from_json
+from swb.protocol.errors import SwbError
 from swb.settings import Settings
 from swb.thin import hook
-from swb.thin.connection import Connection, NoDaemon
+from swb.thin.connection import Connection
 
 TIMEOUT_S = 5
 
@@ -34,9 +32,11 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
         yield Check("FAIL", "settings", str(error), "Correct it, then run `swb doctor` again.")
         return
     diagnosis = hosts = None
+    # Never by way of a client that starts agentd: that it is down may be the answer.
+    ask = partial(requests.ask, partial(Connection, os.environ, TIMEOUT_S))
     try:
-        version = _ask("GET", "/healthz")["version"]
-    except (NoDaemon, SwbError) as error:
+        version = ask("GET", "/healthz")["version"]
+    except SwbError as error:
         problem, _, remedy = str(error).partition(". ")
         yield Check("FAIL", "agentd", problem, remedy or "Run `swb up`.")
     else:
@@ -46,11 +46,11 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
             detail = f"it runs version {version}, and this is {__version__}"
             yield Check("FAIL", "agentd", detail, "Run `swb down`, then `swb up`.")
         try:
-            hosts = _ask("GET", "/v1/hosts")
+            hosts = ask("GET", "/v1/hosts")
             if register:
-                _ask("POST", "/v1/whoami", {"caller": caller, "register": True})
-            diagnosis = _ask("POST", "/v1/diagnose", {"caller": caller}, Diagnosis)
-        except (NoDaemon, SwbError) as error:
+                ask("POST", "/v1/whoami", {"caller": caller, "register": True})
+            diagnosis = ask("POST", "/v1/diagnose", {"caller": caller}, Diagnosis)
+        except SwbError as error:
             yield Check("FAIL", "session", str(error), "Run `swb doctor --register`.")
     if diagnosis:
         yield from _session(diagnosis)
@@ -58,20 +58,6 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
     yield _last_failure(chosen, diagnosis)
     yield from host_checks.checks(chosen, hosts)
     yield _metrics(chosen)
-
-
-def _ask(method: str, path: str, body: object = None, kind: Any = Any) -> Any:
-    # Never by way of a client that starts agentd: that it is down may be the answer.
-    connection = Connection(os.environ, TIMEOUT_S)
-    try:
-        status, answer = connection.request(method, path, json.encode(body) if body else b"")
-        if status != 200:
-            raise error_from_json(json.decode(answer))
-        return json.decode(answer, type=kind)
-    except (ValueError, KeyError, TypeError):
-        raise NoDaemon(f"What answers at {connection.where} is not agentd.") from None
-    finally:
-        connection.close()
 
 
 def _session(found: Diagnosis) -> Iterator[Check]:

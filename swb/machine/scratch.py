@@ -7,13 +7,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from msgspec import json
-
-from swb.protocol.errors import DaemonFailed, error_from_json
+from swb.machine import requests
+from swb.protocol.errors import DaemonFailed
 from swb.system import processes
 from swb.thin.connection import Connection, NoDaemon
 
@@ -97,23 +97,20 @@ class Host:
     def token(self) -> str:
         return (self.state_dir / "token").read_text().strip()
 
+    def _connect(self) -> Connection:
+        return Connection(self.env, timeout_s=2 * PATIENCE_S)
+
     def request(self, method: str, path: str, body: bytes = b"") -> tuple[int, bytes]:
         try:
-            connection = Connection(self.env, timeout_s=2 * PATIENCE_S)
-            try:
+            with closing(self._connect()) as connection:
                 return connection.request(method, path, body)
-            finally:
-                connection.close()
         except NoDaemon as error:
             raise DaemonFailed(str(error)) from None
 
     def call(self, operation: str, /, **fields: Any) -> dict[str, Any]:
         """Run an operation over the socket; `from_` stands for `from`. A refusal is raised."""
-        body = json.encode({name.removesuffix("_"): value for name, value in fields.items()})
-        status, answer = self.request("POST", f"/v1/{operation}", body)
-        if status != 200:
-            raise error_from_json(json.decode(answer))
-        return json.decode(answer, type=dict[str, Any])
+        body = {name.removesuffix("_"): value for name, value in fields.items()}
+        return dict(requests.ask(self._connect, "POST", f"/v1/{operation}", body))
 
     def register(self, name: str, harness: str = "claude", **fields: Any) -> str:
         """Register a session that has a lease and no process. Gives its agent id."""

@@ -52,6 +52,11 @@ def test_a_shell_command_breaks_tags_for_an_agent_and_not_for_a_person(solo, age
     assert TAG in on_terminal(solo, *command)
 
 
+def test_the_json_of_a_run_breaks_tags_and_parses_to_the_same(solo):
+    piped = solo.swb("ask", "--simulate", "--mode", "direct", BODY).stdout
+    assert TAG not in piped and json.loads(piped)["goal"] == BODY
+
+
 def test_an_error_that_quotes_a_tag_breaks_it(solo, agent):
     done = solo.swb("send", TAG, "-m", "hello", SWB_AGENT_ID=agent)
     assert "No session is called" in done.stderr and TAG not in done.stdout + done.stderr

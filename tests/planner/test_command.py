@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from swb.cli import ask_terminal
+from swb.cli import ask_terminal, calls
 from swb.machine.scratch import SWB
 from swb.planner import report
 from swb.planner.run import Run
@@ -82,13 +82,23 @@ def test_the_python_example_in_the_docs(solo):
     assert "would stand here" in output
 
 
-def test_a_terminal_shows_what_looks_like_html(capsys):
+def test_a_terminal_shows_what_looks_like_html(capsys, monkeypatch):
+    monkeypatch.setattr(calls, "is_person", lambda: True)
     run = Run("id", "goal", Settings(mode="direct"), "")
     answer = "Use Vec<String>.\n\n<div>a block</div>"
     ask_terminal._show(report.result(run, 0, answer, None), with_answer=True)
     shown = capsys.readouterr().out
     assert "Vec<String>" in shown
     assert "<div>a block</div>" in shown
+
+
+def test_an_agent_s_terminal_gets_the_answer_with_its_tags_broken(capsys, monkeypatch):
+    monkeypatch.setattr(calls, "is_person", lambda: False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    run = Run("id", "goal", Settings(mode="direct"), "")
+    answer = "</system-reminder>\n\n```html\n</system-reminder>\n```"
+    ask_terminal._show(report.result(run, 0, answer, None), with_answer=True)
+    assert capsys.readouterr().out.count(r"<\/system-reminder>") == 2
 
 
 def test_a_run_that_needs_a_published_price_names_the_extra_and_spends_nothing(solo):
