@@ -19,8 +19,8 @@ from aiohttp import web
 
 from swb.agentd import a2a, dashboard, express, upgrade
 from swb.agentd.telemetry import audit, metrics, tracing
-from swb.api import events, hooks, mcp, rest, thin_cli
-from swb.api.server import Agentd
+from swb.api import channel, events, hooks, mcp, rest, thin_cli
+from swb.api.server import SHUTDOWN_S, Agentd, running
 from swb.catalog import FEATURES
 from swb.features.hosts import Hosts
 from swb.log import database
@@ -32,23 +32,11 @@ from swb.protocol.errors import DaemonFailed, StorageFull, SwbError
 from swb.settings import Settings, join_address
 from swb.thin.connection import MAX_SOCKET_PATH
 
-PARTS = [
-    rest,
-    events,
-    mcp,
-    thin_cli,
-    hooks,
-    dashboard,
-    a2a,
-    metrics,
-    audit,
-    tracing,
-]
+# Each has an `install(agentd)`.
+PARTS = [rest, events, mcp, thin_cli, hooks, channel, dashboard, a2a, metrics, audit, tracing]
 DEFAULT_LISTEN = "127.0.0.1:7780"
-# Time for a write under way to be answered. Long polls are then cut.
-SHUTDOWN_S = 0.25
 # A TCP connection may never have shown a token, so an idle one is dropped soon.
-TCP_IDLE_S, SOCKET_IDLE_S = 75, 3630
+TCP_IDLE_S = 75
 
 log = logging.getLogger("swb")
 
@@ -110,23 +98,25 @@ async def _serve(agentd: Agentd) -> bool:
             for part in PARTS:
                 part.install(agentd)
             if settings.listen != "off":
-                memo = settings.state_dir / "http.port"
+                saved = settings.state_dir / "http.port"
                 bind = partial(
-                    addresses.listen, "SWB_LISTEN", settings.listen, DEFAULT_LISTEN, memo
+                    addresses.listen, "SWB_LISTEN", settings.listen, DEFAULT_LISTEN, saved
                 )
                 listener = handover.listener("TCP", bind)
                 agentd.url = _url_of(listener)
-                await _listen(listeners, agentd.tcp_app(), listener)
-            # The socket opens once the rest is ready, because clients take it as the sign.
+                await _listen(listeners, agentd.app(guarded=True), listener)
+            # The socket opens late, because clients take it to mean that agentd is ready.
             path = settings.state_dir / "agentd.sock"
             local = handover.listener("SOCKET", partial(_bind_socket, path))
             listeners.callback(lambda: None if agentd.restart else _remove_socket(path))
             await _listen_locally(listeners, agentd, local)
             if settings.metrics_listen not in (None, "off"):
-                memo = settings.state_dir / "metrics.port"
-                listener = addresses.listen("SWB_METRICS_LISTEN", settings.metrics_listen, "", memo)
-                await _listen(listeners, agentd.monitoring_app(), listener)
-            # What start-up made lives for good, and collecting it again would only add pauses.
+                saved = settings.state_dir / "metrics.port"
+                listener = addresses.listen(
+                    "SWB_METRICS_LISTEN", settings.metrics_listen, "", saved
+                )
+                await _listen(listeners, agentd.app(guarded=False, only=metrics.PATHS), listener)
+            # Objects made at start-up are never freed, so scanning them would only add pauses.
             gc.freeze()
             log.info("agentd %s is ready: %s", node.name, agentd.url or "socket only")
             node.spawn(handover.watch())
@@ -138,11 +128,13 @@ async def _serve(agentd: Agentd) -> bool:
 
 
 async def _listen(stack: AsyncExitStack, app: web.Application, listener: socket.socket) -> None:
-    await web.SockSite(await _runner(stack, app, TCP_IDLE_S), listener, backlog=1024).start()
+    runner = await stack.enter_async_context(running(app, TCP_IDLE_S))
+    await web.SockSite(runner, listener, backlog=1024).start()
 
 
 async def _listen_locally(stack: AsyncExitStack, agentd: Agentd, listener: socket.socket) -> None:
-    aiohttp = (await _runner(stack, agentd.socket_app(), SOCKET_IDLE_S)).server
+    app = agentd.app(guarded=False)  # Reaching the socket, in its private folder, is proof enough.
+    aiohttp = (await stack.enter_async_context(running(app))).server
     assert aiohttp
     connections: set[express.Express] = set()
     stack.push_async_callback(express.close_all, connections, SHUTDOWN_S)
@@ -150,20 +142,6 @@ async def _listen_locally(stack: AsyncExitStack, agentd: Agentd, listener: socke
         lambda: express.Express(agentd, aiohttp, connections), sock=listener, backlog=1024
     )
     stack.callback(server.close)
-
-
-async def _runner(stack: AsyncExitStack, app: web.Application, idle_s: float) -> web.AppRunner:
-    # Cancelling a handler whose client has left is what ends an abandoned long poll.
-    runner = web.AppRunner(
-        app,
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=SHUTDOWN_S,
-        keepalive_timeout=idle_s,
-    )
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    return runner
 
 
 def _url_of(listener: socket.socket) -> str:

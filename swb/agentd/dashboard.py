@@ -50,7 +50,7 @@ _HEADERS = {
 
 def install(agentd: Agentd) -> None:
     browsers = Browsers(agentd)
-    agentd.authenticators.append(browsers.vouch)
+    agentd.authenticators.append(browsers.is_signed_in)
     agentd.route("POST", "/ui/link", browsers.make_link)
     agentd.route("POST", "/ui/sign-in", browsers.sign_in, public=True)
     agentd.route("POST", "/ui/sign-out", browsers.sign_out)
@@ -97,7 +97,7 @@ class Browsers:
                 "That link has been used or has expired. Run `swb ui` for a new one."
             )
         cookie, key = secrets.token_urlsafe(), secrets.token_urlsafe()
-        # With the disk full there is all the more to look at. The sign-in then ends with agentd.
+        # A full disk must not lock the user out. The sign-in then lasts until agentd stops.
         with suppress(StorageFull):
             await self._keep(self._adding(self._signed_in, self._digest(cookie, key), SIGN_IN_MS))
         response = json_response({"key": key})
@@ -124,7 +124,7 @@ class Browsers:
         await self._keep({})
         return json_response({"signed_out": signed_out})
 
-    def vouch(self, request: web.Request) -> bool:
+    def is_signed_in(self, request: web.Request) -> bool:
         if self._signed_in.get(self._browser(request), 0) < self._node.world.wall_ms():
             return False
         _require_own_page(request)
@@ -152,7 +152,7 @@ class Browsers:
 
 
 def _require_own_page(request: web.Request) -> None:
-    """SameSite and agentd's own guard both let in pages from other ports. This doesn't."""
+    """Refuse pages from other ports, which SameSite and agentd's own guard both let in."""
     origin = request.headers.get("Origin")
     is_ours = origin in (None, f"http://{request.host}", f"https://{request.host}")
     if not is_ours or request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
@@ -161,7 +161,7 @@ def _require_own_page(request: web.Request) -> None:
 
 @cache
 def _files() -> tuple[str, dict[str, bytes]]:
-    """A path that changes when any file does, and the files. One reading can't mix two versions."""
+    """A path that changes when any file does, and the files. Read once, so versions never mix."""
     paths = sorted(path for path in FOLDER.rglob("*") if path.suffix in _TYPES)
     files = {path.relative_to(FOLDER).as_posix(): path.read_bytes() for path in paths}
     changed_by = json.encode({name: op.changed_by for name, op in OPERATIONS.items() if op.page})

@@ -1,7 +1,7 @@
 """A short cut on the Unix socket for the commonest request: a small, plain `POST /v1/<name>`.
 
 aiohttp's request and response objects cost a third of a send. A connection starts here, and is
-handed to aiohttp for good, unread, at the first thing that is any less simple.
+handed to aiohttp for good, with its bytes, at the first request of any other shape.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from http import HTTPStatus
 from swb.api.server import Agentd, encode
 from swb.node.operations import Operation
 
-# Within one read, and with only headers that change nothing about how it is read or answered.
+# It must arrive in one read, with only headers that don't affect how it is read or answered.
 _PLAIN_POST = re.compile(
     rb"POST /v1/(\w+) HTTP/1\.1\r\n"
     rb"(?i:(?:host|user-agent|accept[\w-]*|content-type): [ -~]*\r\n|connection: keep-alive\r\n)*+"
@@ -26,27 +26,27 @@ _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 class Express(asyncio.Protocol):
     def __init__(
-        self, agentd: Agentd, aiohttp: Callable[[], asyncio.Protocol], everyone: set["Express"]
+        self, agentd: Agentd, aiohttp: Callable[[], asyncio.Protocol], connections: set["Express"]
     ) -> None:
         self._agentd = agentd
         self._aiohttp = aiohttp
-        self._everyone = everyone
+        self._connections = connections
         self.answering: asyncio.Task[None] | None = None
-        self._early = b""
+        self._pipelined = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
         self.transport = transport
-        self._everyone.add(self)
+        self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._everyone.discard(self)
+        self._connections.discard(self)
         if self.answering:
             self.answering.cancel()  # This is what ends an abandoned long poll.
 
     def data_received(self, data: bytes) -> None:
         if self.answering:
-            self._early += data
+            self._pipelined += data
             self.transport.pause_reading()
             return
         plain = _PLAIN_POST.match(data)
@@ -56,7 +56,7 @@ class Express(asyncio.Protocol):
         if plain and found and is_whole and not self.transport.get_write_buffer_size():
             self.answering = asyncio.create_task(self._answer(found[0], data[plain.end() :]))
             return
-        self._everyone.discard(self)
+        self._connections.discard(self)
         successor = self._aiohttp()
         self.transport.set_protocol(successor)
         successor.connection_made(self.transport)
@@ -70,14 +70,14 @@ class Express(asyncio.Protocol):
             status, body = refusal.status, encode(refusal.as_json())
         self.answering = None
         self.transport.write(_HEAD % (status, _REASONS[status], len(body), body))
-        if self._early:
-            early, self._early = self._early, b""
+        if self._pipelined:
+            pipelined, self._pipelined = self._pipelined, b""
             self.transport.resume_reading()
-            self.data_received(early)
+            self.data_received(pipelined)
 
 
-async def close_all(everyone: set[Express], patience_s: float) -> None:
-    if answering := [each.answering for each in everyone if each.answering]:
-        await asyncio.wait(answering, timeout=patience_s)
-    for each in list(everyone):
+async def close_all(connections: set[Express], timeout_s: float) -> None:
+    if answering := [each.answering for each in connections if each.answering]:
+        await asyncio.wait(answering, timeout=timeout_s)
+    for each in list(connections):
         each.transport.close()

@@ -17,7 +17,7 @@ from typing import Any
 import swb
 from swb.api.server import Agentd
 
-# A host that gets no calls, such as a relay, looks this often.
+# Each new connection checks for an upgrade. A host that gets none, such as a relay, needs a timer.
 LOOK_EVERY_S = 2
 SLOWEST_RETRY_S = 600
 TRIAL_S = 30
@@ -48,7 +48,9 @@ class Handover:
         """The listener that the version before this one left open, or else a new one."""
         variable = f"SWB_INHERITED_{name}"
         inherited = os.environ.pop(variable, None)
-        listener = _Listener(int(inherited) if inherited else bind().detach(), self._is_over)
+        listener = _Listener(
+            int(inherited) if inherited else bind().detach(), self._has_handed_over
+        )
         listener.set_inheritable(False)
         self._listeners[variable] = listener
         return listener
@@ -61,7 +63,7 @@ class Handover:
                 self._hand_over(await asyncio.to_thread(_why_it_cannot_start), installed)
                 pause_s = min(2 * pause_s, SLOWEST_RETRY_S)
 
-    def _is_over(self) -> bool:
+    def _has_handed_over(self) -> bool:
         if (installed := _installed()) != self._tried and not self._agentd.stopping.is_set():
             # This blocks the loop on purpose: the old code is to answer nothing more.
             self._hand_over(_why_it_cannot_start(), installed)
@@ -81,12 +83,12 @@ class Handover:
 
 
 class _Listener(socket.socket):
-    def __init__(self, descriptor: int, is_over: Callable[[], bool]) -> None:
+    def __init__(self, descriptor: int, has_handed_over: Callable[[], bool]) -> None:
         super().__init__(fileno=descriptor)
-        self._is_over = is_over
+        self._has_handed_over = has_handed_over
 
     def accept(self) -> tuple[socket.socket, Any]:
-        if self._is_over():
+        if self._has_handed_over():
             raise BlockingIOError  # The caller stays in the kernel's queue, for the new version.
         return super().accept()
 

@@ -28,7 +28,7 @@ from swb.protocol.caller import Caller, ThinRequest
 from swb.protocol.errors import InvalidArgument, NotFound, SwbError, Unregistered
 from swb.protocol.text import one_line, suggestion
 
-# A harness's own hook names its session best, so a channel gives it this long to do so.
+# How long a new channel waits for its harness's hook, which knows the session's id best.
 GRACE_S = 3
 POLL_S = 60
 
@@ -62,7 +62,7 @@ class _Channel:
         return cls(thin.caller, harnesses.named(name), session_id, takes_events)
 
 
-class _Service:
+class _Handlers:
     def __init__(self, agentd: Agentd) -> None:
         self._agentd = agentd
         node = self._node = agentd.node
@@ -200,9 +200,9 @@ def _decode(thin: ThinRequest, kind: type[T]) -> T:
 
 
 def install(agentd: Agentd) -> None:
-    service = _Service(agentd)
-    for name, handler in (("tools", service.tools), ("call", service.call), ("next", service.next)):
-        agentd.route("POST", f"/thin/channel/{name}", handler)
+    handlers = _Handlers(agentd)
+    for handler in (handlers.tools, handlers.call, handlers.next):
+        agentd.route("POST", f"/thin/channel/{handler.__name__}", handler)
 
 
 if __name__ == "__main__":  # How a channel lists its tools while agentd is down.

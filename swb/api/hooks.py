@@ -7,7 +7,6 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
-from swb.api import channel
 from swb.api.server import Agentd
 from swb.harnesses.shared.delivery import Delivery
 from swb.harnesses.shared.feature import Harnesses
@@ -36,7 +35,6 @@ def install(agentd: Agentd) -> None:
 
     agentd.route("POST", "/thin/hook", hook)
     agentd.route("POST", "/thin/receipt", receipt)
-    channel.install(agentd)
 
 
 def _payload(stdin: bytes) -> Payload:

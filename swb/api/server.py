@@ -3,7 +3,8 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -17,12 +18,40 @@ from swb.protocol.text import one_line, suggestion
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
+# Time for a write under way to be answered. Long polls are then cut.
+SHUTDOWN_S = 0.25
+
 encode = json.Encoder().encode
 _JSON = {"Content-Type": "application/json"}
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=encode(value), status=status, headers=_JSON)
+
+
+def has_bearer_token(request: web.Request, *tokens: str | None) -> bool:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    offered = given.strip().encode(errors="replace")
+    return scheme.lower() == "bearer" and any(
+        hmac.compare_digest(offered, token.encode()) for token in tokens if token
+    )
+
+
+@asynccontextmanager
+async def running(app: web.Application, idle_s: float = 3630) -> AsyncIterator[web.AppRunner]:
+    # Cancelling a handler whose client has left is what ends an abandoned long poll.
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=SHUTDOWN_S,
+        keepalive_timeout=idle_s,
+    )
+    await runner.setup()
+    try:
+        yield runner
+    finally:
+        await runner.cleanup()
 
 
 class Agentd:
@@ -35,26 +64,15 @@ class Agentd:
         self.url: str | None = None  # Of the TCP listener, once it is open.
         self.stopping = asyncio.Event()
         self.restart = False  # Whether to run the installed swb again after stopping.
-        # Each may vouch for a TCP request that has no token, as by its cookie.
+        # Each may accept a TCP request that has no token, for example by its cookie.
         self.authenticators: list[Callable[[web.Request], bool]] = []
         # Told of each operation: its name, its error code or "ok", and the seconds it took.
         self.on_call: list[Callable[[str, str, float], None]] = []
         self._routes: list[tuple[str, str, Handler, bool]] = []
-        self._monitoring: list[tuple[str, str, Handler, bool]] = []
 
-    def route(
-        self,
-        method: str,
-        path: str,
-        handler: Handler,
-        *,
-        public: bool = False,
-        monitoring: bool = False,
-    ) -> None:
-        """A `public` route needs no token. A `monitoring` one is on the metrics listener too."""
+    def route(self, method: str, path: str, handler: Handler, *, public: bool = False) -> None:
+        """A `public` route needs no token."""
         self._routes.append((method, path, handler, public))
-        if monitoring:
-            self._monitoring.append((method, path, handler, True))
 
     async def call(self, name: str, request: Request) -> Answer:
         """Run an operation. Every interface comes through here."""
@@ -86,19 +104,10 @@ class Agentd:
             )
         return SwbError(f"agentd failed ({type(error).__name__}). Its log has the details.")
 
-    def socket_app(self) -> web.Application:
-        """Reaching the socket, in its private folder, is proof enough."""
-        return self._app(self._routes, guarded=False)
+    def app(self, *, guarded: bool, only: Collection[str] = ()) -> web.Application:
+        """A `guarded` app checks the Host, the Origin and the token. `only` limits its paths."""
+        routes = [route for route in self._routes if not only or route[1] in only]
 
-    def tcp_app(self) -> web.Application:
-        return self._app(self._routes, guarded=True)
-
-    def monitoring_app(self) -> web.Application:
-        return self._app(self._monitoring, guarded=False)
-
-    def _app(
-        self, routes: list[tuple[str, str, Handler, bool]], *, guarded: bool
-    ) -> web.Application:
         async def unknown(request: web.Request) -> web.StreamResponse:
             methods = [method for method, path, _, _ in routes if path == request.path]
             if methods:
@@ -138,9 +147,9 @@ class Agentd:
             )
         if origin is not None and not self._is_allowed(origin):
             raise Forbidden(f"Pages from {one_line(ascii(origin))} may not call agentd.")
-        if not (
-            public or self._has_token(request) or any(ok(request) for ok in self.authenticators)
-        ):
+        if public or has_bearer_token(request, self.token, self.settings.token):
+            return
+        if not any(accepts(request) for accepts in self.authenticators):
             raise Unauthorized(
                 "The token is missing or wrong. It is the file `token` in agentd's state folder. "
                 "Send it as `Authorization: Bearer <token>`, or for swb's commands set SWB_TOKEN."
@@ -154,12 +163,3 @@ class Agentd:
             return False
         allowed = self.settings.mcp_allowed_hosts.lower().replace(",", " ").split()
         return any(entry.removesuffix(":*") in names for entry in allowed)
-
-    def _has_token(self, request: web.Request) -> bool:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        offered = given.strip().encode(errors="replace")
-        return scheme.lower() == "bearer" and any(
-            hmac.compare_digest(offered, token.encode())
-            for token in (self.token, self.settings.token)
-            if token
-        )

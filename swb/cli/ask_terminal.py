@@ -71,7 +71,7 @@ def run(
         calls.report(result, [], as_json)
     else:
         _show(result, with_answer=not outputs)
-    # An empty file is no reason to replace one that may hold an earlier answer.
+    # Without an answer, keep the files: they may hold an earlier one.
     for path in outputs if result.answer else ():
         export.write(result, path)
         _tell(f"Wrote {path}")
@@ -93,7 +93,7 @@ async def _follow(
         # If agentd doesn't answer, the next Ctrl-C must still get through.
         loop.remove_signal_handler(signal.SIGINT)
 
-    # Set before anything is posted, so that no signal leaves a run behind unmentioned.
+    # Set before the run is posted, so that a signal can't leave it running with no id printed.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             loop.add_signal_handler(number, on_signal, number)
@@ -111,7 +111,7 @@ async def _follow(
             if signalled.cancel():
                 return ending.result(), 0
             ending.cancel()
-            # Closing the terminal is part of shutting the laptop, which such a run outlives.
+            # A run on another host is meant to go on after this terminal closes.
             if signalled.result() == signal.SIGHUP and run.settings.on:
                 run.detach()
                 return None, 0

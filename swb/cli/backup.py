@@ -84,7 +84,7 @@ def _follow(chosen: Settings, base: str, *, as_service: bool, allow_wal_race: bo
         manager, follower = service.manager(), agentd_service.backup_service(chosen, args)
         manager.stop(follower)
         with backup.sole_follower(chosen.database):
-            pass  # The service would fail on this where nobody sees it.
+            pass  # If another holds the lock, say so now. The service would fail unseen.
         manager.start(follower)
         calls.say(f"Replicating to {replica}", f"Its log: {manager.logs(follower)}")
         return
@@ -97,6 +97,6 @@ def _follow(chosen: Settings, base: str, *, as_service: bool, allow_wal_race: bo
 
 
 def _replica_name(chosen: Settings) -> str | None:
-    """By its id, as a host may be renamed, and its name may pass to the one that replaces it."""
+    """The host's id. Its name may change, or pass to the host that replaces it."""
     has_key = (chosen.state_dir / "key").exists()
     return state.host_key(chosen.state_dir).host if has_key else None

@@ -47,7 +47,7 @@ def _staged_files() -> list[Path]:
 
 def _git(*arguments: str) -> str:
     remedy = "Run it in a git checkout, or name the paths to check."
-    # This runs without approval and outside Codex's sandbox, so the repository may name no program.
+    # This runs unapproved and outside Codex's sandbox, so git must not run a configured program.
     command = ["git", "-c", "core.fsmonitor=", *arguments]
     try:
         done = subprocess.run(command, capture_output=True, check=False)

@@ -22,7 +22,7 @@ def add(commands: Commands) -> None:
     ) -> None:
         if "text" not in invocation.fields:
             source = file or STDIN
-            # As from a forgotten FILE in a script, or the redirect of a command that failed.
+            # Empty input is usually a mistake: a forgotten FILE, or a command that failed.
             if not (text := read_text(source)):
                 raise InvalidArgument(f"{name_of(source)} is empty. To pin no text, give -m ''.")
             invocation.fields["text"] = text

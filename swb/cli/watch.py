@@ -17,7 +17,7 @@ from swb.protocol.view import Line
 def add(commands: Commands) -> None:
     @commands.add("watch", "swb watch --kind mail")
     def watch(
-        kind: list[str] | None = option("Only kinds that start so."),
+        kind: list[str] | None = option("Only kinds with this prefix."),
         after: int | None = option("Resume after this id.", min=0),
         as_json: JsonFlag = False,
     ) -> None:

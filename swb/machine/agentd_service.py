@@ -19,7 +19,7 @@ from swb.system.environment import state_dir
 from swb.system.files import write_atomically
 from swb.thin import autostart, connection
 
-# Beside swb's own settings. Nothing else of a shell's environment is written into a unit.
+# Only variables that begin with these are copied from the shell into a service.
 _KEPT = ("PATH", "LANG", "LC_", "XDG_CONFIG_HOME", "SWB_", "OTEL_")
 
 

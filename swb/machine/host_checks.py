@@ -4,6 +4,7 @@ import asyncio
 import getpass
 import importlib.util
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from swb.machine import agentd_service, service
@@ -104,13 +105,8 @@ def _backup(settings: Settings, manager: Manager) -> Iterator[Check]:
 
 def _traces(settings: Settings) -> Iterator[Check]:
     traced = "SWB_OTEL_ENDPOINT" in settings.environ or settings.tables.get("otel")
-    if traced and not _can_trace():
-        remedy = "Install swb with its `otel` extra."
-        yield Check("FAIL", "traces", "an endpoint is set, but OpenTelemetry is missing", remedy)
-
-
-def _can_trace() -> bool:
-    try:
-        return bool(importlib.util.find_spec("opentelemetry.exporter.otlp.proto.http"))
-    except ModuleNotFoundError:
-        return False
+    with suppress(ModuleNotFoundError):
+        if not traced or importlib.util.find_spec("opentelemetry.exporter.otlp.proto.http"):
+            return
+    remedy = "Install swb with its `otel` extra."
+    yield Check("FAIL", "traces", "an endpoint is set, but OpenTelemetry is missing", remedy)

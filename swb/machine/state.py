@@ -49,7 +49,7 @@ def running_pid(folder: Path) -> int | None:
 
 def host_key(folder: Path) -> HostKey:
     try:
-        return HostKey(bytes.fromhex(_secret(folder / "key")))
+        return HostKey(bytes.fromhex(token(folder, "key")))
     except ValueError:
         raise DaemonFailed(
             f"{folder / 'key'} is damaged. Put back a copy, or start from a new state folder and "
@@ -58,10 +58,8 @@ def host_key(folder: Path) -> HostKey:
 
 
 def token(folder: Path, name: str = "token") -> str:
-    return _secret(folder / name)
-
-
-def _secret(path: Path) -> str:
+    """The secret in the file `name`, which is made if it is missing."""
+    path = folder / name
     if not path.exists():
         files.write_atomically(path, f"{secrets.token_hex(32)}\n".encode())
     return path.read_text(encoding="utf-8-sig").strip()

@@ -1,7 +1,6 @@
 """The A2A listener. It is off by default, and has a token of its own that opens nothing else."""
 
 import asyncio
-import hmac
 import importlib
 import logging
 import socket
@@ -10,7 +9,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from swb.api import asgi
-from swb.api.server import Agentd, json_response
+from swb.api.server import Agentd, has_bearer_token, json_response, running
 from swb.machine import state
 from swb.mesh import addresses
 from swb.protocol import limits
@@ -35,16 +34,15 @@ def install(agentd: Agentd) -> None:
 
 
 async def _load(agentd: Agentd, url: str | None) -> asgi.App | SwbError:
-    """A missing extra costs the A2A server, and not the host's mail."""
+    """Gives the error if the `a2a` extra is missing, so that the rest of agentd still runs."""
     try:
         with needing_extra("a2a"):
-            await asyncio.to_thread(importlib.import_module, "swb.agentd.a2a.tasks")
+            tasks = await asyncio.to_thread(importlib.import_module, "swb.agentd.a2a.tasks")
     except SwbError as error:
         log.error("A2A is not served. %s", error)
         return error
-    from swb.agentd.a2a import tasks
-
-    return await tasks.application(agentd, url)
+    app: asgi.App = await tasks.application(agentd, url)
+    return app
 
 
 async def _serve(agentd: Agentd, listener: socket.socket, token: str, url: str | None) -> None:
@@ -52,9 +50,7 @@ async def _serve(agentd: Agentd, listener: socket.socket, token: str, url: str |
         loaded = await _load(agentd, url)
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            offered = given.strip().encode(errors="replace")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(offered, token.encode()):
+            if not has_bearer_token(request, token):
                 refusal = Unauthorized(
                     "Send the header `Authorization: Bearer <token>`. "
                     "The token is the file `a2a-token` in swb's state folder."
@@ -68,12 +64,6 @@ async def _serve(agentd: Agentd, listener: socket.socket, token: str, url: str |
 
         app = web.Application(client_max_size=limits.REQUEST_BYTES, logger=log)
         app.router.add_route("*", "/{path:.*}", handle)
-        runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.25
-        )
-        await runner.setup()
-        try:
+        async with running(app) as runner:
             await web.SockSite(runner, listener).start()
             await asyncio.Future()
-        finally:
-            await runner.cleanup()

@@ -1,6 +1,6 @@
 """audit.jsonl: one line for each change in the mesh, without any of the text that was written.
 
-Lines are written a moment after the commit. Those that a crash loses are made up at the next start.
+Lines are written a moment after the commit. The next start writes those that a crash lost.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ from swb.protocol.envelope import time_at
 from swb.protocol.limits import MIB
 
 GATHER_S = 0.05
-# After a long catch-up or a restore, older changes are left to the log itself.
-MAX_MADE_UP = 10_000
+# After a long catch-up or a restore, changes before the last so many get no line.
+MAX_BACKFILL = 10_000
 
 
 class AuditSettings(Struct):
@@ -44,8 +44,8 @@ class _Audit:
     def __init__(self, node: Node, path: Path, chosen: AuditSettings) -> None:
         self._node = node
         self._file = _File(path, "a", chosen.file_bytes, chosen.old_files, "utf-8", delay=True)
-        after = max(_last_id(path), node.log.newest_id() - MAX_MADE_UP)
-        self._unwritten = node.log.events_after(after, MAX_MADE_UP)
+        after = max(_last_id(path), node.log.newest_id() - MAX_BACKFILL)
+        self._unwritten = node.log.events_after(after, MAX_BACKFILL)
         self._due = asyncio.Event()
 
     def note(self, changes: Changes) -> None:

@@ -16,13 +16,13 @@ from swb import __version__
 from swb.api.server import Agentd, json_response
 from swb.features.claims import Ledger
 from swb.features.hosts import Hosts
-from swb.features.hosts.shapes import HostRow
 from swb.features.mail import Inboxes
 from swb.features.sessions import Directory, Liveness
 from swb.features.sessions.shapes import State
 from swb.log.store import Changes
 from swb.node import Node
 
+PATHS = ("/metrics", "/healthz")  # All that the metrics listener serves.
 BUCKETS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 60)
 TEXT_FORMAT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
@@ -52,8 +52,8 @@ def install(agentd: Agentd) -> None:
 
     agentd.on_call.append(count_call)
     agentd.node.on_commit.append(tally.count_commit)
-    agentd.route("GET", "/metrics", metrics, monitoring=True)
-    agentd.route("GET", "/healthz", healthz, public=True, monitoring=True)
+    agentd.route("GET", "/metrics", metrics)
+    agentd.route("GET", "/healthz", healthz, public=True)
 
 
 class _Tally(Collector):
@@ -118,11 +118,9 @@ class _Tally(Collector):
             ("round_trip_seconds", "Along its route.", "round_trip_ms", 0.001),
             ("clock_skew_seconds", "How far its clock is ahead.", "clock_skew_ms", 0.001),
         ]:
-            yield _gauge(f"swb_host_{name}", meaning, "host", _column(rows, field, scale))
-
-
-def _column(rows: list[HostRow], field: str, scale: float) -> dict[str, float]:
-    return {row.name: value * scale for row in rows if (value := getattr(row, field)) is not None}
+            values = {row.name: getattr(row, field) for row in rows}
+            known = {host: value * scale for host, value in values.items() if value is not None}
+            yield _gauge(f"swb_host_{name}", meaning, "host", known)
 
 
 def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:

@@ -8,11 +8,9 @@ import asyncio
 import importlib
 import logging
 from collections import deque
-from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
-from ulid import ULID
 
 from swb.api.server import Agentd
 from swb.features.mail import Inboxes, Receipt, Sent
@@ -78,38 +76,11 @@ class _Tracer:
         me = self._node.host
         if isinstance(event, Sent):
             if author == me:
-                self._span(out, "send", None, event, at_ms)
+                out.add("send", None, event, at_ms)
             for mailbox in event.recipients:
                 if host_of(mailbox) == me:
-                    self._span(out, "arrived", mailbox, event, at_ms)
+                    out.add("arrived", mailbox, event, at_ms)
         elif author == me:
             for _, sent in self._node.feature(Inboxes).find(event.message.split(":")[1]):
                 if sent.topic == event.message:
-                    self._span(out, event.step.name.lower(), event.mailbox, sent, at_ms)
-
-    def _span(
-        self, out: "Exporter", name: str, mailbox: str | None, sent: Sent, at_ms: int
-    ) -> None:
-        """Every span starts at the send, so its length is the time that the message took to it."""
-        envelope, root = sent.envelope, _span_id(sent.topic)
-        out.add(
-            name,
-            trace_id=int(ULID.from_str(envelope.msg_id)),
-            span_id=_span_id(f"{sent.topic} {mailbox} {name}") if mailbox else root,
-            parent_id=root if mailbox else None,
-            # Two hosts' clocks may disagree, and a span can't end before it starts.
-            times_ms=(min(round(envelope.sent_at.timestamp() * 1000), at_ms), at_ms),
-            attributes={
-                "messaging.system": "swb",
-                "messaging.message.id": envelope.msg_id,
-                "messaging.message.conversation_id": envelope.thread_id,
-                "messaging.destination.name": envelope.room or envelope.to,
-                "swb.from": envelope.from_,
-                "swb.ticket": envelope.ticket,
-            },
-            failed=name == "expired",
-        )
-
-
-def _span_id(key: str) -> int:
-    return int.from_bytes(sha256(key.encode()).digest()[:8])
+                    out.add(event.step.name.lower(), event.mailbox, sent, at_ms)

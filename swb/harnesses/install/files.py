@@ -27,7 +27,7 @@ class WholeFile:
     path: Path
     text: str
 
-    def found(self, text: str) -> list[str]:
+    def preexisting(self, text: str) -> list[str]:
         return []
 
     def installed(self, text: str) -> str:
@@ -35,7 +35,7 @@ class WholeFile:
             raise Untouchable("swb did not write it. Move it away")
         return self.text
 
-    def uninstalled(self, text: str, found: list[str]) -> str | None:
+    def uninstalled(self, text: str, kept: list[str]) -> str | None:
         return None if MARK in text else text
 
 
@@ -48,7 +48,7 @@ class SharedFile:
     server_at: Keys = ()
     server: dict[str, Any] = field(default_factory=dict)
 
-    def found(self, text: str) -> list[str]:
+    def preexisting(self, text: str) -> list[str]:
         """What the user already has of the things that `uninstalled` would otherwise remove."""
         document = self._parse(text)
         found = [_name(keys) for keys in self._containers() if _at(document, keys) is not None]
@@ -60,12 +60,12 @@ class SharedFile:
     def installed(self, text: str) -> str:
         document = self._parse(text)
         for keys, items in self.lists.items():
-            held = _made(document, keys[:-1]).setdefault(keys[-1], [])
+            held = _ensure_table(document, keys[:-1]).setdefault(keys[-1], [])
             # Current items keep their place, since Codex trusts a hook by its position.
             _remove_ours(held, spare=items)
             held += [item for item in items if item not in held]
         if self.server:
-            servers = _made(document, self.server_at)
+            servers = _ensure_table(document, self.server_at)
             if "swb" not in servers:
                 servers["swb"] = self.server
             elif isinstance(servers["swb"], dict) and _is_ours(servers["swb"]):
@@ -74,22 +74,22 @@ class SharedFile:
                 raise Untouchable("it has another MCP server named swb. Rename or remove that")
         return self._render(text, document)
 
-    def uninstalled(self, text: str, found: list[str]) -> str | None:
+    def uninstalled(self, text: str, kept: list[str]) -> str | None:
         document = self._parse(text)
-        if not (found or _is_ours(document)):
+        if not (kept or _is_ours(document)):
             return text  # No sign of an install, so a rule that looks like ours is the user's.
         for keys, items in self.lists.items():
             held = _at(document, keys) or []
-            _remove_ours(held, also=[item for item in items if item not in found])
+            _remove_ours(held, also=[item for item in items if item not in kept])
         if self.server and _is_ours(_at(document, (*self.server_at, "swb"))):
             del _at(document, self.server_at)["swb"]
         if document == self._parse(text):
             return text
         for keys in sorted(self._containers(), key=len, reverse=True):
-            if _at(document, keys) in ({}, []) and _name(keys) not in found:
+            if _at(document, keys) in ({}, []) and _name(keys) not in kept:
                 del _at(document, keys[:-1])[keys[-1]]
         text = self._render(text, document)
-        existed = str(self.path) in found or self.path.is_symlink()
+        existed = str(self.path) in kept or self.path.is_symlink()
         return None if text.strip() in ("", "{}") and not existed else text
 
     def state_dir(self, text: str) -> str | None:
@@ -115,9 +115,8 @@ class SharedFile:
         for keys in sorted({(), *self._containers()}, key=len):
             kind, word = (list, "a list") if keys in self.lists else (dict, "a table")
             holder = _at(document, keys[:-1]) if keys else None
-            if (not keys or keys[-1] in (holder or ())) and not isinstance(
-                _at(document, keys), kind
-            ):
+            is_present = not keys or keys[-1] in (holder or ())
+            if is_present and not isinstance(_at(document, keys), kind):
                 raise Untouchable(f"{_name(keys) or 'its top level'} is not {word}. Correct it")
         return document
 
@@ -131,7 +130,7 @@ class SharedFile:
             raise Untouchable(f"it can't be edited safely ({error}). {remedy}") from None
 
 
-def _made(document: Any, keys: Keys) -> Any:
+def _ensure_table(document: Any, keys: Keys) -> Any:
     for key in keys:
         document = document.setdefault(key, {})
     return document

@@ -28,16 +28,13 @@ class Change:
     path: Path
     before: str | None  # None: there is no such file.
     after: str | None
-    found: list[str]  # What was there before the first install, and so stays after an uninstall.
+    kept: list[str]  # What was there before the first install, and so stays after an uninstall.
 
     def diff(self) -> str:
         # No lines of context: a neighbouring line may hold an API key.
-        sides = [(text or "").splitlines() for text in (self.before, self.after)]
-        return "\n".join(
-            difflib.unified_diff(
-                sides[0], sides[1], str(self.path), str(self.path), n=0, lineterm=""
-            )
-        )
+        before, after = ((text or "").splitlines() for text in (self.before, self.after))
+        name = str(self.path)
+        return "\n".join(difflib.unified_diff(before, after, name, name, n=0, lineterm=""))
 
 
 class Installer:
@@ -45,10 +42,10 @@ class Installer:
         self.environ = environ
         self._folder, self._default = folder, Path(state_dir({"HOME": str(Path.home())}))
         self._launch = Launch({} if folder == self._default else {"SWB_STATE_DIR": str(folder)})
-        self._found_path = folder / "installed.json"
-        self._found: dict[str, list[str]] = {}
+        self._kept_path = folder / "installed.json"
+        self._kept: dict[str, list[str]] = {}
         with suppress(FileNotFoundError, ValueError):
-            self._found = json.loads(self._found_path.read_bytes())
+            self._kept = json.loads(self._kept_path.read_bytes())
 
     def choose(self, names: Iterable[str]) -> list[Harness]:
         """The harnesses that are named, or else those that are on this machine."""
@@ -97,8 +94,8 @@ class Installer:
 
     def apply(self, change: Change, *, remove: bool = False) -> None:
         if not remove:
-            self._found[str(change.path)] = change.found
-            self._save_found()
+            self._kept[str(change.path)] = change.kept
+            self._save_kept()
         if change.after is not None:
             target = change.path.resolve()  # A link into the user's dotfiles stays a link.
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -108,11 +105,11 @@ class Installer:
             change.path.resolve().unlink()
             with suppress(OSError):  # A folder that holds anything else stays.
                 for folder in change.path.parents:
-                    if str(folder) in change.found or folder == Path.home():
+                    if str(folder) in change.kept or folder == Path.home():
                         break
                     folder.rmdir()
-        if remove and self._found.pop(str(change.path), None) is not None:
-            self._save_found()
+        if remove and self._kept.pop(str(change.path), None) is not None:
+            self._save_kept()
 
     def _files(self, harness: Harness) -> list[File]:
         folder = harness.folder(self.environ)
@@ -121,24 +118,24 @@ class Installer:
     def _change(self, file: File, remove: bool) -> Change:
         before = _read(file.path)
         text = (before or "").removeprefix(_BOM)
-        found = self._found.get(str(file.path))
+        kept = self._kept.get(str(file.path))
         if remove:
-            found = found or []
-            after = None if before is None else file.uninstalled(text, found)
+            kept = kept or []
+            after = None if before is None else file.uninstalled(text, kept)
         else:
             after = file.installed(text)
-            if found is None:
+            if kept is None:
                 nearest = next(path for path in (file.path, *file.path.parents) if path.exists())
-                found = [str(nearest), *file.found(text)]
+                kept = [str(nearest), *file.preexisting(text)]
         if after is not None and (before or "").startswith(_BOM):
             after = _BOM + after
         if after != before and before is not None and not file.path.stat().st_mode & 0o200:
             raise Untouchable("it is read-only. Make it writable")
-        return Change(file.path, before, after, found)
+        return Change(file.path, before, after, kept)
 
-    def _save_found(self) -> None:
-        self._found_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(self._found_path, json.dumps(self._found, indent=2).encode())
+    def _save_kept(self) -> None:
+        self._kept_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(self._kept_path, json.dumps(self._kept, indent=2).encode())
 
 
 def _read(path: Path) -> str | None:

@@ -47,11 +47,11 @@ class SessionDelivery:
     delivery: "Delivery"
     id: str  # Of its mailbox.
     busy: bool | None = None
-    turns: int = 0  # Rises when a turn starts or ends, which outdates whatever waited before.
+    turns: int = 0  # Rises when a turn starts or ends, so that waiters can tell that it did.
     notes: dict[str, str] = field(default_factory=dict)  # swb's own words to show it, by subject.
     open_offer: Offer | None = None
     wakes: int = 0  # Since a person last typed a prompt.
-    only_agents_until: int = 0  # How far its inbox has been searched for a person's mail.
+    searched_until: int = 0  # How far its inbox has been searched for a person's mail.
     has_route: bool = False
     obstacle: str | None = None  # Why a wake by its route would fail just now.
     hooked: bool = False  # One of its hooks has run.
@@ -152,11 +152,11 @@ class SessionDelivery:
         waiting = partial(self._inboxes.waiting, self.id, unshown=True, waking=True)
         if self.wakes < self.delivery.wake_budget:
             return waiting(limit=1)
-        # The budget ends talk among agents. A person at a shell still gets through.
-        while self.delivery.wake_budget and (page := waiting(after=self.only_agents_until)):
+        # The budget stops agents waking each other for ever. A person's mail still wakes.
+        while self.delivery.wake_budget and (page := waiting(after=self.searched_until)):
             if by_people := [each for each in page if each.sent.sender.endswith(f".{OPERATOR}")]:
                 return by_people
-            self.only_agents_until = page[-1].local_id
+            self.searched_until = page[-1].local_id
         return []
 
     def should_wake(self) -> bool:

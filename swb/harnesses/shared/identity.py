@@ -32,7 +32,7 @@ def is_contained(caller: Caller) -> bool:
 
 
 def stated_agent(caller: Caller) -> str:
-    """Launchers such as Compose pass a variable that isn't set as an empty one."""
+    """SWB_AGENT_ID. Empty counts as unset, which is how Compose passes an unset variable."""
     return caller.env.get("SWB_AGENT_ID", "").strip()
 
 
