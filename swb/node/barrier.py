@@ -83,8 +83,9 @@ class PeerBarrier:
         """Whether we now hold all that a host held. With `ours`, it first waits to hold those."""
         node, clock = self._node, asyncio.get_running_loop().time
         request, deadline = AskHeads(heads=ours or {}, id=node.world.ulid()), clock() + timeout_s
-        while clock() < deadline and node.reaches(host):
-            if reply := await node.requests.ask(host, request, ASK_AGAIN_S):
+        # Every try has the same id, so a slow reply to an earlier try still counts.
+        while (left_s := deadline - clock()) > 0 and node.reaches(host):
+            if reply := await node.requests.ask(host, request, min(left_s, ASK_AGAIN_S)):
                 return await self.wait_to_hold(reply.heads, max(deadline - clock(), 0), host)
         return False
 
@@ -109,4 +110,6 @@ class PeerBarrier:
         return all(self._node.heads.get(stream, 0) >= seq for stream, seq in heads.items())
 
     def _heads(self) -> Heads:
-        return self._node.log.unfollowed(self._node.heads)
+        log, heads = self._node.log, self._node.heads
+        # A new stream implies its host's older ones, but not until it is among the committed heads.
+        return log.unfollowed(heads) if log.heads.keys() == heads.keys() else dict(heads)
