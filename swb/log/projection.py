@@ -9,7 +9,6 @@ tables that each host fills only with its own share.
 import inspect
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -128,7 +127,6 @@ class Projections:
                 if projection not in interested:
                     interested.append(projection)
         self._settlers = [p.settle for p in projections if type(p).settle is not Projection.settle]
-        self._observers = [p for p in projections if type(p).pruned is not Projection.pruned]
         self._decode = decoder_of(tuple(self._folds))
 
     def decode(self, body: bytes) -> Event | None:
@@ -141,14 +139,14 @@ class Projections:
             method(event, origin)
 
     def kept_days(self, topic: str) -> int | None:
-        owner, *_observers = self._by_prefix[topic.partition(":")[0]]
+        owner = self._by_prefix[topic.partition(":")[0]][0]  # The first to fold such events.
         return owner.kept_days(topic)
 
     def forget(self, topic: str) -> None:
         for projection in self._by_prefix[topic.partition(":")[0]]:
             projection.forget(topic)
-        for observer in self._observers:
-            observer.pruned(topic)
+        for projection in self.all:
+            projection.pruned(topic)
 
     def settle(self) -> None:
         for settle in self._settlers:
@@ -188,9 +186,10 @@ def decoder_of(kinds: tuple[type[Struct], ...]) -> Callable[[bytes], Any]:
     decode = json.Decoder(Union[(*kinds, None)]).decode
 
     def decode_known(body: bytes) -> Any:
-        with suppress(DecodeError, UnicodeDecodeError, RecursionError):
+        try:
             return decode(body)
-        return None
+        except (DecodeError, UnicodeDecodeError, RecursionError):
+            return None
 
     return decode_known
 

@@ -9,7 +9,7 @@ gives `POST /v1/ack`, the MCP tool `ack`, `swb ack`, and their entries in schema
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, get_type_hints
@@ -71,20 +71,28 @@ class Verb:
     group_help: str | None = None  # For `swb task` as a whole. One of its verbs gives it.
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True, eq=False)
 class Operation:
-    name: str
-    help: str
-    request: type[Request]
-    answer: type[Answer]
-    verb: Verb | None
-    tools: str | None  # The group of tools in which a session gets it, if any.
-    tool_fields: Sequence[str] | None  # A model pays for each field that it's shown. None: all.
-    read_only: bool  # Also served by GET.
-    mcp: bool  # False keeps it from models altogether.
-    page: bool  # Whether the dashboard's sign-in may call it.
+    """Decorates a method, which gives the operation its name, help, request and answer."""
+
+    verb: Verb | None = None
+    tools: str | None = None  # The group of tools in which a session gets it, if any.
+    tool_fields: Sequence[str] | None = None  # The fields shown to a model. None means all.
+    read_only: bool = False  # Also served by GET.
+    mcp: bool = True  # False keeps it from models altogether.
+    page: bool = False  # Whether the dashboard's sign-in may call it.
     # The dashboard asks again after these: event kinds by their first word, or "presence".
-    changed_by: Sequence[str]
+    changed_by: Sequence[str] = ()
+
+    def __call__(self, method: Method) -> Method:
+        hints = get_type_hints(method)
+        self.name: str = method.__name__
+        self.help: str = (method.__doc__ or "").strip().partition("\n")[0]
+        self.request: type[Request] = hints["request"]
+        self.answer: type[Answer] = hints["return"]
+        self.page = self.page or bool(self.changed_by)
+        method.__dict__["operation"] = self
+        return method
 
     @cached_property
     def fields(self) -> dict[str, msgspec.inspect.Field]:
@@ -135,6 +143,9 @@ class Operation:
         return InvalidArgument(f"`{path}`: {problem}. {meaning}".rstrip())
 
 
+operation = Operation
+
+
 def description(item: msgspec.inspect.Field) -> str:
     extra = item.type.extra_json_schema if isinstance(item.type, msgspec.inspect.Metadata) else {}
     return str((extra or {}).get("description", ""))
@@ -156,38 +167,6 @@ def plain_type(item: msgspec.inspect.Field) -> msgspec.inspect.Type:
     while isinstance(kind, msgspec.inspect.Metadata | msgspec.inspect.UnionType):
         kind = kind.type if isinstance(kind, msgspec.inspect.Metadata) else kind.types[0]
     return kind
-
-
-def operation(
-    *,
-    name: str | None = None,
-    verb: Verb | None = None,
-    tools: str | None = None,
-    tool_fields: Sequence[str] | None = None,
-    read_only: bool = False,
-    mcp: bool = True,
-    page: bool = False,
-    changed_by: Sequence[str] = (),
-) -> Callable[[Method], Method]:
-    def declare(method: Method) -> Method:
-        hints = get_type_hints(method)
-        summary = (method.__doc__ or "").strip().partition("\n")[0]
-        method.__dict__["operation"] = Operation(
-            name or method.__name__,
-            summary,
-            hints["request"],
-            hints["return"],
-            verb,
-            tools,
-            tool_fields,
-            read_only,
-            mcp,
-            page or bool(changed_by),
-            changed_by,
-        )
-        return method
-
-    return declare
 
 
 def operations_of(features: Iterable[type]) -> dict[str, Operation]:

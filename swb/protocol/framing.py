@@ -56,13 +56,10 @@ def frame(
     room = limit_bytes - len(PREAMBLE) - _NOTE_BYTES
     count = 0
     for sender, message in mail:
-        if room <= 0:
-            parts.append("[more mail is waiting: call swb `inbox`]")
-            break
         whole = _one(sender, message).encode()
         if len(whole) <= room:
             parts.append(whole.decode())
-        elif count == 0:
+        elif count == 0 and room > 0:
             parts.append(whole[:room].decode(errors="ignore"))
             parts.append(
                 "[preview only: read it all with swb `thread`, "

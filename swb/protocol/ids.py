@@ -20,6 +20,7 @@ AgentId = Annotated[str, Meta(pattern=whole(f"[a-z]+:{WORD}:[0-9]+:{WORD}"))]
 Ticket = Annotated[
     str, Meta(pattern=whole("none|#[0-9]+|[A-Za-z][A-Za-z0-9_]*-[0-9]+"), max_length=64)
 ]
+PathText = Annotated[str, Meta(max_length=4096)]
 # An agent id, `name@host` or a bare name.
 Who = Annotated[str, Meta(min_length=1, max_length=400)]
 # Far enough below SQLite's 64 bits that no sum of them overflows.

@@ -17,6 +17,12 @@ def one_line(text: str, limit: int = 200) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
+def first_few(words: list[str], limit: int = 3) -> str:
+    """As in "a, b, c and 2 more"."""
+    more = f" and {len(words) - limit} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + more
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known word, with a space in front, or nothing."""
     closest = get_close_matches(typed.lower(), list(known), n=1, cutoff=0.4)

@@ -19,3 +19,8 @@ class Table:
 
 
 Block = str | Line | Table
+
+
+def indented(text: str) -> str:
+    """A peer's text, set in so that no line of it can pass for a heading."""
+    return "\n".join(f"  {line}" for line in text.splitlines())

@@ -1,10 +1,8 @@
 """Claims and handoffs as callers see them."""
 
-from typing import Literal
-
 from swb.features.claims.events import Claim, Handoff
 from swb.features.claims.ledger import Ledger
-from swb.features.claims.shapes import Listed, ListedState, Offered, Taken
+from swb.features.claims.shapes import Listed, ListedState, Offered, Outcome, Taken
 from swb.features.sessions import Directory
 from swb.node import Node
 from swb.protocol.envelope import time_at
@@ -35,46 +33,23 @@ class Answers:
             [self._members.name(host) for host in claim.unreached],
         )
 
-    def taken(
-        self, outcome: Literal["recorded", "renewed"], claim: Claim, others: list[Claim]
-    ) -> Taken:
-        listed = self.listed(claim)
-        taken = Taken(
-            outcome,
-            claim.id,
-            listed.subject,
-            claim.exclusive,
-            claim.certainty,
-            listed.unreached,
-            overlaps=self._briefly(others),
-            held_by=[],
-            not_listed=len(others[MAX_OTHERS:]),
-            expires_at=listed.expires_at,
-        )
+    def taken(self, outcome: Outcome, claim: Claim, others: list[Claim]) -> Taken:
+        """`others` overlap the claim, or if it wasn't granted, are in its way."""
+        shown = [self.listed(other, whole_note=False) for other in others[:MAX_OTHERS]]
+        taken = Taken(outcome, None, str(claim.subject), claim.exclusive, None, [], [], [])
+        taken.not_listed = len(others) - len(shown)
+        if outcome in ("refused", "pending"):
+            taken.held_by = shown
+            return taken
+        taken.claim_id, taken.certainty, taken.overlaps = claim.id, claim.certainty, shown
+        taken.unreached = [self._members.name(host) for host in claim.unreached]
+        taken.expires_at = time_at(claim.expires_ms)
         if claim.certainty == "provisional":
             doubt = "An earlier claim has not been logged as over"
-            if listed.unreached:
-                doubt = f"Not heard from: {', '.join(listed.unreached)}"
+            if taken.unreached:
+                doubt = f"Not heard from: {', '.join(taken.unreached)}"
             taken.warning = f"{doubt}. Go ahead; you will be told if another session came first."
         return taken
-
-    def not_taken(
-        self, outcome: Literal["refused", "pending"], claim: Claim, holders: list[Claim]
-    ) -> Taken:
-        return Taken(
-            outcome,
-            None,
-            str(claim.subject),
-            claim.exclusive,
-            None,
-            [],
-            overlaps=[],
-            held_by=self._briefly(holders),
-            not_listed=len(holders[MAX_OTHERS:]),
-        )
-
-    def _briefly(self, claims: list[Claim]) -> list[Listed]:
-        return [self.listed(claim, whole_note=False) for claim in claims[:MAX_OTHERS]]
 
     def offered(self, offer: Handoff) -> Offered:
         claim = self._ledger.claim(offer.claim_id)

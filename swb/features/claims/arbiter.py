@@ -65,14 +65,13 @@ class ClaimArbiter(Feature):
             self._deciding.discard(wanted.id)
 
     def _rests_on_other_hosts(self, verdict: Verdict) -> bool:
-        return verdict.outcome == "refused" and all(
-            c.host != self.node.host for c in verdict.others
-        )
+        all_remote = all(claim.host != self.node.host for claim in verdict.others)
+        return verdict.outcome == "refused" and all_remote
 
     def _request(self, wanted: Claim) -> Verdict | Claim:
         if any(claim.exclusive for claim in self._ledger.held_on(wanted.holder, wanted.subject)):
             return self._grant(wanted)
-        if holders := self._ledger.held(self._ledger.rivals(wanted)):
+        if holders := self._ledger.held_rivals(wanted):
             return Verdict("refused", wanted, holders)
         return self._ledger.save(self._leased(wanted), state="requested")
 
@@ -112,7 +111,7 @@ class ClaimArbiter(Feature):
         return verdict
 
     def _grant(self, wanted: Claim) -> Verdict:
-        others = self._ledger.held(self._ledger.rivals(wanted))
+        others = self._ledger.held_rivals(wanted)
         held = next(iter(self._ledger.held_on(wanted.holder, wanted.subject)), None)
         if held is None:
             return Verdict("recorded", self._ledger.save(self._leased(wanted)), others)
@@ -158,7 +157,7 @@ class ClaimArbiter(Feature):
 
     def _compare(self, claim: Claim, *, is_new: bool) -> None:
         to_tell: dict[str, Claim] = {}
-        for rival in self._ledger.held(self._ledger.rivals(claim)):
+        for rival in self._ledger.held_rivals(claim):
             if claim.host == self.node.host and rival.beats(claim):
                 self._beaten[claim.id] = None
             if rival.host != self.node.host:
@@ -208,9 +207,8 @@ class ClaimArbiter(Feature):
             if not (claim and claim.host == self.node.host and self._ledger.is_held(claim)):
                 continue
             stronger = self._stronger(claim)
-            is_known_to_all = claim.handoffs == then.handoffs and not self.node.barrier.unheard(
-                barrier
-            )
+            all_replied = not self.node.barrier.unheard(barrier)
+            is_known_to_all = all_replied and claim.handoffs == then.handoffs
             if winners := self._ledger.held(stronger):
                 self._ledger.save(claim, state="lost")
                 text = (

@@ -16,7 +16,7 @@ from swb.node import Feature, Node, PeerReply, PeerRequest, on_request
 from swb.protocol.framing import quote
 from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS
-from swb.protocol.text import one_line
+from swb.protocol.text import first_few, one_line
 
 RECENT_MS = 5 * MINUTE_MS
 MAX_RECENT_FILES = 10_000
@@ -61,6 +61,7 @@ class Edits(Feature):
         self._recent: OrderedDict[str, dict[str, _Edit]] = OrderedDict()
 
     def advise(self, me: Mailbox, paths: list[str], viewer: str | None) -> EditAdvice:
+        """What to tell a session, or its subagent `viewer`, that is about to edit some files."""
         found = (file_subject(posixpath.join(me.cwd or "", path)) for path in paths)
         files = [file for file in found if file]
         claims = {
@@ -129,11 +130,11 @@ class Edits(Feature):
         for other, names in for_others.items():
             if host_of(other) == self.node.host and not self._directory.mailboxes[other].ended:
                 text = (
-                    f"{self._ledger.label(editor)} is editing {_listed(names)}, which you edited "
+                    f"{self._ledger.label(editor)} is editing {first_few(names)}, which you edited "
                     "in the last few minutes. Agree with them if your changes could clash."
                 )
                 self.node.write_soon(partial(self._ledger.tell, other, text, wakes=False))
-        return {other: _listed(names) for other, names in for_editor.items()}
+        return {other: first_few(names) for other, names in for_editor.items()}
 
     def _could_clash(self, editor: str, earlier: str) -> bool:
         one, other = self._directory.mailboxes.get(editor), self._directory.mailboxes.get(earlier)
@@ -141,11 +142,6 @@ class Edits(Feature):
             return False
         # What an ended session did in this very checkout is already in the file.
         return not (other.ended and (one.host, one.place) == (other.host, other.place))
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
-    return ", ".join(names[:MAX_LISTED]) + more
 
 
 def _advice(heading: str, lines: list[str]) -> str:

@@ -4,8 +4,7 @@ Each event carries the whole claim or handoff, and the fold keeps the version th
 along. So order of arrival doesn't matter, and a host restored from a backup can't undo progress.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -105,12 +104,8 @@ class Handoff(Struct, frozen=True, omit_defaults=True):
 
 
 class ClaimChanged(Event, tag="claim.changed"):
-    audited: ClassVar[Sequence[str]] = (
-        "claim.holder",
-        "claim.subject",
-        "claim.state",
-        "claim.certainty",
-    )
+    audited = tuple(f"claim.{name}" for name in ("holder", "subject", "state", "certainty"))
+
     claim: Claim
 
     @property

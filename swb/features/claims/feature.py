@@ -1,4 +1,4 @@
-"""The claim operations, and what the roster, recaps and hooks learn from claims."""
+"""The claim operations, and what the roster and recaps learn from claims."""
 
 import asyncio
 import posixpath
@@ -10,7 +10,6 @@ from typing import TypeVar
 from swb.features.claims import shapes
 from swb.features.claims.answers import Answers
 from swb.features.claims.arbiter import ClaimArbiter
-from swb.features.claims.edits import EditAdvice, Edits
 from swb.features.claims.events import Claim, Forced, Handoff
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.index import SubjectIndex
@@ -32,6 +31,11 @@ MAX_OWN = 10
 _CLAIM_ID = re.compile(r"[0-7][0-9A-Za-z]{25}")
 
 
+def _verb(word: str, example: str, *arguments: str) -> Verb:
+    flags = {"handoff_id": ["--handoff"], "note": ["--note", "-m"]}
+    return Verb(word, f"swb {word} {example}", arguments, flags, hidden=["cwd", "files"], thin=True)
+
+
 class Claims(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
@@ -41,18 +45,10 @@ class Claims(Feature):
         self._directory = self._sessions.directory
         self._arbiter = node.feature(ClaimArbiter)
         self._handoffs = node.feature(Handoffs)
-        self._edits = node.feature(Edits)
         self._sessions.on_describe.append(self._add_to_roster)
 
     @operation(
-        verb=Verb(
-            "claim",
-            "swb claim ENG-7 --exclusive --note 'fixing the login test'",
-            arguments=["subject"],
-            flags={"handoff_id": ["--handoff"], "note": ["--note", "-m"]},
-            hidden=["cwd"],
-            thin=True,
-        ),
+        verb=_verb("claim", "ENG-7 --exclusive --note 'fixing the login test'", "subject"),
         tools="claims",
         tool_fields=["subject", "exclusive", "lease_hours", "note", "handoff_id"],
     )
@@ -72,20 +68,10 @@ class Claims(Feature):
             note=without_controls(request.note),
             certainty="provisional" if request.exclusive else None,
         )
-        outcome, claim, others = await self._arbiter.take(wanted)
-        if outcome == "refused":
-            return self.answers.not_taken("refused", claim, others)
-        return self.answers.taken(outcome, claim, others)
+        return self.answers.taken(*await self._arbiter.take(wanted))
 
     @operation(
-        verb=Verb(
-            "release",
-            "swb release ENG-7",
-            arguments=["claim_id"],
-            flags={"handoff_id": ["--handoff"], "note": ["--note", "-m"]},
-            hidden=["cwd"],
-            thin=True,
-        ),
+        verb=_verb("release", "ENG-7", "claim_id"),
         tools="claims",
         tool_fields=["claim_id", "handoff_id", "note"],
         page=True,
@@ -117,13 +103,8 @@ class Claims(Feature):
         return released[0]
 
     @operation(
-        verb=Verb(
-            "handoff",
-            "swb handoff ENG-7 api@bravo --note 'The fix is in; the tests remain.'",
-            arguments=["claim_id", "to"],
-            flags={"note": ["--note", "-m"]},
-            hidden=["cwd"],
-            thin=True,
+        verb=_verb(
+            "handoff", "ENG-7 api@bravo --note 'The fix is in; the tests remain.'", "claim_id", "to"
         ),
         tools="claims",
         tool_fields=["claim_id", "to", "note"],
@@ -145,9 +126,7 @@ class Claims(Feature):
         return offered
 
     @operation(
-        verb=Verb(
-            "claims", "swb claims --subject 'api:src/**'", hidden=["cwd", "files"], thin=True
-        ),
+        verb=_verb("claims", "--subject 'api:src/**'"),
         tools="claims",
         tool_fields=["subject", "holder", "all", "cursor"],
         read_only=True,
@@ -179,21 +158,14 @@ class Claims(Feature):
             and (not request.cursor or claim_id < request.cursor.upper())
         ]
         page = nlargest(request.limit, wanted)
+        shown_offers = [] if request.cursor else offers[-request.limit :]
         return shapes.Listing(
             [self.answers.listed(by_id[claim_id]) for claim_id in page],
-            []
-            if request.cursor
-            else [self.answers.offered(offer) for offer in offers[-request.limit :]],
+            [self.answers.offered(offer) for offer in shown_offers],
             page[-1] if len(wanted) > len(page) else None,
         )
 
     # For other features
-
-    def before_edit(
-        self, session: Mailbox, paths: list[str], viewer: str | None = None
-    ) -> EditAdvice:
-        """What to tell a session, or its subagent `viewer`, that is about to edit some files."""
-        return self._edits.advise(session, paths, viewer)
 
     def recap(self, session: Mailbox) -> list[str]:
         held = self.ledger.held(self.ledger.of_holder(session.id))
@@ -282,18 +254,16 @@ class Claims(Feature):
             raise NotFound(f"The claim of handoff {offer.id} has not reached this host. Try again.")
         holders = self.ledger.held([claim])
         if offer.state == "accepted" and holders and claim.holder == me.id:
-            taken = self.answers.taken(
-                "recorded", claim, self.ledger.held(self.ledger.rivals(claim))
-            )
+            taken = self.answers.taken("recorded", claim, self.ledger.held_rivals(claim))
             taken.note = claim.note
         elif offer.state == "accepting":
-            taken = self.answers.not_taken("pending", claim, holders)
+            taken = self.answers.taken("pending", claim, holders)
             taken.warning = (
                 f"{self.ledger.label(offer.giver)} holds it until its host hears that you accept. "
                 "You will be told the outcome."
             )
         else:
-            taken = self.answers.not_taken("refused", claim, holders)
+            taken = self.answers.taken("refused", claim, holders)
             state = {"accepted": "taken up before", "declining": "declined"}.get(offer.state)
             taken.warning = f"The offer was {state or offer.state}. {offer.reason}".strip()
         return taken

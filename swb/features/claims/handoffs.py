@@ -62,9 +62,8 @@ class Handoffs(Feature):
                 self._save(current, "accepting")
 
         def is_settled() -> bool:
-            return self._now(offer).state != "accepting" or not self.node.reaches(
-                host_of(offer.giver)
-            )
+            giver_is_away = not self.node.reaches(host_of(offer.giver))
+            return giver_is_away or self._now(offer).state != "accepting"
 
         self._awaited.add(offer.id)
         try:

@@ -101,6 +101,9 @@ class Ledger(Feature):
     def rivals(self, claim: Claim) -> list[Claim]:
         return [other for other in self.overlapping(claim.subject) if other.holder != claim.holder]
 
+    def held_rivals(self, claim: Claim) -> list[Claim]:
+        return self.held(self.rivals(claim))
+
     def _standing(self, claim_ids: Iterable[str]) -> list[Claim]:
         claims = filter(self.stands, (self.open[claim_id] for claim_id in claim_ids))
         return sorted(claims, key=lambda claim: (not claim.exclusive, claim.precedence))

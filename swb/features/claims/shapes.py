@@ -11,16 +11,16 @@ from swb.features.claims.subjects import MAX_SUBJECT_CHARS
 from swb.features.sessions import Me
 from swb.features.sessions.shapes import State
 from swb.node import Answer, Block, Line, Request, Table, doc
-from swb.protocol.ids import Ulid, Who
+from swb.protocol.ids import PathText, Ulid, Who
 from swb.protocol.text import one_line
 
 EXIT_CLAIMED = 3
 EXIT_EXCLUSIVE = 4
 
 _Text = Annotated[str, Meta(min_length=1, max_length=MAX_SUBJECT_CHARS)]
-_Path = Annotated[str, Meta(max_length=4096)]
-Cwd = Annotated[_Path | None, doc("The folder that plain paths start from.")]
+Cwd = Annotated[PathText | None, doc("The folder that plain paths start from.")]
 ClaimId = Annotated[_Text, doc("The claim's id, or its subject.")]
+Outcome = Literal["recorded", "renewed", "refused", "pending"]
 ListedState = Literal[
     "active", "orphaned", "requested", "released", "lapsed", "lost", "forced", "removed"
 ]
@@ -63,7 +63,7 @@ class ListClaims(Request):
     holder: Annotated[Who | None, doc("Only this session's.")] = None
     all: Annotated[bool, doc("Include those that finished in the last 7 days.")] = False
     files: Annotated[
-        Annotated[list[_Path], Meta(max_length=100_000)] | None,
+        Annotated[list[PathText], Meta(max_length=100_000)] | None,
         doc("Only other sessions' claims on these files."),
     ] = None
     limit: Annotated[int, Meta(ge=1, le=100_000), doc("At most this many.")] = 500
@@ -103,7 +103,7 @@ class Offered(Answer):
 
 
 class Taken(Answer):
-    outcome: Literal["recorded", "renewed", "refused", "pending"]
+    outcome: Outcome
     claim_id: str | None
     subject: str
     exclusive: bool

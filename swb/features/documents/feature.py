@@ -30,13 +30,9 @@ class Documents(Feature):
         self._directory.on_change.append(self._mailbox_changed)
         self._mail = node.feature(Mail)
         self.versions = node.feature(Versions)
-        self.versions.on_conflict.append(lambda topic: self._new_conflicts.append(topic))
         # By mailbox and topic: the versions that a session last read or wrote. Models can't be
         # relied on to pass `base`, and without it a stale edit would pass for a fresh one.
         self._seen: dict[str, dict[str, list[str]]] = {}
-
-    def reload(self) -> None:
-        self._new_conflicts: list[str] = []
 
     @operation(
         verb=Verb(
@@ -230,8 +226,8 @@ class Documents(Feature):
 
     def settle(self) -> None:
         """Tell this host's authors of a conflict. Each other host tells its own."""
-        while self._new_conflicts:
-            topic = self._new_conflicts.pop()
+        while self.versions.new_conflicts:
+            topic = self.versions.new_conflicts.pop()
             current = self.versions.current(topic) if self.versions.in_conflict(topic) else []
             for author in dict.fromkeys(version.author for version in current):
                 mailbox = self._directory.mailboxes.get(author)

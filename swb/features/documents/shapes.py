@@ -10,6 +10,7 @@ from swb.features.sessions import Me
 from swb.features.sessions.projects import FromProject, Reader
 from swb.node import SELF_EVIDENT, Answer, Block, Line, Table, doc
 from swb.protocol.ids import whole
+from swb.protocol.view import indented
 
 DocName = Annotated[
     str, Meta(min_length=1, max_length=4096), doc("name, or project:name."), SELF_EVIDENT
@@ -82,8 +83,7 @@ class Document(VersionInfo, Answer, kw_only=True):
         for each in (self, *self.conflicts):
             if each.text is not None:
                 yield Line(f"{self.doc}  {each.heading}", "bold")
-                # Indented, so that no text can pass for the heading of another version.
-                yield "\n".join(f"  {line}" for line in each.text.splitlines())
+                yield indented(each.text)
 
 
 class DocList(Answer):
@@ -91,20 +91,12 @@ class DocList(Answer):
     more: int = 0  # How many the limit left out.
 
     def view(self) -> Iterable[Block]:
-        yield Table(
-            ["document", "version", "bytes", "by", "changed"],
-            [
-                (
-                    d.doc,
-                    f"{d.version} (conflict)" if d.conflict else d.version,
-                    d.size,
-                    d.author,
-                    d.at,
-                )
-                for d in self.docs
-            ],
-            "No documents yet. Pin one with `swb doc put NAME FILE`.",
-        )
+        rows = [
+            (d.doc, f"{d.version} (conflict)" if d.conflict else d.version, d.size, d.author, d.at)
+            for d in self.docs
+        ]
+        when_empty = "No documents yet. Pin one with `swb doc put NAME FILE`."
+        yield Table(["document", "version", "bytes", "by", "changed"], rows, when_empty)
         if self.more:
             yield Line(f"And {self.more:,} more. Raise --limit, or use `swb search`.", "dim")
 

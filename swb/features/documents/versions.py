@@ -4,19 +4,18 @@ Each version names those that it replaces, as a commit names its parents. The ve
 replaces are the document's heads, and two heads with text are a conflict.
 """
 
-from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from swb.node import Event, Feature, Node, Origin, folds
+from swb.node import Event, Feature, Origin, folds
 from swb.protocol.ids import host_of, whole
 from swb.protocol.limits import KEEP_FINISHED_DAYS
 
 # One more than the highest number that its host had seen, then random letters: "3-k7f2qa".
 VersionId = Annotated[str, Meta(pattern=whole("[1-9][0-9]{0,14}-[a-z0-9]{1,16}"))]
 
-_COLUMNS = "topic, id, project, name, author, author_name, wall_ms, size, local_id"
+_COLUMNS = "topic, id, project, name, author, author_name, wall_ms, size, local_id, number"
 
 
 def topic_of(project: str, name: str) -> str:
@@ -48,10 +47,7 @@ class Version(NamedTuple):
     wall_ms: int
     size: int | None  # In bytes. None for a deletion.
     local_id: int
-
-    @property
-    def number(self) -> int:
-        return _number(self.id)
+    number: int
 
     @property
     def reference(self) -> str:
@@ -78,10 +74,8 @@ class Versions(Feature):
         "CREATE INDEX doc_gaps ON doc_replaced (topic) WHERE is_awaited",
     )
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        # Called from the fold with a document's topic, when a conflict begins.
-        self.on_conflict: list[Callable[[str], None]] = []
+    def reload(self) -> None:
+        self.new_conflicts: list[str] = []  # Topics whose authors have yet to be told.
 
     def current(self, topic: str) -> list[Version]:
         """The heads that have text, newest first."""
@@ -134,7 +128,8 @@ class Versions(Feature):
         ).rowcount
         size = None if event.text is None else len(event.text.encode())
         row = (topic, event.version, event.project, event.name, event.author, event.author_name)
-        place = (origin.local_id, _number(event.version), origin.stamp, event.name.casefold())
+        number = int(event.version.partition("-")[0])
+        place = (origin.local_id, number, origin.stamp, event.name.casefold())
         self.db.execute(
             "INSERT OR IGNORE INTO doc_versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (*row, origin.wall_ms, size, *place, not came_late),
@@ -145,8 +140,7 @@ class Versions(Feature):
                 "REPLACE INTO doc_replaced VALUES (?, ?, ?)", (topic, old, not held.rowcount)
             )
         if not was_in_conflict and self.in_conflict(topic):
-            for listener in self.on_conflict:
-                listener(topic)
+            self.new_conflicts.append(topic)
 
     def kept_days(self, topic: str) -> int | None:
         return None if self.current(topic) else KEEP_FINISHED_DAYS
@@ -154,7 +148,3 @@ class Versions(Feature):
     def forget(self, topic: str) -> None:
         self.db.execute("DELETE FROM doc_versions WHERE topic = ?", (topic,))
         self.db.execute("DELETE FROM doc_replaced WHERE topic = ?", (topic,))
-
-
-def _number(version_id: str) -> int:
-    return int(version_id.partition("-")[0])

@@ -37,6 +37,7 @@ class Contacts:
 
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._path = node.settings.state_dir / "contacts.json"
         self._last: dict[str, Contact] = {}
         self._echoed_ms: dict[str, float] = {}
         self._reached: set[str] = set()
@@ -74,11 +75,9 @@ class Contacts:
 
     def load(self) -> None:
         with suppress(OSError, DecodeError):
-            saved = (self._node.settings.state_dir / "contacts.json").read_bytes()
-            self._last = json.decode(saved, type=dict[str, Contact])
+            self._last = json.decode(self._path.read_bytes(), type=dict[str, Contact])
 
     def save(self) -> None:
         if self._last:
             with suppress(OSError):
-                path = self._node.settings.state_dir / "contacts.json"
-                write_atomically(path, json.encode(self._last))
+                write_atomically(self._path, json.encode(self._last))

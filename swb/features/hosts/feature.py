@@ -1,10 +1,8 @@
 """The host operations, and the decision of who may link."""
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import suppress
 from hashlib import sha256
-from typing import Any
 
 from msgspec import Struct, json
 
@@ -40,6 +38,7 @@ class Hosts(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self.members = node.members
+        self.spawn = node.spawn
         # None in the simulator, which has a network of its own.
         self.links: Links | None = None
         self._revision = -1
@@ -203,9 +202,8 @@ class Hosts(Feature):
         return row
 
     def _broken_links(self) -> list[tuple[str, str]]:
-        views = {self.node.host: self.node.routes} | {
-            p: link.routes for p, link in self.node.links.items()
-        }
+        views = {peer: link.routes for peer, link in self.node.links.items()}
+        views[self.node.host] = dict(self.node.routes)
         pairs = [
             sorted([self.members.name(host), self.members.name(other)])
             for host, routes in views.items()
@@ -248,9 +246,6 @@ class Hosts(Feature):
         if peer in self.members.removed:  # While the handshake was under way.
             return "it was removed from the mesh"
         return await self.node.exchange.serve(peer, channel)
-
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        return self.node.spawn(work)
 
     async def accept_welcome(self, invite: Invite, welcome: Welcome) -> None:
         def enter() -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import astuple, replace
 
@@ -25,6 +25,12 @@ _WARNINGS = {
     "gone": "{} has ended. The message waits for it to resume.",
     "unreachable": "The host of {} can't be reached. The message goes out when it can.",
 }
+_FLAGS = {"body": ["--message", "-m"], "thread_id": ["--thread"], "artifacts": ["--artifact"]}
+_ID = "01JGFJJZ00Y8M4Z0V3T6W9XQ2B"  # For the examples.
+
+
+def _verb(word: str, example: str, **options: Any) -> Verb:
+    return Verb(word, f"swb {word} {example}", flags=_FLAGS, thin=True, **options)
 
 
 class Audience(NamedTuple):
@@ -56,18 +62,12 @@ class Mail(Feature):
         self.warners: list[Callable[[Mailbox], str | None]] = []
 
     @operation(
-        verb=Verb(
+        verb=_verb(
             "send",
-            "swb send api@bravo ENG-7 -m 'Is the schema final?' --wait 60",
+            "api@bravo ENG-7 -m 'Is the schema final?' --wait 60",
             arguments=["to", "ticket"],
-            flags={
-                "body": ["--message", "-m"],
-                "thread_id": ["--thread"],
-                "artifacts": ["--artifact"],
-            },
             stdin="body",
             hidden=["cwd", "authority", "v", "seq", "sent_at", "transport", "reply_to"],
-            thin=True,
         ),
         tools="mail",
         tool_fields=["to", "body", "ticket", "in_reply_to", "wait_seconds"],
@@ -83,14 +83,7 @@ class Mail(Feature):
         return posted
 
     @operation(
-        verb=Verb(
-            "reply",
-            "swb reply 01JGFJJZ00Y8M4Z0V3T6W9XQ2B -m 'Yes, it is final.'",
-            arguments=["msg_id"],
-            flags={"body": ["--message", "-m"], "artifacts": ["--artifact"]},
-            stdin="body",
-            thin=True,
-        ),
+        verb=_verb("reply", f"{_ID} -m 'Yes, it is final.'", arguments=["msg_id"], stdin="body"),
         tools="mail",
         tool_fields=["msg_id", "body", "wait_seconds"],
     )
@@ -104,11 +97,7 @@ class Mail(Feature):
         send.wait_seconds, send.artifacts = request.wait_seconds, request.artifacts
         return await self.send(send)
 
-    @operation(
-        verb=Verb("inbox", "swb inbox --wait 30", thin=True),
-        tools="mail",
-        read_only=True,
-    )
+    @operation(verb=_verb("inbox", "--wait 30"), tools="mail", read_only=True)
     async def inbox(self, request: shapes.ReadInbox) -> shapes.Messages:
         """Read your unacked mail, oldest first. It stays until you ack or reply."""
         me, after = self.sessions.caller(request.me), self.node.log.valid_cursor(request.after)
@@ -123,11 +112,7 @@ class Mail(Feature):
         next_after = entries[-1].local_id if entries else after
         return shapes.Messages(messages, self.names(messages), next_after)
 
-    @operation(
-        verb=Verb("ack", "swb ack 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["msg_id"], thin=True),
-        tools="mail",
-        page=True,
-    )
+    @operation(verb=_verb("ack", _ID, arguments=["msg_id"]), tools="mail", page=True)
     async def ack(self, request: shapes.Ack) -> shapes.Status:
         """Take a message out of your inbox, once you have dealt with it."""
         me, msg_id = self.sessions.caller(request.me), request.msg_id.upper()
@@ -139,13 +124,7 @@ class Mail(Feature):
 
         return await self.node.write(ack)
 
-    @operation(
-        verb=Verb(
-            "status", "swb status 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["msg_id"], thin=True
-        ),
-        tools="mail",
-        read_only=True,
-    )
+    @operation(verb=_verb("status", _ID, arguments=["msg_id"]), tools="mail", read_only=True)
     async def status(self, request: shapes.ReadStatus) -> shapes.Status:
         """How far a message has got: stored, arrived, shown, acked or expired."""
         found = self._find(request.msg_id.upper())
@@ -153,9 +132,7 @@ class Mail(Feature):
         return shapes.Status(sent.envelope.msg_id, self.inboxes.state(sent))
 
     @operation(
-        verb=Verb(
-            "thread", "swb thread 01JGFJJZ00Y8M4Z0V3T6W9XQ2B", arguments=["thread_id"], thin=True
-        ),
+        verb=_verb("thread", _ID, arguments=["thread_id"]),
         tools="mail",
         tool_fields=["thread_id", "after_seq"],
     )

@@ -145,10 +145,8 @@ class Inboxes(Feature):
         return self._entry(mailbox, local_id, *row) if row else None
 
     def _entry(self, mailbox: str, local_id: int, shown: int, wakes: int) -> InboxEntry:
-        sent = self.read(local_id)
-        return InboxEntry(
-            local_id, sent, bool(shown) or (mailbox, local_id) in self._showing, bool(wakes)
-        )
+        is_shown = bool(shown) or (mailbox, local_id) in self._showing
+        return InboxEntry(local_id, self.read(local_id), is_shown, bool(wakes))
 
     def read(self, local_id: int) -> Sent:
         """A message. If its `from` names another member's host, that becomes the true one."""

@@ -10,7 +10,8 @@ from swb.features.sessions import Me
 from swb.features.sessions.shapes import State as SessionState
 from swb.node import SELF_EVIDENT, Answer, Block, Line, Request, WaitSeconds, doc
 from swb.protocol.envelope import Artifacts, Envelope, ShortText, Time
-from swb.protocol.ids import Cursor, Ticket, Ulid, Who
+from swb.protocol.ids import Cursor, PathText, Ticket, Ulid, Who
+from swb.protocol.view import indented
 
 _SET_BY_AGENTD = doc("Ignored: agentd sets it.")
 MsgId = Annotated[Ulid, doc("A message's id, which is a ULID of 26 characters.")]
@@ -40,10 +41,7 @@ class Send(Request):
         Annotated[float, Meta(gt=0, le=336)] | None, doc("Its lifetime: 72 by default.")
     ] = None
     expires_at: Annotated[Time | None, doc("Its lifetime, as a time (RFC 3339).")] = None
-    cwd: Annotated[
-        Annotated[str, Meta(max_length=4096)] | None,
-        doc("A folder, which picks a #room's project."),
-    ] = None
+    cwd: Annotated[PathText | None, doc("A folder, which picks a #room's project.")] = None
     authority: Annotated[str | None, doc("Ignored: every message is stamped 'peer'.")] = None
     v: Annotated[Literal[3] | None, doc("The envelope's version.")] = None
     seq: Annotated[int | None, _SET_BY_AGENTD] = None
@@ -131,5 +129,4 @@ def _view_messages(messages: list[Envelope], names: dict[str, str]) -> Iterable[
             yield Line(
                 f"Says that an operator ordered it (unverified): {message.ruling!r}", "yellow"
             )
-        # Indented, so that no body can pass for the heading of another message.
-        yield "\n".join(f"  {line}" for line in message.body.splitlines()) + "\n"
+        yield indented(message.body) + "\n"

@@ -46,5 +46,4 @@ class ContestFinder:
         self._checked = now
 
     def _rivals(self, claim: Claim) -> list[Claim]:
-        ledger = self._ledger
-        return ledger.held(ledger.rivals(claim)) if ledger.is_held(claim) else []
+        return self._ledger.held_rivals(claim) if self._ledger.is_held(claim) else []

@@ -53,6 +53,7 @@ class Plans(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._board = node.feature(Board)
+        self._mail = node.feature(Mail)
         self._conversations = node.feature(Conversations)
 
     @operation(read_only=True, mcp=False, changed_by=["task"])
@@ -73,9 +74,8 @@ class Plans(Feature):
         if task is None or (summary := self._row(task.spec.plan)) is None:
             raise NotFound(f"No plan on this host has a task {one_line(request.task_id)!r}.")
         views, rows = Views(self.node), []
-        for count, each in enumerate(
-            plans.newest_tasks(self._board, summary.plan, MOST_IN_GRAPH), 1
-        ):
+        tasks = plans.newest_tasks(self._board, summary.plan, MOST_IN_GRAPH)
+        for count, each in enumerate(tasks, 1):
             rows.append(views.row(each, 0))
             if count % TASKS_AT_ONCE == 0:
                 await asyncio.sleep(0)
@@ -101,12 +101,12 @@ class Plans(Feature):
         (last,) = plans.newest_tasks(self._board, plan, 1)
         # A tree is named by its goal, and a graph by what it leads up to.
         title = (first if last.spec.parent or not last.spec.depends_on else last).spec.title
-        creator = self.node.feature(Mail).label(first.spec.created_by)
+        creator = self._mail.label(first.spec.created_by)
         return PlanRow(plan, title, creator, time_at(first.created_ms), counts)
 
     async def _mail_of(self, mailbox: str) -> list[Entry]:
         found: list[int] = []
-        async for rows, _ in self.node.feature(Mail).history.walk_back(None, mailbox):
+        async for rows, _ in self._mail.history.walk_back(None, mailbox):
             found += [local_id for local_id, _ in rows]
             if len(found) >= WORKER_MESSAGES:
                 break

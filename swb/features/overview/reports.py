@@ -144,9 +144,8 @@ class Reports(Feature):
                 detail = host.problem or "Its mail goes out when it is back."
                 concerns.append(Concern("host", title, detail, host.name))
             elif host.problem and (host.id == self.node.host or host.id in self.node.links):
-                concerns.append(
-                    Concern("host", f"{host.name} has a problem", host.problem, host.name)
-                )
+                title = f"{host.name} has a problem"
+                concerns.append(Concern("host", title, host.problem, host.name))
         return concerns
 
     async def _recent_mail_waiting_for(self, hosts: list[str]) -> Counter[str]:

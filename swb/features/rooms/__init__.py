@@ -6,4 +6,4 @@ from swb.features.rooms.register import RoomRegister
 
 FEATURES = (RoomRegister, Rooms)
 
-__all__ = ["FEATURES", "RoomRegister", "Rooms", "shapes"]
+__all__ = ["FEATURES", "Rooms", "shapes"]

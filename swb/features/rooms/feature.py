@@ -12,12 +12,7 @@ from swb.features.sessions import Mailbox, Sessions, projects
 from swb.features.sessions.projects import SHARED, Written, project_of, short_name
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol.envelope import time_at
-from swb.protocol.errors import (
-    AmbiguousRecipient,
-    Forbidden,
-    InvalidArgument,
-    UnknownRecipient,
-)
+from swb.protocol.errors import AmbiguousRecipient, Forbidden, InvalidArgument, UnknownRecipient
 from swb.protocol.text import one_line, suggestion
 
 EVERYONE = "all"

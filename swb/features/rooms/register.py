@@ -134,11 +134,9 @@ class RoomRegister(Feature):
         membership = self.db.execute(
             "SELECT joined FROM room_members WHERE room = ? AND mailbox = ?", (room.id, mailbox.id)
         ).fetchone()
-        return (
-            bool(membership[0])
-            if membership
-            else room.is_projects_own and mailbox.repo == room.project
-        )
+        if membership:
+            return bool(membership[0])
+        return room.is_projects_own and mailbox.repo == room.project
 
     # The fold
 

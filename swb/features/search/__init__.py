@@ -6,4 +6,4 @@ from swb.features.search.indexer import Indexer
 
 FEATURES = (Indexer, Search)
 
-__all__ = ["FEATURES", "Search", "shapes"]
+__all__ = ["FEATURES", "shapes"]

@@ -45,13 +45,8 @@ class Hits(Answer):
 
     def view(self) -> Iterable[Block]:
         for hit in self.hits:
-            heading = [
-                hit.kind,
-                hit.title,
-                f"by {hit.sender}",
-                f"{hit.at.astimezone():%b %d %H:%M}",
-            ]
-            yield Line("  ".join(heading), "bold")
+            when = f"{hit.at.astimezone():%b %d %H:%M}"
+            yield Line(f"{hit.kind}  {hit.title}  by {hit.sender}  {when}", "bold")
             place = f"thread {hit.thread_id}" if hit.thread_id else hit.id
             yield Line("  ".join(filter(None, [place, hit.project and f"in {hit.project}"])), "dim")
             yield Line(f"  {hit.snippet}\n", marks=[(a + 2, b + 2) for a, b in hit.matches])

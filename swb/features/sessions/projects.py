@@ -8,13 +8,11 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta
-
 from swb.features.sessions.directory import Mailbox
 from swb.features.sessions.feature import Sessions
 from swb.node import Request, doc
 from swb.protocol.errors import AmbiguousRecipient, NotFound
-from swb.protocol.ids import Who
+from swb.protocol.ids import PathText, Who
 from swb.protocol.text import one_line
 from swb.repos.checkouts import find_checkout, repo_name
 
@@ -25,22 +23,17 @@ class FromProject(Request, kw_only=True):
     """A request whose bare names are looked for in its caller's project."""
 
     cwd: Annotated[
-        Annotated[str, Meta(max_length=4096)] | None,
-        doc("A folder that tells the project, for a caller that is in none."),
+        PathText | None, doc("A folder that tells the project, for a caller that is in none.")
     ] = None
 
 
 Reader = Annotated[Who | None, doc("You, so that names mean your own project's.")]
 
 
-class Caller(NamedTuple):
-    mailbox: Mailbox | None
-    project: str
-
-
-def caller_of(sessions: Sessions, me: str | None, cwd: str | None) -> Caller:
+def caller_of(sessions: Sessions, me: str | None, cwd: str | None) -> tuple[Mailbox | None, str]:
+    """The caller's mailbox, if it named itself, and its project."""
     mailbox = sessions.caller(me) if me else None
-    return Caller(mailbox, project_of(mailbox, cwd))
+    return mailbox, project_of(mailbox, cwd)
 
 
 def project_of(mailbox: Mailbox | None, cwd: str | None = None) -> str:
@@ -53,10 +46,6 @@ def project_of(mailbox: Mailbox | None, cwd: str | None = None) -> str:
 @lru_cache(1024)
 def short_name(project: str) -> str | None:
     return repo_name(project) if project else None
-
-
-def is_called(project: str, name: str) -> bool:
-    return name.lower() in (project.lower(), short_name(project))
 
 
 class Written(NamedTuple):
@@ -76,7 +65,8 @@ class Written(NamedTuple):
         A bare name leads to a stranger's project only with `anywhere`, or if `here` is none.
         """
         if self.project is not None:
-            found = [each for each in owners if is_called(each, self.project)]
+            typed = self.project.lower()
+            found = [each for each in owners if typed in (each.lower(), short_name(each))]
         elif here in owners or SHARED in owners:
             found = [each for each in owners if each in (here, SHARED)]
         else:

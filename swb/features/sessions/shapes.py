@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from swb.node import Answer, Block, Line, Request, Table, doc
-from swb.protocol.ids import HarnessName, Name, Who, Word, whole
+from swb.protocol.ids import HarnessName, Name, PathText, Who, Word, whole
 
 State = Literal["live", "idle", "gone", "unreachable"]
 Activity = Literal["busy", "idle"]
@@ -32,7 +32,7 @@ class Register(Request):
         Annotated[str, Meta(max_length=200)] | None, doc("Any stamp of the process's start.")
     ] = None
     name: NewName = None
-    cwd: Annotated[Annotated[str, Meta(max_length=4096)] | None, doc("Its folder.")] = None
+    cwd: Annotated[PathText | None, doc("Its folder.")] = None
     summary: Summary = None
     model: Model = None
     capabilities: Capabilities = None

@@ -34,7 +34,6 @@ __all__ = [
     "Status",
     "Task",
     "TaskRow",
-    "Tasks",
     "Views",
     "answers",
     "plans",

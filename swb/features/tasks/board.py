@@ -147,6 +147,13 @@ class Board(Feature):
             return None
         return self.node.log.event(attempt.local_result_id, Reported).result
 
+    def snapshot(self, task: Task, *, needed_by: str) -> DependencySnapshot:
+        """All that a dependant needs of a task."""
+        assert task.status != "unknown"
+        attempt = task.deciding if task.status == "completed" else None
+        result, summary = self.result(attempt), attempt.summary if attempt else None
+        return DependencySnapshot(needed_by, task.id, task.spec.title, task.status, result, summary)
+
     def acting_home(self, home: str) -> str:
         """The host that grants a home's tasks: itself, or whoever removed it."""
         removed = self.node.members.removed
@@ -173,7 +180,9 @@ class Board(Feature):
             if needs := event.spec.depends_on:
                 rows = [(dependency, task.id) for dependency in needs]
                 self.db.executemany("INSERT OR IGNORE INTO task_dependencies VALUES (?, ?)", rows)
-        if stamp > task.revised_stamp if event.revised else is_first and not task.revised_stamp:
+        # The description and options are those of the latest revision, or else the first posting.
+        wins = stamp > task.revised_stamp if event.revised else is_first and not task.revised_stamp
+        if wins:
             task.revised_stamp = stamp if event.revised else ""
             task.created_on, task.local_opened_id = origin.host, origin.local_id
             task.has_brief = bool(event.description or event.options)
@@ -242,7 +251,7 @@ class Board(Feature):
         self._save(task, origin)
 
     def _task(self, task_id: str) -> Task:
-        return self.open.get(task_id) or self.stored(task_id) or Task(task_id, _NO_SPEC)
+        return self.get(task_id) or Task(task_id, _NO_SPEC)
 
     def _save(self, task: Task, origin: Origin, round: int = 0, *, placed: bool = False) -> None:
         was_satisfied = task.status in SATISFIED
@@ -273,16 +282,13 @@ class Board(Feature):
                 self._untrack(task)
             elif task.id not in self.open:
                 self._track(task)
-            if own is not None:
-                task.status = own
-                self.queues.withdraw(task)
-            elif self.unmet.get(task.id):
-                task.status = "blocked"
-                self.queues.withdraw(task)
-            else:
+            if own is None and not self.unmet.get(task.id):
                 task.status = "assigned" if task.spec.assignee else "pending"
                 self.queues.offer(task)
                 self.node.changed("work")
+            else:
+                task.status = own or "blocked"
+                self.queues.withdraw(task)
         self._store(task, changed_id, placed=placed)
         self.node.changed("tasks")
         self.node.changed(("task", task.id))
@@ -293,7 +299,6 @@ class Board(Feature):
     def _store(self, task: Task, changed_id: int, *, placed: bool) -> None:
         is_new = not task.local_id
         task.local_id = task.local_id or changed_id
-        task.local_changed_id = changed_id
         spec, attempt = task.spec, task.deciding
         status = "deleted" if task.deleted else task.status
         state = (status, attempt.holder if attempt else spec.assignee, changed_id, _encode(task))

@@ -39,6 +39,7 @@ class Changes:
         self._node, self._me = node, me
         self._board = node.feature(Board)
         self._directory = node.feature(Directory)
+        self._reconciler = node.feature(TaskReconciler)
 
     def update(self, change: Change) -> str:
         """Gives the task's id."""
@@ -85,7 +86,7 @@ class Changes:
         self._note(task, note)
         # A new round is what brings back the tasks that ended with it.
         if task.status in BROKEN:
-            self._node.feature(TaskReconciler).reopen(task)
+            self._reconciler.reopen(task)
         self._stop(self._board.find(task.id), "skipped", note, task)
         return [task.id]
 
@@ -104,9 +105,7 @@ class Changes:
         check_options(request.options)
         self._note(task, request.note)
         for each in again:
-            self._node.feature(TaskReconciler).reopen(
-                each, request.options if each is task else None
-            )
+            self._reconciler.reopen(each, request.options if each is task else None)
         return [each.id for each in again]
 
     def delete(self, task: Task) -> list[str]:

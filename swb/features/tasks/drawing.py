@@ -16,7 +16,7 @@ from rich.cells import cell_len, set_cell_size
 from swb.features.tasks.board import short
 from swb.features.tasks.rows import TaskRow
 from swb.protocol.text import one_line
-from swb.protocol.view import Block, Line
+from swb.protocol.view import Block, Line, indented
 
 TITLE_CHARS = 44
 # A wider graph is a wall of lines, and is listed with each task's dependencies instead.
@@ -189,5 +189,4 @@ def details(task: TaskRow) -> Iterator[Block]:
 def _section(heading: str, text: str | None) -> Iterable[Block]:
     if text:
         yield Line(f"\n{one_line(heading, 300)}", "bold")
-        # Indented, so that no text can pass for a heading.
-        yield "\n".join(f"  {line}" for line in text.splitlines())
+        yield indented(text)

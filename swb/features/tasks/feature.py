@@ -14,18 +14,12 @@ from swb.features.tasks.posting import Posting, check_size
 from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.views import Views
 from swb.node import Feature, Node, Verb, operation
-from swb.protocol.errors import (
-    Conflict,
-    Forbidden,
-    InvalidArgument,
-    SwbError,
-    Unreachable,
-)
+from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError, Unreachable
 
 MOST_RELATED = 50
 # How long a call that waits allows for a task to arrive from the host that has just posted it.
 ARRIVAL_S = 5
-_DRAFT_FLAGS = {
+_FLAGS = {
     "description": ["--description", "-m"],
     "required_all": ["--needs", "--required-all"],
     "required_any": ["--any", "--required-any"],
@@ -35,9 +29,10 @@ _DRAFT_FLAGS = {
 }
 
 
-def _on_one(word: str, example: str = "", hidden: tuple[str, ...] = ()) -> Verb:
+def _task_verb(word: str, example: str = "", hidden: tuple[str, ...] = ()) -> Verb:
+    """A verb whose argument is one task's id."""
     example = f"swb task {word} 4QJ8ZC {example}".rstrip()
-    return Verb(f"task {word}", example, arguments=["task_id"], hidden=hidden)
+    return Verb(f"task {word}", example, arguments=["task_id"], flags=_FLAGS, hidden=hidden)
 
 
 class Tasks(Feature):
@@ -54,7 +49,7 @@ class Tasks(Feature):
             "task create",
             "swb task create 'Review the login fix' --needs review --after 4QJ8ZC",
             arguments=["title"],
-            flags=_DRAFT_FLAGS,
+            flags=_FLAGS,
             hidden=["key"],
         ),
         tools="tasks",
@@ -101,7 +96,7 @@ class Tasks(Feature):
 
     # Working
 
-    @operation(verb=_on_one("take", "--wait 30"), tools="tasks")
+    @operation(verb=_task_verb("take", "--wait 30"), tools="tasks")
     async def task_take(self, request: shapes.Take) -> answers.Taken:
         """Take the next task that suits you, with the results that it depends on."""
         me = self.sessions.running_caller(request.me)
@@ -112,12 +107,7 @@ class Tasks(Feature):
         return answers.Taken(Views(self.node).full(taken[0], history=False) if taken else None)
 
     @operation(
-        verb=Verb(
-            "task update",
-            "swb task update 4QJ8ZC --note 'Half of the tests are ported.'",
-            arguments=["task_id"],
-            flags=_DRAFT_FLAGS,
-        ),
+        verb=_task_verb("update", "--note 'Half of the tests are ported.'"),
         tools="tasks",
         tool_fields=["task_id", "status", "result", "note"],
     )
@@ -145,35 +135,32 @@ class Tasks(Feature):
             return refused
 
         refused = await self.node.write(update) if request.updates else []
-        taken = (
-            await self._grants.take(me, request.take, None, request.wait_seconds)
-            if request.take
-            else []
-        )
+        count, wait_s = request.take, request.wait_seconds
+        taken = await self._grants.take(me, count, None, wait_s) if count else []
         views = Views(self.node, rows=len(taken))
         return answers.Batched([views.full(task, history=False) for task in taken], refused)
 
     # Steering
 
-    @operation(verb=_on_one("cancel", "--note 'No longer needed.'"), page=True)
+    @operation(verb=_task_verb("cancel", "--note 'No longer needed.'"), page=True)
     async def task_cancel(self, request: shapes.Act) -> answers.Affected:
         """Cancel a task, its subtasks and what depends on them, and tell their workers."""
         changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.cancel(task, request.note))
 
-    @operation(verb=_on_one("skip"), page=True)
+    @operation(verb=_task_verb("skip"), page=True)
     async def task_skip(self, request: shapes.Act) -> answers.Affected:
         """Do without a task, even a failed one, and let what depends on it go ahead."""
         changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.skip(task, request.note))
 
-    @operation(verb=_on_one("retry"), tools="tasks", tool_fields=["task_id"], page=True)
+    @operation(verb=_task_verb("retry"), tools="tasks", tool_fields=["task_id"], page=True)
     async def task_retry(self, request: shapes.Retry) -> answers.Affected:
         """Reset a task in place, with what failed behind it."""
         changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.retry(task, request))
 
-    @operation(verb=_on_one("delete", hidden=("note",)))
+    @operation(verb=_task_verb("delete", hidden=("note",)))
     async def task_delete(self, request: shapes.Act) -> answers.Affected:
         """Cancel a task and its subtasks, and take them off the list."""
         return await self._act(request, Changes(self.node, self.sessions.caller(request.me)).delete)
@@ -181,11 +168,9 @@ class Tasks(Feature):
     @operation(verb=Verb("task resume", "swb task resume"), mcp=False)
     async def task_resume(self, request: shapes.Resume) -> answers.Resumed:
         """After a restore, give out tasks without waiting to hear from every host."""
-        restore_guard = self.node.feature(RestoreGuard)
-        answer = answers.Resumed(
-            restore_guard.paused, [self.node.members.name(h) for h in restore_guard.unheard()]
-        )
-        await self.node.write(restore_guard.resume)
+        guard = self.node.feature(RestoreGuard)
+        answer = answers.Resumed(guard.paused, list(map(self.node.members.name, guard.unheard())))
+        await self.node.write(guard.resume)
         return answer
 
     # Reading
@@ -205,7 +190,7 @@ class Tasks(Feature):
         """List tasks, or read one in full."""
         return await Listing(self.node, request).read()
 
-    @operation(verb=_on_one("show"), read_only=True, mcp=False)
+    @operation(verb=_task_verb("show"), read_only=True, mcp=False)
     async def task_show(self, request: shapes.Show) -> answers.Shown:
         """Show a task in full, among its dependencies, dependants and subtasks."""
         board, views = self.board, Views(self.node)
@@ -219,7 +204,9 @@ class Tasks(Feature):
         }
         return answers.Shown(views.full(task), list(related.values()))
 
-    @operation(verb=_on_one("wait", "--wait 600", ("status", "attempt")), read_only=True, mcp=False)
+    @operation(
+        verb=_task_verb("wait", "--wait 600", ("status", "attempt")), read_only=True, mcp=False
+    )
     async def task_wait(self, request: shapes.Wait) -> answers.Waited:
         """Wait for a task to end. The command fails unless it completed or was skipped."""
         task_id = (await self._arrived(request.task_id, request.wait_seconds)).id

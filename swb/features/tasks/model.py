@@ -73,7 +73,6 @@ class Task(Struct, array_like=True, gc=False):
     local_opened_id: int = 0
     has_brief: bool = False
     revised_stamp: str = ""
-    local_changed_id: int = 0
     local_changed_elapsed_ms: int = 0
     amended_stamp: str = ""
     attempts: list[Attempt] = []  # By id, which is the order in which they were granted.

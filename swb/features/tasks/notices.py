@@ -2,6 +2,7 @@
 
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
+from swb.features.tasks import plans
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.model import IN_WORDS, OPEN, Task
 from swb.features.tasks.views import Views
@@ -23,7 +24,7 @@ class Notices(Feature):
     def reload(self) -> None:
         # Each changed task, with its status before this transaction.
         self._changed: dict[str, tuple[Task, str]] = {}
-        self._lines: dict[str, list[str]] = {}
+        self._lines: dict[str, list[str]] = {}  # By mailbox: the notice being put together.
         # By plan and creator: its open tasks among those that were posted as a graph.
         self._open: dict[tuple[str, str], set[str]] = {}
         for task in self._board.open.values():
@@ -98,12 +99,8 @@ class Notices(Feature):
         )
 
     def _graph_ending(self, plan: str, creator: str) -> str:
-        counts = self.db.execute(
-            "SELECT count(*), status FROM tasks WHERE plan = ? AND creator = ? "
-            "AND status != 'deleted' GROUP BY status",
-            (plan, creator),
-        )
-        tally = ", ".join(f"{count} {status}" for count, status in counts)
+        counts = plans.counts(self._board, plan, creator)
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         return (
             f"Your graph {plan} has ended: {tally}. `swb task list --plan {short(plan)}` shows it."
         )

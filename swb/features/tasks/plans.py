@@ -20,9 +20,10 @@ def latest(board: Board, count: int) -> list[str]:
     return list(plans)[:count]
 
 
-def counts(board: Board, plan: str) -> dict[Status, int]:
-    query = f"SELECT status, count(*) FROM tasks WHERE plan = ? AND {_LISTED} GROUP BY +status"
-    return dict(board.db.execute(query, (plan,)))
+def counts(board: Board, plan: str, creator: str | None = None) -> dict[Status, int]:
+    rows = f"FROM tasks WHERE plan = ? AND creator = coalesce(?, creator) AND {_LISTED}"
+    query = f"SELECT status, count(*) {rows} GROUP BY +status"
+    return dict(board.db.execute(query, (plan, creator)))
 
 
 def oldest_task(board: Board, plan: str) -> Task:

@@ -5,6 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal
 
 from msgspec import json
+from msgspec.structs import replace
 
 from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox
@@ -162,22 +163,18 @@ class Posting:
         if draft.assigned_to:
             audience = Audience(required_all, required_any, None, self._node.host)
             assigned = assignee(self._node, me, draft.assigned_to, audience)
-        spec = Spec(
-            title,
-            shared.creator,
-            shared.created_by,
-            shared.home,
-            shared.plan,
-            draft.key,
-            parent,
-            needs,
-            required_all,
-            required_any,
-            assigned,
-            draft.priority,
-            draft.max_attempts,
-            tuple([self._documents.reference(name, me) for name in draft.documents]),
-            shared.notify,
+        spec = replace(
+            shared,
+            title=title,
+            key=draft.key,
+            parent=parent,
+            depends_on=needs,
+            required_all=required_all,
+            required_any=required_any,
+            assignee=assigned,
+            priority=draft.priority,
+            max_attempts=draft.max_attempts,
+            documents=tuple([self._documents.reference(name, me) for name in draft.documents]),
         )
         return Opened(task_id, spec, draft.description, draft.options)
 

@@ -38,18 +38,16 @@ class DependencySnapshots(Feature):
 
     def settle(self) -> None:
         while self._rescued:
-            copy = self._rescued.pop()
-            if self._is_needed(copy.task, copy.dependency) and not self._board.known(
-                copy.dependency
-            ):
-                self.node.emit(copy)
+            snapshot = self._rescued.pop()
+            if self._is_missing(snapshot.task, snapshot.dependency):
+                self.node.emit(snapshot)
 
     async def tick(self) -> None:
         lacking = self._board.lacking
         due: list[tuple[str, str]] = []
         for need, ticks in list(lacking.items()):
             del lacking[need]
-            if not self._is_needed(*need) or self._board.known(need[1]):
+            if not self._is_missing(*need):
                 continue
             if ticks + 1 >= ASK_EVERY_TICKS and len(due) < MOST_ASKED:
                 due.append(need)
@@ -70,9 +68,8 @@ class DependencySnapshots(Feature):
             self.node.emit(copy)
 
     def _rescue(self, forgotten: Task) -> None:
-        needs = [
-            (each, forgotten.id) for each in self._board.queues.dependants.get(forgotten.id, ())
-        ]
+        dependants = self._board.queues.dependants.get(forgotten.id, ())
+        needs = [(each, forgotten.id) for each in dependants]
         # A retried task survives its own pruning, and may be forgotten before its dependencies.
         if forgotten.round:
             needs += [(forgotten.id, each) for each in forgotten.spec.depends_on]
@@ -82,14 +79,12 @@ class DependencySnapshots(Feature):
         task = self._board.open.get(task_id)
         return task is not None and not task.copy_of(dependency_id)
 
+    def _is_missing(self, task_id: str, dependency_id: str) -> bool:
+        return self._is_needed(task_id, dependency_id) and not self._board.known(dependency_id)
+
     def _copy(self, task_id: str, dependency_id: str) -> DependencySnapshot | None:
         source = self._board.get(dependency_id)
-        if source is None or source.status == "unknown" or source.status in OPEN:
-            return None
-        if not self._is_needed(task_id, dependency_id):
-            return None
-        attempt = source.deciding if source.status == "completed" else None
-        result, summary = self._board.result(attempt), attempt.summary if attempt else None
-        return DependencySnapshot(
-            task_id, source.id, source.spec.title, source.status, result, summary
-        )
+        has_ended = source and source.status != "unknown" and source.status not in OPEN
+        if source and has_ended and self._is_needed(task_id, dependency_id):
+            return self._board.snapshot(source, needed_by=task_id)
+        return None

@@ -12,6 +12,7 @@ from swb.features.tasks.rows import AttemptRow, Dependency, Note, TaskRow
 from swb.node import Node
 from swb.protocol.envelope import time_at
 from swb.protocol.limits import MIB
+from swb.protocol.text import first_few
 from swb.protocol.usage import Usage, by_model
 
 # The dependencies' results in one answer share this, so that a wide fan-in stays deliverable.
@@ -93,14 +94,11 @@ class Views:
     def waiting_because(self, task: Task) -> str | None:
         if task.status == "blocked":
             unmet = sorted(self._board.unmet.get(task.id, ()))
-            if (
-                unmet
-                and (task.id, unmet[0]) in self._board.lacking
-                and not self._board.known(unmet[0])
-            ):
+            if not unmet:
+                return None
+            if (task.id, unmet[0]) in self._board.lacking and not self._board.known(unmet[0]):
                 return f"it depends on {unmet[0]}, which has not reached this host"
-            more = f" and {len(unmet) - 3} more" if len(unmet) > 3 else ""
-            return f"it depends on {', '.join(map(short, unmet[:3]))}{more}" if unmet else None
+            return f"it depends on {first_few(list(map(short, unmet)))}"
         if task.status not in READY:
             return None
         node, home = self._node, self._board.acting_home(task.spec.home)
@@ -156,15 +154,14 @@ class Views:
         return found
 
     def _dependency(self, task: Task, dependency_id: str) -> Dependency | None:
-        found, copy = self._board.stored(dependency_id), task.copy_of(dependency_id)
-        if copy and not (found and found.status in SATISFIED):
-            event = self._node.log.event(copy.local_id, DependencySnapshot)
-            return Dependency(dependency_id, event.title, event.status, event.result, event.summary)
-        if found is None or found.status == "unknown":
+        found, ref = self._board.stored(dependency_id), task.copy_of(dependency_id)
+        if ref and not (found and found.status in SATISFIED):
+            source = self._node.log.event(ref.local_id, DependencySnapshot)
+        elif found and found.status != "unknown":
+            source = self._board.snapshot(found, needed_by=task.id)
+        else:
             return None
-        attempt = found.deciding if found.status == "completed" else None
-        result, summary = self._board.result(attempt), attempt.summary if attempt else None
-        return Dependency(found.id, found.spec.title, found.status, result, summary)
+        return Dependency(dependency_id, source.title, source.status, source.result, source.summary)
 
     def _session(self, mailbox_id: str, agent_id: str) -> tuple[str, str]:
         """Its present agent id and name, or `agent_id` for both if it has left the roster."""

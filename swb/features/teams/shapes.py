@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from swb.features.sessions import Me
 from swb.features.teams.roster import ShortName
 from swb.node import Answer, Block, Line, Request, Table, doc
-from swb.protocol.ids import HarnessName, Name, whole
+from swb.protocol.ids import HarnessName, Name, PathText, whole
 
 MemberState = Literal["starting", "running", "stopping", "removed", "dead", "failed", "unreachable"]
 MemberName = Annotated[ShortName, doc("The worker's name: letters, digits, '_' and '-'.")]
@@ -34,9 +34,7 @@ class AddMember(Request):
     host: Annotated[Name | None, doc("Another host, which must allow the profile.")] = None
     worktree: Annotated[bool, doc("Give it its own git worktree.")] = False
     team: WhichTeam = None
-    cwd: Annotated[
-        Annotated[str, Meta(max_length=4096)] | None, doc("Its folder: yours by default.")
-    ] = None
+    cwd: Annotated[PathText | None, doc("Its folder: yours by default.")] = None
 
 
 class NameMember(Request):

@@ -8,7 +8,7 @@ from functools import cache, partial
 from msgspec import json
 
 from swb import harnesses
-from swb.features.claims import Claims
+from swb.features.claims import Edits
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.features.sessions.shapes import Peer
@@ -68,7 +68,7 @@ class Harnesses(Feature):
         super().__init__(node)
         self._mail = node.feature(Mail)
         self._sessions = self._mail.sessions
-        self._claims, self._greeting = node.feature(Claims), node.feature(Greeting)
+        self._edits, self._greeting = node.feature(Edits), node.feature(Greeting)
         self._identity = node.feature(Identity)
         self._delivery = node.feature(Delivery)
         self._waking = node.feature(Waking)
@@ -180,7 +180,7 @@ class Harnesses(Feature):
         subagent = payload.subagent or ("subagent" if session.open_subagents else None)
         warning = ""
         if before and (paths := call.harness.edited_paths(payload)):
-            advice = self._claims.before_edit(call.session.mailbox, paths, subagent)
+            advice = self._edits.advise(call.session.mailbox, paths, subagent)
             if advice.block:
                 return _json(call.harness.refusal(call.event, advice.text))
             warning = advice.text
