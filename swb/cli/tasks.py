@@ -13,7 +13,7 @@ from swb.cli import calls
 from swb.cli.files import STDIN, name_of, read_text
 from swb.features.tasks import OPEN, SATISFIED, TaskRow
 from swb.features.tasks.answers import TaskList
-from swb.features.tasks.shapes import MOST_IN_GRAPH
+from swb.features.tasks.shapes import MAX_IN_GRAPH
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.limits import WAIT_SECONDS
 
@@ -73,7 +73,7 @@ def _wait_for_end(plan: str, task_ids: set[str]) -> TaskList:
     after = 0
     while len(ended) + len(deleted) < len(task_ids):
         news = calls.call(
-            "tasks", plan=plan, after=after, limit=MOST_IN_GRAPH, wait_seconds=WAIT_SECONDS
+            "tasks", plan=plan, after=after, limit=MAX_IN_GRAPH, wait_seconds=WAIT_SECONDS
         )
         after = news.next_after
         deleted |= task_ids.intersection(news.deleted) - ended.keys()

@@ -19,7 +19,7 @@ from msgspec import DecodeError, Struct, json
 from swb.log.database import LOG_TABLES
 from swb.protocol.ids import host_of
 
-# Beside its own package, a fold runs on these, and its events hold types from them.
+# Every fold uses code and types from these packages, so a change to them forces a refold too.
 _SHARED_BY_FOLDS = [Path(__file__).parents[1] / name for name in ("protocol", "log", "repos")]
 
 
@@ -96,13 +96,13 @@ class Projection:
         """Rebuild what is kept in memory: at start, and after a rollback."""
 
     def settle(self) -> None:
-        """Log the decisions that this host now owes. Runs last in every write transaction."""
+        """Log whatever this host must do about the new events. Runs last in every transaction."""
 
     def kept_days(self, topic: str) -> int | None:
         """How long to keep a topic after its last event: 7 days or more, or None while it's open.
 
-        Give a number only once nothing can reopen the topic, or if any later event is whole in
-        itself: another host may adopt this host's pruning.
+        Other hosts adopt this host's pruning. So give a number only if nothing can reopen the
+        topic, or if any later event would make sense without the pruned ones.
         """
         return None
 
@@ -110,7 +110,7 @@ class Projection:
         """Delete what a topic's events put in the tables and in memory."""
 
     def pruned(self, topic: str) -> None:
-        """Like `forget`, but for every topic, and not only those whose events it folds."""
+        """Called for every pruned topic. `forget` is called only for those that this folds."""
 
 
 class Projections:

@@ -33,7 +33,7 @@ def prune_slice(log: Log, after_id: int) -> int | None:
     """Prune the old, finished topics of the next few events. Gives the next `after_id`, if any."""
 
     @cache
-    def first_young_id(days: int) -> int:
+    def first_recent_id(days: int) -> int:
         # A record dated in the future was stored under a wrong clock, and only elapsed time tells.
         now_ms = log.world.wall_ms()
         row = log.db.execute(
@@ -46,14 +46,14 @@ def prune_slice(log: Log, after_id: int) -> int | None:
     log.seal()
     rows = log.db.execute(
         "SELECT id, topic FROM events WHERE id > ? AND id < ? ORDER BY id LIMIT ?",
-        (after_id, first_young_id(KEEP_FINISHED_DAYS), SLICE),
+        (after_id, first_recent_id(KEEP_FINISHED_DAYS), SLICE),
     ).fetchall()
     doomed: list[tuple[int, str | None]] = []
     for topic in dict.fromkeys(topic for _, topic in rows if topic):
         if (days := log.projections.kept_days(topic)) is not None:
             events = log.db.execute("SELECT id, topic FROM events WHERE topic = ?", (topic,))
             found = events.fetchall()
-            if max(found)[0] < first_young_id(days):
+            if max(found)[0] < first_recent_id(days):
                 doomed += found
     _drop(log, doomed)
     return rows[-1][0] if len(rows) == SLICE else None
@@ -125,7 +125,7 @@ def _drop(log: Log, events: list[tuple[int, str | None]]) -> None:
                 {"id": first_id, "size": size},
             )
     for topic in topics:
-        # Events that the pruning host never saw.
+        # Refold what is left of the topic: events that the pruning host never saw.
         for event, origin in log.events_of(topic):
             log.projections.fold(event, origin)
     # sqlite3 steps a statement without columns only once, and each step frees one page.

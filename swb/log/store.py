@@ -89,7 +89,7 @@ class Log:
         return int(self.world.steady_ms() + self._elapsed_offset_ms)
 
     def observe_clock(self, clock: int) -> None:
-        # A draft's events have consecutive clocks, so it can't span the jump.
+        # A record's events have consecutive clocks, so the open one must end before the jump.
         self.seal()
         self.clock = max(self.clock, clock)
 
@@ -156,7 +156,7 @@ class Log:
         return self._draft
 
     def unfollowed(self, heads: Heads) -> Heads:
-        """Some heads, without the many that a later stream of their host already implies."""
+        """Shorten heads: whoever holds a stream also holds the earlier ones that it follows."""
         query = "SELECT stream, followed FROM streams WHERE followed"
         followed: Heads = dict(self.db.execute(query))
         return {stream: seq for stream, seq in heads.items() if seq > followed.get(stream, 0)}
@@ -212,7 +212,7 @@ class Log:
         )
 
     def _surviving(self, header: Header, record: Record) -> list[tuple[int, bytes]] | None:
-        """The record's events that count here, by position. None if the sender lacks any."""
+        """The record's events that aren't pruned here, by position. None if one is missing."""
         positions: Iterable[int] = range(header.size)
         where = (header.stream, header.seq)
         below_floor = header.seq <= self.floors.get(header.stream, 0)
@@ -290,7 +290,7 @@ class Log:
         return int(self.db.execute(query, (stream,)).fetchone()[0])
 
     def valid_cursor(self, local_id: int) -> int:
-        """A cursor from the future was given before a restore, so its reader must start again."""
+        """The cursor, or 0 if it is past the log's end, as one from before a restore may be."""
         return local_id if local_id < self._next_id else 0
 
     def events_after(self, local_id: int, limit: int) -> list[tuple[Event, Origin]]:

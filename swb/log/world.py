@@ -40,7 +40,7 @@ class World:
         return os.urandom(count)
 
     def ulid(self) -> str:
-        # Making one is a tenth of a send's cost, so those of one millisecond count up from it.
+        # Making one is a tenth of a send's cost, so within a millisecond only the end changes.
         now_ms = self.wall_ms()
         while now_ms != self._ulid_ms or not (ending := next(self._ulid_endings, "")):
             self._ulid_ms, self._ulid_stem = now_ms, str(ULID(now_ms.to_bytes(6) + os.urandom(10)))

@@ -56,7 +56,7 @@ class Floors(Message):
 
 
 class Presence(Message):
-    """A host's passing state. It is never logged."""
+    """A host's short-lived state, such as which sessions are busy. It is never logged."""
 
     host: HostId
     state: bytes

@@ -132,7 +132,7 @@ class Links:
                 neighbour.dialing = self._host.spawn(self._dial_forever(member.id, neighbour))
         self._try_new_addresses()
 
-    def hurry(self) -> None:
+    def dial_sooner(self) -> None:
         """Our log has grown, so go back to dialing absent members every second."""
         before_ms, self._active_ms = self._active_ms, self._world.steady_ms()
         if self._active_ms - before_ms > FAST_FOR_MS:

@@ -3,9 +3,9 @@
 A host trusts itself, and every key that a host it trusts has vouched for. An inviter vouches for
 its joiner and the joiner for its inviter, so trust spreads both ways and no host is the root.
 
-Removal is permanent. Each member that hears of one logs the heads that it holds for the removed
-host, unless a cut covers them already, and nothing beyond the highest cut counts. As the cuts cover
-all that a member has stored, it never has to unfold anything.
+Removal is permanent. Each member that hears of one logs a "cut": how much of the removed host's log
+it holds, unless an earlier cut covers that. Records beyond the highest cut are refused. So every
+member ends up with the same records, and none has to undo a record that it has folded.
 """
 
 from typing import Annotated
@@ -137,6 +137,7 @@ class Members(Projection):
         return found[0]
 
     def counts(self, stream: str, seq: int) -> bool:
+        """Whether to accept a record: its host is a member, or wrote it before its cut."""
         host = host_of(stream)
         return host in self.all and (host not in self.removed or seq <= self._cuts.get(stream, 0))
 
@@ -157,7 +158,7 @@ class Members(Projection):
 
     @folds
     def _described(self, event: Described, origin: Origin) -> None:
-        # A host's own word outranks any voucher's.
+        # A host's description of itself outranks the one in a `Vouched`.
         self._set_profile(origin.host, f"1{origin.stamp}", event.profile)
 
     def _set_profile(self, host: str, rank: str, profile: Profile) -> None:

@@ -33,7 +33,7 @@ BATCH_BYTES = 64 * 1024
 MAX_QUEUED_FRAMES = 4096
 
 
-class Holdings(Protocol):
+class LogView(Protocol):
     """What the core needs to know of the log and its members."""
 
     def read(self, after: Heads, max_bytes: int) -> tuple[str, int, list[Record]]: ...
@@ -59,7 +59,7 @@ class Link(LinkState):
     pinged_ms: float = -PING_EVERY_MS
     ahead: Heads = field(default_factory=dict)  # Those of its heads that may be past ours.
     following: dict[str, Heads] = field(default_factory=dict)  # By host: how far we have sent.
-    # What we owe it. Dicts serve as sets here, because their order replays.
+    # Waiting to be sent. Dicts serve as ordered sets, so that a simulation is repeatable.
     replies: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_QUEUED_FRAMES))
     requests: dict[str, bool] = field(default_factory=dict)  # By host: follow, or unfollow.
     heads_due: Heads = field(default_factory=dict)
@@ -70,13 +70,13 @@ class Link(LinkState):
 
 
 class Sync:
-    def __init__(self, me: str, heads: Heads, holdings: Holdings) -> None:
+    def __init__(self, me: str, heads: Heads, log: LogView) -> None:
         self.me = me
         self.heads = dict(heads)  # Committed records only: nothing else may leave this host.
         self.links: dict[str, Link] = {}
         self.routes: dict[str, Route] = {}
         self.presence: dict[str, bytes] = {}
-        self._holdings = holdings
+        self._log = log
         self._longest_hops: dict[str, int] = {}
         self._sources: dict[str, str] = {}
         self._refused: set[str] = set()
@@ -107,7 +107,7 @@ class Sync:
             stream, host = header.stream, host_of(header.stream)
             self.heads[stream] = self._moved[stream] = header.seq
             self._stalled_ticks.pop(host, None)
-            if header.seq > self._holdings.floor(stream):
+            if header.seq > self._log.floor(stream):
                 self._latest[stream, header.seq] = record
             for peer, link in self.links.items():
                 if host in link.following:
@@ -151,7 +151,7 @@ class Sync:
             self._choose(host, None)
         self._refused.clear()
         self._stalled_ticks = {
-            host: self._stalled_ticks.get(host, 0) + 1 for host in self._offers()
+            host: self._stalled_ticks.get(host, 0) + 1 for host in self._neighbours_ahead()
         }
         self._choose_sources()
         return [peer for peer, link in self.links.items() if now_ms - link.heard_ms > SILENCE_MS]
@@ -185,7 +185,7 @@ class Sync:
                     self.set_presence(frame.host, frame.state)
                     return frame
             case frames.Signal() if frame.target == self.me:
-                return frame if self._holdings.is_member(frame.source) else None
+                return frame if self._log.is_member(frame.source) else None
             case frames.Signal():
                 self.route_signal(frame)
             case frames.Ping():
@@ -237,15 +237,15 @@ class Sync:
         link.streams_due = dict.fromkeys(behind)
         if not behind:
             return None
-        if link.floors_due and any(seq < self._holdings.floor(s) for s, seq in behind.items()):
+        if link.floors_due and any(seq < self._log.floor(s) for s, seq in behind.items()):
             link.floors_due = False
-            return frames.Floors(self._holdings.describe_floors())
+            return frames.Floors(self._log.describe_floors())
         stream, seq = next(iter(behind.items()))
         # A follower that keeps up is served from memory.
         if len(behind) == 1 and (record := self._latest.get((stream, seq + 1))):
             seq, records = seq + 1, [record]
         else:
-            stream, seq, records = self._holdings.read(behind, BATCH_BYTES)
+            stream, seq, records = self._log.read(behind, BATCH_BYTES)
         link.following[host_of(stream)][stream] = seq
         return frames.Records(records)
 
@@ -260,30 +260,30 @@ class Sync:
         for peer, link in self.links.items():
             for host, onward in link.routes.items():
                 # When a host goes, its neighbours offer each other ever longer routes to it.
-                # Letting a route grow by only one hop a tick ends that rumour in two rounds.
+                # Letting a route grow by only one hop a tick stops that after two exchanges.
                 best = routes.get(host)
                 longest = best.hops - 1 if best else self._longest_hops.get(host, MAX_HOPS)
                 if onward.hops < longest and self.me not in (host, onward.via):
                     routes[host] = Route(peer, onward.hops + 1)
-        routes = {host: route for host, route in routes.items() if self._holdings.is_member(host)}
+        routes = {host: route for host, route in routes.items() if self._log.is_member(host)}
         if routes != self.routes:
             self.routes = routes
             for peer, link in self.links.items():
                 link.routes_due = True
                 self._ready[peer] = None
 
-    def _offers(self) -> dict[str, list[str]]:
+    def _neighbours_ahead(self) -> dict[str, list[str]]:
         """By host, the neighbours that hold records of it which we lack and would accept."""
         offers: dict[str, list[str]] = {}
         for peer, link in self.links.items():
             link.ahead = {s: seq for s, seq in link.ahead.items() if seq > self.heads.get(s, 0)}
             for stream in link.ahead:
-                if self._holdings.counts(stream, self.heads.get(stream, 0) + 1):
+                if self._log.counts(stream, self.heads.get(stream, 0) + 1):
                     offers.setdefault(host_of(stream), []).append(peer)
         return offers
 
     def _choose_sources(self) -> None:
-        offers = self._offers()
+        offers = self._neighbours_ahead()
         for host in {**self._sources, **self.routes, **offers}:
             usual = route.via if (route := self.routes.get(host)) else None
             current, ahead = self._sources.get(host), offers.get(host, [])

@@ -1,7 +1,11 @@
 """Waiting until this host holds every record that another held when it was asked.
 
-A barrier with every member is all that Lamport's mutual exclusion needs. A member that has replied
-can log nothing later without having seen our records, and we have seen all that it logged before.
+This is the exchange in Lamport's mutual exclusion, and exclusive claims rest on it. We send a host
+our heads. It waits until it holds them and replies with its own, and we wait until we hold those.
+So we have seen all that it logged before its reply, and it has seen our records before it logs
+anything more.
+
+The tags and the ids' field names are those of protocol 1.
 """
 
 import asyncio
@@ -21,13 +25,13 @@ BARRIER_S = 2.0
 ASK_AGAIN_S = 0.5
 
 
-class HeadsHeld(PeerReply, tag="claim.tell", kw_only=True):
+class HeadsReply(PeerReply, tag="claim.tell", kw_only=True):
     since = 1
     heads: Heads
     id: RequestId = field(name="round_id", default="")
 
 
-class AskHeads(PeerRequest[HeadsHeld], tag="claim.ask", kw_only=True):
+class AskHeads(PeerRequest[HeadsReply], tag="claim.ask", kw_only=True):
     """Reply with your heads, once you hold these."""
 
     since = 1
@@ -35,21 +39,21 @@ class AskHeads(PeerRequest[HeadsHeld], tag="claim.ask", kw_only=True):
     id: RequestId = field(name="round_id", default="")
 
 
-class Present(PeerReply, tag="task.present", kw_only=True):
+class HeadsReplyV1(PeerReply, tag="task.present", kw_only=True):
     heads: Heads
     id: RequestId = field(name="elapsed_ms", default="")
 
 
-class Called(PeerRequest[Present], tag="task.called"):
-    """What a host of protocol 1 asks instead, before it prunes tasks or grants after a restore."""
+class AskHeadsV1(PeerRequest[HeadsReplyV1], tag="task.called"):
+    """Only hosts of protocol 1 send this, before they prune tasks or grant after a restore."""
 
     since = 1
     id: RequestId = field(name="elapsed_ms", default="")
 
 
 class Barrier(Struct):
-    removed: frozenset[str]  # The hosts removed before it began. All who replied know of them.
-    passed: set[str] = set()
+    removed: frozenset[str]  # Hosts removed before it began. Every host that replied knows that.
+    passed: set[str] = set()  # Hosts that replied, and whose records we now hold.
 
 
 class PeerBarrier:
@@ -69,6 +73,7 @@ class PeerBarrier:
         return barrier
 
     def unheard(self, barrier: Barrier) -> list[str]:
+        """The hosts that may have logged something which the barrier doesn't cover."""
         members = self._node.members
         # A host that was removed meanwhile may still pass a claim to one that doesn't know that.
         return sorted(
@@ -98,13 +103,13 @@ class PeerBarrier:
         return holds()
 
     @on_request
-    async def _ask_heads(self, request: AskHeads, host: str) -> HeadsHeld | None:
+    async def _ask_heads(self, request: AskHeads, host: str) -> HeadsReply | None:
         holds = await self.wait_to_hold(request.heads, BARRIER_S, host)
-        return HeadsHeld(heads=self._heads()) if holds else None
+        return HeadsReply(heads=self._heads()) if holds else None
 
     @on_request
-    async def _called(self, request: Called, host: str) -> Present:
-        return Present(heads=self._heads())
+    async def _ask_heads_v1(self, request: AskHeadsV1, host: str) -> HeadsReplyV1:
+        return HeadsReplyV1(heads=self._heads())
 
     def _holds(self, heads: Heads) -> bool:
         return all(self._node.heads.get(stream, 0) >= seq for stream, seq in heads.items())

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Searchable(NamedTuple):
-    """What search finds of one topic, and what a hit shows."""
+    """One topic as search sees it: the text to index, and the details that a hit shows."""
 
     kind: str
     id: str
@@ -22,7 +22,7 @@ class Searchable(NamedTuple):
     authors: list[str]  # Their mailboxes.
     heading: str  # Searched, like the body.
     body: str
-    heading_leads: bool = True  # Whether a match of the heading puts it ahead of other hits.
+    boost_heading: bool = True  # Whether a match in the heading puts it ahead of other hits.
     thread_id: str | None = None
     room_id: str | None = None
 
@@ -54,5 +54,5 @@ class Feature(Projection):
         return []
 
     def searchable(self, topic: str, event: Event | None) -> Searchable | None:
-        """A topic as it is now, after `event` or after pruning. None if there's nothing to find."""
+        """What to index for a topic that `event` changed. `event` is None after pruning."""
         return None

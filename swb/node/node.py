@@ -69,7 +69,7 @@ class Node:
         self._changed: dict[Hashable, None] = {}
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._presence: dict[str, Raw] = {}
-        self._heard: dict[tuple[str, str], tuple[bytes, Any]] = {}
+        self._decoded_presence: dict[tuple[str, str], tuple[bytes, Any]] = {}
 
         self._features: dict[type[Feature], Feature] = {}
         for kind in features:
@@ -158,7 +158,7 @@ class Node:
     def write(self, decide: Callable[[], T]) -> "asyncio.Future[T]":
         """Run `decide` in a transaction, where it may read and `emit`. Answers once it's durable.
 
-        It is all or nothing. `decide` may run twice, if another write spoils their transaction.
+        It is all or nothing. `decide` may run twice, if another write in its batch fails half-way.
         """
         return self._writer.write(decide)
 
@@ -199,7 +199,7 @@ class Node:
     async def wait_for(
         self, keys: Sequence[Hashable], check: Callable[[], T], timeout_s: float | None
     ) -> T:
-        """Give the first truthy `check()`, tried now and whenever a key wakes, or else the last."""
+        """Call `check` now and whenever a key wakes, until it gives a true value or time is up."""
         found = check()
         if found or timeout_s == 0:
             return found
@@ -234,7 +234,7 @@ class Node:
 
     @property
     def routes(self) -> Mapping[str, frames.Route]:
-        """By each host that is in reach. A change replaces the mapping."""
+        """The route to each host that is in reach. A change replaces the mapping."""
         return self.exchange.sync.routes
 
     @property
@@ -261,11 +261,11 @@ class Node:
         state = self.presences.get(host)
         if state is None:
             return None
-        decoded_from, part = self._heard.get((host, name), (None, None))
+        decoded_from, part = self._decoded_presence.get((host, name), (None, None))
         if decoded_from is not state:
             try:
                 part = json.decode(json.decode(state, type=dict[str, Raw])[name], type=kind)
             except (KeyError, ValueError, RecursionError):
                 part = None  # Another version may announce other things.
-            self._heard[host, name] = (state, part)
+            self._decoded_presence[host, name] = (state, part)
         return part

@@ -32,7 +32,7 @@ def doc(description: str) -> Meta:
     return Meta(description=description)
 
 
-# Keeps a field's help out of a model's tools.
+# Marks a field whose name says enough. Its help is left out of a model's tools, to save tokens.
 SELF_EVIDENT = Meta(extra_json_schema={"x-self-evident": True})
 WaitSeconds = Annotated[float, Meta(ge=0, le=limits.WAIT_SECONDS)]
 

@@ -3,8 +3,9 @@
 A request or reply may pass through relays, which can be a colleague's machines. So its origin signs
 it, together with the id of the host that it is for.
 
-A request is good once. It names the run of agentd that it is for, and carries a number higher than
-any that its sender used before, so a copy fails one check or the other. No clocks are compared.
+A request can't be replayed. Each start of agentd (a "run") has a random id. A request names the
+receiver's run, so a copy is refused after a restart. It also carries a number that rises with each
+message, so a copy is refused within the run. No clocks are compared.
 """
 
 import asyncio
@@ -49,11 +50,11 @@ R = TypeVar("R", bound=PeerReply)
 
 
 class PeerRequest(PeerMessage, Generic[R]):
-    """It is never logged, and it or its reply may be lost."""
+    """A request whose reply has the type `R`. Neither is logged, and either may be lost."""
 
 
 class WrongRun(PeerReply, tag="request.wrong_run"):
-    """The request was for another run, and was ignored. `from_run` is the present one."""
+    """The request named another run of the receiver, which ignored it. `from_run` is its run."""
 
     uptime_ms: float
 
@@ -94,8 +95,8 @@ class Requests:
     ) -> R | None:
         """The host's reply, or None if it is out of reach or takes too long.
 
-        The host acts on it once at most. If it may answer through the log instead, `or_logged`
-        says when it has.
+        The host acts on it once at most. If it may answer by logging an event instead, pass
+        `or_logged`: the wait ends, with None, as soon as that gives a true value.
         """
         node, clock = self._node, asyncio.get_running_loop().time
         if node.members.all[host].profile.protocol < request.since:
@@ -149,13 +150,14 @@ class Requests:
 
     def _is_signed_by(self, host: str, body: bytes) -> bool:
         try:
-            signature = bytes.fromhex(body[-130:-2].decode())
+            signature = bytes.fromhex(body[-130:-2].decode())  # The 128 digits before `"}`.
         except ValueError:
             return False
         signed = f"{host}{self._node.host}".encode() + body[:-_SIGNATURE_BYTES] + b"}"
         return is_signed(self._node.members.all[host].key, Purpose.REQUEST, signed, signature)
 
     def _is_new(self, host: str, message: PeerMessage) -> bool:
+        """False for a replay. A request for another run is answered with this run's id."""
         if message.to_run != self._run:
             if isinstance(message, PeerRequest):
                 uptime_ms = self._node.world.steady_ms() - self._started_ms

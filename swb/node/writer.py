@@ -13,13 +13,13 @@ from swb.log.store import Changes, Log
 T = TypeVar("T")
 
 # With this many writers, a commit waits a moment for the rest. Fewer never wait.
-CROWD = 4
-CROWD_WAIT_S = 0.001
+MANY_WRITERS = 4
+GATHER_S = 0.001
 # A transaction stops taking writes here, so that nothing else waits long for the loop.
 BATCH_EVENTS = 128
 BATCH_WRITES = 64
 BATCH_BYTES = 512 * 1024
-LOCK_PATIENCE_MS = 5000
+LOCK_TIMEOUT_MS = 5000
 
 
 class Write(NamedTuple):
@@ -36,7 +36,7 @@ class Writer:
         self._on_commit = on_commit
         self._queue: deque[Write] = deque()
         self._wanted = asyncio.Event()
-        self._expected = 0  # How many writes the next commit can count on.
+        self._expected = 0  # How many writes the next commit will probably have.
         self._pruned = self._shrink_due = False
 
     def write(self, decide: Callable[[], T]) -> "asyncio.Future[T]":
@@ -69,12 +69,12 @@ class Writer:
 
     async def _gather(self) -> None:
         """Let more writes join the commit."""
-        if CROWD <= self._expected > len(self._queue):
+        if MANY_WRITERS <= self._expected > len(self._queue):
             # The callers that were just answered are about to write again, and one commit for all
             # of them is quicker than two.
             self._wanted.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(CROWD_WAIT_S):
+                async with asyncio.timeout(GATHER_S):
                     await self._wanted.wait()
         self._expected = 0
         queued = 0
@@ -109,7 +109,7 @@ class Writer:
 
     async def _begin(self) -> None:
         # Litestream takes the write lock now and then. SQLite's own waiting would stall the loop.
-        deadline_ms = self._log.world.steady_ms() + LOCK_PATIENCE_MS
+        deadline_ms = self._log.world.steady_ms() + LOCK_TIMEOUT_MS
         while True:
             try:
                 return self._log.begin()
@@ -134,7 +134,7 @@ class Writer:
                     batch.append((write, None, None))
                     raise
                 if before == (len(events), db.total_changes):
-                    # A refusal may rest on an earlier write, so it too waits for the commit.
+                    # An earlier write of this batch may be its cause, so it waits for the commit.
                     batch.append((write, None, error))
                     continue
                 # It failed half-way. That is rare enough to undo by starting again without it,
@@ -144,6 +144,7 @@ class Writer:
                 batch.clear()
                 log.roll_back()
                 return False
+        # What one feature's `settle` logs may give another something to settle.
         settled = -1
         while settled != len(events):
             settled = len(events)

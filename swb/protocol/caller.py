@@ -8,7 +8,7 @@ from swb.protocol.errors import InvalidArgument
 class Caller(Struct):
     pid: int = 0
     cwd: str = ""
-    space: str = ""  # Where `pid` means something. It differs from agentd's in a container.
+    space: str = ""  # The pid's namespace, which in a container differs from agentd's.
     env: dict[str, str] = {}  # Only the variables that bear on identity.
 
 

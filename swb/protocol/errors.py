@@ -60,7 +60,7 @@ class RateLimited(SwbError):
 
 
 class Unreachable(SwbError):
-    """Another host has to answer, and can't be heard."""
+    """Another host has to answer, and can't be reached."""
 
     code, status = "unreachable", 503
 

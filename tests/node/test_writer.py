@@ -159,7 +159,7 @@ async def test_another_programs_lock_delays_a_write_and_in_the_end_fails_it(host
             await asyncio.sleep(0.003)
             host.disk.steady += 1000
         assert isinstance(refused.exception(), DaemonFailed)
-        assert host.disk.steady > writer.LOCK_PATIENCE_MS
+        assert host.disk.steady > writer.LOCK_TIMEOUT_MS
 
         delayed = host.note("y")
         await asyncio.sleep(0.01)

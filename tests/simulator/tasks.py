@@ -204,7 +204,7 @@ class Tasks(Workload):
             for task in tasks:
                 await self._finish(host, me, task, "completed")
         board = host.node.feature(Board)
-        self.sim.fired["carried result"] += sum(bool(t.copies) for t in board.select("1"))
+        self.sim.fired["carried result"] += sum(bool(t.snapshots) for t in board.select("1"))
         for task in board.open.values():
             # Only a restore or a removal can lose a dependency, and the task then says so.
             lost = any(self._was_lost(board, each) for each in board.unmet.get(task.id, ()))

@@ -1,4 +1,4 @@
-"""Decides the claims of this host's sessions, with no referee. docs/claims.md has the argument."""
+"""Decides this host's claims, with no central server. docs/claims.md says why that is safe."""
 
 import asyncio
 from collections.abc import Iterable
@@ -34,12 +34,12 @@ class ClaimArbiter(Feature):
 
     def reload(self) -> None:
         own = self._ledger.of_this_host()
-        # This host's requests and provisional claims, and its claims that seem to be beaten.
-        self._unsure = {claim.id: None for claim in own if claim.certainty == "provisional"}
-        self._beaten: dict[str, None] = {}
+        # These dicts are ordered sets of the ids of this host's claims.
+        self._provisional = {claim.id: None for claim in own if claim.certainty == "provisional"}
+        self._beaten: dict[str, None] = {}  # A stronger claim seems to overlap each.
         self._requests = {claim.id: None for claim in own if claim.state == "requested"}
-        # Claims to compare with their rivals, and whether those rivals' holders are to be told.
-        self._news = {claim.id: False for claim in own if claim.exclusive}
+        # Any host's claims to compare with their rivals. True if new, so rivals' holders are told.
+        self._to_compare = {claim.id: False for claim in own if claim.exclusive}
 
     # A session's call
 
@@ -50,8 +50,8 @@ class ClaimArbiter(Feature):
         self._deciding.add(wanted.id)
         try:
             asked = await self.node.write(partial(self._request, wanted))
-            if isinstance(asked, Verdict) and self._rests_on_other_hosts(asked):
-                # A release may be on its way here. Looking first spares the log a doomed request.
+            if isinstance(asked, Verdict) and self._is_refused_by_other_hosts(asked):
+                # The holder may have just released it. Catch up, and then try once more.
                 await self.node.barrier.with_everyone()
                 asked = await self.node.write(partial(self._request, wanted))
             if isinstance(asked, Verdict):
@@ -64,7 +64,7 @@ class ClaimArbiter(Feature):
         finally:
             self._deciding.discard(wanted.id)
 
-    def _rests_on_other_hosts(self, verdict: Verdict) -> bool:
+    def _is_refused_by_other_hosts(self, verdict: Verdict) -> bool:
         all_remote = all(claim.host != self.node.host for claim in verdict.others)
         return verdict.outcome == "refused" and all_remote
 
@@ -93,16 +93,16 @@ class ClaimArbiter(Feature):
         rivals = self._ledger.rivals(request)
         if holders := self._ledger.held(rivals) or self._being_decided(rivals, before=request):
             return Verdict("refused", self._ledger.save(request, state="void"), holders)
-        doubts = [rival for rival in rivals if rival.beats(request)]
+        stronger = [rival for rival in rivals if rival.beats(request)]
         # If the host slept through the barrier, a rival's request may have been pruned since.
         is_stale = self.node.world.wall_ms() >= request.expires_ms
         unreached = {*self.node.barrier.unheard(barrier)}
-        unreached.update(rival.host for rival in doubts if not self.node.reaches(rival.host))
+        unreached.update(rival.host for rival in stronger if not self.node.reaches(rival.host))
         verdict = self._grant(
             replace(
                 wanted,
                 rank=request.rank,
-                certainty="provisional" if unreached or doubts or is_stale else "confirmed",
+                certainty="provisional" if unreached or stronger or is_stale else "confirmed",
                 unreached=tuple(sorted(unreached)),
             )
         )
@@ -130,22 +130,22 @@ class ClaimArbiter(Feature):
     # What other hosts' claims mean for ours
 
     def _claim_changed(self, before: Claim | None, claim: Claim) -> None:
-        self._unsure.pop(claim.id, None)
+        self._provisional.pop(claim.id, None)
         self._requests.pop(claim.id, None)
         if claim.host == self.node.host and claim.is_open:
             if claim.state == "requested":
                 self._requests[claim.id] = None
             if claim.certainty == "provisional":
-                self._unsure[claim.id] = None
+                self._provisional[claim.id] = None
         if claim.state == "held":
             is_new = before is None or before.state != "held" or before.holder != claim.holder
-            self._news[claim.id] = is_new or self._news.get(claim.id, False)
+            self._to_compare[claim.id] = is_new or self._to_compare.get(claim.id, False)
 
     def settle(self) -> None:
         for request in self._open(self._abandoned()):
             self._ledger.save(request, state="void")
-        while self._news:
-            claim_id, is_new = self._news.popitem()
+        while self._to_compare:
+            claim_id, is_new = self._to_compare.popitem()
             for claim in self._ledger.held(self._open([claim_id])):
                 self._compare(claim, is_new=is_new)
         if self._beaten:
@@ -171,16 +171,16 @@ class ClaimArbiter(Feature):
             self._ledger.tell(holder, text, wakes=False)
 
     async def tick(self) -> None:
-        if self._news or self._abandoned():
+        if self._to_compare or self._abandoned():
             self.node.write_soon(self.settle)
         if self._beaten or self._could_confirm():
             self._start_review()
 
     def _could_confirm(self) -> bool:
         return (
-            bool(self._unsure)
+            bool(self._provisional)
             and all(self.node.reaches(member.id) for member in self.node.members.others())
-            and any(not self._stronger(c) for c in self._ledger.held(self._open(self._unsure)))
+            and any(not self._stronger(c) for c in self._ledger.held(self._open(self._provisional)))
         )
 
     def _start_review(self) -> None:
@@ -189,26 +189,26 @@ class ClaimArbiter(Feature):
 
     async def _review_claims(self) -> None:
         """Confirm or give up claims. A barrier comes first, as a rival may since have let go."""
-        # By way of a write, so that these are committed and the barrier carries them.
-        claims = await self.node.write(lambda: self._open(self._unsure | self._beaten))
+        # Read inside a write, so that they are committed before the barrier sends our heads.
+        claims = await self.node.write(lambda: self._open(self._provisional | self._beaten))
         barrier = await self.node.barrier.with_everyone()
-        # Strongest first, so that none gives way to a claim that is itself about to.
+        # Strongest first, so that no claim loses to one that is itself about to lose.
         claims.sort(key=lambda claim: claim.precedence)
         for start in range(0, len(claims), CLAIMS_PER_WRITE):
             await self.node.write(
-                partial(self._judge, claims[start : start + CLAIMS_PER_WRITE], barrier)
+                partial(self._confirm_or_give_up, claims[start : start + CLAIMS_PER_WRITE], barrier)
             )
         self._beaten = {claim.id: None for claim in self._open(self._beaten)}
 
-    def _judge(self, claims: list[Claim], barrier: Barrier) -> None:
-        for then in claims:
-            self._beaten.pop(then.id, None)
-            claim = self._ledger.open.get(then.id)
+    def _confirm_or_give_up(self, claims: list[Claim], barrier: Barrier) -> None:
+        for earlier in claims:
+            self._beaten.pop(earlier.id, None)
+            claim = self._ledger.open.get(earlier.id)
             if not (claim and claim.host == self.node.host and self._ledger.is_held(claim)):
                 continue
             stronger = self._stronger(claim)
             all_replied = not self.node.barrier.unheard(barrier)
-            is_known_to_all = all_replied and claim.handoffs == then.handoffs
+            is_known_to_all = all_replied and claim.handoffs == earlier.handoffs
             if winners := self._ledger.held(stronger):
                 self._ledger.save(claim, state="lost")
                 text = (

@@ -61,6 +61,7 @@ class Claim(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def progress(self) -> str:
+        """Sorts the versions of one claim by how far along they are."""
         if self.state == "held":
             step = {None: 2, "provisional": 3, "confirmed": 4}[self.certainty]
         else:

@@ -18,15 +18,15 @@ class Handoffs(Feature):
         self._ledger = node.feature(Ledger)
         self._directory = node.feature(Directory)
         self._ledger.on_handoff.append(self._handoff_changed)
-        self._ledger.on_claim.append(self._look_again)
-        self._directory.on_change.append(self._look_again)
+        self._ledger.on_claim.append(self._recheck_offers)
+        self._directory.on_change.append(self._recheck_offers)
         # Offers whose receiver is waiting in a call, and so needs no notice of the outcome.
         self._awaited: set[str] = set()
 
     def reload(self) -> None:
         self._finished: list[Handoff] = []
-        # The membership revision at which the open offers were last found to be in order.
-        self._checked: int | None = None
+        # `Members.revision` when the open offers were last checked. None forces a check.
+        self._checked_revision: int | None = None
 
     # What sessions do. All but `accept` run inside a write.
 
@@ -63,7 +63,7 @@ class Handoffs(Feature):
 
         def is_settled() -> bool:
             giver_is_away = not self.node.reaches(host_of(offer.giver))
-            return giver_is_away or self._now(offer).state != "accepting"
+            return giver_is_away or self._current(offer).state != "accepting"
 
         self._awaited.add(offer.id)
         try:
@@ -71,12 +71,12 @@ class Handoffs(Feature):
             await self.node.wait_for([CHANGED, "routes"], is_settled, WAIT_FOR_GIVER_S)
         finally:
             self._awaited.discard(offer.id)
-        # In a write, which also sees an outcome that is being committed with no notice.
-        return await self.node.write(lambda: self._now(offer))
+        # Read inside a write, to see an outcome that is still being committed. It had no notice.
+        return await self.node.write(lambda: self._current(offer))
 
     def call_off(self, me: Mailbox, offer: Handoff, reason: str) -> Handoff:
         """Withdraw an offer that `me` made, or decline one that it got."""
-        offer = self._now(offer)
+        offer = self._current(offer)
         if me.id not in (offer.giver, offer.receiver):
             raise Forbidden(f"Handoff {offer.id} is between two other sessions.")
         if offer.state == "accepted" or (offer.state == "accepting" and me.id == offer.receiver):
@@ -88,7 +88,7 @@ class Handoffs(Feature):
             return self._save(offer, "withdrawn", reason)
         return self._save(offer, "declining", reason) if offer.state == "offered" else offer
 
-    def _now(self, offer: Handoff) -> Handoff:
+    def _current(self, offer: Handoff) -> Handoff:
         offer = self._ledger.handoff(offer.id) or offer
         if offer.is_open and host_of(offer.giver) in self.node.members.removed:
             return replace(offer, state="cancelled", reason="the giver's host was removed")
@@ -99,23 +99,23 @@ class Handoffs(Feature):
         self.node.emit(HandoffChanged(offer))
         return offer
 
-    # What this host owes
+    # Deciding offers, and announcing their outcomes
 
-    def _look_again(self, *_change: object) -> None:
-        self._checked = None
+    def _recheck_offers(self, *_change: object) -> None:
+        self._checked_revision = None
 
     def _handoff_changed(self, handoff: Handoff) -> None:
-        self._look_again()
+        self._recheck_offers()
         if not handoff.is_open:
             self._finished.append(handoff)
 
     async def tick(self) -> None:
-        if self._ledger.offers and self._checked != self.node.members.revision:
+        if self._ledger.offers and self._checked_revision != self.node.members.revision:
             self.node.write_soon(self.settle)
 
     def settle(self) -> None:
-        if self._checked != self.node.members.revision:
-            self._checked = self.node.members.revision
+        if self._checked_revision != self.node.members.revision:
+            self._checked_revision = self.node.members.revision
             for offer in list(self._ledger.offers.values()):
                 if host_of(offer.giver) == self.node.host:
                     self._advance(offer)
@@ -143,7 +143,7 @@ class Handoffs(Feature):
         receiver = self._directory.mailboxes.get(receiver_id)
         if not receiver or receiver.ended == "ended" or receiver.host in self.node.members.removed:
             return f"{self._ledger.label(receiver_id)} has ended"
-        # One session's claims may overlap each other. Parted, these would be in conflict.
+        # One session's claims may overlap each other. With two holders they would conflict.
         for kept in self._ledger.overlapping(claim.subject):
             would_conflict = kept.beats(claim) or claim.beats(kept)
             if would_conflict and kept.holder == claim.holder and kept.state == "held":

@@ -76,7 +76,7 @@ class SubjectIndex:
         if subject.token:
             self._by_token.setdefault(subject.token, set()).add(key)
         for glob in _globs(subject):
-            start, end = _place(glob)
+            start, end = _index_keys(glob)
             starts = self._by_name.setdefault(subject.name, _Prefixes())
             entry = _Entry(key, subject.repo, glob, max(glob.literals[1:-1], key=len, default=""))
             starts.setdefault(start, _Prefixes()).setdefault(end, []).append(entry)
@@ -88,7 +88,7 @@ class SubjectIndex:
             self._by_token[subject.token].remove(key)
             if not self._by_token[subject.token]:
                 del self._by_token[subject.token]
-        for start, end in {_place(glob) for glob in _globs(subject)}:
+        for start, end in {_index_keys(glob) for glob in _globs(subject)}:
             starts = self._by_name[subject.name]
             ends = starts.values[start]
             ends.values[end] = [entry for entry in ends.values[end] if entry.key != key]
@@ -136,6 +136,6 @@ def _globs(subject: Subject) -> tuple[Glob, ...]:
     return parse_pattern(subject.pattern) if subject.pattern else ()
 
 
-def _place(glob: Glob) -> tuple[str, str]:
+def _index_keys(glob: Glob) -> tuple[str, str]:
     """Its start, and its end backwards. A plain path may be a folder, so anything may follow."""
     return glob.literals[0], "" if glob.is_plain else glob.literals[-1][::-1]

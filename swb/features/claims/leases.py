@@ -27,7 +27,7 @@ class Leases(Feature):
     def reload(self) -> None:
         self._due: dict[str, None] = {}
         self._next_lapse_ms: float = 0
-        self._settled_in: object = None
+        self._settled_in: object = None  # The transaction that last used up CLAIMS_PER_WRITE.
 
     def _claim_changed(self, _before: Claim | None, claim: Claim) -> None:
         if claim.host == self.node.host and claim.state == "held":

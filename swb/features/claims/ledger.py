@@ -67,13 +67,13 @@ class Ledger(Feature):
     # Questions
 
     def stands(self, claim: Claim) -> bool:
-        """Whether no logged event has ended it."""
+        """Whether it is open, and neither a forced release nor its host's removal has ended it."""
         removed = claim.host in self.node.members.removed and claim.host != self.node.host
         return claim.is_open and claim.id not in self.forced and not removed
 
     def is_held(self, claim: Claim) -> bool:
         """Whether it stands, and by this host's clock its time has not run out."""
-        # Only a holder's own host can know that it has not resumed during its grace.
+        # Only the holder's host knows whether a crashed holder has resumed in its grace period.
         until_ms = claim.lapses_ms if claim.host == self.node.host else claim.expires_ms
         return claim.state == "held" and self.node.world.wall_ms() < until_ms and self.stands(claim)
 
@@ -99,6 +99,7 @@ class Ledger(Feature):
         return self.held(self._standing(self._index.covering(file)))
 
     def rivals(self, claim: Claim) -> list[Claim]:
+        """Other sessions' claims and requests that overlap this one."""
         return [other for other in self.overlapping(claim.subject) if other.holder != claim.holder]
 
     def held_rivals(self, claim: Claim) -> list[Claim]:

@@ -8,7 +8,7 @@ from swb.features.documents import shapes
 from swb.features.documents.versions import Pinned, Version, Versions, topic_of
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox, Sessions, projects
-from swb.features.sessions.projects import SHARED, Written, project_of
+from swb.features.sessions.projects import SHARED, ScopedName, project_of
 from swb.log.keys import base32
 from swb.node import Event, Feature, Node, Searchable, Verb, operation
 from swb.protocol.envelope import time_at
@@ -47,8 +47,8 @@ class Documents(Feature):
     async def doc_put(self, request: shapes.PutDoc) -> shapes.Document:
         """Pin or edit a shared document."""
         me = self._sessions.caller(request.me)
-        here, written = project_of(me, request.cwd), _parse(request.name)
-        if not 0 < len(written.name) <= MAX_NAME_LENGTH or not written.name.isprintable():
+        here, scoped = project_of(me, request.cwd), _parse(request.name)
+        if not 0 < len(scoped.name) <= MAX_NAME_LENGTH or not scoped.name.isprintable():
             raise InvalidArgument(f"`name` takes 1 to {MAX_NAME_LENGTH} printable characters.")
         if len(request.text.encode()) > MAX_BYTES:
             raise TooLarge(
@@ -57,18 +57,18 @@ class Documents(Feature):
             )
 
         def put() -> tuple[Version, Version | None]:
-            project = self._project_to_write(me, written, here)
-            topic = topic_of(project, written.name)
+            project = self._project_to_write(me, scoped, here)
+            topic = topic_of(project, scoped.name)
             base, current = self._base(me, topic, request.base), self.versions.current(topic)
             if len(current) == 1 and self.versions.text(current[0]) == request.text:
                 return current[0], None
-            # One who never looked means to overwrite, but can't have meant to settle a conflict.
+            # A writer that never read it replaces the newest version only, so a conflict stays.
             unread = current[0] if current and not base and request.base is None else None
             base = [unread] if unread else base
-            return self._pin(me, project, written.name, base, request.text), unread
+            return self._pin(me, project, scoped.name, base, request.text), unread
 
         pinned, unread = await self.node.write(put)
-        self._saw(me, pinned.topic, [pinned.id])
+        self._note_seen(me, pinned.topic, [pinned.id])
         answer = self._describe(pinned, here)
         if unread and unread.author != me.id:
             answer.warning = answer.warning or (
@@ -89,12 +89,12 @@ class Documents(Feature):
         me, here = projects.caller_of(self._sessions, request.me, request.cwd)
         if request.version:
             topic = self.find(request.name, here, deleted_too=True)
-            shown = [self._one_called(topic, request.version)]
+            shown = [self._one_version(topic, request.version)]
         else:
             topic = self.find(request.name, here)
             shown = self.versions.current(topic)
             if me:
-                self._saw(me, topic, [version.id for version in shown])
+                self._note_seen(me, topic, [version.id for version in shown])
         return self._describe(shown[0], here, with_text=True)
 
     @operation(
@@ -157,15 +157,15 @@ class Documents(Feature):
         self, name: str, here: str, *, anywhere: bool = True, deleted_too: bool = False
     ) -> str:
         """The topic of the document that someone in project `here` means."""
-        written = _parse(name)
-        owners = self.versions.owners(written.name, deleted_too=deleted_too)
-        if (project := written.owner(here, owners, anywhere=anywhere)) is None:
+        scoped = _parse(name)
+        owners = self.versions.owners(scoped.name, deleted_too=deleted_too)
+        if (project := scoped.owner(here, owners, anywhere=anywhere)) is None:
             known = [self.label(version, here) for version in self.versions.all_current()[:200]]
             raise NotFound(
                 f"There is no document {one_line(name)!r} here."
                 f"{suggestion(one_line(name), known)} `docs` lists them."
             )
-        return topic_of(project, written.name)
+        return topic_of(project, scoped.name)
 
     def reference(self, name: str, near: Mailbox) -> str:
         """The `Version.reference` of the document that `near` calls `name`."""
@@ -175,19 +175,19 @@ class Documents(Feature):
         owners = self.versions.owners(version.name, deleted_too=True)
         return projects.label(version.project, version.name, here, owners)
 
-    def _project_to_write(self, me: Mailbox, written: Written, here: str) -> str:
-        owners = self.versions.owners(written.name)
-        if written.project is None:
-            # One who is in no project overwrites a project's document only after reading it.
+    def _project_to_write(self, me: Mailbox, scoped: ScopedName, here: str) -> str:
+        owners = self.versions.owners(scoped.name)
+        if scoped.project is None:
+            # A bare name means another project's document only if the session has read that.
             seen = self._seen.get(me.id, {})
-            owners = {p for p in owners if p in (here, SHARED) or topic_of(p, written.name) in seen}
-        if (project := written.owner(here, owners)) is not None:
+            owners = {p for p in owners if p in (here, SHARED) or topic_of(p, scoped.name) in seen}
+        if (project := scoped.owner(here, owners)) is not None:
             return project
         known = {mailbox.repo for mailbox in self._directory.mailboxes.values() if mailbox.repo}
-        return written.home(here, known)
+        return scoped.project_to_create_in(here, known)
 
-    def _one_called(self, topic: str, name: str) -> Version:
-        found = self.versions.called(topic, name)
+    def _one_version(self, topic: str, name: str) -> Version:
+        found = self.versions.matching(topic, name)
         if len(found) > 1:
             options = " or ".join(version.id for version in found)
             raise InvalidArgument(f"Version {name} could be {options}. Say which.")
@@ -200,9 +200,9 @@ class Documents(Feature):
     def _base(self, me: Mailbox, topic: str, named: list[str] | None) -> list[Version]:
         """The versions that a session's edit started from."""
         if named is not None:
-            return [self._one_called(topic, name) for name in named]
+            return [self._one_version(topic, name) for name in named]
         seen = self._seen.get(me.id, {}).get(topic, [])
-        return [version for name in seen for version in self.versions.called(topic, name)]
+        return [version for name in seen for version in self.versions.matching(topic, name)]
 
     def _pin(
         self, me: Mailbox, project: str, name: str, base: list[Version], text: str | None
@@ -213,9 +213,9 @@ class Documents(Feature):
         replaces = sorted({each.id for each in base})
         author = self._directory.label(me)
         self.node.emit(Pinned(project, name, version, replaces, me.id, author, text))
-        return self._one_called(topic, version)
+        return self._one_version(topic, version)
 
-    def _saw(self, me: Mailbox, topic: str, versions: list[str]) -> None:
+    def _note_seen(self, me: Mailbox, topic: str, versions: list[str]) -> None:
         self._seen.setdefault(me.id, {})[topic] = versions
 
     def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
@@ -255,9 +255,9 @@ class Documents(Feature):
         )
 
 
-def _parse(text: str) -> Written:
-    project, name = Written.parse(text)
-    return Written(project, unicodedata.normalize("NFC", name))
+def _parse(text: str) -> ScopedName:
+    project, name = ScopedName.parse(text)
+    return ScopedName(project, unicodedata.normalize("NFC", name))
 
 
 def _info(version: Version, text: str | None = None) -> shapes.VersionInfo:

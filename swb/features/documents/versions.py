@@ -89,7 +89,7 @@ class Versions(Feature):
     def history(self, topic: str, limit: int) -> list[Version]:
         return self._select("WHERE topic = ?", topic, limit=limit)
 
-    def called(self, topic: str, version: str) -> list[Version]:
+    def matching(self, topic: str, version: str) -> list[Version]:
         """By its id, or by a number, which concurrent versions share."""
         column = "id" if "-" in version else "number"
         return self._select(f"WHERE topic = ? AND {column} = ?", topic, version)

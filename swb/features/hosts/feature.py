@@ -22,13 +22,13 @@ from swb.protocol.limits import DAY_MS, MINUTE_MS
 from swb.system.files import write_atomically
 
 FIRST_SYNC_S = 10
-FAREWELL_S = 10
+LEAVE_TIMEOUT_S = 10
 WORRYING_SKEW_MS = MINUTE_MS
-OUT_FOR_GOOD = "it can join a mesh again only from a new state folder"
+HOW_TO_REJOIN = "it can join a mesh again only from a new state folder"
 
 
-class Ticket(Struct):
-    """An invite as its maker keeps it, on this host alone."""
+class IssuedInvite(Struct):
+    """The inviter's record of an invite. It is not replicated."""
 
     expires_ms: int
     used_by: str | None = None
@@ -53,18 +53,18 @@ class Hosts(Feature):
     async def start(self) -> None:
         if self.links:
             self.contacts.load()
-            await self.node.write(self._recall_members)
+            await self.node.write(self._restore_members)
             self.links.finder.remember(self.members.all[self.node.host].profile)
-            if self.members.others() or self._tickets():
+            if self.members.others() or self._issued_invites():
                 self.links.listen()
-        await self.node.write(self._describe)
+        await self.node.write(self._log_profile)
 
     async def tick(self) -> None:
         if self.links:
             self.links.tick()
             self.contacts.tick()
-        if self._is_misdescribed():
-            await self.node.write(self._describe)
+        if self._profile_is_stale():
+            await self.node.write(self._log_profile)
 
     @operation(verb=Verb("invite", "swb invite --minutes 10"), mcp=False)
     async def invite(self, request: shapes.MakeInvite) -> shapes.Invitation:
@@ -77,19 +77,20 @@ class Hosts(Feature):
                 off = "SWB_MESH_LISTEN is off, so nobody could use an invite from here."
                 raise Conflict(self.links.port_problem or off)
         secret, now_ms = self.node.world.random_bytes(16), self.node.world.wall_ms()
-        ticket = Ticket(now_ms + round(request.minutes * MINUTE_MS))
+        issued = IssuedInvite(now_ms + round(request.minutes * MINUTE_MS))
 
         def keep() -> None:
             # Spent ones stay for a while, to tell a late joiner why it failed.
-            kept = {k: t for k, t in self._tickets().items() if t.expires_ms > now_ms - 7 * DAY_MS}
-            self.node.log.set_local("invites", {**kept, sha256(secret).hexdigest(): ticket})
-            self._describe()
+            oldest_ms = now_ms - 7 * DAY_MS
+            kept = {k: v for k, v in self._issued_invites().items() if v.expires_ms > oldest_ms}
+            self.node.log.set_local("invites", {**kept, sha256(secret).hexdigest(): issued})
+            self._log_profile()
 
         await self.node.write(keep)
         profile = Profile(self.node.name, self._profile().addresses)
         return shapes.Invitation(
             Invite(self.node.log.key.public, secret, profile).code(),
-            time_at(ticket.expires_ms),
+            time_at(issued.expires_ms),
             "Whoever joins will see the whole log: every message, claim and task.",
         )
 
@@ -128,7 +129,7 @@ class Hosts(Feature):
     @operation(verb=Verb("hosts", "swb hosts"), read_only=True)
     async def hosts(self, request: shapes.ListHosts) -> shapes.HostList:
         """List the hosts of the mesh, and how this one reaches each."""
-        if how := self._how_it_went_out():
+        if how := self._removal_in_words():
             return shapes.HostList([self._own_row(f"this host {how}")])
         me = self._own_row(self.links.port_problem if self.links else None)
         return shapes.HostList([me, *self.others()], self._broken_links())
@@ -156,19 +157,19 @@ class Hosts(Feature):
             raise Unreachable(f"No member is in reach to hear of it. Run {instead}.")
         await self.node.write(lambda: self.node.emit(Removed(self.node.host)))
         # A member that has stored the removal closes its link.
-        if not await self.node.wait_for(["routes"], lambda: not self.node.links, FAREWELL_S):
+        if not await self.node.wait_for(["routes"], lambda: not self.node.links, LEAVE_TIMEOUT_S):
             raise Unreachable(f"This host has left, but no member has confirmed it. Run {instead}.")
         return await self.hosts(shapes.ListHosts())
 
     def _require_membership(self) -> None:
-        if how := self._how_it_went_out():
+        if how := self._removal_in_words():
             raise Conflict(f"This host {how}.")
 
-    def _how_it_went_out(self) -> str | None:
+    def _removal_in_words(self) -> str | None:
         remover = self.members.removed.get(self.node.host)
         if remover == self.node.host:
-            return f"has left its mesh; {OUT_FOR_GOOD}"
-        return remover and f"was removed by {self.members.name(remover)}; {OUT_FOR_GOOD}"
+            return f"has left its mesh; {HOW_TO_REJOIN}"
+        return remover and f"was removed by {self.members.name(remover)}; {HOW_TO_REJOIN}"
 
     # What `hosts` shows
 
@@ -227,7 +228,7 @@ class Hosts(Feature):
         if host == self.node.host:
             raise Refused(cloned(self.node.name))
         if host in self.members.removed:
-            raise Refused(f"{hello.profile.name} was removed from this mesh; {OUT_FOR_GOOD}")
+            raise Refused(f"{hello.profile.name} was removed from this mesh; {HOW_TO_REJOIN}")
         if secret := hello.secret:
             await self.node.write(lambda: self._redeem(hello, secret))
             voucher = Voucher(key.public, key.sign(Purpose.VOUCHER, hello.key))
@@ -251,31 +252,31 @@ class Hosts(Feature):
         def enter() -> None:
             self.node.log.observe_clock(welcome.clock)
             self.node.log.set_local("voucher", welcome.voucher)
-            self._describe()
+            self._log_profile()
             self.node.emit(Vouched(invite.key, invite.profile))
 
         await self.node.write(enter)
 
     def _redeem(self, hello: Hello, secret: bytes) -> None:
-        host, name, tickets = host_id(hello.key), hello.profile.name, self._tickets()
-        ticket = tickets.get(sha256(secret).hexdigest())
+        host, name, invites = host_id(hello.key), hello.profile.name, self._issued_invites()
+        issued = invites.get(sha256(secret).hexdigest())
         again = "run `swb invite` on a member for a new one"
-        if ticket is None:
+        if issued is None:
             raise Refused(f"it knows of no such invite; {again}")
-        if ticket.used_by == host:
+        if issued.used_by == host:
             return  # Our answer was lost, and this is a retry.
-        if ticket.used_by:
-            user = self.members.name(ticket.used_by)
+        if issued.used_by:
+            user = self.members.name(issued.used_by)
             raise Refused(f"that invite was already used by {user}; {again}")
-        if self.node.world.wall_ms() > ticket.expires_ms:
+        if self.node.world.wall_ms() > issued.expires_ms:
             raise Refused(f"that invite has expired; {again}")
         if any(member.id != host for member in self.members.named(name)):
             raise Refused(
                 f"the name {name!r} is taken in that mesh; choose another with `swb up --host NAME "
                 f"--join CODE`, or if that host is dead, run `swb hosts remove {name}` on a member"
             )
-        ticket.used_by = host
-        self.node.log.set_local("invites", tickets)
+        issued.used_by = host
+        self.node.log.set_local("invites", invites)
         self.node.emit(Vouched(hello.key, hello.profile))
 
     def _is_vouched_for(self, hello: Hello) -> bool:
@@ -286,8 +287,8 @@ class Hosts(Feature):
             and is_signed(voucher.inviter, Purpose.VOUCHER, hello.key, voucher.signature)
         )
 
-    def _tickets(self) -> dict[str, Ticket]:
-        return self.node.log.local("invites", dict[str, Ticket]) or {}
+    def _issued_invites(self) -> dict[str, IssuedInvite]:
+        return self.node.log.local("invites", dict[str, IssuedInvite]) or {}
 
     # Keeping the log, the links and the state folder in step
 
@@ -295,16 +296,16 @@ class Hosts(Feature):
         addresses = self.links.addresses() if self.links else []
         return Profile(self.node.name, tuple(addresses), __version__, VERSIONS[-1])
 
-    def _is_misdescribed(self) -> bool:
+    def _profile_is_stale(self) -> bool:
         return self.members.all[self.node.host].profile != self._profile()
 
-    def _describe(self) -> None:
-        if self._is_misdescribed():
+    def _log_profile(self) -> None:
+        if self._profile_is_stale():
             self.node.emit(Described(self._profile()))
 
     def _follow_members(self, changes: Changes) -> None:
         if self.links and changes.records:
-            self.links.hurry()
+            self.links.dial_sooner()
         if self.links and self._revision != self.members.revision:
             self._revision = self.members.revision
             others = self.members.others() if self.members.is_member(self.node.host) else []
@@ -316,7 +317,7 @@ class Hosts(Feature):
                     write_atomically(self.node.settings.state_dir / "members.json", saved)
                     self._saved = saved
 
-    def _recall_members(self) -> None:
+    def _restore_members(self) -> None:
         """After the database is lost, or restored from before the join, find the mesh again."""
         path = self.node.settings.state_dir / "members.json"
         if len(self.members.all) == 1 and path.exists():

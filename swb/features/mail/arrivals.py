@@ -12,7 +12,7 @@ GAP_MS = 50
 
 
 class Arrived(Event, tag="arrival.noted"):
-    """Its host holds a stream up to `seq`, and so all the mail for it there."""
+    """Its author holds a stream up to `seq`, so all the mail in that part has arrived."""
 
     stream: StreamId
     seq: Count
@@ -39,19 +39,19 @@ class Arrivals(Feature):
 
     def reload(self) -> None:
         self._due: dict[str, None] = {}
-        self._may_have_forgotten = True
+        self._may_have_lost_notes = True
 
     def has_arrived(self, origin: Origin, host: str) -> bool:
         return self._is_noted(origin.stream, host, origin.seq)
 
-    def owe(self, stream: str) -> None:
-        """From a fold: mail for this host has come in a stream."""
+    def note_soon(self, stream: str) -> None:
+        """From a fold: a stream has brought mail for this host, so log an `Arrived` for it."""
         self._due[stream] = None
 
     def settle(self) -> None:
-        if self._may_have_forgotten:
-            self._may_have_forgotten = False
-            self._recall()
+        if self._may_have_lost_notes:
+            self._may_have_lost_notes = False
+            self._find_lost_notes()
         if not self._due:
             return
         now_ms = self.node.world.steady_ms()
@@ -70,7 +70,7 @@ class Arrivals(Feature):
         if self._due:
             await self.node.write(lambda: None)
 
-    def _recall(self) -> None:
+    def _find_lost_notes(self) -> None:
         """A crash may have lost notes that were held back. One too many does no harm."""
         (oldest,) = self.db.execute(
             "SELECT min(local_id) FROM local_inbox WHERE NOT shown"
@@ -81,7 +81,7 @@ class Arrivals(Feature):
                 and self.node.log.last_id_of(stream) >= oldest
                 and not self._is_noted(stream, self.node.host, seq)
             ):
-                self.owe(stream)
+                self.note_soon(stream)
 
     def _is_noted(self, stream: str, host: str, seq: int) -> bool:
         query = "SELECT 1 FROM arrivals WHERE stream = ? AND host = ? AND seq >= ?"

@@ -21,7 +21,7 @@ class MailExpiry(Feature):
         self._directory = node.feature(Directory)
         self._inboxes = node.feature(Inboxes)
         self._directory.on_change.append(self._mailbox_changed)
-        self._inboxes.on_filed.append(self._filed)
+        self._inboxes.on_added.append(self._added)
         self._rest_until_ms = 0
         # Called inside the write in which a message expires unshown, with its mailbox.
         self.on_lost: list[Callable[[Sent, str], None]] = []
@@ -35,7 +35,7 @@ class MailExpiry(Feature):
         if mailbox.successor and mailbox.host == self.node.host:
             self._forwards[mailbox.id] = 0
 
-    def _filed(self, mailbox: str, local_id: int, expires_ms: int) -> None:
+    def _added(self, mailbox: str, local_id: int, expires_ms: int) -> None:
         self._next_expiry_ms = min(self._next_expiry_ms, expires_ms)
         if (owner := self._directory.mailboxes.get(mailbox)) is None or owner.successor:
             self._forwards[mailbox] = min(self._forwards.get(mailbox, local_id), local_id - 1)
@@ -56,7 +56,7 @@ class MailExpiry(Feature):
             self.node.write_soon(partial(self._pass_on, mailbox, entries[-1].local_id))
 
     def _successor(self, mailbox_id: str, entry: InboxEntry) -> str | None:
-        """Mail that was sent to a name follows the name."""
+        """Mail that was sent to a name goes to the session that has that name now."""
         if not entry.sent.to_name:
             return None
         if mailbox := self._directory.mailboxes.get(mailbox_id):

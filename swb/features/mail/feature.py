@@ -58,8 +58,8 @@ class Mail(Feature):
         self.audiences: dict[str, Callable[[Mailbox, shapes.Send], Audience]] = {}
         # By a room's id. The rooms feature sets it.
         self.project_of_room: Callable[[str], str | None] = lambda _room: None
-        # Each gives a warning for the sender about a live recipient, or None.
-        self.warners: list[Callable[[Mailbox], str | None]] = []
+        # Each gives the sender a warning about a live recipient, or None.
+        self.recipient_warnings: list[Callable[[Mailbox], str | None]] = []
 
     @operation(
         verb=_verb(
@@ -76,7 +76,7 @@ class Mail(Feature):
     async def send(self, request: shapes.Send) -> shapes.Posted:
         """Send a message to another session, and optionally wait for its reply."""
         sender = self.sessions.caller(request.from_)
-        _tidy(request)
+        _normalize(request)
         posted = await self.node.write(lambda: self.post(sender, request))
         if request.wait_seconds:
             await self._wait_for_reply(sender, posted, request.wait_seconds)
@@ -216,7 +216,7 @@ class Mail(Feature):
             [sent.sender],
             heading="" if message.ticket == "none" else message.ticket,
             body=message.body,
-            heading_leads=False,
+            boost_heading=False,
             thread_id=message.thread_id,
             room_id=message.to if message.room else None,
         )
@@ -236,7 +236,7 @@ class Mail(Feature):
             audience = Audience(recipient.agent_id, self.directory.label(recipient), [recipient.id])
         state: State
         if earlier:
-            sent = _first_try(earlier, sender, audience, request)
+            sent = _original(earlier, sender, audience, request)
             state = self.inboxes.state(sent)
         else:
             self._rate.check(sender.id, self.node.world.steady_ms())
@@ -253,8 +253,8 @@ class Mail(Feature):
         if posted.recipient_state != "live":
             posted.warning = _WARNINGS[posted.recipient_state].format(audience.label)
         elif recipient:
-            for warner in self.warners:
-                posted.warning = posted.warning or warner(recipient)
+            for warning_about in self.recipient_warnings:
+                posted.warning = posted.warning or warning_about(recipient)
         return posted
 
     def _emit(
@@ -340,7 +340,7 @@ class Mail(Feature):
         return int(self.db.execute(query, (thread_id,)).fetchone()[0])
 
 
-def _first_try(earlier: list[Sent], sender: Mailbox, to: Audience, request: shapes.Send) -> Sent:
+def _original(earlier: list[Sent], sender: Mailbox, to: Audience, request: shapes.Send) -> Sent:
     """The message that this request repeats, among those that have its id."""
     for sent in earlier:
         is_direct = not (to.room or sent.envelope.room)
@@ -354,7 +354,7 @@ def _first_try(earlier: list[Sent], sender: Mailbox, to: Audience, request: shap
     )
 
 
-def _tidy(request: shapes.Send) -> None:
+def _normalize(request: shapes.Send) -> None:
     """Check what needs no lookup, and put ids and text in their stored form."""
     request.body = clean_body(request.body)
     request.msg_id = request.msg_id and request.msg_id.upper()

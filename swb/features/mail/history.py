@@ -8,9 +8,9 @@ from swb.features.sessions import NOTICES, OPERATOR
 from swb.log.store import NO_LIMIT
 from swb.node import Node
 
-# A walk looks at this many messages between turns of the loop, and stops after so many slices.
+# A walk looks at this many messages between turns of the loop, and stops after MAX_SLICES.
 SLICE = 500
-MOST_SLICES = 100
+MAX_SLICES = 100
 # For each kind of conversation: the column that names it, and the one that orders it everywhere.
 _COLUMNS = {"thread": ("thread_id", "seq"), "room": ("room", "stamp")}
 
@@ -37,7 +37,7 @@ class History:
     def page(
         self, kind: Literal["thread", "room"], key: str, anchor: str, *, before: int, after: int
     ) -> Page:
-        """So many messages up to and after the one with the id `anchor`, or else the latest."""
+        """`before` messages that end with the id `anchor` (or the latest), then `after` more."""
         db, (named_by, order) = self._log.db, _COLUMNS[kind]
         rows = f"SELECT {order}, topic, local_id FROM messages WHERE {named_by} = ?"
         # The unary plus makes SQLite look the message up by its topic.
@@ -62,7 +62,7 @@ class History:
     async def walk_back(
         self, before: int | None, mailbox: str | None
     ) -> AsyncIterator[tuple[list[tuple[int, str]], int | None]]:
-        """Direct mail in slices of (local id, thread id), newest first, each with its cursor.
+        """Direct mail, newest first: slices of (local id, thread id), each with the next `before`.
 
         It is one mailbox's mail, or else everyone's without swb's own notices to sessions.
         """
@@ -72,7 +72,7 @@ class History:
                 return mailbox in (sender, recipient)
             return recipient == self._operator or not sender.endswith(f".{NOTICES}")
 
-        for _ in range(MOST_SLICES):
+        for _ in range(MAX_SLICES):
             rows = self._log.db.execute(
                 "SELECT local_id, thread_id, topic, recipient FROM messages "
                 "WHERE recipient NOT NULL AND local_id < ? ORDER BY local_id DESC LIMIT ?",

@@ -14,7 +14,7 @@ from swb.protocol.ids import host_of
 from swb.protocol.text import one_line
 
 State = Literal["stored", "arrived", "shown", "acked", "expired"]
-_LAST_TURN = 2**31  # That of an expiry or an ack, which nothing undoes.
+_LAST_TURN = 2**31  # Expiries and acks are stored with this turn, so that nothing undoes them.
 
 _INBOX = (
     "SELECT local_id, shown, wakes FROM local_inbox "
@@ -62,7 +62,7 @@ class Receipt(Event, tag="mail.receipt"):
     message: Annotated[str, Meta(pattern="^mail:")]
     mailbox: str
     step: Step
-    # One more each time that it comes back, as when a session resumes and gets its name again.
+    # Rises when mail that was passed on returns, as when a session resumes and regains its name.
     turn: Annotated[int, Meta(ge=0, lt=_LAST_TURN)] = 0
 
     @property
@@ -110,9 +110,9 @@ class Inboxes(Feature):
         super().__init__(node)
         self._arrivals = node.feature(Arrivals)
         # Called from the fold with a mailbox here, a message's local id, and when it expires.
-        self.on_filed: list[Callable[[str, int, int], None]] = []
+        self.on_added: list[Callable[[str, int, int], None]] = []
         # Shown, with the receipt not yet committed. Readers never wait for that sync.
-        self._showing: set[tuple[str, int]] = set()
+        self._shown_uncommitted: set[tuple[str, int]] = set()
         self._deliveries: dict[tuple[str, int], int] = {}
 
     # Reading
@@ -130,7 +130,7 @@ class Inboxes(Feature):
         entries = []
         query = _UNSHOWN if unshown else _UNACKED
         for local_id, shown, wakes in self.db.execute(query, (mailbox, after, waking)):
-            if not (unshown and (mailbox, local_id) in self._showing):
+            if not (unshown and (mailbox, local_id) in self._shown_uncommitted):
                 entries.append(self._entry(mailbox, local_id, shown, wakes))
                 if len(entries) == limit:
                     break
@@ -145,11 +145,11 @@ class Inboxes(Feature):
         return self._entry(mailbox, local_id, *row) if row else None
 
     def _entry(self, mailbox: str, local_id: int, shown: int, wakes: int) -> InboxEntry:
-        is_shown = bool(shown) or (mailbox, local_id) in self._showing
+        is_shown = bool(shown) or (mailbox, local_id) in self._shown_uncommitted
         return InboxEntry(local_id, self.read(local_id), is_shown, bool(wakes))
 
     def read(self, local_id: int) -> Sent:
-        """A message. If its `from` names another member's host, that becomes the true one."""
+        """A message. If its `from` poses as another member, the signer's name replaces that."""
         sent, members = self.node.log.event(local_id, Sent), self.node.members
         harness, claimed, rest = sent.envelope.from_.split(":", 2)
         if claimed != (signer := members.name(host_of(sent.sender))) and members.named(claimed):
@@ -162,7 +162,10 @@ class Inboxes(Feature):
             "SELECT local_id FROM local_inbox WHERE mailbox = ? AND shown <= ? LIMIT ?",
             (mailbox, not unshown, at_most),
         )
-        return sum(not unshown or (mailbox, local_id) not in self._showing for (local_id,) in rows)
+        return sum(
+            not unshown or (mailbox, local_id) not in self._shown_uncommitted
+            for (local_id,) in rows
+        )
 
     def count_all(self) -> int:
         """All the unacked mail on this host."""
@@ -207,7 +210,7 @@ class Inboxes(Feature):
     # Receipts
 
     def mark_shown(self, mailbox: str, entries: Iterable[InboxEntry]) -> None:
-        """Note that a session has seen some mail. Call it only on evidence, never for a push."""
+        """Note that a session has seen some mail. Merely pushing it to a harness isn't enough."""
         fresh = {(mailbox, each.local_id): each.sent.topic for each in entries if not each.shown}
         if not fresh:
             return
@@ -216,9 +219,9 @@ class Inboxes(Feature):
             for topic in fresh.values():
                 self.advance(topic, mailbox, Step.SHOWN)
 
-        self._showing |= fresh.keys()
+        self._shown_uncommitted |= fresh.keys()
         written = self.node.write_soon(log_receipts)
-        written.add_done_callback(lambda _: self._showing.difference_update(fresh))
+        written.add_done_callback(lambda _: self._shown_uncommitted.difference_update(fresh))
 
     def count_delivery(self, mailbox: str, entry: InboxEntry) -> int:
         """How often an inbox has returned it. A restart remembers only whether it ever did."""
@@ -252,15 +255,15 @@ class Inboxes(Feature):
             assert first
             if first[1].stamp < origin.stamp:
                 return
-            self._close_all(first[0], first[1].local_id)
+            self._remove_from_all_inboxes(first[0], first[1].local_id)
             self.db.execute(f"REPLACE {into}", row)
         me = self.node.host
         if here := [mailbox for mailbox in event.recipients if mailbox.startswith(me)]:
             steps = self.steps(topic)
             for mailbox in {*here, *(m for m in steps if m.startswith(me))}:
-                self._file(mailbox, event, origin, steps.get(mailbox, 0))
+                self._add_to_inbox(mailbox, event, origin, steps.get(mailbox, 0))
             if origin.host != me:
-                self._arrivals.owe(origin.stream)
+                self._arrivals.note_soon(origin.stream)
 
     @folds
     def _receipt(self, event: Receipt, origin: Origin) -> None:
@@ -271,15 +274,17 @@ class Inboxes(Feature):
         rose = keep_highest(self.db, "receipts", by="turn, step", turn=turn, **row)
         if rose and origin.host == self.node.host and (message := self._message(event.message)):
             sent, sent_origin = message
-            self._unfile(event.mailbox, sent_origin.local_id, closed=event.step > Step.SHOWN)
+            self._remove_from_inbox(
+                event.mailbox, sent_origin.local_id, closed=event.step > Step.SHOWN
+            )
             if any(mailbox.startswith(origin.host) for mailbox in sent.recipients):
-                self._file(event.mailbox, sent, sent_origin, event.step)
+                self._add_to_inbox(event.mailbox, sent, sent_origin, event.step)
 
     def _message(self, topic: str) -> tuple[Sent, Origin] | None:
         row = self.db.execute("SELECT local_id FROM messages WHERE topic = ?", (topic,)).fetchone()
         return (self.node.log.event(row[0], Sent), self.node.log.origin(row[0])) if row else None
 
-    def _file(self, mailbox: str, sent: Sent, origin: Origin, step: int) -> None:
+    def _add_to_inbox(self, mailbox: str, sent: Sent, origin: Origin, step: int) -> None:
         if step > Step.SHOWN:
             return
         # Its lifetime counts from its arrival, and by a clock that can't be set wrong.
@@ -287,12 +292,12 @@ class Inboxes(Feature):
         wakes = sent.wakes is None or mailbox in sent.wakes
         row = (mailbox, int(step == Step.SHOWN), origin.local_id, int(wakes), expires_ms)
         self.db.execute("REPLACE INTO local_inbox VALUES (?, ?, ?, ?, ?)", row)
-        for listener in self.on_filed:
+        for listener in self.on_added:
             listener(mailbox, origin.local_id, expires_ms)
         if step < Step.SHOWN:
             self.node.changed(("inbox", mailbox))
 
-    def _unfile(self, mailbox: str, local_id: int, *, closed: bool) -> None:
+    def _remove_from_inbox(self, mailbox: str, local_id: int, *, closed: bool) -> None:
         self.db.execute(
             "DELETE FROM local_inbox WHERE mailbox = ? AND shown IN (0, 1) AND local_id = ?",
             (mailbox, local_id),
@@ -300,9 +305,9 @@ class Inboxes(Feature):
         if closed:
             self._deliveries.pop((mailbox, local_id), None)
 
-    def _close_all(self, sent: Sent, local_id: int) -> None:
+    def _remove_from_all_inboxes(self, sent: Sent, local_id: int) -> None:
         for mailbox in {*sent.recipients, *self.steps(sent.topic)}:
-            self._unfile(mailbox, local_id, closed=True)
+            self._remove_from_inbox(mailbox, local_id, closed=True)
 
     def kept_days(self, topic: str) -> int | None:
         message = self._message(topic)
@@ -312,6 +317,6 @@ class Inboxes(Feature):
 
     def forget(self, topic: str) -> None:
         if message := self._message(topic):
-            self._close_all(message[0], message[1].local_id)
+            self._remove_from_all_inboxes(message[0], message[1].local_id)
         self.db.execute("DELETE FROM messages WHERE topic = ?", (topic,))
         self.db.execute("DELETE FROM receipts WHERE topic = ?", (topic,))

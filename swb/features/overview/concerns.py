@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 # More of one kind are counted and not listed.
-MOST_OF_A_KIND = 20
+MAX_PER_KIND = 20
 
 
 class Concern(Struct, omit_defaults=True):

@@ -17,7 +17,7 @@ from swb.protocol.text import one_line
 
 # No index orders threads by activity, as every send would pay for it. A request walks back through
 # the mail instead, and gives a cursor once it has seen this much.
-MOST_MESSAGES = 3000
+MAX_MESSAGES = 3000
 PREVIEW_CHARS = 140
 MAIL_CHANGES = ("mail", "arrival", "mailbox")
 
@@ -93,7 +93,7 @@ class Conversations(Feature):
                     return ThreadList(self._rows(latest), local_id + 1)
                 latest.setdefault(thread_id, local_id)
             older, seen = slice_start, seen + len(rows)
-            if seen >= MOST_MESSAGES:
+            if seen >= MAX_MESSAGES:
                 break
         return ThreadList(self._rows(latest), older)
 
@@ -121,8 +121,8 @@ class Conversations(Feature):
     def entry(self, local_id: int) -> Entry:
         sent = self._inboxes.read(local_id)
         envelope, label = sent.envelope, self._mail.label
-        filed = self._inboxes.entry(self.operator, local_id)
-        for_you = bool(filed and (filed.wakes or not envelope.room))
+        in_inbox = self._inboxes.entry(self.operator, local_id)
+        for_you = bool(in_inbox and (in_inbox.wakes or not envelope.room))
         recipient = envelope.room or label(envelope.to)
         return Entry(envelope, label(envelope.from_), recipient, self._inboxes.state(sent), for_you)
 

@@ -9,10 +9,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from swb.features.mail import Mail
-from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
+from swb.features.overview.concerns import MAX_PER_KIND, Concern
 from swb.features.overview.conversations import MAIL_CHANGES, Conversations, Entry
 from swb.features.tasks import READY, Board, Status, Task, TaskRow, Views, plans
-from swb.features.tasks.shapes import MOST_IN_GRAPH, Show
+from swb.features.tasks.shapes import MAX_IN_GRAPH, Show
 from swb.node import Answer, Feature, Node, Request, doc, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import NotFound
@@ -74,7 +74,7 @@ class Plans(Feature):
         if task is None or (summary := self._row(task.spec.plan)) is None:
             raise NotFound(f"No plan on this host has a task {one_line(request.task_id)!r}.")
         views, rows = Views(self.node), []
-        tasks = plans.newest_tasks(self._board, summary.plan, MOST_IN_GRAPH)
+        tasks = plans.newest_tasks(self._board, summary.plan, MAX_IN_GRAPH)
         for count, each in enumerate(tasks, 1):
             rows.append(views.row(each, 0))
             if count % TASKS_AT_ONCE == 0:
@@ -99,7 +99,7 @@ class Plans(Feature):
             return None
         first = plans.oldest_task(self._board, plan)
         (last,) = plans.newest_tasks(self._board, plan, 1)
-        # A tree is named by its goal, and a graph by what it leads up to.
+        # A tree of subtasks takes its root's title, and a dependency graph its last task's.
         title = (first if last.spec.parent or not last.spec.depends_on else last).spec.title
         creator = self._mail.label(first.spec.created_by)
         return PlanRow(plan, title, creator, time_at(first.created_ms), counts)
@@ -115,7 +115,7 @@ class Plans(Feature):
     def _failed(self) -> list[Concern]:
         failed = plans.latest_failures(self._board, 200)
         views, concerns = Views(self.node), []
-        for task in islice(filter(self._is_unhandled, failed), MOST_OF_A_KIND):
+        for task in islice(filter(self._is_unhandled, failed), MAX_PER_KIND):
             row = views.row(task, 0)
             who = f"{row.worker}, attempt {row.attempts}" if row.attempts > 1 else row.worker
             detail = one_line(": ".join(filter(None, [who, row.reason])))
@@ -136,6 +136,6 @@ class Plans(Feature):
             Concern(
                 "untaken", f"Nobody can take: {task.spec.title}", f"It waits, as {why}.", task.id
             )
-            for task in islice(ready.values(), MOST_OF_A_KIND)
+            for task in islice(ready.values(), MAX_PER_KIND)
             if (why := views.waiting_because(task))
         ]

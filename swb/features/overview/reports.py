@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from swb.features.hosts import Hosts
 from swb.features.hosts.shapes import HostRow, ListHosts
 from swb.features.mail import Inboxes, Mail
-from swb.features.overview.concerns import MOST_OF_A_KIND, Concern, counted
+from swb.features.overview.concerns import MAX_PER_KIND, Concern, counted
 from swb.features.overview.conversations import MAIL_CHANGES
 from swb.features.sessions import NOTICES, Directory
 from swb.node import (
@@ -26,8 +26,8 @@ from swb.node import (
     operation,
 )
 
-# A host that takes longer is shown with its previous report, and its late one serves next time.
-PATIENCE_S, REPLY_S = 0.5, 5
+# A host that takes longer is shown with its previous report. A late reply is kept for next time.
+PAGE_WAIT_S, REPLY_S = 0.5, 5
 COUNT_UP_TO = 100
 
 
@@ -91,7 +91,7 @@ class Reports(Feature):
             if report := await self.node.requests.ask(host, AskReport(), REPLY_S):
                 self._reports[host] = report
 
-        await asyncio.wait([self.node.spawn(ask())], timeout=PATIENCE_S)
+        await asyncio.wait([self.node.spawn(ask())], timeout=PAGE_WAIT_S)
 
     @on_request
     async def _report(self, request: AskReport, host: str) -> Report:
@@ -102,7 +102,7 @@ class Reports(Feature):
         for mailbox in local:
             if mailbox.ended and mailbox.id in report.unread:
                 self._add_stranded(report, mailbox.id)
-            if len(report.stranded) == MOST_OF_A_KIND:
+            if len(report.stranded) == MAX_PER_KIND:
                 break
         return report
 

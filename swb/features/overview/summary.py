@@ -5,9 +5,9 @@ from collections import Counter
 from swb import __version__
 from swb.features.claims import Claim, Ledger
 from swb.features.mail import Mail
-from swb.features.overview.concerns import MOST_OF_A_KIND, Concern
-from swb.features.overview.contests import ContestFinder
+from swb.features.overview.concerns import MAX_PER_KIND, Concern
 from swb.features.overview.conversations import Conversations
+from swb.features.overview.overlaps import OverlapFinder
 from swb.features.overview.plans import Plans
 from swb.features.overview.reports import COUNT_UP_TO
 from swb.features.sessions import Directory, Liveness, Mailbox
@@ -41,7 +41,7 @@ class Summary(Feature):
         self._liveness = node.feature(Liveness)
         self._mail = node.feature(Mail)
         self._ledger = node.feature(Ledger)
-        self._finder = ContestFinder(self._ledger)
+        self._finder = OverlapFinder(self._ledger)
         self._operator = node.feature(Conversations).operator
 
     @operation(
@@ -49,7 +49,7 @@ class Summary(Feature):
     )
     async def overview(self, request: ReadSummary) -> Overview:
         """Count what is going on in the mesh, and list what needs a person."""
-        contests = await self._finder.contests()
+        overlaps = await self._finder.overlaps()
         mailboxes, is_gone = self._directory.mailboxes, self._directory.is_gone
         sessions = [m for m in mailboxes.values() if not is_gone(m) and not m.is_operator]
         yours = self._mail.inboxes.waiting(self._operator, waking=True, limit=COUNT_UP_TO)
@@ -60,14 +60,14 @@ class Summary(Feature):
             "yours": len(yours),
         }
         concerns = self.node.feature(Plans).concerns()
-        concerns += [*map(self._contest, contests), *self._unwakeable(sessions)]
+        concerns += [*map(self._overlap, overlaps), *self._unwakeable(sessions)]
         concerns += [self._for_you(entry.sent.envelope) for entry in yours[:QUOTED_MAIL]]
-        contested = [claim.id for contest in contests for claim in contest]
+        contested = [claim.id for overlap in overlaps for claim in overlap]
         by_host = Counter(session.host for session in sessions)
         operator = mailboxes[self._operator].agent_id
         return Overview(self.node.name, __version__, operator, counts, by_host, concerns, contested)
 
-    def _contest(self, claims: list[Claim]) -> Concern:
+    def _overlap(self, claims: list[Claim]) -> Concern:
         named = [
             f"{self._ledger.label(claim.holder)} holds {claim.subject}"
             + (" exclusively" if claim.exclusive else "")
@@ -81,12 +81,12 @@ class Summary(Feature):
     def _unwakeable(self, sessions: list[Mailbox]) -> list[Concern]:
         concerns = []
         for session in sessions:
-            pulse = self._liveness.pulse(session)
-            if pulse and pulse.out_of_wakes and self.node.reaches(session.host):
+            presence = self._liveness.presence(session)
+            if presence and presence.out_of_wakes and self.node.reaches(session.host):
                 label = self._directory.label(session)
-                detail = f"{one_line(pulse.obstacle or '')}. A prompt typed there refills it."
+                detail = f"{one_line(presence.obstacle or '')}. A prompt typed there refills it."
                 concerns.append(Concern("wakes", f"Mail no longer wakes {label}", detail, label))
-        return concerns[:MOST_OF_A_KIND]
+        return concerns[:MAX_PER_KIND]
 
     def _for_you(self, message: Envelope) -> Concern:
         sender, text = self._mail.label(message.from_), one_line(message.body)

@@ -9,7 +9,7 @@ from swb.features.rooms import shapes
 from swb.features.rooms.mentions import mentions
 from swb.features.rooms.register import NAME, Opened, Room, RoomMembershipChanged, RoomRegister
 from swb.features.sessions import Mailbox, Sessions, projects
-from swb.features.sessions.projects import SHARED, Written, project_of, short_name
+from swb.features.sessions.projects import SHARED, ScopedName, project_of, short_name
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import AmbiguousRecipient, Forbidden, InvalidArgument, UnknownRecipient
@@ -37,13 +37,13 @@ class Rooms(Feature):
     async def room_create(self, request: shapes.CreateRoom) -> shapes.RoomState:
         """Create a room and join it."""
         me = self._sessions.caller(request.me)
-        here, written = project_of(me, request.cwd), _parse(request.room)
-        project = written.home(here, self.register.residents())
-        if not re.fullmatch(NAME, written.name):
+        here, scoped = project_of(me, request.cwd), _parse(request.room)
+        project = scoped.project_to_create_in(here, self.register.sessions_by_project())
+        if not re.fullmatch(NAME, scoped.name):
             raise InvalidArgument(
                 "`room` takes up to 100 letters, digits, '.', '_' and '-', as in #design."
             )
-        room, about = Room(project, written.name), one_line(request.about or "") or None
+        room, about = Room(project, scoped.name), one_line(request.about or "") or None
         return await self.node.write(lambda: self._join(me, room, here, about))
 
     @operation(
@@ -121,13 +121,13 @@ class Rooms(Feature):
 
     def find(self, text: str, here: str) -> Room:
         """The room that someone in project `here` means."""
-        written = _parse(text)
-        owners = self.register.owners(written.name, here)
-        project = written.owner(here, owners)
+        scoped = _parse(text)
+        owners = self.register.owners(scoped.name, here)
+        project = scoped.owner(here, owners)
         if project is None:
             # A project's own room needs no qualifying: its name says whose it is.
-            own = [each for each in owners if Room(each, written.name).is_projects_own]
-            project = written.owner(here, own, anywhere=True)
+            own = [each for each in owners if Room(each, scoped.name).is_projects_own]
+            project = scoped.owner(here, own, anywhere=True)
         if project is None:
             known = [self.label(room, here) for room in self.register.all(here)]
             typed = "#" + one_line(text).lstrip("#")
@@ -135,7 +135,7 @@ class Rooms(Feature):
                 f"There is no room {typed!r} here.{suggestion(typed, known)} "
                 "`rooms` lists them, and `room_create` makes one."
             )
-        return Room(project, written.name)
+        return Room(project, scoped.name)
 
     def label(self, room: Room, here: str) -> str:
         owners = self.register.owners(room.name, here)
@@ -207,6 +207,6 @@ class Rooms(Feature):
         return found
 
 
-def _parse(text: str) -> Written:
-    project, name = Written.parse(text.strip().removeprefix("#"))
-    return Written(project, unicodedata.normalize("NFC", name).lower())
+def _parse(text: str) -> ScopedName:
+    project, name = ScopedName.parse(text.strip().removeprefix("#"))
+    return ScopedName(project, unicodedata.normalize("NFC", name).lower())

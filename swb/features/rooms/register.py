@@ -81,7 +81,7 @@ class RoomRegister(Feature):
         self._directory.on_change.append(self._mailbox_changed)
 
     def reload(self) -> None:
-        self._residents: dict[str, list[str]] | None = None
+        self._by_project: dict[str, list[str]] | None = None
 
     # Reading
 
@@ -97,29 +97,32 @@ class RoomRegister(Feature):
         return row[0] if row else None
 
     def all(self, here: str) -> set[Room]:
-        """Every room. A project's own exists without being opened, even if only `here` knows it."""
-        own = {Room(each, name) for each in (*self.residents(), here) if (name := short_name(each))}
+        """Every room. Each project has one from the start, as does `here` even with no sessions."""
+        own = {Room(each, name) for each in self._projects(here) if (name := short_name(each))}
         return own | {Room(*row) for row in self.db.execute("SELECT project, name FROM rooms")}
 
     def owners(self, name: str, here: str) -> set[str]:
         """The projects that have a room of this name."""
         rows = self.db.execute("SELECT project FROM rooms WHERE name = ?", (name,))
-        own = {project for project in (*self.residents(), here) if short_name(project) == name}
+        own = {project for project in self._projects(here) if short_name(project) == name}
         return own | {project for (project,) in rows}
 
-    def residents(self) -> dict[str, list[str]]:
+    def _projects(self, here: str) -> list[str]:
+        return [*self.sessions_by_project(), here]
+
+    def sessions_by_project(self) -> dict[str, list[str]]:
         """The mailboxes of the sessions that have not ended, by project."""
-        if self._residents is None:
-            self._residents = {}
+        if self._by_project is None:
+            self._by_project = {}
             for mailbox in self._directory.mailboxes.values():
                 if mailbox.repo and not mailbox.ended:
-                    self._residents.setdefault(mailbox.repo, []).append(mailbox.id)
-        return self._residents
+                    self._by_project.setdefault(mailbox.repo, []).append(mailbox.id)
+        return self._by_project
 
     def members(self, room: Room) -> list[Mailbox]:
         """One that joined stays a member after it ends, until another session takes its name."""
-        residents = self.residents().get(room.project, []) if room.is_projects_own else []
-        memberships = dict.fromkeys(residents, True)
+        automatic = self.sessions_by_project().get(room.project, []) if room.is_projects_own else []
+        memberships = dict.fromkeys(automatic, True)
         memberships.update(
             self.db.execute("SELECT mailbox, joined FROM room_members WHERE room = ?", (room.id,))
         )
@@ -142,7 +145,7 @@ class RoomRegister(Feature):
 
     def _mailbox_changed(self, before: Mailbox | None, mailbox: Mailbox) -> None:
         if not before or (before.repo, before.ended) != (mailbox.repo, mailbox.ended):
-            self._residents = None
+            self._by_project = None
 
     @folds
     def _opened(self, event: Opened, origin: Origin) -> None:

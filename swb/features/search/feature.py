@@ -16,7 +16,7 @@ from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument
 
 # How long a search waits for an index that is being rebuilt. MCP calls are cut off at 60 s.
-PATIENCE_S = 45
+INDEX_WAIT_S = 45
 
 _UNITS_MS = {"s": limits.SECOND_MS, "m": limits.MINUTE_MS, "h": limits.HOUR_MS, "d": limits.DAY_MS}
 
@@ -51,7 +51,7 @@ class Search(Feature):
             request.cursor,
             request.limit + 1,
         )
-        found, share = await self._indexer.search(query, PATIENCE_S)
+        found, share = await self._indexer.search(query, INDEX_WAIT_S)
         answer = Hits(
             [self._hit(each, here) for each in found[: request.limit]],
             found[-2].rank if len(found) > request.limit else None,
@@ -91,17 +91,17 @@ class Search(Feature):
         return found or [directory.recipient(who).id]
 
     def _hit(self, found: Found, here: str) -> Hit:
-        card = json.decode(found.card, type=Searchable)
-        room = self._rooms.register.by_id(card.room_id) if card.room_id else None
+        details = json.decode(found.details, type=Searchable)
+        room = self._rooms.register.by_id(details.room_id) if details.room_id else None
         return Hit(
-            card.kind,
-            card.id,
-            self._rooms.label(room, here) if room else card.title,
-            card.sender,
-            time_at(card.at_ms),
+            details.kind,
+            details.id,
+            self._rooms.label(room, here) if room else details.title,
+            details.sender,
+            time_at(details.at_ms),
             *found.snippet,
-            projects.short_name(card.project),
-            card.thread_id,
+            projects.short_name(details.project),
+            details.thread_id,
         )
 
 

@@ -19,18 +19,18 @@ from swb.features.search.snippets import Snippet, Snippets
 from swb.protocol.limits import HOUR_MS
 
 # Raise it when the tables or the handling of words change.
-FORMAT = 4
+FORMAT = 5
 SHRINK_PAGES = 500
 
 _TABLES = f"""
     CREATE VIRTUAL TABLE entries USING fts5 (
         title, body,
         facets,              -- a token for each filter that the entry passes
-        at_ms UNINDEXED, card UNINDEXED,
+        at_ms UNINDEXED, details UNINDEXED,
         original UNINDEXED,  -- the body as it was written, if that differs
         columnsize = 0, tokenize = "{words.TOKENIZER}"
     );
-    -- Of documents and tasks, again, so that finding them never reads a common word's long list.
+    -- Documents' and tasks' titles again: this table is small, so even a common word is quick.
     CREATE VIRTUAL TABLE titles USING fts5 (
         title, facets, columnsize = 0, tokenize = "{words.TOKENIZER}"
     );
@@ -43,13 +43,13 @@ _TABLES = f"""
 # Added to the rank of an entry whose title matches, which puts it ahead of all others.
 _TITLE_RANK = 2**48
 _BY_TITLE = f"""
-    SELECT titles.rowid + {_TITLE_RANK}, card, body, original
+    SELECT titles.rowid + {_TITLE_RANK}, details, body, original
     FROM titles (:in_title) CROSS JOIN entries ON entries.rowid = titles.rowid
     WHERE titles.rowid >= :first AND titles.rowid < :below - {_TITLE_RANK} AND at_ms >= :since_ms
     ORDER BY titles.rowid DESC LIMIT :limit
 """
 _BY_ANY_TEXT = """
-    SELECT rowid, card, body, original
+    SELECT rowid, details, body, original
     FROM entries (:anywhere)
     WHERE rowid >= :first AND rowid < :below AND at_ms >= :since_ms
         AND +rowid NOT IN (SELECT rowid FROM titles (:in_title))
@@ -72,9 +72,9 @@ class Entry(NamedTuple):
     body: str
     facets: str
     at_ms: int
-    card: bytes
+    details: bytes  # What a hit shows: a `Searchable` as JSON, without its text.
     original: str | None
-    leads: bool = False  # Whether a match of its title puts it first.
+    boost_title: bool = False  # Whether a match of its title puts it first.
 
 
 class Query(NamedTuple):
@@ -87,7 +87,7 @@ class Query(NamedTuple):
 
 class Found(NamedTuple):
     rank: int
-    card: bytes
+    details: bytes
     snippet: Snippet
 
 
@@ -152,10 +152,10 @@ class Index:
             numbered = list(enumerate(entries, last + 1))
             _insert(
                 db,
-                "INSERT INTO entries (rowid, title, body, facets, at_ms, card, original)",
+                "INSERT INTO entries (rowid, title, body, facets, at_ms, details, original)",
                 [(number, *entry[1:-1]) for number, entry in numbered],
             )
-            titles = [(n, entry.title, entry.facets) for n, entry in numbered if entry.leads]
+            titles = [(n, entry.title, entry.facets) for n, entry in numbered if entry.boost_title]
             _insert(db, "INSERT INTO titles (rowid, title, facets)", titles)
             _insert(db, "INSERT INTO topics", [(entry.topic, n) for n, entry in numbered])
             hours = {entry.at_ms // HOUR_MS: number for number, entry in reversed(numbered)}
@@ -201,7 +201,7 @@ class Index:
         snippets = Snippets(db, query.text)
         for select in (_BY_TITLE, _BY_ANY_TEXT):
             rows = db.execute(select, values | {"limit": query.limit - len(found)})
-            found += [Found(rank, card, snippets.of(*texts)) for rank, card, *texts in rows]
+            found += [Found(rank, details, snippets.of(*texts)) for rank, details, *texts in rows]
         return found
 
 

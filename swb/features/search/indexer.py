@@ -64,7 +64,7 @@ class _Batch:
             item.at_ms,
             json.encode(item._replace(authors=[], heading="", body="")),
             None if parts == originals else "".join(originals),
-            leads=item.heading_leads,
+            boost_title=item.boost_heading,
         )
 
 
@@ -110,21 +110,21 @@ class Indexer(Feature):
         if is_due and may_try and not self._has_reached(newest_id):
             self._wanted.set()
 
-    async def search(self, query: Query, patience_s: float) -> tuple[list[Found], float]:
-        """The hits, and the share of the log that was searched: all, unless patience ran out."""
+    async def search(self, query: Query, timeout_s: float) -> tuple[list[Found], float]:
+        """The hits, and the share of the log that was searched: all, unless time ran out."""
         for _ in range(2):
-            share = await self._catch_up(patience_s)
+            share = await self._catch_up(timeout_s)
             with suppress(_Damaged):
                 return await self._run(partial(self._index.search, query)), share
         raise SwbError("The search index is damaged again after rebuilding. Check the disk.")
 
-    async def _catch_up(self, patience_s: float) -> float:
+    async def _catch_up(self, timeout_s: float) -> float:
         goal_id = self.node.log.newest_id()
         if not self._has_reached(goal_id):
             self._failure = None
             self._wanted.set()
             await self.node.wait_for(
-                ["indexed"], lambda: self._failure or self._has_reached(goal_id), patience_s
+                ["indexed"], lambda: self._failure or self._has_reached(goal_id), timeout_s
             )
             if self._failure:
                 raise self._failure
@@ -173,7 +173,7 @@ class Indexer(Feature):
         if self._read_id is not None and self._pruned * 4 > await self._run(self._index.size):
             while not await self._run(self._index.shrink):
                 if self._wanted.is_set() or self._read_id is None:
-                    return  # News comes first, and this goes on afterwards.
+                    return  # Indexing comes first. Shrinking resumes afterwards.
             self._pruned = 0
         self._shrink_due = False
 

@@ -14,7 +14,7 @@ from swb.protocol.text import without_controls
 # Marks are part of a word in Indic scripts, and symbols make emoji searchable.
 TOKENIZER = "porter unicode61 remove_diacritics 2 categories 'L* N* M* So Co'"
 _WORD_CATEGORIES = ("L", "N", "M", "So", "Co")
-# Parts two words. It is a control character, which `cleaned` text can't contain.
+# Separates two words. It is a control character, which `cleaned` text can't contain.
 GAP = "\x1f"
 
 # Each of these is a word by itself, so a run of them is found wherever it occurs. They are
@@ -79,9 +79,9 @@ def _starting_with(prefix: str) -> str:
     }
     # FTS5 stems a prefix too: "keys" to "kei", which misses "keystore", and "bus" to "bu", which
     # finds "build". Given one more ending, it takes off just that.
-    shield = ""
+    extra_ending = ""
     if _HAS_AN_ENDING.search(prefix.lower()):
-        shield = "e" if prefix.lower().endswith("e") else "ful"
+        extra_ending = "e" if prefix.lower().endswith("e") else "ful"
         rests.add("")
-    options = [f'"{prefix}{shield}"*', *(f'"{prefix}{rest}"' for rest in sorted(rests))]
+    options = [f'"{prefix}{extra_ending}"*', *(f'"{prefix}{rest}"' for rest in sorted(rests))]
     return f"({' OR '.join(options)})"

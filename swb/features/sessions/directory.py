@@ -121,7 +121,7 @@ class Directory(Feature):
         return [mailbox for mailbox in self.mailboxes.values() if mailbox.host == self.node.host]
 
     def roster(self, repo: str | None, *, ended: bool) -> list[tuple[str, Mailbox]]:
-        """Mailboxes behind their sort keys: one repository's first, and then by name."""
+        """(sort key, mailbox) pairs in order: those of `repo` first, and then by name."""
         if (repo, ended) not in self._rosters:
             self._rosters[repo, ended] = sorted(
                 (f"{int(not repo or mailbox.repo != repo)}/{mailbox.name}/{mailbox.id}", mailbox)

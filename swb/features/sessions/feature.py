@@ -148,23 +148,23 @@ class Sessions(Feature):
         return shapes.Registered(mailbox.agent_id, mailbox.name, self.node.name, LIVE_MS // 1000)
 
     def describe(self, mailbox: Mailbox) -> shapes.Peer:
-        pulse, checkout = self.liveness.pulse(mailbox), mailbox.checkout
+        presence, checkout = self.liveness.presence(mailbox), mailbox.checkout
         peer = shapes.Peer(
             mailbox.agent_id,
             mailbox.name,
             mailbox.harness,
             self.node.members.name(mailbox.host),
             self.liveness.state(mailbox),
-            time_at(pulse.last_seen_ms) if pulse else None,
+            time_at(presence.last_seen_ms) if presence else None,
             project=checkout.name if checkout else None,
             branch=checkout.branch if checkout else None,
             summary=mailbox.summary,
             model=mailbox.model,
             capabilities=sorted(mailbox.tags),
         )
-        if pulse and peer.state in ("live", "idle"):
-            peer.activity, peer.wakeable = pulse.activity, pulse.wakeable
-            peer.not_wakeable_because = pulse.obstacle
+        if presence and peer.state in ("live", "idle"):
+            peer.activity, peer.wakeable = presence.activity, presence.wakeable
+            peer.not_wakeable_because = presence.obstacle
         for add_details in self.on_describe:
             add_details(mailbox, peer)
         return peer
@@ -195,14 +195,14 @@ class Sessions(Feature):
 
     def _earlier_mailbox(self, request: shapes.Register) -> Mailbox | None:
         mailbox = self.directory.by_session(request.harness, request.session_id)
-        # It may since have followed its terminal to another session, which keeps it while it runs.
+        # A later session in its terminal may have taken the mailbox, and keeps it while it runs.
         if mailbox and (mailbox.session_id == request.session_id or self._is_over(mailbox)):
             return mailbox
         replaced = self.directory.own(request.replaces) if request.replaces else None
         return None if replaced is None or replaced.is_operator else replaced
 
     def _new_mailbox_id(self, request: shapes.Register) -> str:
-        # The same after a restore, so that the session meets its mail when peers send it back.
+        # Not random, so that after a restore the session gets the mail that peers send back.
         for attempt in count():
             seed = f"{request.harness}:{request.session_id}:{attempt}".encode()
             found = f"{self.node.host}.{base32(sha256(seed).digest())[:12]}"

@@ -15,16 +15,16 @@ from swb.system import processes
 
 LIVE_MS = 15 * MINUTE_MS
 IDLE_MS = 6 * HOUR_MS
-# Other hosts hear of a mere call this seldom, and of any real change at once.
+# `last_seen_ms` alone is announced at most this often. Other changes are announced at once.
 LAST_SEEN_STEP_MS = 30_000
 ANNOUNCE_GAP_S = 0.05
 # Each process is looked at this often, so a killed harness is listed as gone within 5 s.
 WATCH_EVERY_TICKS = 3
 
 
-class Pulse(Struct, array_like=True, gc=False):
+class SessionPresence(Struct, array_like=True, gc=False):
     last_seen_ms: WallMs
-    lease_idle: bool = False
+    lease_idle: bool = False  # It is on a lease, and has made no call for LIVE_MS.
     activity: Activity | None = None
     wakeable: bool | None = None
     obstacle: str | None = None  # Why a session that could be woken can't be, just now.
@@ -35,7 +35,7 @@ class Liveness(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._directory = node.feature(Directory)
-        self._pulses: dict[str, Pulse] = {}
+        self._presences: dict[str, SessionPresence] = {}
         self._called_ms: dict[str, float] = {}
         self._announced_ms: dict[str, float] = {}
         self._ticks = 0
@@ -44,32 +44,34 @@ class Liveness(Feature):
     async def start(self) -> None:
         self.node.spawn(self._announce_forever())
 
-    def pulse(self, mailbox: Mailbox) -> Pulse | None:
+    def presence(self, mailbox: Mailbox) -> SessionPresence | None:
         if mailbox.host == self.node.host:
-            return self._pulses.get(mailbox.id)
-        pulses = self.node.presence(mailbox.host, "sessions", dict[str, Pulse])
-        return pulses.get(mailbox.id) if pulses else None
+            return self._presences.get(mailbox.id)
+        presences = self.node.presence(mailbox.host, "sessions", dict[str, SessionPresence])
+        return presences.get(mailbox.id) if presences else None
 
     def state(self, mailbox: Mailbox) -> State:
         if self._directory.is_gone(mailbox):
             return "gone"
         if not self.node.reaches(mailbox.host):
             return "unreachable"
-        pulse = self.pulse(mailbox)
-        return "idle" if pulse and pulse.lease_idle else "live"
+        presence = self.presence(mailbox)
+        return "idle" if presence and presence.lease_idle else "live"
 
-    def touch(self, mailbox: Mailbox) -> Pulse:
+    def touch(self, mailbox: Mailbox) -> SessionPresence:
         """Note a call from one of this host's sessions."""
         now_ms = self._called_ms[mailbox.id] = self.node.world.steady_ms()
-        pulse = self._pulses.get(mailbox.id) or self._pulses.setdefault(mailbox.id, Pulse(0))
-        pulse.last_seen_ms = self.node.world.wall_ms()
-        if pulse.lease_idle or now_ms >= self._announced_ms.get(mailbox.id, 0):
-            pulse.lease_idle = False
+        presence = self._presences.get(mailbox.id) or self._presences.setdefault(
+            mailbox.id, SessionPresence(0)
+        )
+        presence.last_seen_ms = self.node.world.wall_ms()
+        if presence.lease_idle or now_ms >= self._announced_ms.get(mailbox.id, 0):
+            presence.lease_idle = False
             self._announced_ms[mailbox.id] = now_ms + LAST_SEEN_STEP_MS
             self._announce_due.set()
         if mailbox.ended == "lapsed":
             self.node.write_soon(partial(self._set_ended, mailbox, ended=None))
-        return pulse
+        return presence
 
     def report(
         self,
@@ -81,12 +83,16 @@ class Liveness(Feature):
         out_of_wakes: bool = False,
     ) -> None:
         """Note what a session's harness says of it."""
-        pulse = self._pulses.get(mailbox.id) or self.touch(mailbox)
-        before = (pulse.activity, pulse.wakeable, pulse.obstacle)
-        pulse.activity = activity or pulse.activity
+        presence = self._presences.get(mailbox.id) or self.touch(mailbox)
+        before = (presence.activity, presence.wakeable, presence.obstacle)
+        presence.activity = activity or presence.activity
         if wakeable is not None:
-            pulse.wakeable, pulse.obstacle, pulse.out_of_wakes = wakeable, obstacle, out_of_wakes
-        if before != (pulse.activity, pulse.wakeable, pulse.obstacle):
+            presence.wakeable, presence.obstacle, presence.out_of_wakes = (
+                wakeable,
+                obstacle,
+                out_of_wakes,
+            )
+        if before != (presence.activity, presence.wakeable, presence.obstacle):
             self._announce_due.set()
 
     def has_died(self, mailbox: Mailbox) -> bool:
@@ -114,13 +120,13 @@ class Liveness(Feature):
             self.node.write_soon(partial(self._set_ended, mailbox, ended="lapsed"))
         elif quiet_ms > LIVE_MS:
             last_seen_ms = max(0, int(self.node.world.wall_ms() - quiet_ms))
-            pulse = self._pulses.setdefault(mailbox.id, Pulse(last_seen_ms))
-            if not pulse.lease_idle:
-                pulse.lease_idle = True
+            presence = self._presences.setdefault(mailbox.id, SessionPresence(last_seen_ms))
+            if not presence.lease_idle:
+                presence.lease_idle = True
                 self._announce_due.set()
 
     def _set_ended(self, mailbox: Mailbox, *, ended: str | None) -> None:
-        # If anything has changed it since we looked, the next look will judge it afresh.
+        # If the mailbox changed while this write was queued, leave it to the next tick.
         if self._directory.mailboxes.get(mailbox.id) == mailbox and not mailbox.successor:
             self.node.emit(MailboxUpdated(replace(mailbox, ended=ended)))
 
@@ -130,8 +136,10 @@ class Liveness(Feature):
             self._announce_due.clear()
             mailboxes = self._directory.mailboxes
             for forgotten in self._called_ms.keys() - mailboxes.keys():
-                for table in (self._pulses, self._called_ms, self._announced_ms):
+                for table in (self._presences, self._called_ms, self._announced_ms):
                     table.pop(forgotten, None)
-            pulses = {m: pulse for m, pulse in self._pulses.items() if not mailboxes[m].ended}
-            self.node.announce("sessions", pulses)
+            presences = {
+                m: presence for m, presence in self._presences.items() if not mailboxes[m].ended
+            }
+            self.node.announce("sessions", presences)
             await asyncio.sleep(ANNOUNCE_GAP_S)

@@ -48,21 +48,21 @@ def short_name(project: str) -> str | None:
     return repo_name(project) if project else None
 
 
-class Written(NamedTuple):
-    """A name as someone wrote it."""
+class ScopedName(NamedTuple):
+    """A name as typed: `name` or `project:name`."""
 
     project: str | None  # None if it is bare.
     name: str
 
     @classmethod
-    def parse(cls, text: str) -> "Written":
+    def parse(cls, text: str) -> "ScopedName":
         project, colon, name = text.rpartition(":")
         return cls(project.strip() if colon else None, name.strip())
 
     def owner(self, here: str, owners: Collection[str], *, anywhere: bool = False) -> str | None:
         """Which of the projects that have this name is meant, by someone in project `here`.
 
-        A bare name leads to a stranger's project only with `anywhere`, or if `here` is none.
+        A bare name is looked for in other projects only with `anywhere`, or if `here` is SHARED.
         """
         if self.project is not None:
             typed = self.project.lower()
@@ -78,8 +78,7 @@ class Written(NamedTuple):
             raise AmbiguousRecipient(f"{self.name!r} could be {options}. Say which.")
         return found[0] if found else None
 
-    def home(self, here: str, known: Collection[str]) -> str:
-        """The project in which to make something of this name."""
+    def project_to_create_in(self, here: str, known: Collection[str]) -> str:
         if self.project is None:
             return here
         if (found := self.owner(here, {here, SHARED, *known})) is None:

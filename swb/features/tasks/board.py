@@ -24,7 +24,7 @@ from swb.features.tasks.model import (
     READY,
     SATISFIED,
     Attempt,
-    Copy,
+    SnapshotRef,
     Task,
 )
 from swb.features.tasks.queues import Queues
@@ -38,7 +38,7 @@ from swb.protocol.text import one_line
 ID_LENGTH = 26
 # People and models may give just the end of an id, which is random.
 SHORT_ID_LENGTH = 6
-HELD_BACK_DAYS = 365
+MAY_BE_NEEDED_DAYS = 365
 
 _NO_SPEC = Spec("", "", "", "", "")
 _encode = msgpack.Encoder().encode
@@ -50,7 +50,7 @@ def short(task_id: str) -> str:
 
 
 class Board(Feature):
-    """Wakes the keys "tasks" for any change, ("task", id) for one's, and "work" for a ready one."""
+    """Wakes "tasks" on any change, ("task", id) on that task's, and "work" when one is ready."""
 
     schema = (
         """CREATE TABLE tasks (
@@ -85,8 +85,8 @@ class Board(Feature):
         self.open = self.queues.open
         # By open task: the dependencies that it still waits for.
         self.unmet: dict[str, set[str]] = {}
-        # Each task and dependency that was found missing, with the ticks since.
-        self.lacking: dict[tuple[str, str], int] = {}
+        # By (task, dependency) where the dependency isn't on this host: the ticks since we asked.
+        self.missing: dict[tuple[str, str], int] = {}
         statuses = ", ".join(f"'{status}'" for status in sorted(OPEN))
         for task in self.select(f"status IN ({statuses}) ORDER BY local_id"):
             self._track(task)
@@ -161,7 +161,7 @@ class Board(Feature):
             home = removed.get(home, home)
         if home not in removed:
             return home
-        # They removed each other, and what they left goes to the first member.
+        # They removed each other, so their tasks go to the member with the lowest id.
         return min((host for host in self.node.members.all if host not in removed), default=home)
 
     # The fold
@@ -185,8 +185,8 @@ class Board(Feature):
         if wins:
             task.revised_stamp = stamp if event.revised else ""
             task.created_on, task.local_opened_id = origin.host, origin.local_id
-            task.has_brief = bool(event.description or event.options)
-        self._save(task, origin, event.round, placed=is_first)
+            task.has_details = bool(event.description or event.options)
+        self._save(task, origin, event.round, opened=is_first)
 
     @folds
     def _amended(self, event: Amended, origin: Origin) -> None:
@@ -240,12 +240,12 @@ class Board(Feature):
         self._save(task, origin)
 
     @folds
-    def _carried(self, event: DependencySnapshot, origin: Origin) -> None:
+    def _snapshot_logged(self, event: DependencySnapshot, origin: Origin) -> None:
         task = self._task(event.task)
-        earlier = task.copy_of(event.dependency)
+        earlier = task.snapshot_of(event.dependency)
         if earlier is None or earlier.stamp < origin.stamp:
-            copy = Copy(origin.stamp, event.status, origin.local_id)
-            task.copies = {**(task.copies or {}), event.dependency: copy}
+            snapshot = SnapshotRef(origin.stamp, event.status, origin.local_id)
+            task.snapshots = {**(task.snapshots or {}), event.dependency: snapshot}
         if task.id in self.open:
             self.unmet[task.id] = self._unmet(task)
         self._save(task, origin)
@@ -253,11 +253,11 @@ class Board(Feature):
     def _task(self, task_id: str) -> Task:
         return self.get(task_id) or Task(task_id, _NO_SPEC)
 
-    def _save(self, task: Task, origin: Origin, round: int = 0, *, placed: bool = False) -> None:
+    def _save(self, task: Task, origin: Origin, round: int = 0, *, opened: bool = False) -> None:
         was_satisfied = task.status in SATISFIED
         task.updated_ms = max(task.updated_ms, origin.wall_ms)
         task.local_changed_elapsed_ms = origin.local_elapsed_ms
-        self._derive(task, origin.local_id, round, placed=placed)
+        self._derive(task, origin.local_id, round, opened=opened)
         if was_satisfied != (task.status in SATISFIED):
             self._tell_dependants(task.id, origin.local_id, met=not was_satisfied)
 
@@ -272,12 +272,12 @@ class Board(Feature):
             if was_blocked != bool(unmet):
                 self._derive(dependant, changed_id)
 
-    def _derive(self, task: Task, changed_id: int, round: int = 0, *, placed: bool = False) -> None:
+    def _derive(self, task: Task, changed_id: int, round: int = 0, *, opened: bool = False) -> None:
         """Work out a task's status, and bring the queues and the table into line."""
         before, before_round = task.status, task.round
         task.round = max(round, before_round)
         if task.stamp:
-            own = task.judge()
+            own = task.derive_status()
             if own is not None and own != "in_progress":
                 self._untrack(task)
             elif task.id not in self.open:
@@ -289,14 +289,14 @@ class Board(Feature):
             else:
                 task.status = own or "blocked"
                 self.queues.withdraw(task)
-        self._store(task, changed_id, placed=placed)
+        self._store(task, changed_id, opened=opened)
         self.node.changed("tasks")
         self.node.changed(("task", task.id))
         if task.stamp and (before != task.status or before_round != task.round):
             for listener in self.on_change:
                 listener(task, before, before_round)
 
-    def _store(self, task: Task, changed_id: int, *, placed: bool) -> None:
+    def _store(self, task: Task, changed_id: int, *, opened: bool) -> None:
         is_new = not task.local_id
         task.local_id = task.local_id or changed_id
         spec, attempt = task.spec, task.deciding
@@ -312,7 +312,7 @@ class Board(Feature):
             "WHERE local_id = ?",
             (*state, task.local_id),
         )
-        if placed:
+        if opened:  # Only then, because setting these columns rewrites two indexes.
             update = "UPDATE tasks SET (plan, parent, creator) = (?, ?, ?) WHERE id = ?"
             self.db.execute(update, (*place, task.id))
 
@@ -337,12 +337,12 @@ class Board(Feature):
         return {each for each in task.spec.depends_on if not self._is_met(task, each)}
 
     def _is_met(self, task: Task, dependency_id: str) -> bool:
-        copy = task.copy_of(dependency_id)
-        if copy and copy.status in SATISFIED:
+        snapshot = task.snapshot_of(dependency_id)
+        if snapshot and snapshot.status in SATISFIED:
             return True
         if dependency := self.known(dependency_id):
             return dependency.status in SATISFIED
-        self.lacking.setdefault((task.id, dependency_id), 0)
+        self.missing.setdefault((task.id, dependency_id), 0)
         return False
 
     # Pruning
@@ -351,18 +351,20 @@ class Board(Feature):
         task = self.get(topic.removeprefix(TOPIC))
         if task is None:
             return KEEP_ABANDONED_DAYS
-        behind = [each for each in self.all_dependants(task.id) if not each.copy_of(task.id)]
-        if task.status in OPEN or any(each.status in OPEN for each in behind):
+        dependants = [
+            each for each in self.all_dependants(task.id) if not each.snapshot_of(task.id)
+        ]
+        if task.status in OPEN or any(each.status in OPEN for each in dependants):
             return None
         may_be_needed = (
             task.spec.parent in self.open
-            or any(each.status in BROKEN and not each.deleted for each in behind)  # If retried.
-            # A host that we haven't heard since may have posted work that depends on it. Or it
-            # may hold the task's start while we hold its end, which alone must not be pruned.
+            or any(each.status in BROKEN and not each.deleted for each in dependants)  # If retried.
+            # A host that we haven't caught up with may have posted work that depends on it. Or
+            # it may hold the task's first events, which would reopen it if we pruned the last.
             or self._restore_guard.unheard(task.local_changed_elapsed_ms)
         )
         if may_be_needed:
-            return HELD_BACK_DAYS
+            return MAY_BE_NEEDED_DAYS
         is_done = task.status in SATISFIED or task.deleted
         return KEEP_FINISHED_DAYS if is_done else KEEP_ABANDONED_DAYS
 

@@ -25,8 +25,8 @@ from swb.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
 from swb.protocol.text import one_line, without_controls
 
-MOST_NOTES = 1000
-MOST_DOCUMENTS = 20
+MAX_NOTES = 1000
+MAX_DOCUMENTS = 20
 _OUTCOMES: dict[str | None, Outcome] = {
     "completed": "completed",
     "failed": "failed",
@@ -43,15 +43,15 @@ class Changes:
 
     def update(self, change: Change) -> str:
         """Gives the task's id."""
-        # Money was spent, whatever has become of the task since.
+        # Usage is recorded even for a deleted task, since the money was spent.
         only_usage = change.usage and change.attempt and not change.status
         found = self._board.get(self._board.full_id(change.task_id)) if only_usage else None
         task = found or self._board.find(change.task_id)
         report, amendment = self._report(task, change), self._amendment(task, change)
         if change.status in _OUTCOMES and not (report and report.outcome):
             change = replace(change, note=None)  # Its answer was lost, and this is a repeat.
-        if change.note and not change.status and len(task.local_note_ids) >= MOST_NOTES:
-            raise TooLarge(f"Task {task.id} has {MOST_NOTES:,} notes. Use a pinned document.")
+        if change.note and not change.status and len(task.local_note_ids) >= MAX_NOTES:
+            raise TooLarge(f"Task {task.id} has {MAX_NOTES:,} notes. Use a pinned document.")
         if change.status == "cancelled":
             self.cancel(task, change.note)
         elif change.status == "skipped":
@@ -69,13 +69,13 @@ class Changes:
 
     def cancel(self, task: Task, note: str | None) -> list[str]:
         self._check_authority(task, "cancel")
-        doomed = [each for each in self._family(task) if each.status in OPEN]
-        if not doomed and task.status != "cancelled":
+        unfinished = [each for each in self._family(task) if each.status in OPEN]
+        if not unfinished and task.status != "cancelled":
             raise Conflict(f"Task {task.id} is already {task.status}, so nothing was cancelled.")
         self._note(task, note)
-        for each in doomed:
+        for each in unfinished:
             self._stop(each, "cancelled", note, task)
-        return [each.id for each in doomed]
+        return [each.id for each in unfinished]
 
     def skip(self, task: Task, note: str | None) -> list[str]:
         self._check_authority(task, "skip")
@@ -84,7 +84,7 @@ class Changes:
         if task.status == "skipped":
             return []
         self._note(task, note)
-        # A new round is what brings back the tasks that ended with it.
+        # Only a new round reopens the dependants that ended with it.
         if task.status in BROKEN:
             self._reconciler.reopen(task)
         self._stop(self._board.find(task.id), "skipped", note, task)
@@ -97,7 +97,7 @@ class Changes:
         if task.status == "completed" and not request.redo:
             raise Conflict(f"Task {task.id} completed. Set `redo` to run it again all the same.")
         # It could only fail again while something that it depends on is broken.
-        again = _reach(task, lambda each: self._broken(each.spec.depends_on))
+        again = _reachable(task, lambda each: self._broken(each.spec.depends_on))
         for each in again[1:]:
             if each.deleted:
                 raise Conflict(f"It depends on {each.id}, which was deleted. Post it anew.")
@@ -176,8 +176,8 @@ class Changes:
         reference = self._node.feature(Documents).reference
         attached = [reference(name, self._me) for name in change.documents]
         documents = tuple(dict.fromkeys([*spec.documents, *attached]))
-        if len(documents) > MOST_DOCUMENTS:
-            raise TooLarge(f"A task takes {MOST_DOCUMENTS} documents at most. Merge some.")
+        if len(documents) > MAX_DOCUMENTS:
+            raise TooLarge(f"A task takes {MAX_DOCUMENTS} documents at most. Merge some.")
         priority = spec.priority if change.priority is None else change.priority
         return Amended(task.id, assigned, priority, documents)
 
@@ -185,7 +185,7 @@ class Changes:
         """An operator, or the creator, assignee or holder of the task or of one above it."""
         if self._me.is_operator:
             return
-        for each in _reach(task, lambda below: self._known([below.spec.parent])):
+        for each in _reachable(task, lambda below: self._known([below.spec.parent])):
             attempt = each.deciding
             if self._me.id in (each.spec.creator, each.spec.assignee, attempt and attempt.holder):
                 return
@@ -195,7 +195,7 @@ class Changes:
         )
 
     def _family(self, task: Task) -> list[Task]:
-        return _reach(task, lambda each: self._board.children(each.id))
+        return _reachable(task, lambda each: self._board.children(each.id))
 
     def _known(self, ids: Iterable[str | None]) -> list[Task]:
         return [task for each in ids if (task := self._board.known(each))]
@@ -216,8 +216,8 @@ class Changes:
             self._node.emit(Noted(task.id, self._me.agent_id, without_controls(text)))
 
 
-def _reach(start: Task, step: Callable[[Task], Iterable[Task]]) -> list[Task]:
-    """A task, then every one that some number of steps lead to."""
+def _reachable(start: Task, step: Callable[[Task], Iterable[Task]]) -> list[Task]:
+    """`start`, and every task that repeating `step` leads to, breadth first."""
     found, seen = [start], {start.id}
     for task in found:
         for each in step(task):

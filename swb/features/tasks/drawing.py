@@ -20,7 +20,7 @@ from swb.protocol.view import Block, Line, indented
 
 TITLE_CHARS = 44
 # A wider graph is a wall of lines, and is listed with each task's dependencies instead.
-MOST_LANES = 12
+MAX_LANES = 12
 
 _LOOKS = {
     "blocked": ("◌", "dim"),
@@ -99,7 +99,7 @@ def _gutters(tasks: list[TaskRow]) -> list[str] | None:
             lanes.append(None)
             before.append(None)
         own = spent[0] if spent else lanes.index(None)
-        if len(lanes) > MOST_LANES:
+        if len(lanes) > MAX_LANES:
             return None
         gutters.append(_gutter(before, own, sources, spent))
         lanes[own] = task.task_id if task.task_id in needed else None

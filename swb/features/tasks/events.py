@@ -82,7 +82,7 @@ class Granted(TaskEvent, tag="task.granted"):
     take: str  # The call that is waiting for it.
     model: str | None = None
     round: Count = 0
-    inherited: bool = False  # The home was removed, and this host is its heir.
+    inherited: bool = False  # The home was removed, and this host grants in its place.
 
 
 class Reported(TaskEvent, tag="task.reported"):
@@ -99,14 +99,14 @@ class Reported(TaskEvent, tag="task.reported"):
 
 
 class Stopped(TaskEvent, tag="task.stopped"):
-    """Ends a round from outside. It gives way only to an attempt that had already completed."""
+    """Ends a round, whatever its attempts are doing. Only a completed attempt overrides it."""
 
     audited = ("status", "by")
     status: StopStatus
     reason: str
     round: Count = 0
     by: str | None = None  # A mailbox, if a session decided it.
-    cause: tuple[str, Count] | None = None  # Or else a dependency, and the round that it ended.
+    cause: tuple[str, Count] | None = None  # Or else the dependency that broke, and its round.
 
 
 class Noted(TaskEvent, tag="task.noted"):

@@ -16,7 +16,7 @@ from swb.features.tasks.views import Views
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError, Unreachable
 
-MOST_RELATED = 50
+MAX_RELATED = 50
 # How long a call that waits allows for a task to arrive from the host that has just posted it.
 ARRIVAL_S = 5
 _FLAGS = {
@@ -195,11 +195,11 @@ class Tasks(Feature):
         """Show a task in full, among its dependencies, dependants and subtasks."""
         board, views = self.board, Views(self.node)
         task = board.find(request.task_id, committed=True)
-        ahead = filter(None, [task.spec.parent, *task.spec.depends_on[:MOST_RELATED]])
-        behind = [*board.children(task.id), *board.all_dependants(task.id)][:MOST_RELATED]
+        upstream = filter(None, [task.spec.parent, *task.spec.depends_on[:MAX_RELATED]])
+        downstream = [*board.children(task.id), *board.all_dependants(task.id)][:MAX_RELATED]
         related = {
             each.id: views.row(each, 0)
-            for each in [*map(board.stored, ahead), task, *behind]
+            for each in [*map(board.stored, upstream), task, *downstream]
             if each and each.stamp and not each.deleted
         }
         return answers.Shown(views.full(task), list(related.values()))

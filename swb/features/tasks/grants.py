@@ -24,26 +24,26 @@ from swb.log.store import Changes
 from swb.node import Feature, Node, PeerReply, PeerRequest, RequestId, on_request
 from swb.protocol.ids import Count, host_of
 
-MOST_AT_ONCE = 1000
+MAX_AT_ONCE = 1000
 # How long a home has to answer before it is asked again. Even a take that won't wait allows this.
 ANSWER_S = 3.0
-# When a home declines what we think it has, one of us is behind. News normally ends the wait.
+# When a home declines what we think it has, one of us is behind. A new event ends the wait.
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.02, 1.0
 
 
 class GrantRequest(Struct):
     take: str
     taker: Taker
-    count: Annotated[int, Meta(ge=1, le=MOST_AT_ONCE)]
+    count: Annotated[int, Meta(ge=1, le=MAX_AT_ONCE)]
     task: str | None
 
 
-class Declined(PeerReply, tag="task.declined"):
+class GrantDeclined(PeerReply, tag="task.declined"):
     since = 1
     id: RequestId = field(name="take", default="")
 
 
-class Wanted(PeerRequest[Declined], tag="task.wanted"):
+class AskGrant(PeerRequest[GrantDeclined], tag="task.wanted"):
     since = 1
     grant: GrantRequest = field(name="wish")
     # The asker's newest record, which may hold the result that makes a task ready.
@@ -63,7 +63,7 @@ class Grants(Feature):
         self._restore_guard = node.feature(RestoreGuard)
         self._takes: dict[str, _Take] = {}
         self._directory.on_change.append(self._session_changed)
-        node.on_commit.append(self._hand_over)
+        node.on_commit.append(self._deliver_grants)
 
     async def take(self, me: Mailbox, count: int, task_id: str | None, wait_s: float) -> list[Task]:
         """Up to `count` tasks that `me` now holds."""
@@ -86,16 +86,18 @@ class Grants(Feature):
                 self.node.write_soon(partial(self._hand_back, take.grants))
 
     async def _accept(self, take: _Take, count: int) -> list[Task]:
-        """Leaves behind the grants that are surplus, or were overtaken by a cancel."""
+        """The granted tasks to keep. Surplus and cancelled grants stay in `take.grants`."""
         # The home may be ahead of this host, and a taker must get all of a task's inputs.
         await self.node.wait_for(
-            ["tasks"], lambda: not any(self._lags(task) for task, _ in take.grants), ANSWER_S
+            ["tasks"],
+            lambda: not any(self._awaits_inputs(task) for task, _ in take.grants),
+            ANSWER_S,
         )
         grants, take.grants = take.grants, []
         held: list[Task] = []
         for task_id, attempt_id in grants:
             task = self._board.open.get(task_id)
-            attempt = task.running if task and not self._lags(task_id) else None
+            attempt = task.running if task and not self._awaits_inputs(task_id) else None
             if task and attempt and attempt.id == attempt_id and len(held) < count:
                 held.append(task)
             else:
@@ -134,18 +136,18 @@ class Grants(Feature):
             paused = home == self.node.host and self._restore_guard.paused
             return home not in asked and self.node.reaches(home) and not paused
 
-        task = next(self._offers(request, can_answer), None)
+        task = next(self._suitable_tasks(request, can_answer), None)
         return self._board.acting_home(task.spec.home) if task else None
 
-    def _offers(self, request: GrantRequest, at: Callable[[str], bool]) -> Iterator[Task]:
-        """The ready tasks of some homes that suit a request, best first. Grant each to see more."""
+    def _suitable_tasks(self, request: GrantRequest, at: Callable[[str], bool]) -> Iterator[Task]:
+        """Ready tasks at some homes, best first. The same one repeats until it is granted."""
         queues, members = self._board.queues, self.node.members
 
         def suits(home: str, audience: Audience) -> bool:
             return at(self._board.acting_home(home)) and may_take(request.taker, audience, members)
 
         if request.task is None:
-            yield from iter(partial(queues.best, queues.places(suits)), None)
+            yield from iter(partial(queues.best, queues.matching(suits)), None)
             return
         task = queues.open.get(request.task)
         if task and task.status in READY and suits(task.spec.home, task.audience):
@@ -157,26 +159,26 @@ class Grants(Feature):
             await self.node.write(partial(self._grant, request))
             return True
         stream = self.node.log.stream
-        wanted = Wanted(request, (stream, self.node.heads.get(stream, 0)), id=request.take)
+        wanted = AskGrant(request, (stream, self.node.heads.get(stream, 0)), id=request.take)
         reply = await self.node.requests.ask(home, wanted, ANSWER_S, or_logged=lambda: take.grants)
         return bool(reply or take.grants)
 
     # The home's side
 
     @on_request
-    async def _wanted(self, request: Wanted, host: str) -> Declined | None:
+    async def _ask_grant(self, request: AskGrant, host: str) -> GrantDeclined | None:
         if host_of(request.grant.taker.mailbox) != host:
             return None
         await self.node.barrier.wait_to_hold(dict([request.after]), ANSWER_S / 3, host)
         granted = await self.node.write(partial(self._grant, request.grant))
-        return None if granted else Declined(id=request.grant.take)
+        return None if granted else GrantDeclined(id=request.grant.take)
 
     def _grant(self, request: GrantRequest) -> bool:
         if self._restore_guard.paused:
             return False
         me, taker, granted = self.node.host, request.taker, False
         holder = (taker.mailbox, taker.agent_id)
-        for task in islice(self._offers(request, lambda home: home == me), request.count):
+        for task in islice(self._suitable_tasks(request, lambda home: home == me), request.count):
             inherited, granted = task.spec.home != me, True
             self.node.emit(
                 Granted(task.id, *holder, request.take, taker.model, task.round, inherited)
@@ -185,7 +187,7 @@ class Grants(Feature):
 
     # The taker's side
 
-    def _hand_over(self, changes: Changes) -> None:
+    def _deliver_grants(self, changes: Changes) -> None:
         unwanted = []
         for event, origin in changes.events:
             if type(event) is Granted and event.holder.startswith(self.node.host):
@@ -209,7 +211,7 @@ class Grants(Feature):
                         Reported(task_id, attempt_id, attempt.holder, "returned", reason=reason)
                     )
 
-    def _lags(self, task_id: str) -> bool:
+    def _awaits_inputs(self, task_id: str) -> bool:
         return bool(self._board.unmet.get(task_id)) or not self._board.known(task_id)
 
     def _session_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:

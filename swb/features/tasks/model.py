@@ -10,7 +10,7 @@ from swb.protocol.usage import Usage
 READY = frozenset({"pending", "assigned"})
 WAITING = READY | {"blocked"}
 OPEN = WAITING | {"in_progress"}
-# Dependants go ahead after these, and end with their dependency after the others.
+# A dependency that is SATISFIED unblocks its dependants. One that is BROKEN ends them.
 SATISFIED = frozenset({"completed", "skipped"})
 BROKEN = frozenset({"failed", "cancelled"})
 
@@ -21,7 +21,7 @@ IN_WORDS = {
     "cancelled": "was cancelled",
 }
 
-# If one attempt is reported twice, which takes a restore or a removal, the better news stands.
+# After a restore or a removal one attempt may be reported twice. The higher rank wins.
 OUTCOME_RANK = {None: 0, "returned": 1, "lost": 2, "failed": 3, "completed": 4}
 
 
@@ -29,7 +29,7 @@ class Attempt(Struct, array_like=True, gc=False):
     id: str
     holder: str
     agent_id: str = ""  # Empty until its grant arrives, which may be after its report.
-    granter: str | None = None  # None for an heir, which needn't be the home that was named.
+    granter: str | None = None  # None if a host granted it in place of a removed home.
     model: str | None = None
     round: int = 0
     started_ms: int = 0
@@ -43,7 +43,9 @@ class Attempt(Struct, array_like=True, gc=False):
     usage_stamp: str = ""
 
 
-class Copy(NamedTuple):
+class SnapshotRef(NamedTuple):
+    """Points to a `DependencySnapshot` in the log."""
+
     stamp: str
     status: Status
     local_id: int
@@ -71,18 +73,18 @@ class Task(Struct, array_like=True, gc=False):
     updated_ms: int = 0
     local_id: int = 0
     local_opened_id: int = 0
-    has_brief: bool = False
+    has_details: bool = False  # Whether it has a description or options.
     revised_stamp: str = ""
     local_changed_elapsed_ms: int = 0
     amended_stamp: str = ""
     attempts: list[Attempt] = []  # By id, which is the order in which they were granted.
-    latest_index: int | None = None
+    latest_index: int | None = None  # Into `attempts`. `derive_status` sets it.
     stop: Stopped | None = None
     stop_stamp: str = ""
     stopped_ms: int = 0
     deleted: bool = False
     local_note_ids: tuple[int, ...] = ()
-    copies: dict[str, Copy] | None = None  # Of dependencies, by id.
+    snapshots: dict[str, SnapshotRef] | None = None  # Of dependencies, by id.
 
     @property
     def audience(self) -> Audience:
@@ -94,11 +96,11 @@ class Task(Struct, array_like=True, gc=False):
         stop = self.stop
         return stop if stop and stop.round == self.round and stop.status == self.status else None
 
-    def copy_of(self, dependency: str) -> Copy | None:
-        return self.copies.get(dependency) if self.copies else None
+    def snapshot_of(self, dependency: str) -> SnapshotRef | None:
+        return self.snapshots.get(dependency) if self.snapshots else None
 
     def attempt(self, attempt_id: str, holder: str) -> Attempt:
-        """The attempt's entry, made if this is the first word of it."""
+        """The attempt's entry, made if no earlier event mentioned it."""
         for attempt in self.attempts:
             if attempt.id == attempt_id and attempt.holder == holder:
                 return attempt
@@ -125,7 +127,7 @@ class Task(Struct, array_like=True, gc=False):
         """The attempt that the task's status and result come from, if any."""
         return None if self.status in WAITING else self.latest
 
-    def judge(self) -> Status | None:
+    def derive_status(self) -> Status | None:
         """Find the latest attempt, and give the status. None if its dependencies decide that."""
         latest, spent, self.latest_index = None, 0, None
         for index, attempt in enumerate(self.attempts):

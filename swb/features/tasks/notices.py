@@ -9,8 +9,8 @@ from swb.features.tasks.views import Views
 from swb.node import Feature, Node
 from swb.protocol.text import one_line
 
-# One notice stands for all the news of a transaction, such as a whole graph being cancelled.
-MOST_LINES = 10
+# A session gets one notice for a whole transaction, which may have cancelled a whole graph.
+MAX_LINES = 10
 EXCERPT_CHARS = 300
 
 
@@ -117,9 +117,9 @@ class Notices(Feature):
     def _send(self) -> None:
         news, self._lines = self._lines, {}
         for mailbox_id, lines in news.items():
-            if len(lines) > MOST_LINES:
-                left_out = f"… and {len(lines) - MOST_LINES} more; `tasks` lists them."
-                lines = [*lines[: MOST_LINES - 1], left_out, lines[-1]]
+            if len(lines) > MAX_LINES:
+                left_out = f"… and {len(lines) - MAX_LINES} more; `tasks` lists them."
+                lines = [*lines[: MAX_LINES - 1], left_out, lines[-1]]
             self._mail.notify(self._mail.directory.mailboxes[mailbox_id], "\n".join(lines))
 
 

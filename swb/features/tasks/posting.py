@@ -145,7 +145,7 @@ class Posting:
                 ) from None
 
     def _plan(self, links: dict[str, tuple[tuple[str, ...], str | None]]) -> str:
-        """That of the task that these belong under, or follow from, or else a new one."""
+        """The plan of their parent, or else of a dependency, or else a new one."""
         parents = [self._earlier[each] for _, each in links.values() if each in self._earlier]
         related = parents or list(self._earlier.values())
         return related[0].spec.plan if related else self.ids[0]

@@ -10,7 +10,7 @@ from heapq import heapify, heappop, heappush
 from swb.features.tasks.model import READY, Audience, Task
 
 Rank = tuple[int, int, str, str]  # Lowest first. It ends with the task's id.
-Place = tuple[str, Audience]  # The home that a task names, and who may take it.
+QueueKey = tuple[str, Audience]  # The home that a task names, and who may take it.
 
 
 class Queues:
@@ -21,7 +21,7 @@ class Queues:
         self._chains: dict[str, int] = {}
         self._unranked: dict[str, None] = {}
         # A heap's entry is stale unless `_ranks` holds that very tuple.
-        self._heaps: dict[Place, list[Rank]] = {}
+        self._heaps: dict[QueueKey, list[Rank]] = {}
         self._ranks: dict[str, Rank] = {}
         self._stale = 0
 
@@ -53,19 +53,19 @@ class Queues:
             if self._stale > len(self._ranks) + 1000:
                 self._sweep()
 
-    def places(self, suits: Callable[[str, Audience], bool]) -> list[Place]:
+    def matching(self, suits: Callable[[str, Audience], bool]) -> list[QueueKey]:
         self._rank()
-        return [place for place in self._heaps if suits(*place)]
+        return [key for key in self._heaps if suits(*key)]
 
-    def best(self, places: list[Place]) -> Task | None:
+    def best(self, keys: list[QueueKey]) -> Task | None:
         best = None
-        for place in places:
-            heap = self._heaps.get(place)
+        for key in keys:
+            heap = self._heaps.get(key)
             while heap and self._ranks.get(heap[0][3]) is not heap[0]:
                 heappop(heap)
                 self._stale -= 1
             if not heap:
-                self._heaps.pop(place, None)
+                self._heaps.pop(key, None)
             elif best is None or heap[0] < best:
                 best = heap[0]
         return self.open[best[3]] if best else None
@@ -79,15 +79,15 @@ class Queues:
         self._unranked.clear()
 
     def _sweep(self) -> None:
-        for place, heap in list(self._heaps.items()):
+        for key, heap in list(self._heaps.items()):
             heap[:] = [rank for rank in heap if self._ranks.get(rank[3]) is rank]
             heapify(heap)
             if not heap:
-                del self._heaps[place]
+                del self._heaps[key]
         self._stale = 0
 
     def _chain(self, task_id: str) -> int:
-        """The most tasks that wait for this one, each behind the last."""
+        """The length of the longest chain of open tasks that depend on this one."""
         chains = self._chains
         if task_id not in self.dependants:
             chains[task_id] = 0
@@ -95,22 +95,22 @@ class Queues:
         # Not by recursion, because a chain may be thousands long.
         stack = [(task_id, False)]
         while stack:
-            current, measured_behind = stack.pop()
-            behind = self.dependants.get(current, ())
-            if measured_behind:
-                chains[current] = max((chains[each] + 1 for each in behind), default=0)
+            current, dependants_done = stack.pop()
+            dependants = self.dependants.get(current, ())
+            if dependants_done:
+                chains[current] = max((chains[each] + 1 for each in dependants), default=0)
             elif current not in chains:
                 chains[current] = 0
                 stack.append((current, True))
-                stack += [(each, False) for each in behind]
+                stack += [(each, False) for each in dependants]
         return chains[task_id]
 
     def _forget_chains_to(self, task: Task) -> None:
         stack = list(task.spec.depends_on)
         while stack:
-            # If a task's chain is unknown, so are those of everything ahead of it.
+            # If a task's chain is unknown, so are the chains of everything that it depends on.
             if self._chains.pop(task_id := stack.pop(), None) is not None:
-                ahead = self.open[task_id]
-                stack += ahead.spec.depends_on
-                if ahead.status in READY:
-                    self.offer(ahead)
+                dependency = self.open[task_id]
+                stack += dependency.spec.depends_on
+                if dependency.status in READY:
+                    self.offer(dependency)

@@ -1,6 +1,6 @@
-"""The decisions that a host owes without being asked, each logged with the news that calls for it.
+"""What a host does about tasks unasked, in the same transaction as the event that calls for it.
 
-- A home ends the tasks behind a broken one, and reopens them when that one is retried or skipped.
+- A home ends the dependants of a failed or cancelled task. A retry or skip of it reopens them.
 - A holder's host reports that the holder has died. If that host is removed, the home does.
 """
 
@@ -17,7 +17,7 @@ from swb.node import Feature, Node, Origin, folds
 from swb.protocol.ids import host_of
 from swb.protocol.text import one_line
 
-_DEATHS = {
+_LOST_BECAUSE = {
     "ended": "ended without finishing it",
     "crashed": "died while working on it",
     "lapsed": "made no call for 6 hours",
@@ -58,7 +58,7 @@ class TaskReconciler(Feature):
                     self._review(task)
 
     @folds
-    def _carried(self, event: DependencySnapshot, origin: Origin) -> None:
+    def _snapshot_logged(self, event: DependencySnapshot, origin: Origin) -> None:
         self._due[event.task] = None
 
     def _review_all(self) -> None:
@@ -68,7 +68,7 @@ class TaskReconciler(Feature):
     def _task_changed(self, task: Task, before: str, before_round: int) -> None:
         board, due = self._board, self._due
         if task.status == "in_progress":
-            if task.latest and self._death(task.latest):
+            if task.latest and self._why_lost(task.latest):
                 due[task.id] = None
         elif before not in WAITING and (task.spec.depends_on or task.spec.parent):
             due[task.id] = None
@@ -87,7 +87,7 @@ class TaskReconciler(Feature):
     def _review(self, task: Task) -> None:
         is_home = self._board.acting_home(task.spec.home) == self.node.host
         attempt = task.running
-        reason = attempt and self._death(attempt)
+        reason = attempt and self._why_lost(attempt)
         if attempt and reason and (is_home or host_of(attempt.holder) == self.node.host):
             self.node.emit(Reported(task.id, attempt.id, attempt.holder, "lost", reason=reason))
         if not is_home or task.deleted:
@@ -100,7 +100,7 @@ class TaskReconciler(Feature):
             if (cause := self._board.get(cause_id)) and cause.round > cause_round:
                 self.reopen(task)
 
-    def _death(self, attempt: Attempt) -> str | None:
+    def _why_lost(self, attempt: Attempt) -> str | None:
         """What became of its holder, if this host is the one to know."""
         host = host_of(attempt.holder)
         if host in self.node.members.removed:
@@ -110,7 +110,7 @@ class TaskReconciler(Feature):
             return None
         if holder is None:
             return f"{attempt.agent_id} is no longer on the roster"
-        return holder.ended and f"{self._directory.label(holder)} {_DEATHS[holder.ended]}"
+        return holder.ended and f"{self._directory.label(holder)} {_LOST_BECAUSE[holder.ended]}"
 
     def _inherited_stop(self, task: Task) -> Stopped | None:
         # A subtask that was posted while its parent was being cancelled. A retry overrules this.
@@ -120,7 +120,7 @@ class TaskReconciler(Feature):
         unmet = self._board.unmet.get(task.id, ()) if task.status == "blocked" else ()
         for dependency_id in sorted(unmet):
             dependency = self._board.known(dependency_id)
-            ended = dependency or task.copy_of(dependency_id)
+            ended = dependency or task.snapshot_of(dependency_id)
             if ended and ended.status in BROKEN:
                 status: StopStatus = "failed" if ended.status == "failed" else "cancelled"
                 title = f" ({one_line(dependency.spec.title, 60)})" if dependency else ""

@@ -17,7 +17,7 @@ class TaskSearch(Feature):
             return None
         spec, authors = task.spec, [task.spec.creator]
         texts: list[str | None] = [spec.title]  # For a snippet when nothing else matches.
-        if task.has_brief:
+        if task.has_details:
             texts.append(log.event(task.local_opened_id, Opened).description)
         texts += [log.event(note_id, Noted).text for note_id in task.local_note_ids]
         if attempt := task.deciding:

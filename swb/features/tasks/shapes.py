@@ -7,12 +7,12 @@ from msgspec import Meta
 from swb.features.sessions import Me
 from swb.features.sessions.shapes import Tags
 from swb.features.tasks.events import Priority, Status
-from swb.features.tasks.grants import MOST_AT_ONCE
+from swb.features.tasks.grants import MAX_AT_ONCE
 from swb.node import Request, WaitSeconds, doc
 from swb.protocol.ids import Cursor, Name, Ulid, Who
 from swb.protocol.usage import Usage
 
-MOST_IN_GRAPH = 10_000
+MAX_IN_GRAPH = 10_000
 
 Reference = Annotated[str, Meta(min_length=1, max_length=64)]
 TaskId = Annotated[Reference, doc("A task's id, or its last 6 characters.")]
@@ -31,7 +31,7 @@ class Draft(Request):
     required_any: Annotated[Tags, doc("And one of these.")] = []
     assigned_to: Annotated[Who | None, doc("Only this session may take it.")] = None
     depends_on: Annotated[
-        list[Reference], Meta(max_length=MOST_IN_GRAPH), doc("Tasks whose results it needs.")
+        list[Reference], Meta(max_length=MAX_IN_GRAPH), doc("Tasks whose results it needs.")
     ] = []
     priority: Annotated[Priority, doc("Higher goes first.")] = 0
     parent: Parent = None
@@ -55,7 +55,7 @@ class Graph(Request):
 
     tasks: Annotated[
         list[Draft],
-        Meta(min_length=1, max_length=MOST_IN_GRAPH),
+        Meta(min_length=1, max_length=MAX_IN_GRAPH),
         doc("`depends_on` and `parent` take a `key` from this list, or a task's id."),
     ]
     home: Home = None
@@ -99,8 +99,8 @@ class Update(Change, kw_only=True):
 
 class Batch(Request):
     me: Me
-    updates: Annotated[list[Change], Meta(max_length=MOST_AT_ONCE), doc("As `task_update`.")] = []
-    take: Annotated[int, Meta(ge=0, le=MOST_AT_ONCE), doc("Then take up to this many.")] = 0
+    updates: Annotated[list[Change], Meta(max_length=MAX_AT_ONCE), doc("As `task_update`.")] = []
+    take: Annotated[int, Meta(ge=0, le=MAX_AT_ONCE), doc("Then take up to this many.")] = 0
     wait_seconds: Annotated[WaitSeconds, doc("Wait this long for the first, up to 55.")] = 0
 
 
@@ -126,7 +126,7 @@ class ListTasks(Request):
     parent: Annotated[Reference | None, doc("Only this task's subtasks.")] = None
     assigned_to: Annotated[Who | None, doc("Only this session's.")] = None
     created_by: Annotated[Who | None, doc("Only those that this session posted.")] = None
-    limit: Annotated[int, Meta(ge=1, le=MOST_IN_GRAPH), doc("The newest this many.")] = 100
+    limit: Annotated[int, Meta(ge=1, le=MAX_IN_GRAPH), doc("The newest this many.")] = 100
     cursor: Annotated[Cursor, doc("For older ones: the last answer's next_cursor.")] = 0
     after: Annotated[Cursor | None, doc("Only changes since the last answer's next_after.")] = None
     wait_seconds: Annotated[WaitSeconds, doc("Wait this long for any to match.")] = 0

@@ -1,8 +1,8 @@
 """Keeps a pruned result for the open task that needs it.
 
-A host prunes no result that it knows to be needed. But a host that is cut off can post a task on
-top of a result that the others then prune. Whoever still has the result logs a copy, as part of the
-new task: when asked by a host that lacks it, or before adopting the others' pruning.
+A host never prunes a result that it knows to be needed. But a host that is cut off can post a task
+that depends on a result which the others then prune. Whoever still has the result logs a snapshot
+of it under the new task: when a host that lacks it asks, or just before pruning it too.
 """
 
 from functools import partial
@@ -17,72 +17,72 @@ from swb.node import Feature, Node, PeerReply, PeerRequest, on_request
 
 # Long enough for a dependency that is merely late to arrive by itself.
 ASK_EVERY_TICKS = 5
-MOST_ASKED = 8
+MAX_ASKED = 8
 
 
-class Lacking(PeerRequest[PeerReply], tag="task.lacking"):
+class AskSnapshots(PeerRequest[PeerReply], tag="task.lacking"):
     """Whoever has one of these dependencies answers by logging a snapshot of it."""
 
     since = 1
-    needs: Annotated[list[tuple[str, str]], Meta(max_length=MOST_ASKED)]  # Task and dependency.
+    needs: Annotated[list[tuple[str, str]], Meta(max_length=MAX_ASKED)]  # Task and dependency.
 
 
 class DependencySnapshots(Feature):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._board = node.feature(Board)
-        self._board.on_forget.append(self._rescue)
+        self._board.on_forget.append(self._snapshot_before_pruning)
 
     def reload(self) -> None:
-        self._rescued: list[DependencySnapshot] = []
+        self._to_log: list[DependencySnapshot] = []
 
     def settle(self) -> None:
-        while self._rescued:
-            snapshot = self._rescued.pop()
+        while self._to_log:
+            snapshot = self._to_log.pop()
             if self._is_missing(snapshot.task, snapshot.dependency):
                 self.node.emit(snapshot)
 
     async def tick(self) -> None:
-        lacking = self._board.lacking
+        missing = self._board.missing
         due: list[tuple[str, str]] = []
-        for need, ticks in list(lacking.items()):
-            del lacking[need]
+        for need, ticks in list(missing.items()):
+            del missing[need]
             if not self._is_missing(*need):
                 continue
-            if ticks + 1 >= ASK_EVERY_TICKS and len(due) < MOST_ASKED:
+            if ticks + 1 >= ASK_EVERY_TICKS and len(due) < MAX_ASKED:
                 due.append(need)
             else:
-                lacking[need] = ticks + 1
-        lacking.update(dict.fromkeys(due, 0))
+                missing[need] = ticks + 1
+        missing.update(dict.fromkeys(due, 0))
         for member in self.node.members.others() if due else ():
-            self.node.requests.tell(member.id, Lacking(due))
+            self.node.requests.tell(member.id, AskSnapshots(due))
 
     @on_request
-    async def _lacking(self, request: Lacking, host: str) -> None:
+    async def _ask_snapshots(self, request: AskSnapshots, host: str) -> None:
         for need in request.needs:
             if self._board.known(need[1]):
                 self.node.write_soon(partial(self._supply, *need))
 
     def _supply(self, task_id: str, dependency_id: str) -> None:
-        if copy := self._copy(task_id, dependency_id):
-            self.node.emit(copy)
+        if snapshot := self._snapshot(task_id, dependency_id):
+            self.node.emit(snapshot)
 
-    def _rescue(self, forgotten: Task) -> None:
+    def _snapshot_before_pruning(self, forgotten: Task) -> None:
         dependants = self._board.queues.dependants.get(forgotten.id, ())
         needs = [(each, forgotten.id) for each in dependants]
         # A retried task survives its own pruning, and may be forgotten before its dependencies.
         if forgotten.round:
             needs += [(forgotten.id, each) for each in forgotten.spec.depends_on]
-        self._rescued += filter(None, [self._copy(*need) for need in needs])
+        self._to_log += filter(None, [self._snapshot(*need) for need in needs])
 
     def _is_needed(self, task_id: str, dependency_id: str) -> bool:
         task = self._board.open.get(task_id)
-        return task is not None and not task.copy_of(dependency_id)
+        return task is not None and not task.snapshot_of(dependency_id)
 
     def _is_missing(self, task_id: str, dependency_id: str) -> bool:
         return self._is_needed(task_id, dependency_id) and not self._board.known(dependency_id)
 
-    def _copy(self, task_id: str, dependency_id: str) -> DependencySnapshot | None:
+    def _snapshot(self, task_id: str, dependency_id: str) -> DependencySnapshot | None:
         source = self._board.get(dependency_id)
         has_ended = source and source.status != "unknown" and source.status not in OPEN
         if source and has_ended and self._is_needed(task_id, dependency_id):

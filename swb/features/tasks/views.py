@@ -78,7 +78,7 @@ class Views:
 
     def full(self, task: Task, *, history: bool = True, inputs: bool = True) -> TaskRow:
         row, log = self.row(task), self._node.log
-        if task.has_brief:
+        if task.has_details:
             opened = log.event(task.local_opened_id, Opened)
             row.description, row.options = opened.description if inputs else "", opened.options
         if inputs and task.spec.depends_on:
@@ -96,7 +96,7 @@ class Views:
             unmet = sorted(self._board.unmet.get(task.id, ()))
             if not unmet:
                 return None
-            if (task.id, unmet[0]) in self._board.lacking and not self._board.known(unmet[0]):
+            if (task.id, unmet[0]) in self._board.missing and not self._board.known(unmet[0]):
                 return f"it depends on {unmet[0]}, which has not reached this host"
             return f"it depends on {first_few(list(map(short, unmet)))}"
         if task.status not in READY:
@@ -154,7 +154,7 @@ class Views:
         return found
 
     def _dependency(self, task: Task, dependency_id: str) -> Dependency | None:
-        found, ref = self._board.stored(dependency_id), task.copy_of(dependency_id)
+        found, ref = self._board.stored(dependency_id), task.snapshot_of(dependency_id)
         if ref and not (found and found.status in SATISFIED):
             source = self._node.log.event(ref.local_id, DependencySnapshot)
         elif found and found.status != "unknown":

@@ -192,7 +192,7 @@ class Delivery(Feature):
         self.sessions: dict[str, SessionDelivery] = {}  # By mailbox.
         self.offers: dict[str, tuple[SessionDelivery, Offer]] = {}  # By token, until a receipt.
         self.mail.directory.on_change.append(self._mailbox_changed)
-        self.mail.warners.append(self._warn_sender)
+        self.mail.recipient_warnings.append(self._warn_sender)
 
     def to(self, mailbox: Mailbox) -> SessionDelivery:
         if mailbox.id not in self.sessions:
@@ -224,9 +224,9 @@ class Delivery(Feature):
         return self.mail.inboxes.count(mailbox.id, unshown=True, at_most=ENTRIES_AT_ONCE)
 
     def _warn_sender(self, recipient: Mailbox) -> str | None:
-        pulse = self.mail.sessions.liveness.pulse(recipient)
-        if not pulse or pulse.wakeable is not False or pulse.activity != "idle":
+        presence = self.mail.sessions.liveness.presence(recipient)
+        if not presence or presence.wakeable is not False or presence.activity != "idle":
             return None
-        why = f" ({pulse.obstacle})" if pulse.obstacle else ""
+        why = f" ({presence.obstacle})" if presence.obstacle else ""
         label = self.mail.directory.label(recipient)
         return f"{label} is idle and can't be woken{why}. It will read this at its next turn."

@@ -98,5 +98,5 @@ async def test_a_search_that_cannot_wait_for_the_index_says_so(node, monkeypatch
     async with node.running():
         await call(node, "search", query="otter")
         await call(node, "send", to="operator", body="an otter")
-        monkeypatch.setattr(search, "PATIENCE_S", 0)
+        monkeypatch.setattr(search, "INDEX_WAIT_S", 0)
         assert "still being built" in (await call(node, "search", query="otter")).warning

@@ -36,7 +36,7 @@ def test_the_queues_agree_with_sorting_afresh(seed):
                 queues.offer(task)
         if random.random() < 0.5:
             best = min(ready, key=lambda t: (-t.spec.priority, -chain(t), t.id), default=None)
-            assert queues.best(queues.places(lambda *_: True)) is best
+            assert queues.best(queues.matching(lambda *_: True)) is best
 
 
 def drawn(needs, title="Work"):

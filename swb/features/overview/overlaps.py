@@ -1,29 +1,29 @@
-"""Finds the claims that overlap, without comparing them all again for each look."""
+"""Finds the claims that overlap, without comparing them all again for each request."""
 
 import asyncio
 
 from swb.features.claims import Claim, Ledger
-from swb.features.overview.concerns import MOST_OF_A_KIND
+from swb.features.overview.concerns import MAX_PER_KIND
 
 CHECK_AT_ONCE = 100
 
 
-class ContestFinder:
+class OverlapFinder:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._checked: dict[str, Claim] = {}
-        # Of any two that overlap, the one that was checked later is here.
-        self._suspects: dict[str, None] = {}
-        self._looking = asyncio.Lock()
+        # Claims that had rivals when checked. Of any two that overlap, at least one is here.
+        self._candidates: dict[str, None] = {}
+        self._checking = asyncio.Lock()
 
-    async def contests(self) -> list[list[Claim]]:
-        """Some claims of different sessions that overlap. Each list starts with the latecomer."""
-        async with self._looking:
+    async def overlaps(self) -> list[list[Claim]]:
+        """Groups of overlapping claims: each is a claim, followed by its rivals."""
+        async with self._checking:
             await self._check_changed()
         found: list[list[Claim]] = []
         listed: set[str] = set()
-        for claim_id in sorted(self._suspects, reverse=True):
-            if len(found) == MOST_OF_A_KIND:
+        for claim_id in sorted(self._candidates, reverse=True):
+            if len(found) == MAX_PER_KIND:
                 break
             if claim_id in listed:
                 continue
@@ -32,7 +32,7 @@ class ContestFinder:
                 found.append([claim, *rivals])
                 listed.update(rival.id for rival in rivals)
             else:
-                del self._suspects[claim_id]
+                del self._candidates[claim_id]
         return found
 
     async def _check_changed(self) -> None:
@@ -40,7 +40,7 @@ class ContestFinder:
         changed = [claim for claim in now.values() if self._checked.get(claim.id) is not claim]
         for count, claim in enumerate(changed, 1):
             if self._rivals(claim):
-                self._suspects[claim.id] = None
+                self._candidates[claim.id] = None
             if count % CHECK_AT_ONCE == 0:
                 await asyncio.sleep(0)
         self._checked = now
