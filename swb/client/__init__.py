@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self, TypeVar
 
 import aiohttp
-from msgspec import json
+from msgspec import ValidationError, json
 
-from swb.protocol.errors import DaemonFailed, error_from_json
+from swb.protocol.errors import DaemonFailed, SwbError, error_from_json
 from swb.system.environment import state_dir
 from swb.thin import connection
 
@@ -59,6 +59,12 @@ class Client:
                 if response.status != 200:
                     raise error_from_json(json.decode(await response.read()))
                 return json.decode(await response.read(), type=answer)
+        except ValidationError as error:
+            # Not DaemonFailed, which callers retry: the next answer would be just as unreadable.
+            raise SwbError(
+                f"Can't read agentd's answer to {operation}: {error}. "
+                "Check that it runs the same version of swb as this program."
+            ) from None
         except (aiohttp.ClientError, ValueError) as error:
             raise _no_answer(error) from None
 

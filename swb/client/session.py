@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -41,33 +41,42 @@ class Session(Operations):
 
     async def work(self) -> AsyncIterator[Envelope | TaskRow]:
         """Each message that arrives, and each task as it is taken, until the loop is left."""
-        sources: list[AsyncIterator[Envelope | TaskRow]] = [self._mail(), self._tasks()]
-        polls = {asyncio.ensure_future(anext(source)): source for source in sources}
-        try:
-            while True:
-                done, _ = await asyncio.wait(polls, return_when=asyncio.FIRST_COMPLETED)
-                source = polls.pop(poll := done.pop())
-                yield poll.result()
-                polls[asyncio.ensure_future(anext(source))] = source
-        finally:
-            for poll in polls:
-                poll.cancel()
-
-    async def _mail(self) -> AsyncIterator[Envelope]:
         after = 0
         while True:
-            inbox = await self.inbox(after=after, wait_seconds=WAIT_SECONDS)
-            after = inbox.next_after
-            for message in inbox.messages:
+            reading = asyncio.create_task(self.inbox(after=after, wait_seconds=WAIT_SECONDS))
+            try:
+                while not reading.done():
+                    if task := await self._take_before(reading):
+                        yield task
+            finally:
+                reading.cancel()
+            after = reading.result().next_after
+            for message in reading.result().messages:
                 if message.from_.startswith(f"{NOTICES}:"):
                     await self.ack(message.msg_id)
                 else:
                     yield message
 
-    async def _tasks(self) -> AsyncIterator[TaskRow]:
-        while True:
-            if task := (await self.task_take(wait_seconds=WAIT_SECONDS)).task:
-                yield task
+    async def held_tasks(self, but: Collection[str | None] = ()) -> list[TaskRow]:
+        """The tasks that this session is working on, but for the attempts with the given ids."""
+        held = await self.tasks(assigned_to=self.agent_id, status="in_progress", limit=1000)
+        return [task for task in held.tasks if task.attempt not in but]
+
+    async def _take_before(self, reading: asyncio.Task[Any]) -> TaskRow | None:
+        """Wait for a task until `reading` ends, so that none is held while mail is handled."""
+        known = {task.attempt for task in await self.held_tasks()}
+        taking, task = asyncio.create_task(self.task_take(wait_seconds=WAIT_SECONDS)), None
+        try:
+            await asyncio.wait([taking, reading], return_when=asyncio.FIRST_COMPLETED)
+            task = taking.result().task if taking.done() else None
+        finally:
+            if task is None:
+                # A task may have been granted just as we stopped listening.
+                taking.cancel()
+                with suppress(SwbError):
+                    for missed in await self.held_tasks(but=known):
+                        await self.task_update(missed.task_id, "pending", attempt=missed.attempt)
+        return task
 
 
 @asynccontextmanager

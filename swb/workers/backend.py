@@ -102,6 +102,11 @@ class Backend(ABC):
     mail_refusal: str = ""
     """If set, mail gets this as its answer, and `run` is given only tasks."""
 
+    @property
+    def conversation_format(self) -> str:
+        """Part of the key of each stored conversation, so that no other back end reads it."""
+        return type(self).__name__
+
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         """Open what all jobs share. Raises `SwbError` if no job could succeed."""

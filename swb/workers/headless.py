@@ -68,6 +68,11 @@ class _Conversation(msgspec.Struct):
 
 
 class HeadlessBackend(HarnessBackend):
+    @property
+    def conversation_format(self) -> str:
+        # Stored conversations are found by these spellings.
+        return "OpenCode" if self.name == "opencode" else self.name.capitalize()
+
     async def run(self, job: Job) -> str:
         headless = self._harness.headless
         assert isinstance(headless, Headless)

@@ -70,8 +70,7 @@ class JobRunner:
     async def _run(self, job: Job, peer: str) -> JobOutcome:
         harness, host, _pid, session_id = peer.split(":")
         label = self._conversation or f"{harness}:{host}:{session_id}"
-        # One kind of back end can't read another's conversation.
-        key = f"{type(self.backend).__name__} {label}"
+        key = f"{self.backend.conversation_format} {label}"
         async with self._slots:
             if self._conversation or job.task is None:
                 job.conversation = self.folder.conversation(key)

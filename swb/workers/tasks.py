@@ -35,7 +35,7 @@ class TaskLoop:
     def __init__(self, session: RetryingSession, runner: JobRunner) -> None:
         self._session = session
         self._runner = runner
-        self._held: dict[tuple[str, str | None], asyncio.Task[None]] = {}  # By task and attempt.
+        self._held: dict[str | None, asyncio.Task[None]] = {}  # By attempt id.
         self._pause_s = 0.0
         self._paused_until = 0.0
 
@@ -78,15 +78,13 @@ class TaskLoop:
     async def _missed_grants(self) -> list[TaskRow]:
         """Tasks that are ours without our knowing: one side stopped just as they were granted."""
         # Copied first, because a task that we finish during the request can still be in its answer.
-        known, session = set(self._held), self._session
-        mine = await session.tasks(assigned_to=session.agent_id, status="in_progress", limit=1000)
-        missed = [task for task in mine.tasks if (task.task_id, task.attempt) not in known]
-        return [(await session.task_show(task.task_id)).task for task in missed]
+        missed = await self._session.held_tasks(but=set(self._held))
+        return [(await self._session.task_show(task.task_id)).task for task in missed]
 
     def _hold(self, task: TaskRow) -> None:
-        if (key := (task.task_id, task.attempt)) not in self._held:
-            self._held[key] = self._runner.track(self._do(task))
-            self._held[key].add_done_callback(lambda _: self._held.pop(key))
+        if task.attempt not in self._held:
+            self._held[task.attempt] = self._runner.track(self._do(task))
+            self._held[task.attempt].add_done_callback(lambda _: self._held.pop(task.attempt))
 
     async def _do(self, task: TaskRow) -> None:
         log.info("Took %s: %s", task.task_id, one_line(task.title, 80))
@@ -145,7 +143,8 @@ class TaskLoop:
             with suppress(NotFound):
                 while now.status == "in_progress" and now.attempt == task.attempt:
                     now = (await wait(task.task_id, "in_progress", task.attempt, WAIT_SECONDS)).task
-        except TRANSIENT:
+        except SwbError as error:
+            log.warning("Won't notice if %s is cancelled: %s", task.task_id, error)
             return False
         return job.cancel()
 

@@ -10,10 +10,12 @@ import pytest
 from swb.catalog import OPERATIONS
 from swb.client import Client
 from swb.client.session import Session, registered
+from swb.features.tasks.answers import Shown
 from swb.machine.scratch import wait_until
-from swb.protocol.errors import UnknownRecipient
+from swb.protocol.errors import SwbError, UnknownRecipient
+from swb.workers.session import RetryingSession
 from tests.generate import ROOT
-from tests.workers.helpers import ask, peer, post, reaches
+from tests.workers.helpers import ask, peer, post, reaches, task
 
 AGENT, SCRIPT = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
 # Each line, with the code of the error that mypy must find in it.
@@ -80,4 +82,47 @@ async def test_mail_that_is_left_in_the_inbox_is_yielded_once(solo):
         for body in ("one", "two"):
             solo.call("send", from_="operator", to="lazy", body=body)
             assert (await anext(work)).body == body
+        await work.aclose()
+
+
+async def test_an_answer_of_the_wrong_shape_is_reported_and_not_retried(solo):
+    async with Client(solo.env) as client, asyncio.timeout(20):
+        with pytest.raises(SwbError, match=r"answer to hosts.*same version"):
+            await RetryingSession(client).perform("hosts", {}, Shown)
+
+
+async def test_no_task_is_taken_while_mail_is_handled(solo):
+    async with registered("busy", ["busy"], solo.env) as me, asyncio.timeout(60):
+        work = me.work()
+        solo.call("send", from_="operator", to="busy", body="first")
+        assert (await anext(work)).body == "first"
+        task_id = post(solo, "second", required_all=["busy"])
+        assert (await me.task_wait(task_id, "pending", wait_seconds=0.5)).task.status == "pending"
+        assert (await anext(work)).task_id == task_id
+        await work.aclose()
+
+
+@pytest.mark.parametrize("interruption", ["mail", "cancel"])
+async def test_a_task_whose_grant_was_not_heard_is_given_back(solo, monkeypatch, interruption):
+    async with registered(interruption, [interruption], solo.env) as me, asyncio.timeout(60):
+        earlier, missed = (post(solo, title, required_all=[interruption]) for title in "ab")
+        take, granted = me.task_take, asyncio.Event()
+        await take(earlier)
+
+        async def take_unheard(**fields):
+            await take(**fields)
+            granted.set()
+            await asyncio.Event().wait()
+
+        monkeypatch.setattr(me, "task_take", take_unheard)
+        work = me.work()
+        waiting = asyncio.ensure_future(anext(work))
+        await granted.wait()
+        if interruption == "mail":
+            solo.call("send", from_="operator", to=interruption, body="hello")
+        else:
+            waiting.cancel()
+        await asyncio.wait([waiting])
+        assert task(solo, missed)["status"] == "pending"
+        assert task(solo, earlier)["status"] == "in_progress"
         await work.aclose()
