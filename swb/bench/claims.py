@@ -72,10 +72,8 @@ def _with_many_claims(host: Host, scale: Scale) -> Iterator[Row]:
     name = f"edit hook, whole process, {claims:,} claims"
     yield against_bare_python(name, lambda: command, env, runs, _payload(editor, root, 0))
 
-    def claim_a_folder() -> None:
-        call("claim", me=editor, subject=f"lib/q{next(numbers)}/*.rs", exclusive=True)
-
-    samples = [timed_ms(claim_a_folder) for _ in range(scale.of(200, 10))]
+    globs = [f"lib/q{number}/*.rs" for number in range(scale.of(200, 10))]
+    samples = [timed_ms(call, "claim", me=editor, subject=glob, exclusive=True) for glob in globs]
     yield latency(f"exclusive claim of a glob, one host, {claims:,} claims", samples)
 
 

@@ -37,7 +37,7 @@ def measure(scale: Scale) -> Iterator[Row]:
         host = stores.filled(mesh, "big", messages)
         call = Caller(host)
         for operation in ("overview", "overview_mesh", "overview_threads"):
-            samples = [timed_ms(partial(call, operation)) for _ in range(runs)]
+            samples = [timed_ms(call, operation) for _ in range(runs)]
             yield latency(f"dashboard: {operation}", samples, size)
         if not browser.find_chromium():
             yield Row("dashboard: in a browser", 0, "runs", note=browser.NEEDS)

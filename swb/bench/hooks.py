@@ -1,8 +1,9 @@
-"""Hooks and `swb channel`: their time, the channel's memory, and the bytes that a model carries."""
+"""Hooks and `swb channel`: time, memory, and what they add to a model's context."""
 
 import subprocess
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import psutil
@@ -49,10 +50,7 @@ class Channel:
         output = json.decode(result["content"][0]["text"] or '{"hookSpecificOutput": {}}')
         return str(output["hookSpecificOutput"].get("additionalContext", ""))
 
-    def __enter__(self) -> "Channel":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.process.communicate()
 
 
@@ -61,7 +59,7 @@ def measure(scale: Scale) -> Iterator[Row]:
         alpha, bravo = mesh.joined("alpha", "bravo", **UNLIMITED)
         asker, reader = alpha.register("asker"), bravo.register("reader")
         alpha.wait_to_know(reader)
-        with Channel(alpha, asker) as asking, Channel(bravo, reader) as reading:
+        with closing(Channel(alpha, asker)) as asking, closing(Channel(bravo, reader)) as reading:
             yield from _hooks(alpha, asker, asking, scale)
             yield _pushes(asking, reading, scale)
             resident = psutil.Process(asking.process.pid).memory_info().rss
@@ -74,7 +72,7 @@ def _hooks(host: Host, me: str, channel: Channel, scale: Scale) -> Iterator[Row]
         if with_mail:
             host.call("send", from_="operator", to=me, body=scale.body)
         time.sleep(0.003)
-        return timed_ms(lambda: channel.hook("PostToolBatch"))
+        return timed_ms(channel.hook, "PostToolBatch")
 
     for with_mail, name in ((False, "no mail"), (True, "one message")):
         samples = [after_tool(with_mail) for _ in range(scale.of(300, 10))]
@@ -106,7 +104,7 @@ def _pushes(asking: Channel, reading: Channel, scale: Scale) -> Row:
 def _context(host: Host, sender: str) -> Iterator[Row]:
     for groups in ("mail,claims", "all"):
         me = host.register(f"model-{len(groups)}")
-        with Channel(host, me, SWB_CHANNEL_TOOLS=groups) as channel:
+        with closing(Channel(host, me, SWB_CHANNEL_TOOLS=groups)) as channel:
             words = channel.instructions + channel.hook("SessionStart")
             size = len(json.encode(channel.request("tools/list")["tools"])) + len(words.encode())
             yield Row(f"context: primer and tools, {groups}", size, "bytes")

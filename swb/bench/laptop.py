@@ -41,7 +41,7 @@ def measure(scale: Scale) -> Iterator[Row]:
         for _ in range(scale.of(200, 10)):
             sending.start("send", from_=sender, to=reader, body=scale.body)
             time.sleep(0.002)
-            samples.append(timed_ms(partial(hooked.hook, "PostToolUse")))
+            samples.append(timed_ms(hooked.hook, "PostToolUse"))
             sending.finish()
         yield latency(f"a hook with no mail, during a sync of {SYNC_MS} ms", samples)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 from msgspec import Struct, json
 
@@ -15,6 +15,7 @@ from swb.machine.scratch import Host
 from swb.protocol.errors import error_from_json
 from swb.thin.connection import Connection, describe
 
+P = ParamSpec("P")
 # The installed command, which is what users run.
 SWB_SCRIPT = str(Path(sys.executable).parent / "swb")
 BARE_PYTHON = [sys.executable, "-c", "pass"]
@@ -74,9 +75,9 @@ class Caller:
         return answer
 
 
-def timed_ms(work: Callable[[], object]) -> float:
+def timed_ms(work: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> float:
     started = time.perf_counter()
-    work()
+    work(*args, **kwargs)
     return (time.perf_counter() - started) * 1000
 
 
@@ -94,9 +95,8 @@ def compared(name: str, ours_ms: Sequence[float], base_ms: Sequence[float], base
 
 
 def process_ms(command: Sequence[str], env: Mapping[str, str], stdin: bytes = b"") -> float:
-    return timed_ms(
-        lambda: subprocess.run(command, env=env, input=stdin, stdout=subprocess.DEVNULL, check=True)
-    )
+    quiet = subprocess.DEVNULL
+    return timed_ms(subprocess.run, command, env=env, input=stdin, stdout=quiet, check=True)
 
 
 def against_bare_python(

@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import count
 
 import psutil
@@ -56,7 +55,7 @@ def _everyday_operations(host: Host, scale: Scale) -> Callable[[], dict[str, flo
         timed("peers", me=reader, limit=20)
         timed("claim", me=reader, subject=f"HOT-{next(numbers)}", exclusive=True)
         call("release", me=reader, claim_id=answers["claim_id"])
-        times["hook"] = timed_ms(partial(call.hook, "PostToolUse"))
+        times["hook"] = timed_ms(call.hook, "PostToolUse")
         return times
 
     return one_round
@@ -75,7 +74,7 @@ def _catching_up(scale: Scale) -> Iterator[Row]:
         started = time.perf_counter()
         while not hooks_ms or sending("status", msg_id=last)["state"] == "stored":
             for _ in range(5):
-                hooks_ms.append(timed_ms(partial(hooked.hook, "PostToolUse")))
+                hooks_ms.append(timed_ms(hooked.hook, "PostToolUse"))
                 time.sleep(0.005)
         yield Row(f"catching up {missed:,} messages", time.perf_counter() - started, "s")
         yield latency("a hook meanwhile", hooks_ms)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from swb.bench import stores
@@ -37,11 +36,11 @@ def _searches(host: Host, messages: int, runs: int) -> Iterator[Row]:
 
     def after_a_send() -> float:
         call("send", from_="s1", to="s2", body="a needle in the haystack")
-        return timed_ms(partial(call, "search", query="needle"))
+        return timed_ms(call, "search", query="needle")
 
     yield latency(f"search {messages:,} messages: just sent", [after_a_send() for _ in range(runs)])
     for name, fields in QUERIES.items():
-        samples = [timed_ms(partial(call, "search", **fields)) for _ in range(runs)]
+        samples = [timed_ms(call, "search", **fields) for _ in range(runs)]
         hits = len(call("search", **fields)["hits"])
         yield latency(f"search {messages:,} messages: {name}", samples, f"{hits} hits")
 
@@ -50,9 +49,9 @@ def _indexing(host: Host, messages: int) -> Iterator[Row]:
     call = Caller(host)
     samples: list[float] = []
     with ThreadPoolExecutor(1) as pool:
-        building = pool.submit(timed_ms, partial(stores.wait_for_index, host))
+        building = pool.submit(timed_ms, stores.wait_for_index, host)
         while not samples or not building.done():
-            samples.append(timed_ms(partial(call, "inbox", me="s3", limit=1)))
+            samples.append(timed_ms(call, "inbox", me="s3", limit=1))
             time.sleep(0.01)
     yield Row(f"index {messages:,} messages from nothing", building.result() / 1000, "s")
     yield latency("inbox read while indexing", samples)

@@ -41,14 +41,8 @@ def measure(scale: Scale) -> Iterator[Row]:
 def _task_ms(call: Caller, body: str, tag: str) -> float:
     time.sleep(0.005)
     started = time.perf_counter()
-    task_id = call(
-        "task_create",
-        me="operator",
-        title="Echo",
-        description=body,
-        required_all=[tag],
-        notify=False,
-    )["task_id"]
+    draft = {"title": "Echo", "description": body, "required_all": [tag]}
+    task_id = call("task_create", me="operator", notify=False, **draft)["task_id"]
     if tag == "by-hand":
         call("task_take", me="hand")
         call("task_update", me="hand", task_id=task_id, status="completed", result=body)
@@ -58,7 +52,7 @@ def _task_ms(call: Caller, body: str, tag: str) -> float:
 
 
 async def _pairs(host: Host, backend: Backend, body: str, rounds: int) -> list[list[float]]:
-    """A task done by the worker, then the floor: one taken and finished with no worker between."""
+    """In each round, the time of a task done by the worker, and of one done by direct calls."""
 
     def interleaved() -> list[list[float]]:
         call = Caller(host)

@@ -12,7 +12,7 @@ GOAL = "Should orders be stored in cents?"
 def show(demo: Demo) -> None:
     demo.heading("One goal, planned and carried out (SIMULATED: no model is called)")
     demo.tell(f"alpha$ swb ask --simulate {GOAL!r}")
-    with demo.timed("routed, planned in two waves and answered, with simulated delays"):
+    with demo.timed("routed, planned in two turns and answered, with simulated delays"):
         asked = demo.alpha.swb("ask", "--simulate", GOAL)
     demo.expect(asked.returncode == 0, f"an answer, and got: {asked.stderr}")
     result = json.decode(asked.stdout, type=Result)

@@ -33,9 +33,8 @@ def show(demo: Demo) -> None:
     demo.expect(len(inputs) == 2, "the last taker to get both results")
     demo.tell(f"The last taker was handed: {' '.join(inputs)}")
     listed = convert(demo.alpha.call("tasks", plan=posted["plan"]), TaskList)
-    demo.expect(
-        {task.status for task in listed.tasks} == {"completed"}, "every task to be completed"
-    )
+    statuses = {task.status for task in listed.tasks}
+    demo.expect(statuses == {"completed"}, "every task to be completed")
     for line in listed.view():
         assert isinstance(line, Line)
         demo.say(Line(f"  {line.text}", line.style))

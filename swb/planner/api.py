@@ -16,13 +16,15 @@ from swb.features.tasks import OPEN, TaskRow
 from swb.planner import local_workers, report
 from swb.planner.backend import SETTINGS_KEY, host_name, run_of
 from swb.planner.calls import CallFeed
-from swb.planner.pool import WORKER, WorkerPool, planner_tag, workers_with
+from swb.planner.pool import WorkerPool, planner_tag, workers_with
 from swb.planner.shapes import Progress, Result, Settings, amended
 from swb.protocol.errors import Conflict, DaemonFailed, InvalidArgument, TooLarge
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.tags import takes_work_from
 from swb.protocol.text import one_line, suggestion
+from swb.workers.backend import WORKER
 from swb.workers.session import RetryingSession
+from swb.workers.worker import first_of
 
 GOAL_BYTES = 100_000
 USAGE_WAIT_S = 3
@@ -54,11 +56,7 @@ class RunHandle:
 
     async def result(self) -> Result:
         """Wait for the run to end."""
-        following = asyncio.create_task(self._follow_calls())
-        try:
-            await local_workers.first_of(self._follow_task(), [following, *self._helpers])
-        finally:
-            following.cancel()
+        await first_of(self._follow_task(), self._follow_calls(), helpers=self._helpers)
         return await self._final_result()
 
     async def stop(self) -> Result:

@@ -37,7 +37,7 @@ class CallInfo(Struct, frozen=True, omit_defaults=True):
     metered: bool = True
     """Whether its worker keeps to the cap."""
     plan_limits: tuple[int, int] = (0, 0)
-    """For a planner's turn, the most steps and levels: a resume may change the run's own."""
+    """`max_tasks` and `max_depth` at the time of a planner's turn. A resume may change them."""
 
 
 class CallOptions(Struct):
@@ -103,7 +103,7 @@ class Call:
 
     @property
     def has_answer(self) -> bool:
-        """A cut-off answer fails its task, so it never has one."""
+        """False for an answer that was cut off, since that fails its task."""
         return self.status == "completed" and bool(self.result) and not self.result.isspace()
 
     @property

@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +16,7 @@ from swb.planner.simulated import SimulatedBackend
 from swb.protocol.tags import ONLY
 from swb.system import processes
 from swb.workers.profile import backend_for, load
-from swb.workers.worker import Worker
+from swb.workers.worker import Worker, first_of
 
 
 @contextmanager
@@ -39,45 +40,23 @@ async def started(
     models += [SimulatedBackend()] if settings.simulate else []
     # These models take only the run's own tasks, so that its budget sees all that they spend.
     tags = [run_tag(run_id), ONLY + run_tag(run_id)]
-    for model in models:
-        model.mail_refusal = "This worker serves one run of `swb ask`, and answers no mail."
-    planner = PlannerBackend(run_id, environ)
     # New names each time: a worker of an old name would inherit a dead one's tasks.
     prefix = f"ask-{secrets.token_hex(3)}"
     with _temporary_folder() as state_dir:
-        workers = [
-            Worker(client, planner, state_dir=state_dir, name=prefix, from_hosts=[origin]),
-            *(
-                Worker(
-                    client,
-                    model,
-                    tags=tags,
-                    state_dir=state_dir,
-                    name=f"{prefix}-{number}",
-                    concurrency=settings.limits.parallel,
-                )
-                for number, model in enumerate(models, 1)
-            ),
-        ]
+        new = partial(Worker, client, state_dir=state_dir)
+        workers = [new(PlannerBackend(run_id, environ), name=prefix, from_hosts=[origin])]
+        for number, model in enumerate(models, 1):
+            model.mail_refusal = "This worker serves one run of `swb ask`, and answers no mail."
+            name = f"{prefix}-{number}"
+            workers.append(new(model, name=name, tags=tags, concurrency=settings.limits.parallel))
         running: list[asyncio.Task[None]] = []
         try:
             # The planner comes last, so that it finds all the workers.
             for worker in reversed(workers):
                 running.append(asyncio.create_task(worker.run()))
-                await first_of(worker.ready.wait(), running)
+                await first_of(worker.ready.wait(), helpers=running)
             yield running
         finally:
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
-
-
-async def first_of(wanted: Awaitable[object], helpers: Sequence[asyncio.Task[None]]) -> None:
-    """Wait for `wanted`, unless one of the tasks that it relies on fails first."""
-    waiting = asyncio.ensure_future(wanted)
-    try:
-        done, _ = await asyncio.wait([waiting, *helpers], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        waiting.cancel()
-    for task in done:
-        task.result()

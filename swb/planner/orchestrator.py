@@ -20,6 +20,7 @@ from swb.planner.pool import WorkerPool
 from swb.planner.preparation import PreparedCall
 from swb.planner.run import ROUTING, Run
 from swb.protocol.errors import Conflict, NotFound
+from swb.protocol.text import counted
 from swb.workers.backend import Options
 
 CHECK_EVERY_S = 1
@@ -168,7 +169,7 @@ class Orchestrator:
             raise Stopped(f"The worker did not finish. {failure}")
         last = f" Its last reply was not used: {run.refusal}" if run.refusal else ""
         if run.turns >= self._limits.max_turns:
-            turns = report.counted(self._limits.max_turns, "turn")
+            turns = counted(self._limits.max_turns, "turn")
             raise Stopped(f"The planner has had its {turns} (--max-turns).{last}")
         progress = (run.counts["done"], len(run.plan.steps) if run.plan.more else 0)
         self._wasted_turns = self._wasted_turns + 1 if progress == self._progress else 1

@@ -3,16 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Self
 
 from swb.client.session import Session
 from swb.planner.shapes import Effort, Settings
 from swb.protocol.tags import FROM, ONLY, is_capable, takes_work_from, unmet_only
-from swb.workers.backend import Price
-from swb.workers.prices import price_of
-
-WORKER, METERED, TOOLS = "worker", "metered", "tools"
+from swb.workers.backend import METERED, TOOLS, WORKER, Price
+from swb.workers.prices import overridden_price, published_price
 
 # For each effort, the tiers in the order in which they are tried.
 _TIERS: dict[Effort, Sequence[str]] = {
@@ -70,7 +67,9 @@ class Route:
 
     def cost_usd(self, input_tokens: int, output_tokens: int) -> float:
         """At the price of the most expensive model, since any of the workers may take the task."""
-        prices = [_price(model, self.prices, input_tokens) for model in self.models]
+        # Rounded up to a power of two, so that lookups are cached. Prices rise only in wide bands.
+        band = 1 << input_tokens.bit_length()
+        prices = [overridden_price(m, self.prices) or published_price(m, band) for m in self.models]
         return max((price.of(input_tokens, output_tokens) for price in prices if price), default=0)
 
 
@@ -103,12 +102,8 @@ class WorkerPool:
     def tags(self) -> list[str]:
         """The tags that a plan may ask for, the commonest first."""
         counts = Counter(tag for worker in self.workers for tag in sorted(worker.tags))
-        hidden = (WORKER, METERED)
-        return [
-            t
-            for t, _ in counts.most_common()
-            if t not in hidden and not t.startswith(_INTERNAL_PREFIXES)
-        ]
+        tags = [tag for tag, _ in counts.most_common() if tag not in (WORKER, METERED)]
+        return [tag for tag in tags if not tag.startswith(_INTERNAL_PREFIXES)]
 
     def has_willing_worker(self, required: Sequence[str]) -> bool:
         return any(worker.agent_id not in self._declined for worker in self._having(required))
@@ -137,13 +132,3 @@ class WorkerPool:
 
     def _having(self, required: Sequence[str]) -> list[PoolWorker]:
         return [worker for worker in self.workers if is_capable(worker.tags, required)]
-
-
-def _price(model: str, overrides: Mapping[str, Price], input_tokens: int) -> Price | None:
-    # Rounded up, since a price rises only in wide bands and looking one up takes milliseconds.
-    return _published(model, tuple(overrides.items()), 1 << input_tokens.bit_length())
-
-
-@lru_cache(maxsize=1024)
-def _published(model: str, overrides: tuple[tuple[str, Price], ...], tokens: int) -> Price | None:
-    return price_of(model, dict(overrides), tokens)

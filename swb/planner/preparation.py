@@ -74,10 +74,9 @@ def prepare(run: Run, pool: WorkerPool, purpose: Purpose) -> PreparedCall | None
         parts = [advice.planner, prompts.PLANNER_FORM, goal, status_prompt.describe(run, pool)]
     else:
         title, parts, inputs = _for_step(run, run.plan.steps[purpose.step], purpose)
+    text = "\n\n".join(filter(None, parts))
     output_tokens = run.settings.limits.max_output_tokens or OUTPUT_TOKENS[_effort(run, purpose)]
-    return PreparedCall(
-        purpose, title, "\n\n".join(filter(None, parts)), inputs, route, output_tokens
-    )
+    return PreparedCall(purpose, title, text, inputs, route, output_tokens)
 
 
 def _effort(run: Run, purpose: Purpose) -> Effort:

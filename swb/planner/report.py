@@ -3,28 +3,26 @@
 from swb.planner import budget, prompts
 from swb.planner.run import Run
 from swb.planner.shapes import Progress, Result, Spend, StepReport
-from swb.protocol.text import one_line
+from swb.protocol.text import counted, one_line
 from swb.workers.prompt import INPUT_BYTES
 
 SIMULATED = "SIMULATED: no model was called, and nothing was spent. The text is a placeholder."
+_PHASES = {"router": "routing", "planner": "planning", "worker": "working", "reviewer": "reviewing"}
 
 
 def dollars(amount: float) -> str:
     return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def progress(run: Run, seconds: float, held_up_by: str | None) -> Progress:
+    running = [call.info.purpose.role for call in run.open.values() if call.status == "in_progress"]
     return Progress(
         run.id,
-        _phase(run),
+        ", ".join(phase for role, phase in _PHASES.items() if role in running) or "waiting",
         run.mode,
         steps=len(run.plan.steps),
         done=run.counts["done"],
-        running=sum(call.status == "in_progress" for call in run.open.values()),
+        running=len(running),
         failed=run.counts["failed"],
         seconds=seconds,
         cost_usd=round(run.budget.spent.usd, 10),
@@ -36,13 +34,6 @@ def progress(run: Run, seconds: float, held_up_by: str | None) -> Progress:
 
 def waiting_because(run: Run) -> str:
     return next((call.reason for call in run.open.values() if call.reason), "")
-
-
-def _phase(run: Run) -> str:
-    busy = {call.info.purpose.role for call in run.open.values() if call.status == "in_progress"}
-    words = {"router": "routing", "planner": "planning", "worker": "working"}
-    phases = [word for role, word in {**words, "reviewer": "reviewing"}.items() if role in busy]
-    return ", ".join(phases) or "waiting"
 
 
 def answer(run: Run) -> str:
@@ -143,18 +134,15 @@ def warnings(result: Result) -> list[str]:
     return [*lines, f"PARTIAL: {result.stopped_because}"] if result.partial else lines
 
 
-def route(result: Result) -> str:
+def total(result: Result) -> str:
     how = {
         "auto": "Not yet routed",
         "direct": "Sent to one worker",
         "plan": f"Planned in {counted(len(result.steps), 'step')}",
     }[result.mode]
-    return f"{how} ({result.mode_reason.rstrip('.')})" if result.mode_reason else how
-
-
-def total(result: Result) -> str:
+    why = f" ({result.mode_reason.rstrip('.')})" if result.mode_reason else ""
     spent = f"{dollars(result.cost_usd)}, {result.tokens:,} tokens, {result.seconds:,.1f} s"
-    return f"{route(result)}: {spent}. Run {result.run_id}."
+    return f"{how}{why}: {spent}. Run {result.run_id}."
 
 
 def price(row: Spend) -> str:

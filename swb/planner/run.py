@@ -60,9 +60,10 @@ class Run:
         for call in calls:
             self.budget.replace(self.calls.get(call.id), call)
             self.calls[call.id] = self._tries[call.info.purpose][call.id] = call
-            self.open[call.id] = call
-            if not call.is_open:
-                del self.open[call.id]
+            if call.is_open:
+                self.open[call.id] = call
+            else:
+                self.open.pop(call.id, None)
             changed.append(call.info.purpose.step)
         if self.mode == "auto":
             changed += self._choose_mode()
@@ -70,7 +71,7 @@ class Run:
             changed += self._take_turn(turn)
         for name in dict.fromkeys(changed):
             if step := self.plan.steps.get(name):
-                self._set_state(name, self._state(step))
+                self._refresh(step)
 
     @property
     def next_turn(self) -> Purpose:
@@ -137,19 +138,18 @@ class Run:
             self.refusal = one_line(str(refusal), 400)
             return []
 
-    def _set_state(self, name: str, state: StepState) -> None:
-        if old := self.states.get(name):
+    def _refresh(self, step: Step) -> None:
+        state = self._progress(step)
+        if step.skipped and state.status != "done":
+            state = StepState("skipped")
+        if old := self.states.get(step.id):
             self.counts[old.status] -= 1
         self.counts[state.status] += 1
-        self.states[name] = state
+        self.states[step.id] = state
         if state.status == "waiting" and state.next:
-            self.waiting[name] = state.next
+            self.waiting[step.id] = state.next
         else:
-            self.waiting.pop(name, None)
-
-    def _state(self, step: Step) -> StepState:
-        state = self._progress(step)
-        return StepState("skipped") if step.skipped and state.status != "done" else state
+            self.waiting.pop(step.id, None)
 
     def _progress(self, step: Step) -> StepState:
         """A draft, then perhaps a review, then perhaps one revision."""

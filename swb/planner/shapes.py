@@ -123,7 +123,7 @@ class Result(Struct, frozen=True, kw_only=True):
     cost_usd: float
     """As the workers reported it."""
     unreported_usd: float
-    """The most that was spent on top, by calls whose worker never reported."""
+    """The most that may have been spent besides, by calls whose worker never reported."""
     tokens: int
     spend: list[Spend]
     steps: list[StepReport]

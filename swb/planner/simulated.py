@@ -7,8 +7,7 @@ from msgspec import json
 
 from swb.features.tasks import TaskRow
 from swb.planner.calls import options_of
-from swb.planner.pool import METERED, WORKER
-from swb.workers.backend import Backend, Job, Usage
+from swb.workers.backend import METERED, WORKER, Backend, Job, Usage
 
 MODEL = "simulated"
 LONGEST_CALL_S = 0.3
@@ -32,7 +31,6 @@ _SECOND_WAVE = {
 class SimulatedBackend(Backend):
     name = model = MODEL
     role_tags = (WORKER, METERED)
-    mail_refusal = "This is a simulated worker, with no model to answer mail."
 
     async def run(self, job: Job) -> str:
         assert job.task

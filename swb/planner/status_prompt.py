@@ -39,10 +39,10 @@ def describe(run: Run, pool: WorkerPool) -> str:
 def _steps(run: Run, pool: WorkerPool) -> str:
     steps = list(run.plan.steps.values())
     places = {name: place for place, name in enumerate(run.plan.steps)}
-    consumed = {name for step in steps if _status(run, step) == "done" for name in step.needs}
+    consumed = {name for s in steps if run.states[s.id].status == "done" for name in s.needs}
 
     def urgency(step: Step) -> tuple[bool, bool, int, int]:
-        stuck = _status(run, step) == "failed" or _lacks_a_worker(run, pool, step)
+        stuck = run.states[step.id].status == "failed" or _lacks_a_worker(run, pool, step)
         return not stuck, step.id in consumed, step.depth, -places[step.id]
 
     lines, room = {}, STEPS_BYTES
@@ -80,16 +80,12 @@ def _line(run: Run, pool: WorkerPool, step: Step) -> str:
 
 def _unlisted(run: Run, steps: Sequence[Step]) -> list[str]:
     """The steps that there was no room for, counted by how their ids start."""
-    counts = Counter((re.sub(r"\d.*", "*", step.id), _status(run, step)) for step in steps)
+    counts = Counter((re.sub(r"\d.*", "*", step.id), run.states[step.id].status) for step in steps)
     largest = counts.most_common(LISTED_GROUPS)
     lines = [f"Not listed: {count} {status} of {start}" for (start, status), count in largest]
     if others := len(steps) - sum(count for _, count in largest):
         lines.append(f"Not listed: {others} others")
     return lines
-
-
-def _status(run: Run, step: Step) -> str:
-    return run.states[step.id].status
 
 
 def _lacks_a_worker(run: Run, pool: WorkerPool, step: Step) -> bool:

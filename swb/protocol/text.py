@@ -23,6 +23,11 @@ def first_few(words: list[str], limit: int = 3) -> str:
     return ", ".join(words[:limit]) + more
 
 
+def counted(number: int, noun: str, *, cap: int | None = None) -> str:
+    """As in "1 task" and "2 tasks". A count that stopped at `cap` reads "100+ tasks"."""
+    return f"{number:,}{'+' if number == cap else ''} {noun}{'' if number == 1 else 's'}"
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known word, with a space in front, or nothing."""
     closest = get_close_matches(typed.lower(), list(known), n=1, cutoff=0.4)

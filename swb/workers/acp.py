@@ -4,7 +4,6 @@ from typing import Any, cast
 
 import acp
 from acp import schema
-from acp.client.connection import ClientSideConnection
 
 from swb.harnesses.shared.headless import Acp, Permissions
 from swb.workers import children
@@ -56,19 +55,23 @@ class AcpBackend(HarnessBackend):
         launch = self._harness.headless
         assert isinstance(launch, Acp)
         model = [launch.model_flag, self.model] if launch.model_flag and self.model else []
-        command = [self._program, *self._arguments, *launch.words, *model]
-        listener = _Listener(self._permissions)
+        command = [self._program, *self.arguments, *launch.words, *model]
+        listener = _Listener(self.permissions)
         environment = children.inherited_environment() | job.identity
-        async with children.started(command, self._folder, environment) as child:
+        async with children.started(command, self.folder, environment) as child:
             agent = acp.connect_to_agent(cast(acp.Client, listener), child.stdin, child.stdout)
             try:
                 # A conversation that can't be loaded is forgotten, so that the next job can run.
-                earlier, job.conversation = job.conversation, None
-                session_id = await self._open_session(agent, earlier)
+                session_id, job.conversation = job.conversation, None
+                await agent.initialize(acp.PROTOCOL_VERSION)
+                if session_id:
+                    await agent.load_session(str(self.folder), session_id, [])
+                else:
+                    session_id = (await agent.new_session(str(self.folder))).session_id
                 if self.model and not model:
                     await agent.set_config_option("model", session_id, self.model)
                 job.conversation = session_id
-                # Loading a session replays it.
+                # Loading a session replays its earlier answers, which aren't this job's.
                 listener.answer.clear()
                 prompt = schema.TextContentBlock(text=self._prompt(job))
                 response = await agent.prompt(job.conversation, [prompt])
@@ -88,11 +91,3 @@ class AcpBackend(HarnessBackend):
         if response.stop_reason != "end_turn":
             raise CutOff(f"{self.name} stopped early ({response.stop_reason}).", answer)
         return answer
-
-    async def _open_session(self, agent: ClientSideConnection, session_id: str | None) -> str:
-        await agent.initialize(acp.PROTOCOL_VERSION)
-        if session_id:
-            await agent.load_session(str(self._folder), session_id, [])
-        else:
-            session_id = (await agent.new_session(str(self._folder))).session_id
-        return session_id

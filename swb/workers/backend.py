@@ -13,6 +13,8 @@ from swb.protocol.limits import MIB
 from swb.protocol.usage import Usage as Usage
 
 MAX_RESULT_BYTES = MIB
+# The tags of a worker that takes ordinary work, that keeps to a spending cap, and that has tools.
+WORKER, METERED, TOOLS = "worker", "metered", "tools"
 
 Tokens = Annotated[int, msgspec.Meta(ge=0)]
 Dollars = Annotated[float, msgspec.Meta(ge=0)]
@@ -93,8 +95,7 @@ class Backend(ABC):
     model: str | None = None
     """Registered with the session; agentd derives tags from it."""
     tags: Sequence[str] = ()
-    role_tags: Sequence[str] = ("worker",)
-    """The `worker` tag tells a planner that it may give this back end ordinary work."""
+    role_tags: Sequence[str] = (WORKER,)
     concurrency: int = 1
     """How many jobs run at once, unless the worker's owner sets that."""
     is_program: bool = False

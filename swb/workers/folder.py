@@ -23,14 +23,11 @@ class WorkerFolder:
         self.profile = self.path / "profile.json"
         self.keys = self.path / "keys.env"
 
-    def create(self) -> None:
-        for folder in (self.path.parent.parent, self.path.parent, self.path):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Two workers of one name would share a mailbox, and do each other's tasks again."""
-        self.create()
+        """Make the folder and lock it: two workers of one name would share a mailbox and tasks."""
+        for folder in (self.path.parent.parent, self.path.parent, self.path):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         refusal = Conflict(f"A worker named {self.name!r} is running already. Choose another name.")
         with files.locked(self.path / "lock", refusal):
             for old in self.path.glob("conversation-*"):

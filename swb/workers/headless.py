@@ -1,6 +1,7 @@
 """The back end that runs a coding harness once for each job, as the harness's module says."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -19,33 +20,26 @@ PREAMBLE = (
 )
 
 
+@dataclass
 class HarnessBackend(Backend):
     """What the headless and ACP back ends share. The prompt never goes on a command line."""
 
-    def __init__(
-        self,
-        name: str,
-        folder: Path,
-        *,
-        model: str | None = None,
-        permissions: Permissions = "normal",
-        arguments: Sequence[str] = (),
-        instructions: str | None = None,
-    ) -> None:
-        self.name = name
-        self.model = model
-        self._harness = harnesses.named(name)
-        writes = permissions != "normal" or self._harness.writes_unasked
-        self.tags = [f"harness:{name}", "read", *(["write"] if writes else [])]
-        self._program = children.require_program(name)
-        self._folder = folder
-        self._permissions = permissions
-        self._arguments = arguments
-        self._instructions = instructions
+    name: str
+    folder: Path
+    model: str | None = None
+    permissions: Permissions = "normal"
+    arguments: Sequence[str] = ()
+    instructions: str | None = None
+
+    def __post_init__(self) -> None:
+        self._harness = harnesses.named(self.name)
+        self._program = children.require_program(self.name)
+        writes = self.permissions != "normal" or self._harness.writes_unasked
+        self.tags = [f"harness:{self.name}", "read", *(["write"] if writes else [])]
 
     def _prompt(self, job: Job) -> str:
         theirs = "\n\n".join(filter(None, [job.options.instructions, job.prompt]))
-        parts = [PREAMBLE, self._instructions, quote(theirs)]
+        parts = [PREAMBLE, self.instructions, quote(theirs)]
         return "\n\n".join(filter(None, parts))
 
 
@@ -78,12 +72,12 @@ class HeadlessBackend(HarnessBackend):
         assert isinstance(headless, Headless)
         conversation = msgspec.json.decode(job.conversation or "{}", type=_Conversation)
         limit_usd = job.options.max_cost_usd
-        run = Run(self.model or self.name, self._permissions, conversation.id, limit_usd)
+        run = Run(self.model or self.name, self.permissions, conversation.id, limit_usd)
         model = ["--model", self.model] if self.model else []
         finished = await children.run(
-            [self._program, *headless.arguments(run), *model, *self._arguments],
+            [self._program, *headless.arguments(run), *model, *self.arguments],
             headless.input(self._prompt(job)),
-            folder=self._folder,
+            folder=self.folder,
             environment=children.inherited_environment() | job.identity,
             max_bytes=MAX_TRANSCRIPT_BYTES,
         )

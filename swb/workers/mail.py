@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ulid import ULID
 
@@ -33,21 +34,19 @@ def in_parts(text: str) -> list[str]:
     return parts if "".join(parts).strip() else ["[an empty answer]"]
 
 
+@dataclass
 class MailLoop:
-    def __init__(
-        self, session: RetryingSession, runner: JobRunner, from_hosts: Sequence[str]
-    ) -> None:
-        self._session = session
-        self._runner = runner
-        self._from_hosts = from_hosts
+    session: RetryingSession
+    runner: JobRunner
+    from_hosts: Sequence[str]
 
     async def run(self) -> None:
         after = 0  # Moves only past a message that can't be answered, and so stays in the inbox.
         while True:
-            inbox = await self._session.inbox(limit=1, after=after, wait_seconds=WAIT_SECONDS)
+            inbox = await self.session.inbox(limit=1, after=after, wait_seconds=WAIT_SECONDS)
             for message in inbox.messages:
                 try:
-                    await asyncio.shield(self._runner.track(self._handle(message)))
+                    await asyncio.shield(self.runner.track(self._handle(message)))
                 except SwbError as error:
                     log.warning("Can't answer %s: %s", message.msg_id, error)
                     after = inbox.next_after
@@ -56,22 +55,22 @@ class MailLoop:
         """Mail that is not answered stays in the inbox, for this worker's next start."""
         sender, host = message.from_, message.from_.split(":")[1]
         if not self._asks_for_an_answer(message):
-            await self._session.ack(message.msg_id)
+            await self.session.ack(message.msg_id)
             return
-        if takes_work_from([FROM + name for name in self._from_hosts], host):
-            job = Job(message.body, agent_id=self._session.agent_id)
-            outcome = await self._runner.start(job, sender)
+        if takes_work_from([FROM + name for name in self.from_hosts], host):
+            job = Job(message.body, agent_id=self.session.agent_id)
+            outcome = await self.runner.start(job, sender)
             log.info("Mail from %s: %s%s", sender, outcome.status, cost_in_words(job.usage))
             remark = f"[{outcome.note}]" if outcome.note else ""
             answer = "\n\n".join(filter(None, [remark, outcome.result]))
         else:
             answer = (
-                f"[This worker takes work only from {', '.join(self._from_hosts)}. "
+                f"[This worker takes work only from {', '.join(self.from_hosts)}. "
                 f"Its owner can add --from {host}.]"
             )
         for part in in_parts(answer):
             # Not `reply`, which would answer a room's post in the room, and takes no `msg_id`.
-            await self._session.send(
+            await self.session.send(
                 sender, part, message.ticket, in_reply_to=message.msg_id, msg_id=str(ULID())
             )
 
@@ -80,5 +79,5 @@ class MailLoop:
         # Two workers would answer each other's answers for ever.
         if harness == NOTICES or (harness == HARNESS and message.in_reply_to):
             return False
-        mention = rf"(?<!\w)@{re.escape(self._runner.folder.name)}(?![\w-])"
+        mention = rf"(?<!\w)@{re.escape(self.runner.folder.name)}(?![\w-])"
         return not message.room or bool(re.search(mention, message.body, re.IGNORECASE))

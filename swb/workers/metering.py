@@ -34,7 +34,7 @@ from pydantic_ai.settings import ModelSettings
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.usage import total_tokens, total_usd
 from swb.workers.backend import CutOff, Job, JobFailed, Price, Unavailable, Usage
-from swb.workers.prices import is_published, overridden_price, price_of
+from swb.workers.prices import overridden_price, published_price
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,11 @@ class RetryPolicy:
     retries: int = 4
     first_wait_s: float = 1
     longest_wait_s: float = 60
+
+    def backoff_s(self, retry: int) -> float:
+        wait_s = min(self.first_wait_s * 2.0 ** (retry - 1), self.longest_wait_s)
+        # Jitter keeps calls that were refused together from coming back together.
+        return wait_s * random.uniform(0.5, 1)
 
 
 def is_ollama_cloud(url: str) -> bool:
@@ -129,13 +134,11 @@ class MeteredModel(WrapperModel):
     busy or refuses the worker's key, and `JobFailed` otherwise. Streaming is not metered.
     """
 
-    def __init__(
-        self, models: Sequence[tuple[str, Model]], job: Job, retry_policy: RetryPolicy | None = None
-    ) -> None:
+    def __init__(self, models: Sequence[tuple[str, Model]], job: Job, policy: RetryPolicy) -> None:
         super().__init__(models[0][1])
         self._models = models
         self._job = job
-        self._retry_policy = retry_policy or RetryPolicy()
+        self._policy = policy
 
     async def request(
         self,
@@ -145,12 +148,12 @@ class MeteredModel(WrapperModel):
     ) -> ModelResponse:
         errors: dict[str, ModelAPIError] = {}
         candidates = self._models
-        for retry in range(self._retry_policy.retries + 1):
+        for retry in range(self._policy.retries + 1):
             if retry:
                 asked_s = min(errors[name].retry_after or 0 for name, _ in candidates)
-                if asked_s > self._retry_policy.longest_wait_s:
+                if asked_s > self._policy.longest_wait_s:
                     break
-                await asyncio.sleep(max(asked_s, self._backoff_s(retry)))
+                await asyncio.sleep(max(asked_s, self._policy.backoff_s(retry)))
             for name, model in candidates:
                 try:
                     return await self._call(
@@ -165,16 +168,9 @@ class MeteredModel(WrapperModel):
         reason = "; ".join(f"{name}: {error}" for name, error in errors.items())
         if any(isinstance(error, ModelContextWindowExceededError) for error in errors.values()):
             raise ContextFull(reason)
-        raise (
-            Unavailable if any(map(_another_worker_may_succeed, errors.values())) else JobFailed
-        )(reason)
-
-    def _backoff_s(self, retry: int) -> float:
-        wait_s = min(
-            self._retry_policy.first_wait_s * 2 ** (retry - 1), self._retry_policy.longest_wait_s
-        )
-        # Jitter keeps calls that were refused together from coming back together.
-        return float(wait_s * random.uniform(0.5, 1))
+        if any(map(_another_worker_may_succeed, errors.values())):
+            raise Unavailable(reason)
+        raise JobFailed(reason)
 
     async def _call(
         self,
@@ -199,11 +195,11 @@ class MeteredModel(WrapperModel):
         if output_tokens:
             settings["max_tokens"] = output_tokens
         try:
-            async with asyncio.timeout(self._retry_policy.timeout_s):
+            async with asyncio.timeout(self._policy.timeout_s):
                 response = await model.request(messages, settings, request)
         except (TimeoutError, ModelTimeoutError):
             self._job.usage.append(unmeasured)
-            raise _TimedOut(name, f"no answer in {self._retry_policy.timeout_s:g} s") from None
+            raise _TimedOut(name, f"no answer in {self._policy.timeout_s:g} s") from None
         except asyncio.CancelledError:
             self._job.usage.append(unmeasured)
             raise
@@ -214,7 +210,7 @@ class MeteredModel(WrapperModel):
     def _worst_case(self, name: str, input_tokens: int, output_tokens: int) -> Usage:
         """The largest call that the rest of the budget pays for."""
         job, options = self._job, self._job.options
-        price = price_of(name, options.prices, input_tokens)
+        price = overridden_price(name, options.prices) or published_price(name, input_tokens)
         if options.max_tokens is not None:
             tokens_left = options.max_tokens - total_tokens(job.usage) - input_tokens
             output_tokens = min(output_tokens, tokens_left)
@@ -231,13 +227,14 @@ class MeteredModel(WrapperModel):
     def _measure(self, name: str, response: ModelResponse) -> Usage:
         used = response.usage
         price = overridden_price(name, self._job.options.prices)
-        if price is None and is_published(name):
+        if price is None and published_price(name):
             try:
-                # This knows the discount for cached input. Once set, it is not worked out again.
+                # Unlike `Price`, this knows the discount for cached input. Setting it on the
+                # response saves pydantic-ai from working it out again.
                 used.cost = used.cost or response.cost().total_price
                 return Usage(name, used.input_tokens, used.output_tokens, float(used.cost))
             except LookupError:
-                price = price_of(name, input_tokens=used.input_tokens)
+                price = published_price(name, used.input_tokens)
         return _priced(name, used.input_tokens, used.output_tokens, price)
 
 

@@ -1,7 +1,7 @@
 """What a model's tokens cost, from the table that genai-prices ships."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import lru_cache
 
 from swb.system.extras import needing_extra
 from swb.workers.backend import Price
@@ -15,17 +15,9 @@ def overridden_price(model: str, overrides: Mapping[str, Price]) -> Price | None
     return overrides.get(model) or overrides.get(model.partition(":")[2])
 
 
-@cache
-def is_published(model: str) -> bool:
-    return price_of(model) is not None
-
-
-def price_of(
-    model: str, overrides: Mapping[str, Price] | None = None, input_tokens: int = _SAMPLE_TOKENS
-) -> Price | None:
-    """The uncached price of `PROVIDER:NAME`, if it has one. Some rise with `input_tokens`."""
-    if price := overridden_price(model, overrides or {}):
-        return price
+@lru_cache(maxsize=1024)  # A lookup takes milliseconds.
+def published_price(model: str, input_tokens: int = _SAMPLE_TOKENS) -> Price | None:
+    """The price of `PROVIDER:NAME` with no cache discount. Some rise with `input_tokens`."""
     provider, _, name = model.partition(":")
     if not name:
         return None

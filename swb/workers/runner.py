@@ -23,23 +23,18 @@ class JobOutcome:
     note: str = ""
 
 
+@dataclass
 class JobRunner:
-    def __init__(
-        self,
-        backend: Backend,
-        folder: WorkerFolder,
-        concurrency: int,
-        timeout_s: float | None,
-        conversation: str | None,
-    ) -> None:
-        self.backend = backend
-        self.folder = folder
-        self.concurrency = concurrency
+    backend: Backend
+    folder: WorkerFolder
+    concurrency: int
+    timeout_s: float | None
+    conversation: str | None
+
+    def __post_init__(self) -> None:
         self.in_flight: set[asyncio.Task[None]] = set()
         """One for each task or message, from when it is taken until its outcome is reported."""
-        self._timeout_s = timeout_s
-        self._conversation = conversation
-        self._slots = asyncio.Semaphore(concurrency)
+        self._slots = asyncio.Semaphore(self.concurrency)
         self._running: set[asyncio.Task[JobOutcome]] = set()
         self._stopping = False
         self._redact = Redactor()
@@ -69,10 +64,10 @@ class JobRunner:
 
     async def _run(self, job: Job, peer: str) -> JobOutcome:
         harness, host, _pid, session_id = peer.split(":")
-        label = self._conversation or f"{harness}:{host}:{session_id}"
+        label = self.conversation or f"{harness}:{host}:{session_id}"
         key = f"{self.backend.conversation_format} {label}"
         async with self._slots:
-            if self._conversation or job.task is None:
+            if self.conversation or job.task is None:
                 job.conversation = self.folder.conversation(key)
             try:
                 outcome = JobOutcome("completed", await self._answer(job))
@@ -99,12 +94,12 @@ class JobRunner:
         if job.task is None and self.backend.mail_refusal:
             raise JobFailed(self.backend.mail_refusal)
         try:
-            async with asyncio.timeout(self._timeout_s) as limit:
+            async with asyncio.timeout(self.timeout_s) as limit:
                 return await self.backend.run(job)
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise JobFailed(f"No answer in {self._timeout_s:g} s, the worker's limit.") from None
+            raise JobFailed(f"No answer in {self.timeout_s:g} s, the worker's limit.") from None
 
     def _note(self, reason: object) -> str:
         note = self._redact.error(str(reason)).encode(errors="replace").decode()

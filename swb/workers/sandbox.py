@@ -6,6 +6,7 @@ import secrets
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from swb.protocol.errors import InvalidArgument
@@ -13,15 +14,10 @@ from swb.workers import children
 
 ENGINES = ("bwrap", "podman", "docker")
 INSIDE = "/work"
-_SYSTEM: tuple[str, ...] = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
-_SYSTEM += ("/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime")
-_NETWORK: tuple[str, ...] = (
-    "/etc/resolv.conf",
-    "/etc/hosts",
-    "/etc/nsswitch.conf",
-    "/etc/ca-certificates",
-)
-_NETWORK += ("/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust")
+_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
+_SYSTEM = (*_PROGRAMS, "/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime")
+_TLS = ("/etc/ca-certificates", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust")
+_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", *_TLS)
 _VARIABLES = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
 # Git and the harnesses run hooks from these, outside the sandbox.
 _KEPT_READ_ONLY = (".git", ".claude", ".codex", ".gemini", ".opencode", ".pi", ".mcp.json")
@@ -56,27 +52,17 @@ class Sandbox:
         self, command: Sequence[str], text: str = "", *, max_bytes: int
     ) -> children.Finished:
         program = self._program()
+        run = partial(children.run, folder=self.folder, max_bytes=max_bytes)
         if Path(program).name == "bwrap":
-            # Its first process can be read from inside, so it gets no variables either.
-            return await self._start(
-                [program, *self._bwrap(), *command], text, max_bytes, _VARIABLES
-            )
+            # The sandbox can read the environment of bwrap itself, so that gets no keys either.
+            return await run([program, *self._bwrap(), *command], text, environment=_VARIABLES)
         name = f"swb-{secrets.token_hex(8)}"
-        environment = children.inherited_environment()
+        run = partial(run, environment=children.inherited_environment())
         try:
-            arguments = [program, *self._container(name, program), *command]
-            return await self._start(arguments, text, max_bytes, environment)
+            return await run([program, *self._container(name, program), *command], text)
         finally:
             # A container belongs to its engine, and survives the end of the client.
-            removal = self._start([program, "rm", "--force", name], "", 1000, environment)
-            await asyncio.shield(removal)
-
-    async def _start(
-        self, command: list[str], text: str, max_bytes: int, environment: dict[str, str]
-    ) -> children.Finished:
-        return await children.run(
-            command, text, folder=self.folder, environment=environment, max_bytes=max_bytes
-        )
+            await asyncio.shield(run([program, "rm", "--force", name], ""))
 
     def _program(self) -> str:
         if engine := self.engine or next(filter(shutil.which, ENGINES), None):

@@ -11,7 +11,7 @@ from swb.protocol.errors import DaemonFailed, RateLimited, StorageFull, Unreacha
 HARNESS = "worker"
 FIRST_RETRY_GAP_S, LONGEST_RETRY_GAP_S = 0.05, 1.0
 TRANSIENT = (DaemonFailed, RateLimited, StorageFull, Unreachable)
-# The first two may have taken effect unseen. A worker that can't register should say so and exit.
+# A take or a retry whose answer was lost must not happen twice. A worker that can't register exits.
 _TRIED_ONCE = ("task_take", "task_retry", "register")
 
 

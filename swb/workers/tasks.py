@@ -58,7 +58,7 @@ class TaskLoop:
             await self._report(task, _STOPPED)
 
     async def _report_death(self, task: TaskRow) -> None:
-        """An earlier process of this name died with the task, and may have spent all it could."""
+        """Fail a task that an earlier process died with, and count its whole budget as spent."""
         usage = []
         with suppress(msgspec.ValidationError):
             left = _remaining_limits(task)
@@ -76,7 +76,7 @@ class TaskLoop:
             self._hold(task)
 
     async def _missed_grants(self) -> list[TaskRow]:
-        """Tasks that are ours without our knowing: one side stopped just as they were granted."""
+        """Tasks whose grant never reached us, because agentd or we stopped at that moment."""
         # Copied first, because a task that we finish during the request can still be in its answer.
         missed = await self._session.held_tasks(but=set(self._held))
         return [(await self._session.task_show(task.task_id)).task for task in missed]
@@ -108,7 +108,7 @@ class TaskLoop:
             heading = f"result of {each.title}"
             inputs.append(prompt.Input(heading, each.result or "", each.summary or ""))
         for name in task.documents:
-            # As nobody, so that the name isn't looked up in the project of the worker's folder.
+            # With `me`, the name would be looked up in the project of the worker's folder.
             document = await self._session.doc_get(name, me=None)
             inputs.append(prompt.Input(f"document {name}", document.text or ""))
         if is_program:
@@ -165,7 +165,7 @@ class TaskLoop:
 
         def keep() -> None:
             nonlocal kept
-            # agentd may be refusing it because the disk is full. Then memory has to do.
+            # agentd may be refusing it because the disk is full. Then it stays only in memory.
             with suppress(OSError):
                 kept = kept or self._runner.folder.keep_result(change)
 

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import KW_ONLY, dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from swb.client import Client
 from swb.client.session import Session
@@ -29,6 +31,21 @@ SHUTDOWN_S = 12
 """For ending children and reporting. With `GRACE_S`, it fits a service manager's 20 s."""
 
 
+async def first_of(
+    *waits: Coroutine[Any, Any, object], helpers: Sequence[asyncio.Task[None]] = ()
+) -> None:
+    """Run `waits` until one ends, or one of the `helpers` that they rely on. Raises its error."""
+    started = [asyncio.create_task(each) for each in waits]
+    try:
+        done, _ = await asyncio.wait([*started, *helpers], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in started:
+            task.cancel()
+    for task in done:
+        task.result()
+
+
+@dataclass(eq=False)
 class Worker:
     """A session that does tasks and answers mail through a back end.
 
@@ -36,46 +53,40 @@ class Worker:
     for its sender. With it, everything is one conversation, kept under that label.
     """
 
-    def __init__(
-        self,
-        client: Client,
-        backend: Backend,
-        *,
-        state_dir: Path,
-        name: str | None = None,
-        tags: Sequence[str] = (),
-        from_hosts: Sequence[str] = (),
-        concurrency: int | None = None,
-        timeout_s: float | None = None,
-        conversation: str | None = None,
-        cwd: Path | None = None,
-    ) -> None:
-        self.name = name or ""
-        self.session = RetryingSession(client)
+    client: Client
+    backend: Backend
+    _: KW_ONLY
+    state_dir: Path
+    name: str | None = None
+    tags: Sequence[str] = ()
+    from_hosts: Sequence[str] = ()
+    concurrency: int | None = None
+    timeout_s: float | None = None
+    conversation: str | None = None
+    cwd: Path | None = None
+
+    def __post_init__(self) -> None:
+        self.session = RetryingSession(self.client)
         self.ready = asyncio.Event()
         """Set once the worker is on the roster."""
-        self._backend = backend
-        self._state_dir = state_dir
-        self._tags = tags
-        self._from_hosts = [host.lower() for host in from_hosts]
-        self._concurrency = 1 if conversation else concurrency or backend.concurrency
-        self._timeout_s = timeout_s
-        self._conversation = conversation
-        self._cwd = cwd
         self._stopping = asyncio.Event()
 
     async def run(self) -> None:
         """Work until `stop()`. Cancelling it gives running tasks back at once."""
+        concurrency = 1 if self.conversation else self.concurrency or self.backend.concurrency
         with self._own_folder() as folder:
-            async with self._backend.opened():
-                await self._register()
+            async with self.backend.opened():
+                from_hosts = await self._register(folder.name)
                 runner = JobRunner(
-                    self._backend, folder, self._concurrency, self._timeout_s, self._conversation
+                    self.backend, folder, concurrency, self.timeout_s, self.conversation
                 )
                 tasks = TaskLoop(self.session, runner)
-                mail = MailLoop(self.session, runner, self._from_hosts)
+                mail = MailLoop(self.session, runner, from_hosts)
                 try:
-                    await self._serve(tasks, mail, runner)
+                    await first_of(tasks.run(), mail.run(), self._stopping.wait())
+                    if runner.in_flight:
+                        log.info("Stopping. Running work has %d s to finish.", GRACE_S)
+                        await asyncio.wait(runner.in_flight, timeout=GRACE_S)
                 finally:
                     await self._leave(tasks, runner)
 
@@ -85,11 +96,12 @@ class Worker:
 
     @contextmanager
     def _own_folder(self) -> Iterator[WorkerFolder]:
-        base = re.sub(r"[^a-z0-9._-]+", "-", self._backend.name.lower())[:48]
+        """Lock the folder of the given name, or else of the first default name that is free."""
+        base = re.sub(r"[^a-z0-9._-]+", "-", self.backend.name.lower())[:48]
         names = (f"{base}-{number}" if number > 1 else base for number in count(1))
         with ExitStack() as held:
             for name in [self.name] if self.name else names:
-                folder = WorkerFolder(self._state_dir, name)
+                folder = WorkerFolder(self.state_dir, name)
                 try:
                     held.enter_context(folder.locked())
                     break
@@ -99,40 +111,29 @@ class Worker:
             self.name = folder.name
             yield folder
 
-    async def _register(self) -> None:
+    async def _register(self, name: str) -> list[str]:
+        """Join the roster. Gives the hosts that this worker takes work from."""
         # Without retries, so that a worker that can't reach agentd says so and exits.
-        hosts = [host.name.lower() for host in (await Session(self.session.client).hosts()).hosts]
-        for unknown in set(self._from_hosts) - {*hosts, ANY_HOST}:
+        hosts = [host.name.lower() for host in (await Session(self.client).hosts()).hosts]
+        this_host = hosts[0]
+        sources = [host.lower() for host in self.from_hosts] or [this_host]
+        for unknown in set(sources) - {*hosts, ANY_HOST}:
             log.warning("No host is called %r.%s", unknown, suggestion(unknown, hosts))
-        hint = "" if self._from_hosts else " Add others with --from HOST, or --from any."
-        # This host is listed first.
-        sources = self._from_hosts = self._from_hosts or hosts[:1]
         source_tags = [] if ANY_HOST in sources else [FROM + host for host in sources]
         me = await self.session.register(
             harness=HARNESS,
-            session_id=self.name.lower(),
+            session_id=name.lower(),
             pid=os.getpid(),
-            name=self.name,
-            cwd=str(self._cwd) if self._cwd else None,
-            model=self._backend.model or "",
-            capabilities=[*self._backend.role_tags, *self._backend.tags, *self._tags, *source_tags],
+            name=name,
+            cwd=str(self.cwd) if self.cwd else None,
+            model=self.backend.model or "",
+            capabilities=[*self.backend.role_tags, *self.backend.tags, *self.tags, *source_tags],
         )
         in_words = f"{', '.join(sources)} only" if source_tags else "any host"
-        log.info("%s@%s takes work from %s.%s", self.name, me.host, in_words, hint)
+        hint = "" if self.from_hosts else " Add others with --from HOST, or --from any."
+        log.info("%s@%s takes work from %s.%s", name, me.host, in_words, hint)
         self.ready.set()
-
-    async def _serve(self, tasks: TaskLoop, mail: MailLoop, runner: JobRunner) -> None:
-        loops = [asyncio.create_task(c) for c in (tasks.run(), mail.run(), self._stopping.wait())]
-        try:
-            done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for loop in loops:
-                loop.cancel()
-        for loop in done:
-            loop.result()
-        if runner.in_flight:
-            log.info("Stopping. Running work has %d s to finish.", GRACE_S)
-            await asyncio.wait(runner.in_flight, timeout=GRACE_S)
+        return sources
 
     async def _leave(self, tasks: TaskLoop, runner: JobRunner) -> None:
         self.session.retries = False

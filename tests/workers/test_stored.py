@@ -25,7 +25,7 @@ async def test_a_harness_finds_its_stored_conversation(tmp_path, monkeypatch, ha
     monkeypatch.setattr(children, "require_program", str)
     monkeypatch.setattr(HeadlessBackend, "run", recall)
     folder = WorkerFolder(tmp_path, "w")
-    folder.create()
+    folder.path.mkdir(parents=True)
     digest = sha256(f"{key} claude:alpha:s1".encode()).hexdigest()[:24]
     (folder.path / f"conversation-{digest}").write_text("earlier")
     runner = JobRunner(HeadlessBackend(harness, tmp_path), folder, 1, None, None)
@@ -54,7 +54,7 @@ def test_an_unsent_result_is_sent_at_the_next_start(solo, start_worker):
     change = {"task_id": task_id, "attempt": attempt, "usage": [usage]}
     change |= {"status": "completed", "result": "from disk"}
     folder = WorkerFolder(solo.state_dir, "keeper")
-    folder.create()
+    folder.path.mkdir(parents=True)
     (folder.path / "unsent-0").write_bytes(msgspec.json.encode(change))
     start_worker(solo, "keeper", "--exec", "false")
     done = reaches(solo, task_id)

@@ -13,7 +13,3 @@ class Concern(Struct, omit_defaults=True):
     title: str
     detail: str
     subject: str  # A claim's subject, a task's or thread's id, or a name.
-
-
-def counted(number: int, noun: str, *, cap: int | None = None) -> str:
-    return f"{number:,}{'+' if number == cap else ''} {noun}{'' if number == 1 else 's'}"

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from swb.features.hosts import Hosts
 from swb.features.hosts.shapes import HostRow, ListHosts
 from swb.features.mail import Inboxes, Mail
-from swb.features.overview.concerns import MAX_PER_KIND, Concern, counted
+from swb.features.overview.concerns import MAX_PER_KIND, Concern
 from swb.features.overview.conversations import MAIL_CHANGES
 from swb.features.sessions import NOTICES, Directory
 from swb.node import (
@@ -25,6 +25,7 @@ from swb.node import (
     on_request,
     operation,
 )
+from swb.protocol.text import counted
 
 # A host that takes longer is shown with its previous report. A late reply is kept for next time.
 PAGE_WAIT_S, REPLY_S = 0.5, 5

@@ -9,7 +9,7 @@ from types import ModuleType
 from swb.planner import report
 from swb.planner.shapes import Result
 from swb.protocol.errors import InvalidArgument
-from swb.protocol.text import one_line
+from swb.protocol.text import counted, one_line
 from swb.system.extras import needing_extra
 
 _MODULES = {".md": None, ".markdown": None, ".pdf": "pdf", ".pptx": "slides"}
@@ -36,15 +36,12 @@ def write(result: Result, path: Path) -> None:
         raise InvalidArgument(f"Can't write {path}: {error.strerror}.") from None
 
 
-def marked_answer(result: Result) -> str:
-    """The answer, under a warning if it is partial or simulated."""
-    warnings = [f"> **{_escaped(line)}**" for line in report.warnings(result)]
-    return "\n\n".join(filter(None, [*warnings, result.answer]))
-
-
 def markdown(result: Result) -> str:
+    """The answer, under a warning if it is partial or simulated, and then the notes."""
+    warnings = [f"> **{_escaped(line)}**" for line in report.warnings(result)]
+    answer = "\n\n".join(filter(None, [*warnings, result.answer]))
     notes = "\n".join(f"- {_escaped(line)}" for line in _notes(result))
-    return f"{marked_answer(result)}\n\n---\n\n{notes}\n"
+    return f"{answer}\n\n---\n\n{notes}\n"
 
 
 def _renderer(path: Path) -> ModuleType | None:
@@ -58,7 +55,7 @@ def _renderer(path: Path) -> ModuleType | None:
 
 def _notes(result: Result) -> list[str]:
     spend = [
-        f"{row.role}: {row.model}, {report.counted(row.calls, 'call')}, {report.price(row)}"
+        f"{row.role}: {row.model}, {counted(row.calls, 'call')}, {report.price(row)}"
         for row in result.spend
     ]
     lines = [*report.warnings(result), report.total(result), *spend, *result.notes]

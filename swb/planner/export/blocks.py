@@ -17,6 +17,7 @@ from swb.protocol.text import one_line, without_controls
 
 _LINE_BREAK = re.compile(r"<br\s*/?>", re.IGNORECASE)
 _FOLLOWABLE = ("https://", "http://", "mailto:")
+_EMPHASIS = {"strong": "bold", "em": "italic", "s": "struck"}
 
 
 class Span(Struct, frozen=True):
@@ -56,7 +57,7 @@ Block = Paragraph | Table
 
 
 def tokens(markdown: str) -> list[Token]:
-    """HTML stays text."""
+    """Any HTML in it is kept as plain text."""
     parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
     return parser.parse(without_controls(markdown))
 
@@ -131,12 +132,8 @@ def _spans(parent: SyntaxTreeNode, style: Span) -> Iterator[Span]:
                 url = str(node.attrs.get("href") or node.attrs.get("src", ""))
                 link = url if url.lower().startswith(_FOLLOWABLE) else None
                 yield from _spans(node, replace(style, link=link))
-            case "strong":
-                yield from _spans(node, replace(style, bold=True))
-            case "em":
-                yield from _spans(node, replace(style, italic=True))
-            case "s":
-                yield from _spans(node, replace(style, struck=True))
+            case "strong" | "em" | "s":
+                yield from _spans(node, replace(style, **{_EMPHASIS[node.type]: True}))
             case _:
                 yield from _spans(node, style)
 
