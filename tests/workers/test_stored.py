@@ -3,7 +3,6 @@
 from hashlib import sha256
 from importlib import import_module
 
-import msgspec
 import pytest
 
 from swb.planner.calls import CallInfo, Purpose, options_of
@@ -12,7 +11,7 @@ from swb.workers.backend import Job
 from swb.workers.folder import WorkerFolder
 from swb.workers.headless import HeadlessBackend
 from swb.workers.runner import JobRunner
-from tests.workers.helpers import post, reaches, task_row
+from tests.workers.helpers import task_row
 
 HARNESS_KEYS = {"claude": "Claude", "codex": "Codex", "opencode": "OpenCode", "pi": "Pi"}
 
@@ -44,21 +43,6 @@ def test_the_other_back_ends_keep_their_keys(module, needs, key):
     pytest.importorskip(needs, reason="needs an extra")
     kind = getattr(import_module(f"swb.workers.{module}"), key)
     assert object.__new__(kind).conversation_format == key
-
-
-def test_an_unsent_result_is_sent_at_the_next_start(solo, start_worker):
-    me = solo.register("keeper", "worker", session_id="keeper", capabilities=["keep"])
-    task_id = post(solo, "Kept", required_all=["keep"])
-    attempt = solo.call("task_take", me=me)["task"]["attempt"]
-    usage = {"model": "m", "input_tokens": 3, "output_tokens": 4, "cost_usd": None, "calls": 1}
-    change = {"task_id": task_id, "attempt": attempt, "usage": [usage]}
-    change |= {"status": "completed", "result": "from disk"}
-    folder = WorkerFolder(solo.state_dir, "keeper")
-    folder.path.mkdir(parents=True)
-    (folder.path / "unsent-0").write_bytes(msgspec.json.encode(change))
-    start_worker(solo, "keeper", "--exec", "false")
-    done = reaches(solo, task_id)
-    assert (done["result"], done["usage"][0]["output_tokens"]) == ("from disk", 4)
 
 
 def test_the_options_of_a_planners_call_are_read():

@@ -269,7 +269,7 @@ def test_a_task_whose_report_is_refused_fails_and_does_not_hang(solo, start_work
 def test_a_worker_that_changes_its_back_end_starts_a_new_conversation(solo, start_worker, models):
     pytest.importorskip("pydantic_ai", reason="needs the models extra")
     folder = WorkerFolder(solo.state_dir, "turncoat")
-    folder.create()
+    folder.path.mkdir(parents=True)
     for key in ("kept", "Claude kept"):
         folder.save_conversation(key, '{"id": "a harness\'s session"}')
     models.script(Reply("afresh"))
@@ -292,7 +292,7 @@ def test_a_result_that_an_earlier_process_left_on_disk_is_sent(solo, start_worke
     usage = [{"model": "m", "input_tokens": 1, "output_tokens": 2, "cost_usd": None, "calls": 1}]
     unsent = {"task_id": task_id, "attempt": attempt, "usage": usage, "status": "completed"}
     folder = WorkerFolder(solo.state_dir, "heir")
-    folder.create()
+    folder.path.mkdir(parents=True)
     (folder.path / "unsent-1").write_text(json.dumps(unsent | {"result": "kept"}))
     start_worker(solo, "heir", "--exec", "cat")
     done = reaches(solo, task_id)
