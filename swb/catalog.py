@@ -1,20 +1,9 @@
 """Every feature, each after those that it builds on."""
 
 import os
+from importlib import import_module
 
 from swb import settings
-from swb.features import (
-    claims,
-    documents,
-    hosts,
-    mail,
-    overview,
-    rooms,
-    search,
-    sessions,
-    tasks,
-    teams,
-)
 from swb.harnesses.shared import feature as harnesses
 from swb.log.projection import Event, marked
 from swb.mesh.members import Members
@@ -23,23 +12,14 @@ from swb.node.operations import operations_of
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import suggestion
 
+
+def _features(*folders: str) -> list[type[Feature]]:
+    return [kind for name in folders for kind in import_module(f"swb.features.{name}").FEATURES]
+
+
 # These touch nothing outside the log, so the simulator runs them too.
-REPLICATED: list[type[Feature]] = [
-    *hosts.FEATURES,
-    *sessions.FEATURES,
-    *mail.FEATURES,
-    *claims.FEATURES,
-    *rooms.FEATURES,
-    *documents.FEATURES,
-    *tasks.FEATURES,
-]
-FEATURES: list[type[Feature]] = [
-    *REPLICATED,
-    *search.FEATURES,
-    *teams.FEATURES,
-    *harnesses.FEATURES,
-    *overview.FEATURES,
-]
+REPLICATED = _features("hosts", "sessions", "mail", "claims", "rooms", "documents", "tasks")
+FEATURES = [*REPLICATED, *_features("search", "teams", "overview"), *harnesses.FEATURES]
 
 OPERATIONS = operations_of(FEATURES)
 EVENTS: dict[str, type[Event]] = {

@@ -21,8 +21,3 @@ def within_call_timeout(fields: Mapping[str, Any]) -> dict[str, Any]:
 def as_json(answer: object) -> str:
     """It parses to the exact answer, so it suits a program too."""
     return framing.defuse_json(json.encode(answer).decode())
-
-
-def as_text(text: str) -> str:
-    """For a model only, because it changes the text: `</b>` becomes `<\\/b>`."""
-    return framing.defuse(text)

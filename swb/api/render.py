@@ -10,6 +10,7 @@ from swb.api import present
 from swb.node import Answer
 from swb.protocol import view
 from swb.protocol.errors import DaemonFailed, SwbError
+from swb.protocol.framing import defuse
 from swb.protocol.text import one_line, without_controls
 
 _COLOURS = {
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
 
     def for_model(self) -> "Outcome":
         """Usually the same, and then nobody need ask whether a person or a model is reading."""
-        return Outcome(self.exit_code, present.as_text(self.stdout), present.as_text(self.stderr))
+        return Outcome(self.exit_code, defuse(self.stdout), defuse(self.stderr))
 
 
 def answered(answer: Answer, screen: Screen) -> Outcome:

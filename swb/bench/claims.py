@@ -7,18 +7,8 @@ from pathlib import Path
 
 from msgspec import json
 
+from swb.bench import measure
 from swb.bench.mail import deliveries
-from swb.bench.measure import (
-    SWB_SCRIPT,
-    UNLIMITED,
-    Caller,
-    Row,
-    Scale,
-    against_bare_python,
-    compared,
-    latency,
-    timed_ms,
-)
 from swb.harnesses.install.entries import Launch
 from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
@@ -28,19 +18,21 @@ from swb.thin.connection import describe
 SUBJECTS = ("src/m{}/views.py", "src/p{}/**", "src/**/t{}_*.py", "**/n{}.md", "ENG-{}")
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: measure.Scale) -> Iterator[measure.Row]:
     with Mesh() as mesh:
-        alpha, bravo, charlie = mesh.joined("alpha", "bravo", "charlie", **UNLIMITED)
+        alpha, bravo, charlie = mesh.joined("alpha", "bravo", "charlie", **measure.UNLIMITED)
         claims_ms = _exclusive_claims(alpha, scale)
         charlie.stop()
         mail_ms = deliveries(alpha, bravo, scale)
-        yield compared("exclusive claim, three hosts", claims_ms, mail_ms, "a two-host message")
+        yield measure.compared(
+            "exclusive claim, three hosts", claims_ms, mail_ms, "a two-host message"
+        )
     with Mesh() as mesh:
         yield from _with_many_claims(mesh.add("alone").start(), scale)
 
 
-def _exclusive_claims(host: Host, scale: Scale) -> list[float]:
-    me, call = host.register("claimant"), Caller(host)
+def _exclusive_claims(host: Host, scale: measure.Scale) -> list[float]:
+    me, call = host.register("claimant"), measure.Caller(host)
     samples = []
     for number in range(scale.of(500, 20)):
         time.sleep(0.003)
@@ -53,28 +45,37 @@ def _exclusive_claims(host: Host, scale: Scale) -> list[float]:
     return samples
 
 
-def _with_many_claims(host: Host, scale: Scale) -> Iterator[Row]:
+def _with_many_claims(host: Host, scale: measure.Scale) -> Iterator[measure.Row]:
     root = host.home / "api"
     (root / ".git").mkdir(parents=True)
     (root / ".git/HEAD").write_text("ref: refs/heads/main\n")
     holder, editor = (host.register(name, cwd=str(root)) for name in ("holder", "editor"))
-    call, numbers, runs = Caller(host), count(), scale.of(60, 3)
+    call, numbers, runs = measure.Caller(host), count(), scale.of(60, 3)
     env = {**host.env, "SWB_AGENT_ID": editor}
-    yield against_bare_python(
-        "swb claim, whole process", lambda: [SWB_SCRIPT, "claim", f"CLI-{next(numbers)}"], env, runs
+    yield measure.against_bare_python(
+        "swb claim, whole process",
+        lambda: [measure.SWB_SCRIPT, "claim", f"CLI-{next(numbers)}"],
+        env,
+        runs,
     )
-    yield latency("edit hook in agentd, no claimed files", _edit_hooks(call, editor, root, scale))
+    yield measure.latency(
+        "edit hook in agentd, no claimed files", _edit_hooks(call, editor, root, scale)
+    )
     claims = scale.of(10_000, 100)
     for number in range(claims):
         call("claim", me=holder, subject=SUBJECTS[number % len(SUBJECTS)].format(number))
-    yield latency(f"edit hook in agentd, {claims:,} claims", _edit_hooks(call, editor, root, scale))
+    yield measure.latency(
+        f"edit hook in agentd, {claims:,} claims", _edit_hooks(call, editor, root, scale)
+    )
     command = Launch({}).words("hook", "claude", "PreToolUse")
     name = f"edit hook, whole process, {claims:,} claims"
-    yield against_bare_python(name, lambda: command, env, runs, _payload(editor, root, 0))
+    yield measure.against_bare_python(name, lambda: command, env, runs, _payload(editor, root, 0))
 
     globs = [f"lib/q{number}/*.rs" for number in range(scale.of(200, 10))]
-    samples = [timed_ms(call, "claim", me=editor, subject=glob, exclusive=True) for glob in globs]
-    yield latency(f"exclusive claim of a glob, one host, {claims:,} claims", samples)
+    samples = [
+        measure.timed_ms(call, "claim", me=editor, subject=glob, exclusive=True) for glob in globs
+    ]
+    yield measure.latency(f"exclusive claim of a glob, one host, {claims:,} claims", samples)
 
 
 def _payload(editor: str, root: Path, number: int) -> bytes:
@@ -86,7 +87,7 @@ def _payload(editor: str, root: Path, number: int) -> bytes:
     )
 
 
-def _edit_hooks(call: Caller, editor: str, root: Path, scale: Scale) -> list[float]:
+def _edit_hooks(call: measure.Caller, editor: str, root: Path, scale: measure.Scale) -> list[float]:
     samples = []
     for number in range(scale.of(1000, 20)):
         payload = _payload(editor, root, number)

@@ -30,7 +30,7 @@ window.firstView = seen([".session", ".session .badge", ".item", ".rows .dot"]);
 PAUSE_S = 0.25
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: Scale) -> Iterator[Row]:
     messages, runs = scale.of(1_000_000, 2000), scale.of(20, 2)
     size = f"{messages:,} messages, {stores.SESSIONS:,} sessions"
     with Mesh() as mesh:

@@ -54,7 +54,7 @@ class Channel:
         self.process.communicate()
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: Scale) -> Iterator[Row]:
     with Mesh() as mesh:
         alpha, bravo = mesh.joined("alpha", "bravo", **UNLIMITED)
         asker, reader = alpha.register("asker"), bravo.register("reader")

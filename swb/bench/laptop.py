@@ -22,7 +22,7 @@ SYNC_MS = 10
 LINK_MS = 40
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: Scale) -> Iterator[Row]:
     slow = f"syncs {SYNC_MS} ms"
     with Mesh() as mesh:
         alpha, bravo = hosts = [mesh.add(name, **UNLIMITED) for name in ("alpha", "bravo")]

@@ -6,29 +6,25 @@ from collections.abc import Iterator
 
 from msgspec import json
 
-from swb.bench.measure import (
-    SWB_SCRIPT,
-    UNLIMITED,
-    Caller,
-    Row,
-    Scale,
-    against_bare_python,
-    latency,
-)
+from swb.bench import measure
 from swb.machine.scratch import Host, Mesh, wait_until
 from swb.protocol.errors import SwbError
 
 SENDERS = 16
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: measure.Scale) -> Iterator[measure.Row]:
     with Mesh() as mesh:
-        alone = mesh.add("alone", **UNLIMITED).start()
-        yield latency("send to a waiting receiver, one host", deliveries(alone, alone, scale))
+        alone = mesh.add("alone", **measure.UNLIMITED).start()
+        yield measure.latency(
+            "send to a waiting receiver, one host", deliveries(alone, alone, scale)
+        )
         yield from _verbs(alone, scale)
         alone.stop()
-        alpha, bravo = mesh.joined("alpha", "bravo", **UNLIMITED)
-        yield latency("send to a waiting receiver, two hosts", deliveries(alpha, bravo, scale))
+        alpha, bravo = mesh.joined("alpha", "bravo", **measure.UNLIMITED)
+        yield measure.latency(
+            "send to a waiting receiver, two hosts", deliveries(alpha, bravo, scale)
+        )
         yield _throughput(alpha, bravo, scale.of(30_000, 500), scale.body)
 
 
@@ -39,10 +35,10 @@ def pair(source: Host, target: Host, label: str) -> tuple[str, str]:
     return sender, reader
 
 
-def deliveries(source: Host, target: Host, scale: Scale, rounds: int = 500) -> list[float]:
+def deliveries(source: Host, target: Host, scale: measure.Scale, rounds: int = 500) -> list[float]:
     """Milliseconds from the start of a send until a waiting long poll has the message."""
     sender, reader = pair(source, target, "latency")
-    sending, reading = Caller(source), Caller(target)
+    sending, reading = measure.Caller(source), measure.Caller(target)
     samples = []
     for _ in range(scale.of(rounds, 20)):
         reading.start("inbox", me=reader, wait_seconds=30)
@@ -60,7 +56,7 @@ def flood(source: Host, pairs: list[tuple[str, str]], count: int, body: str) -> 
     """Each pair keeps one send in flight until `count` are answered. Gives the last one's id."""
     waiting = selectors.DefaultSelector()
     for sender, reader in pairs:
-        connection = Caller(source).connection
+        connection = measure.Caller(source).connection
         request = json.encode({"from": sender, "to": reader, "body": body})
         waiting.register(connection.socket, selectors.EVENT_READ, (connection, request))
         connection.send("POST", "/v1/send", request)
@@ -80,16 +76,18 @@ def flood(source: Host, pairs: list[tuple[str, str]], count: int, body: str) -> 
     return str(json.decode(answer)["msg_id"])
 
 
-def _throughput(source: Host, target: Host, count: int, body: str) -> Row:
+def _throughput(source: Host, target: Host, count: int, body: str) -> measure.Row:
     pairs = [pair(source, target, f"flood{number}") for number in range(SENDERS)]
     started = time.perf_counter()
     last = flood(source, pairs, count, body)
     wait_until(lambda: source.call("status", msg_id=last)["state"] == "arrived", "replication")
     rate = count / (time.perf_counter() - started)
-    return Row(f"durable sends, {SENDERS} senders", rate, "/s", note="until the peer has them all")
+    return measure.Row(
+        f"durable sends, {SENDERS} senders", rate, "/s", note="until the peer has them all"
+    )
 
 
-def _verbs(host: Host, scale: Scale) -> Iterator[Row]:
+def _verbs(host: Host, scale: measure.Scale) -> Iterator[measure.Row]:
     sender, reader = pair(host, host, "cli")
     runs, body = scale.of(60, 3), scale.body
     unacked = [host.call("send", from_=sender, to=reader, body=body)["msg_id"] for _ in range(runs)]
@@ -99,6 +97,6 @@ def _verbs(host: Host, scale: Scale) -> Iterator[Row]:
         ("send", sender, [[reader, "-m", body]] * runs),
         ("peers", sender, [[]] * runs),
     ]:
-        commands = [[SWB_SCRIPT, verb, *each] for each in arguments]
+        commands = [[measure.SWB_SCRIPT, verb, *each] for each in arguments]
         env = {**host.env, "SWB_AGENT_ID": me}
-        yield against_bare_python(f"swb {verb}, whole process", commands.pop, env, runs)
+        yield measure.against_bare_python(f"swb {verb}, whole process", commands.pop, env, runs)

@@ -14,7 +14,7 @@ from swb.bench.measure import UNLIMITED, Caller, Row, Scale, compared, latency, 
 from swb.machine.scratch import Host, Mesh, wait_until
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: Scale) -> Iterator[Row]:
     yield from _large_store(scale)
     yield from _catching_up(scale)
     yield from _many_hosts(scale)

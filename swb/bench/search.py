@@ -23,7 +23,7 @@ QUERIES: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: Scale) -> Iterator[Row]:
     messages = scale.of(1_000_000, 2_000)
     with Mesh() as mesh:
         host = stores.filled(mesh, "big", messages, indexed=False)

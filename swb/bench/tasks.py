@@ -13,7 +13,7 @@ IN_FLIGHT = 500
 RUNS = 3
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: Scale) -> Iterator[Row]:
     with Mesh() as mesh:
         alone = mesh.add("alone").start()
         yield latency("task to a waiting taker, one host", _task_delays(alone, alone, scale))

@@ -21,7 +21,7 @@ class Echo(Backend):
         return job.prompt
 
 
-def measure(scale: Scale) -> Iterator[Row]:
+def run(scale: Scale) -> Iterator[Row]:
     rounds = scale.of(200, 10)
     with Mesh() as mesh:
         host = mesh.add("alone").start()

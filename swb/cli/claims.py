@@ -1,7 +1,5 @@
 """`swb claims`, with the `--check` that a git pre-commit hook runs."""
 
-import os
-import subprocess
 from pathlib import Path
 
 import typer
@@ -11,6 +9,7 @@ from swb.catalog import OPERATIONS
 from swb.cli import calls
 from swb.features.claims.shapes import EXIT_CLAIMED, EXIT_EXCLUSIVE
 from swb.protocol.errors import InvalidArgument
+from swb.repos import git
 
 
 def add(commands: Commands) -> None:
@@ -39,20 +38,7 @@ def add(commands: Commands) -> None:
 
 
 def _staged_files() -> list[Path]:
-    root = Path(_git("rev-parse", "--show-toplevel").removesuffix("\n"))
-    # Without renames, a moved file is listed under both its names.
-    names = _git("-C", str(root), "diff", "--cached", "--name-only", "--no-renames", "-z")
-    return [root / name for name in names.split("\0") if name]
-
-
-def _git(*arguments: str) -> str:
-    remedy = "Run it in a git checkout, or name the paths to check."
-    # This runs unapproved and outside Codex's sandbox, so git must not run a configured program.
-    command = ["git", "-c", "core.fsmonitor=", *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, check=False)
-    except OSError as error:
-        raise InvalidArgument(f"git can't be run: {error}. {remedy}") from None
-    if done.returncode:
-        raise InvalidArgument(f"git says: {os.fsdecode(done.stderr).strip()}. {remedy}")
-    return done.stdout.decode(errors="replace")
+        return git.staged_files(Path())
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{error} Run it in a git checkout, or name the paths.") from None

@@ -5,8 +5,8 @@ import typer
 from swb.api.verbs import Commands, JsonFlag, flag
 from swb.cli import calls
 from swb.machine.doctor import checks
+from swb.machine.host_checks import Check
 from swb.node import Line
-from swb.protocol.checks import Check
 from swb.protocol.text import one_line
 
 _STYLES = {"ok": "", "skip": "dim", "FAIL": "red"}

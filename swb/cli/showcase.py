@@ -49,7 +49,7 @@ def add(commands: Commands) -> None:
         progress = Console(stderr=True, style="dim", markup=False, highlight=False)
         for place, suite in enumerate(chosen, 1):
             progress.print(f"[{place}/{len(chosen)}] {suite}")
-            for row in import_module(f"swb.bench.{suite}").measure(Scale(quick, body_bytes)):
+            for row in import_module(f"swb.bench.{suite}").run(Scale(quick, body_bytes)):
                 progress.print(f"      {row.name}: {_number(row.value)} {row.unit}")
                 rows.append(row)
         cells = [(r.name, f"{_number(r.value)} {r.unit}", _number(r.p99), r.note) for r in rows]

@@ -12,8 +12,7 @@ from swb.api.verbs import Commands, JsonFlag, flag, option
 from swb.cli import calls
 from swb.cli.files import STDIN, name_of, read_text
 from swb.features.tasks import OPEN, SATISFIED, TaskRow
-from swb.features.tasks.answers import TaskList
-from swb.features.tasks.shapes import MAX_IN_GRAPH
+from swb.features.tasks.shapes import MAX_IN_GRAPH, TaskList
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.limits import WAIT_SECONDS
 

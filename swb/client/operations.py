@@ -8,7 +8,6 @@ from swb.features.mail import shapes as mail_shapes
 from swb.features.rooms import shapes as rooms_shapes
 from swb.features.search import shapes as search_shapes
 from swb.features.sessions import shapes as sessions_shapes
-from swb.features.tasks import answers as tasks_answers
 from swb.features.tasks import shapes as tasks_shapes
 from swb.features.teams import shapes as teams_shapes
 
@@ -55,19 +54,19 @@ class Operations(BaseSession):
     docs = Method(documents_shapes.ListDocs, documents_shapes.DocList)
     doc_history = Method(documents_shapes.ListVersions, documents_shapes.VersionList)
     doc_delete = MethodAsMe(documents_shapes.DeleteDoc, documents_shapes.Document)
-    task_create = Method(_Create, tasks_answers.TaskState)
-    task_graph = Method(_PostGraph, tasks_answers.PostedGraph)
-    task_take = MethodAsMe(tasks_shapes.Take, tasks_answers.Taken)
-    task_update = Method(_Update, tasks_answers.TaskState)
-    task_batch = MethodAsMe(tasks_shapes.Batch, tasks_answers.Batched)
-    task_cancel = MethodAsMe(tasks_shapes.Act, tasks_answers.Affected)
-    task_skip = MethodAsMe(tasks_shapes.Act, tasks_answers.Affected)
-    task_retry = MethodAsMe(tasks_shapes.Retry, tasks_answers.Affected)
-    task_delete = MethodAsMe(tasks_shapes.Act, tasks_answers.Affected)
-    task_resume = Method(tasks_shapes.Resume, tasks_answers.Resumed)
-    tasks = Method(tasks_shapes.ListTasks, tasks_answers.TaskList)
-    task_show = Method(tasks_shapes.Show, tasks_answers.Shown)
-    task_wait = Method(tasks_shapes.Wait, tasks_answers.Waited)
+    task_create = Method(_Create, tasks_shapes.TaskState)
+    task_graph = Method(_PostGraph, tasks_shapes.PostedGraph)
+    task_take = MethodAsMe(tasks_shapes.Take, tasks_shapes.Taken)
+    task_update = Method(_Update, tasks_shapes.TaskState)
+    task_batch = MethodAsMe(tasks_shapes.Batch, tasks_shapes.Batched)
+    task_cancel = MethodAsMe(tasks_shapes.Act, tasks_shapes.Affected)
+    task_skip = MethodAsMe(tasks_shapes.Act, tasks_shapes.Affected)
+    task_retry = MethodAsMe(tasks_shapes.Retry, tasks_shapes.Affected)
+    task_delete = MethodAsMe(tasks_shapes.Act, tasks_shapes.Affected)
+    task_resume = Method(tasks_shapes.Resume, tasks_shapes.Resumed)
+    tasks = Method(tasks_shapes.ListTasks, tasks_shapes.TaskList)
+    task_show = Method(tasks_shapes.Show, tasks_shapes.Shown)
+    task_wait = Method(tasks_shapes.Wait, tasks_shapes.Waited)
     search = Method(search_shapes.Find, search_shapes.Hits)
     team_create = MethodAsMe(teams_shapes.NameTeam, teams_shapes.TeamView)
     team_add = MethodAsMe(teams_shapes.AddMember, teams_shapes.TeamView)

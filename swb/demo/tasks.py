@@ -3,7 +3,7 @@
 from msgspec import convert
 
 from swb.demo.context import Demo
-from swb.features.tasks.answers import TaskList
+from swb.features.tasks.shapes import TaskList
 from swb.protocol.view import Line
 
 GRAPH = [

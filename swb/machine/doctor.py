@@ -14,8 +14,8 @@ from swb.catalog import OPERATIONS, load_settings
 from swb.harnesses.install.installer import Installer
 from swb.harnesses.shared.feature import Diagnosis
 from swb.machine import host_checks, requests
+from swb.machine.host_checks import Check
 from swb.protocol.caller import Caller
-from swb.protocol.checks import Check
 from swb.protocol.errors import SwbError
 from swb.settings import Settings
 from swb.thin import hook

@@ -5,14 +5,15 @@ import getpass
 import importlib.util
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from swb.machine import agentd_service, service
 from swb.machine.service import Detached, Manager, Systemd
 from swb.mesh import discovery
 from swb.mesh.discovery import tailnet
 from swb.mesh.discovery.tailnet import State
-from swb.protocol.checks import Check
 from swb.protocol.errors import SwbError
 from swb.settings import Settings
 
@@ -23,6 +24,15 @@ _TAILSCALE_PROBLEMS = {
     State.STOPPED: ("it is switched off", "Run `tailscale up`."),
     State.STARTING: ("it is still starting", "Wait: agentd will notice by itself."),
 }
+
+
+class Check(Struct, frozen=True):
+    """One line of `swb doctor`."""
+
+    status: Literal["ok", "skip", "FAIL"]
+    name: str
+    detail: str
+    remedy: str = ""
 
 
 def checks(settings: Settings, hosts: dict[str, Any] | None) -> Iterator[Check]:

@@ -1,8 +1,5 @@
 """Keep a command running for this user: under systemd, under launchd, or as a detached process.
 
-    service = Service("swb-worker", "swb worker", [sys.executable, "-m", "swb", "worker"], folder)
-    manager().start(service)
-
 Stopping and removing need only the service's name and folder.
 """
 
@@ -38,7 +35,6 @@ class Service:
     folder: Path
     # A service manager passes on nothing of the caller's environment, not even PATH.
     environment: Mapping[str, str] = field(default_factory=dict)
-    working_dir: Path | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.name, re.ASCII):
@@ -174,7 +170,7 @@ class Detached(Manager):
             service.command,
             service.log_path,
             env={"HOME": str(Path.home()), **service.environment},
-            cwd=service.working_dir or Path.home(),
+            cwd=Path.home(),
         )
         _write_private(self._pid_file(service), f"{child.pid} {_started(child.pid)}".encode())
 
@@ -217,8 +213,6 @@ def manager() -> Manager:
 def systemd_unit(service: Service) -> str:
     command = " ".join(_quote(word.replace("$", "$$")) for word in service.command)
     settings = [f"Environment={_quote(f'{k}={v}')}" for k, v in service.environment.items()]
-    if service.working_dir:
-        settings.append(f"WorkingDirectory={_one_line(str(service.working_dir))}")
     return "\n".join(
         [
             "[Unit]",
@@ -247,7 +241,7 @@ def launchd_plist(service: Service) -> bytes:
             "Label": service.name,
             "ProgramArguments": list(service.command),
             "EnvironmentVariables": dict(service.environment),
-            "WorkingDirectory": str(service.working_dir or Path.home()),
+            "WorkingDirectory": str(Path.home()),
             "RunAtLoad": True,
             "KeepAlive": {"SuccessfulExit": False},
             "ExitTimeOut": STOP_TIMEOUT_S,

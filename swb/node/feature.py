@@ -37,6 +37,10 @@ class Feature(Projection):
 
     def __init__(self, node: "Node") -> None:
         self.node = node
+        self.setup(node)
+
+    def setup(self, node: "Node") -> None:
+        """Find the features that it uses, and add its callbacks. Its tables may not exist yet."""
 
     @property
     def db(self) -> sqlite3.Connection:

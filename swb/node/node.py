@@ -2,15 +2,7 @@
 
 import asyncio
 import sqlite3
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Hashable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -39,7 +31,7 @@ from swb.settings import Settings
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Feature)
-Handler = Callable[[Any], Awaitable[Answer]]
+Handler = Callable[[Any], Coroutine[Any, Any, Answer]]
 
 TICK_S = 1.0
 PRUNE_EVERY_MS = HOUR_MS
@@ -121,7 +113,7 @@ class Node:
         task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
         return task
 
-    async def _reporting(self, work: Awaitable[Any]) -> None:
+    async def _reporting(self, work: Coroutine[Any, Any, Any]) -> None:
         try:
             await work
         except Exception as error:
@@ -233,7 +225,7 @@ class Node:
         return self.exchange.sync.heads
 
     @property
-    def routes(self) -> Mapping[str, frames.Route]:
+    def routes(self) -> dict[str, frames.Route]:
         """The route to each host that is in reach. A change replaces the mapping."""
         return self.exchange.sync.routes
 
@@ -242,7 +234,7 @@ class Node:
         return self.exchange.sync.links
 
     @property
-    def presences(self) -> Mapping[str, bytes]:
+    def presences(self) -> dict[str, bytes]:
         """By host, all that it last announced."""
         return self.exchange.sync.presence
 

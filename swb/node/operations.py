@@ -1,6 +1,6 @@
 """An operation is declared once, as a feature's method. Every interface is generated from that.
 
-    @operation(verb=Verb("ack", "swb ack MSG_ID", arguments=["msg_id"]), tools="mail")
+    @operation(verb=Verb("ack MSG_ID", "01JGFJJZ00Y8M4Z0V3T6W9XQ2B"), tools="mail")
     async def ack(self, request: Ack) -> Acked:
         '''One line of help.'''
 
@@ -58,9 +58,8 @@ class Verb:
     The CLI fills in `me` or `from`, `cwd` and `caller` from the shell that it runs in.
     """
 
-    words: str  # Such as "send" or "task list".
-    example: str
-    arguments: Sequence[str] = ()
+    usage: str  # Its words, then its arguments in capitals: "task list", "send TO TICKET".
+    sample: str = ""  # What follows its words in the example of `--help`.
     flags: Mapping[str, Sequence[str]] = field(default_factory=dict)  # In place of --field-name.
     stdin: str | None = None  # The field that standard input fills, if no flag does.
     hidden: Sequence[str] = ()
@@ -69,6 +68,18 @@ class Verb:
     # or starts a process.
     thin: bool = False
     group_help: str | None = None  # For `swb task` as a whole. One of its verbs gives it.
+
+    @property
+    def words(self) -> str:
+        return " ".join(filter(str.islower, self.usage.split()))
+
+    @property
+    def example(self) -> str:
+        return f"swb {self.words} {self.sample}".rstrip()
+
+    @property
+    def arguments(self) -> list[str]:
+        return [word.lower() for word in self.usage.split() if word.isupper()]
 
 
 @dataclass(kw_only=True, eq=False)

@@ -15,16 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import pydantic_ai
-from pydantic_ai.exceptions import (
-    ModelAPIError,
-    ModelAuthenticationError,
-    ModelConnectionError,
-    ModelContextWindowExceededError,
-    ModelHTTPError,
-    ModelQuotaExceededError,
-    ModelTimeoutError,
-    UserError,
-)
+from pydantic_ai import exceptions
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.models.wrapper import WrapperModel
@@ -88,7 +79,9 @@ def _provider(name: str, base_url: str | None) -> Provider[Any]:
     try:
         provider: Provider[Any] = provider_class(base_url=base_url, api_key=key)
     except TypeError:
-        raise UserError(f"{name} has a fixed address; use openai-chat:NAME with this URL") from None
+        raise exceptions.UserError(
+            f"{name} has a fixed address; use openai-chat:NAME with this URL"
+        ) from None
     return provider
 
 
@@ -100,7 +93,7 @@ def connect(model: str, base_url: str | None = None) -> Model:
         )
     try:
         return infer_model(model, lambda provider: _provider(provider, base_url))
-    except (UserError, ValueError, ImportError) as error:
+    except (exceptions.UserError, ValueError, ImportError) as error:
         # The rest of pydantic-ai's advice is for those who program against it.
         problem = str(error).partition(" or pass it via")[0].rstrip(".")
         raise InvalidArgument(f"Can't use the model {model!r}: {problem}.") from None
@@ -121,10 +114,10 @@ def _input_tokens_at_most(messages: list[ModelMessage], request: ModelRequestPar
     return len(ModelMessagesTypeAdapter.dump_json(messages, exclude_none=True)) + tool_tokens
 
 
-def _is_busy(error: ModelAPIError) -> bool:
-    if isinstance(error, ModelHTTPError):
+def _is_busy(error: exceptions.ModelAPIError) -> bool:
+    if isinstance(error, exceptions.ModelHTTPError):
         return error.status_code in (408, 429) or error.status_code >= 500
-    return isinstance(error, ModelConnectionError)
+    return isinstance(error, exceptions.ModelConnectionError)
 
 
 class MeteredModel(WrapperModel):
@@ -146,7 +139,7 @@ class MeteredModel(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        errors: dict[str, ModelAPIError] = {}
+        errors: dict[str, exceptions.ModelAPIError] = {}
         candidates = self._models
         for retry in range(self._policy.retries + 1):
             if retry:
@@ -159,14 +152,17 @@ class MeteredModel(WrapperModel):
                     return await self._call(
                         name, model, messages, model_settings or {}, model_request_parameters
                     )
-                except ModelAPIError as error:
+                except exceptions.ModelAPIError as error:
                     log.warning("%s: %s", name, error)
                     errors[name] = error
             candidates = [(name, model) for name, model in candidates if _retriable(errors[name])]
             if not candidates:
                 break
         reason = "; ".join(f"{name}: {error}" for name, error in errors.items())
-        if any(isinstance(error, ModelContextWindowExceededError) for error in errors.values()):
+        if any(
+            isinstance(error, exceptions.ModelContextWindowExceededError)
+            for error in errors.values()
+        ):
             raise ContextFull(reason)
         if any(map(_another_worker_may_succeed, errors.values())):
             raise Unavailable(reason)
@@ -197,7 +193,7 @@ class MeteredModel(WrapperModel):
         try:
             async with asyncio.timeout(self._policy.timeout_s):
                 response = await model.request(messages, settings, request)
-        except (TimeoutError, ModelTimeoutError):
+        except (TimeoutError, exceptions.ModelTimeoutError):
             self._job.usage.append(unmeasured)
             raise _TimedOut(name, f"no answer in {self._policy.timeout_s:g} s") from None
         except asyncio.CancelledError:
@@ -238,7 +234,7 @@ class MeteredModel(WrapperModel):
         return _priced(name, used.input_tokens, used.output_tokens, price)
 
 
-class _TimedOut(ModelAPIError):
+class _TimedOut(exceptions.ModelAPIError):
     """A timeout. It is not retried: a job that is too slow would be paid for again and again."""
 
 
@@ -247,9 +243,11 @@ def _priced(name: str, input_tokens: int, output_tokens: int, price: Price | Non
     return Usage(name, input_tokens, output_tokens, cost_usd)
 
 
-def _retriable(error: ModelAPIError) -> bool:
-    return _is_busy(error) and not isinstance(error, ModelQuotaExceededError)
+def _retriable(error: exceptions.ModelAPIError) -> bool:
+    return _is_busy(error) and not isinstance(error, exceptions.ModelQuotaExceededError)
 
 
-def _another_worker_may_succeed(error: ModelAPIError) -> bool:
-    return _is_busy(error) or isinstance(error, ModelAuthenticationError | ModelQuotaExceededError)
+def _another_worker_may_succeed(error: exceptions.ModelAPIError) -> bool:
+    return _is_busy(error) or isinstance(
+        error, exceptions.ModelAuthenticationError | exceptions.ModelQuotaExceededError
+    )

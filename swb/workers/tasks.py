@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 from ulid import ULID
 
-from swb.features.tasks import TaskRow, answers, shapes
+from swb.features.tasks import TaskRow, shapes
 from swb.protocol.errors import InvalidArgument, NotFound, SwbError, TooLarge
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.text import one_line
@@ -172,7 +172,7 @@ class TaskLoop:
         fields = {name: value for name, value in asdict(change).items() if value}
         fields["me"] = self._session.agent_id
         try:
-            await self._session.perform("task_update", fields, answers.TaskState, on_retry=keep)
+            await self._session.perform("task_update", fields, shapes.TaskState, on_retry=keep)
         except asyncio.CancelledError:
             keep()
             raise

@@ -10,7 +10,7 @@ import pytest
 from swb.catalog import OPERATIONS
 from swb.client import Client
 from swb.client.session import Session, registered
-from swb.features.tasks.answers import Shown
+from swb.features.tasks.shapes import Shown
 from swb.machine.scratch import wait_until
 from swb.protocol.errors import SwbError, UnknownRecipient
 from swb.workers.session import RetryingSession

@@ -120,7 +120,7 @@ def hcom_round(folder, body):
 
 
 def swb_round(scale):
-    rows = [*mail.measure(scale), *hooks.measure(scale)]
+    rows = [*mail.run(scale), *hooks.run(scale)]
     return {row.name: row.value for row in rows} | {f"p99 {row.name}": row.p99 for row in rows}
 
 

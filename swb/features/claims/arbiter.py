@@ -24,8 +24,7 @@ class Verdict(NamedTuple):
 
 
 class ClaimArbiter(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._ledger = node.feature(Ledger)
         self._leases = node.feature(Leases)
         self._ledger.on_claim.append(self._claim_changed)

@@ -49,8 +49,7 @@ class _Edit:
 class Edits(Feature):
     config_table = "claims"
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._ledger = node.feature(Ledger)
         self._directory = node.feature(Directory)
         self._blocks = node.settings.section("claims", ClaimSettings).block_edits

@@ -4,6 +4,7 @@ import asyncio
 import posixpath
 import re
 from collections.abc import Callable
+from functools import partial
 from heapq import nlargest
 from typing import TypeVar
 
@@ -31,14 +32,12 @@ MAX_OWN = 10
 _CLAIM_ID = re.compile(r"[0-7][0-9A-Za-z]{25}")
 
 
-def _verb(word: str, example: str, *arguments: str) -> Verb:
-    flags = {"handoff_id": ["--handoff"], "note": ["--note", "-m"]}
-    return Verb(word, f"swb {word} {example}", arguments, flags, hidden=["cwd", "files"], thin=True)
+_FLAGS = {"handoff_id": ["--handoff"], "note": ["--note", "-m"]}
+_verb = partial(Verb, flags=_FLAGS, hidden=["cwd", "files"], thin=True)
 
 
 class Claims(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self.ledger = node.feature(Ledger)
         self.answers = Answers(node)
         self._sessions = node.feature(Sessions)
@@ -48,7 +47,7 @@ class Claims(Feature):
         self._sessions.on_describe.append(self._add_to_roster)
 
     @operation(
-        verb=_verb("claim", "ENG-7 --exclusive --note 'fixing the login test'", "subject"),
+        verb=_verb("claim SUBJECT", "ENG-7 --exclusive --note 'fixing the login test'"),
         tools="claims",
         tool_fields=["subject", "exclusive", "lease_hours", "note", "handoff_id"],
     )
@@ -71,7 +70,7 @@ class Claims(Feature):
         return self.answers.taken(*await self._arbiter.take(wanted))
 
     @operation(
-        verb=_verb("release", "ENG-7", "claim_id"),
+        verb=_verb("release CLAIM_ID", "ENG-7"),
         tools="claims",
         tool_fields=["claim_id", "handoff_id", "note"],
         page=True,
@@ -104,7 +103,7 @@ class Claims(Feature):
 
     @operation(
         verb=_verb(
-            "handoff", "ENG-7 api@bravo --note 'The fix is in; the tests remain.'", "claim_id", "to"
+            "handoff CLAIM_ID TO", "ENG-7 api@bravo --note 'The fix is in; the tests remain.'"
         ),
         tools="claims",
         tool_fields=["claim_id", "to", "note"],

@@ -13,8 +13,7 @@ WAIT_FOR_GIVER_S = 3.0
 
 
 class Handoffs(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._ledger = node.feature(Ledger)
         self._directory = node.feature(Directory)
         self._ledger.on_handoff.append(self._handoff_changed)

@@ -17,8 +17,7 @@ CLAIMS_PER_WRITE = 100
 
 
 class Leases(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._ledger = node.feature(Ledger)
         self._directory = node.feature(Directory)
         self._ledger.on_claim.append(self._claim_changed)

@@ -5,14 +5,7 @@ from collections.abc import Callable, Iterable
 from msgspec import json
 from msgspec.structs import replace
 
-from swb.features.claims.events import (
-    Claim,
-    ClaimChanged,
-    Forced,
-    HandedOver,
-    Handoff,
-    HandoffChanged,
-)
+from swb.features.claims import events
 from swb.features.claims.index import SubjectIndex
 from swb.features.claims.patterns import parse_pattern
 from swb.features.claims.subjects import Subject
@@ -27,8 +20,8 @@ from swb.protocol.text import one_line
 # Woken by every commit that changes a claim or a handoff.
 CHANGED = "claims"
 
-_decode_claim = json.Decoder(Claim).decode
-_decode_handoff = json.Decoder(Handoff).decode
+_decode_claim = json.Decoder(events.Claim).decode
+_decode_handoff = json.Decoder(events.Handoff).decode
 
 
 class Ledger(Feature):
@@ -46,17 +39,16 @@ class Ledger(Feature):
         "CREATE TABLE forced_claims (id TEXT PRIMARY KEY, operator TEXT NOT NULL) WITHOUT ROWID",
     )
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._mail = node.feature(Mail)
         # Called from the fold: with a claim's last open version and its new one, and a handoff.
-        self.on_claim: list[Callable[[Claim | None, Claim], None]] = []
-        self.on_handoff: list[Callable[[Handoff], None]] = []
+        self.on_claim: list[Callable[[events.Claim | None, events.Claim], None]] = []
+        self.on_handoff: list[Callable[[events.Handoff], None]] = []
 
     def reload(self) -> None:
-        self.open: dict[str, Claim] = {}
-        self._by_holder: dict[str, dict[str, Claim]] = {}
+        self.open: dict[str, events.Claim] = {}
+        self._by_holder: dict[str, dict[str, events.Claim]] = {}
         self._index = SubjectIndex()
         self.forced: dict[str, str] = dict(self.db.execute("SELECT * FROM forced_claims"))
         for (claim,) in self.db.execute("SELECT claim FROM claims WHERE open").fetchall():
@@ -66,58 +58,58 @@ class Ledger(Feature):
 
     # Questions
 
-    def stands(self, claim: Claim) -> bool:
+    def stands(self, claim: events.Claim) -> bool:
         """Whether it is open, and neither a forced release nor its host's removal has ended it."""
         removed = claim.host in self.node.members.removed and claim.host != self.node.host
         return claim.is_open and claim.id not in self.forced and not removed
 
-    def is_held(self, claim: Claim) -> bool:
+    def is_held(self, claim: events.Claim) -> bool:
         """Whether it stands, and by this host's clock its time has not run out."""
         # Only the holder's host knows whether a crashed holder has resumed in its grace period.
         until_ms = claim.lapses_ms if claim.host == self.node.host else claim.expires_ms
         return claim.state == "held" and self.node.world.wall_ms() < until_ms and self.stands(claim)
 
-    def held(self, claims: Iterable[Claim]) -> list[Claim]:
+    def held(self, claims: Iterable[events.Claim]) -> list[events.Claim]:
         return [claim for claim in claims if self.is_held(claim)]
 
-    def of_holder(self, mailbox: str) -> list[Claim]:
+    def of_holder(self, mailbox: str) -> list[events.Claim]:
         return list(self._by_holder.get(mailbox, {}).values())
 
-    def of_this_host(self) -> list[Claim]:
+    def of_this_host(self) -> list[events.Claim]:
         return [claim for claim in self.open.values() if claim.host == self.node.host]
 
-    def held_on(self, mailbox: str, subject: Subject) -> list[Claim]:
+    def held_on(self, mailbox: str, subject: Subject) -> list[events.Claim]:
         """A session's claims on just this subject. A handoff can leave it more than one."""
         near = self.overlapping(subject)
         return self.held(c for c in near if c.holder == mailbox and c.subject.is_same(subject))
 
-    def overlapping(self, subject: Subject) -> list[Claim]:
+    def overlapping(self, subject: Subject) -> list[events.Claim]:
         """The standing claims and requests that overlap a subject, the strongest first."""
         return self._standing(self._index.overlapping(subject))
 
-    def covering(self, file: Subject) -> list[Claim]:
+    def covering(self, file: Subject) -> list[events.Claim]:
         return self.held(self._standing(self._index.covering(file)))
 
-    def rivals(self, claim: Claim) -> list[Claim]:
+    def rivals(self, claim: events.Claim) -> list[events.Claim]:
         """Other sessions' claims and requests that overlap this one."""
         return [other for other in self.overlapping(claim.subject) if other.holder != claim.holder]
 
-    def held_rivals(self, claim: Claim) -> list[Claim]:
+    def held_rivals(self, claim: events.Claim) -> list[events.Claim]:
         return self.held(self.rivals(claim))
 
-    def _standing(self, claim_ids: Iterable[str]) -> list[Claim]:
+    def _standing(self, claim_ids: Iterable[str]) -> list[events.Claim]:
         claims = filter(self.stands, (self.open[claim_id] for claim_id in claim_ids))
         return sorted(claims, key=lambda claim: (not claim.exclusive, claim.precedence))
 
-    def claim(self, claim_id: str) -> Claim | None:
+    def claim(self, claim_id: str) -> events.Claim | None:
         row = self.db.execute("SELECT claim FROM claims WHERE id = ?", (claim_id,)).fetchone()
         return _decode_claim(row[0]) if row else None
 
-    def handoff(self, handoff_id: str) -> Handoff | None:
+    def handoff(self, handoff_id: str) -> events.Handoff | None:
         row = self.db.execute("SELECT handoff FROM handoffs WHERE id = ?", (handoff_id,)).fetchone()
         return _decode_handoff(row[0]) if row else None
 
-    def recent(self) -> tuple[list[Claim], list[Handoff]]:
+    def recent(self) -> tuple[list[events.Claim], list[events.Handoff]]:
         """The claims and handoffs that are open or finished in the last week."""
         since_ms = self.node.world.wall_ms() - KEEP_FINISHED_DAYS * DAY_MS
         rows = self.db.execute(
@@ -138,7 +130,7 @@ class Ledger(Feature):
             return self._directory.label(mailbox)
         return f"unknown@{self.node.members.name(host_of(mailbox_id))}"
 
-    def summary(self, claim: Claim) -> str:
+    def summary(self, claim: events.Claim) -> str:
         """A few words for a notice: who holds what, and why."""
         kind = "an exclusive claim" if claim.exclusive else "a claim"
         note = f" ({one_line(claim.note)})" if claim.note else ""
@@ -146,9 +138,9 @@ class Ledger(Feature):
 
     # Inside a write
 
-    def save(self, claim: Claim, **changes: object) -> Claim:
+    def save(self, claim: events.Claim, **changes: object) -> events.Claim:
         claim = replace(claim, **changes)
-        self.node.emit(ClaimChanged(claim))
+        self.node.emit(events.ClaimChanged(claim))
         return self.open.get(claim.id, claim)
 
     def tell(self, mailbox_id: str, text: str, *, wakes: bool) -> None:
@@ -158,12 +150,12 @@ class Ledger(Feature):
     # The fold
 
     @folds
-    def _changed(self, event: ClaimChanged, origin: Origin) -> None:
+    def _changed(self, event: events.ClaimChanged, origin: Origin) -> None:
         if event.claim.host == origin.host:
             self._fold_claim(event.claim, origin)
 
     @folds
-    def _handed_over(self, event: HandedOver, origin: Origin) -> None:
+    def _handed_over(self, event: events.HandedOver, origin: Origin) -> None:
         claim, handoff = event.claim, event.handoff
         agreed = (claim.id, claim.holder) == (handoff.claim_id, handoff.receiver)
         if agreed and host_of(handoff.giver) == origin.host:
@@ -171,20 +163,20 @@ class Ledger(Feature):
             self._fold_handoff(handoff, origin)
 
     @folds
-    def _handoff_changed(self, event: HandoffChanged, origin: Origin) -> None:
+    def _handoff_changed(self, event: events.HandoffChanged, origin: Origin) -> None:
         handoff = event.handoff
         if host_of(handoff.receiver if handoff.is_reply else handoff.giver) == origin.host:
             self._fold_handoff(handoff, origin)
 
     @folds
-    def _forced(self, event: Forced, origin: Origin) -> None:
+    def _forced(self, event: events.Forced, origin: Origin) -> None:
         operator = min(event.by, self.forced.get(event.claim_id, event.by))
         self.forced[event.claim_id] = operator
         self.db.execute("REPLACE INTO forced_claims VALUES (?, ?)", (event.claim_id, operator))
         if claim := self.open.get(event.claim_id):
             self._announce(claim, claim)
 
-    def _fold_claim(self, claim: Claim, origin: Origin) -> None:
+    def _fold_claim(self, claim: events.Claim, origin: Origin) -> None:
         try:
             parse_pattern(claim.subject.pattern)
         except InvalidArgument:
@@ -199,7 +191,7 @@ class Ledger(Feature):
                 self._index.discard(claim.id)
             self._announce(before, claim)
 
-    def _fold_handoff(self, handoff: Handoff, origin: Origin) -> None:
+    def _fold_handoff(self, handoff: events.Handoff, origin: Origin) -> None:
         row = {"claim_id": handoff.claim_id, "handoff": json.encode(handoff)}
         if self._keep("handoffs", handoff, origin, **row):
             self.offers.pop(handoff.id, None)
@@ -209,22 +201,24 @@ class Ledger(Feature):
             for listener in self.on_handoff:
                 listener(handoff)
 
-    def _keep(self, table: str, item: Claim | Handoff, origin: Origin, **row: object) -> bool:
+    def _keep(
+        self, table: str, item: events.Claim | events.Handoff, origin: Origin, **row: object
+    ) -> bool:
         """The version that is furthest along wins, and among those the latest."""
         row |= {"id": item.id, "open": item.is_open, "changed_ms": origin.wall_ms}
         version = item.progress + origin.stamp
         return keep_highest(self.db, table, by="version", version=version, **row)
 
-    def _announce(self, before: Claim | None, claim: Claim) -> None:
+    def _announce(self, before: events.Claim | None, claim: events.Claim) -> None:
         self.node.changed(CHANGED)
         for listener in self.on_claim:
             listener(before, claim)
 
-    def _remember(self, claim: Claim) -> None:
+    def _remember(self, claim: events.Claim) -> None:
         self.open[claim.id] = self._by_holder.setdefault(claim.holder, {})[claim.id] = claim
         self._index.add(claim.id, claim.subject)
 
-    def _unlist(self, claim_id: str) -> Claim | None:
+    def _unlist(self, claim_id: str) -> events.Claim | None:
         if claim := self.open.pop(claim_id, None):
             del self._by_holder[claim.holder][claim_id]
             if not self._by_holder[claim.holder]:

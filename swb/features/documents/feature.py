@@ -23,8 +23,7 @@ MAX_NAME_LENGTH = 200
 class Documents(Feature):
     search_kinds, search_events = ("doc",), (Pinned,)
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
         self._directory.on_change.append(self._mailbox_changed)
@@ -35,12 +34,7 @@ class Documents(Feature):
         self._seen: dict[str, dict[str, list[str]]] = {}
 
     @operation(
-        verb=Verb(
-            "doc put",
-            "swb doc put plan PLAN.md",
-            arguments=["name"],
-            flags={"text": ["--text", "-m"]},
-        ),
+        verb=Verb("doc put NAME", "plan PLAN.md", flags={"text": ["--text", "-m"]}),
         tools="rooms",
         tool_fields=["name", "text"],
     )
@@ -78,7 +72,7 @@ class Documents(Feature):
         return answer
 
     @operation(
-        verb=Verb("doc get", "swb doc get plan --version 2", arguments=["name"]),
+        verb=Verb("doc get NAME", "plan --version 2"),
         tools="rooms",
         tool_fields=["name", "version"],
         read_only=True,
@@ -98,7 +92,7 @@ class Documents(Feature):
         return self._describe(shown[0], here, with_text=True)
 
     @operation(
-        verb=Verb("doc list", "swb doc list --all", group_help="Pin and read shared documents."),
+        verb=Verb("doc list", "--all", group_help="Pin and read shared documents."),
         tools="rooms",
         tool_fields=["me"],
         read_only=True,
@@ -116,11 +110,7 @@ class Documents(Feature):
         page = [self._describe(version, here) for version in found[: request.limit]]
         return shapes.DocList(page, len(found) - len(page))
 
-    @operation(
-        verb=Verb("doc history", "swb doc history plan", arguments=["name"]),
-        read_only=True,
-        changed_by=["doc"],
-    )
+    @operation(verb=Verb("doc history NAME", "plan"), read_only=True, changed_by=["doc"])
     async def doc_history(self, request: shapes.ListVersions) -> shapes.VersionList:
         """List a document's versions, newest first."""
         _, here = projects.caller_of(self._sessions, request.me, request.cwd)
@@ -131,7 +121,7 @@ class Documents(Feature):
             self.label(versions[0], here), list(map(_info, versions)), current
         )
 
-    @operation(verb=Verb("doc delete", "swb doc delete plan", arguments=["name"]))
+    @operation(verb=Verb("doc delete NAME", "plan"))
     async def doc_delete(self, request: shapes.DeleteDoc) -> shapes.Document:
         """Delete a document. Its versions can still be read for 7 days."""
         me = self._sessions.caller(request.me)

@@ -35,8 +35,7 @@ class IssuedInvite(Struct):
 
 
 class Hosts(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self.members = node.members
         self.spawn = node.spawn
         # None in the simulator, which has a network of its own.
@@ -66,7 +65,7 @@ class Hosts(Feature):
         if self._profile_is_stale():
             await self.node.write(self._log_profile)
 
-    @operation(verb=Verb("invite", "swb invite --minutes 10"), mcp=False)
+    @operation(verb=Verb("invite", "--minutes 10"), mcp=False)
     async def invite(self, request: shapes.MakeInvite) -> shapes.Invitation:
         """Make a single-use code with which another host can join."""
         self._require_membership()
@@ -94,7 +93,7 @@ class Hosts(Feature):
             "Whoever joins will see the whole log: every message, claim and task.",
         )
 
-    @operation(verb=Verb("join", "swb join swb1...", arguments=["code"]), mcp=False)
+    @operation(verb=Verb("join CODE", "swb1..."), mcp=False)
     async def join(self, request: shapes.Join) -> shapes.HostList:
         """Join the mesh of the host that made an invite."""
         invite = Invite.parse(request.code)
@@ -126,7 +125,7 @@ class Hosts(Feature):
             await self.node.barrier.catch_up(inviter, FIRST_SYNC_S)
         return await self.hosts(shapes.ListHosts())
 
-    @operation(verb=Verb("hosts", "swb hosts"), read_only=True)
+    @operation(verb=Verb("hosts"), read_only=True)
     async def hosts(self, request: shapes.ListHosts) -> shapes.HostList:
         """List the hosts of the mesh, and how this one reaches each."""
         if how := self._removal_in_words():
@@ -134,9 +133,7 @@ class Hosts(Feature):
         me = self._own_row(self.links.port_problem if self.links else None)
         return shapes.HostList([me, *self.others()], self._broken_links())
 
-    @operation(
-        verb=Verb("hosts remove", "swb hosts remove old-laptop", arguments=["name"]), mcp=False
-    )
+    @operation(verb=Verb("hosts remove NAME", "old-laptop"), mcp=False)
     async def host_remove(self, request: shapes.RemoveHost) -> shapes.HostList:
         """Remove a host from the mesh, for good."""
 
@@ -146,7 +143,7 @@ class Hosts(Feature):
         await self.node.write(lambda: self.node.emit(Removed(host)))
         return await self.hosts(shapes.ListHosts())
 
-    @operation(verb=Verb("hosts leave", "swb hosts leave"), mcp=False)
+    @operation(verb=Verb("hosts leave"), mcp=False)
     async def host_leave(self, request: shapes.Leave) -> shapes.HostList:
         """Take this host out of the mesh, for good."""
         self._require_membership()

@@ -9,14 +9,6 @@ from swb.features.mail.inboxes import InboxEntry, Inboxes, Receipt, Sent, State,
 FEATURES = (Arrivals, Inboxes, MailExpiry, Mail)
 
 __all__ = [
-    "FEATURES",
-    "Audience",
-    "InboxEntry",
-    "Inboxes",
-    "Mail",
-    "Receipt",
-    "Sent",
-    "State",
-    "Step",
+    "FEATURES", "Audience", "InboxEntry", "Inboxes", "Mail", "Receipt", "Sent", "State", "Step",
     "shapes",
-]
+]  # fmt: skip

@@ -32,8 +32,7 @@ class Arrivals(Feature):
         ) WITHOUT ROWID""",
     )
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._next_note_ms = 0.0
         self._held_back = False
 

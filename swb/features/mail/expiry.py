@@ -16,8 +16,7 @@ REST_PER_SLICE_MS = 100
 
 
 class MailExpiry(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._inboxes = node.feature(Inboxes)
         self._directory.on_change.append(self._mailbox_changed)

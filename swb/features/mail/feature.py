@@ -1,8 +1,9 @@
 """Sending, reading and acknowledging mail."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
@@ -29,8 +30,7 @@ _FLAGS = {"body": ["--message", "-m"], "thread_id": ["--thread"], "artifacts": [
 _ID = "01JGFJJZ00Y8M4Z0V3T6W9XQ2B"  # For the examples.
 
 
-def _verb(word: str, example: str, **options: Any) -> Verb:
-    return Verb(word, f"swb {word} {example}", flags=_FLAGS, thin=True, **options)
+_verb = partial(Verb, flags=_FLAGS, thin=True)
 
 
 class Audience(NamedTuple):
@@ -46,8 +46,7 @@ class Audience(NamedTuple):
 class Mail(Feature):
     search_kinds, search_events = ("mail", "room"), (Sent,)
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self.sessions = node.feature(Sessions)
         self.directory = self.sessions.directory
         self.inboxes = node.feature(Inboxes)
@@ -63,9 +62,8 @@ class Mail(Feature):
 
     @operation(
         verb=_verb(
-            "send",
+            "send TO TICKET",
             "api@bravo ENG-7 -m 'Is the schema final?' --wait 60",
-            arguments=["to", "ticket"],
             stdin="body",
             hidden=["cwd", "authority", "v", "seq", "sent_at", "transport", "reply_to"],
         ),
@@ -83,7 +81,7 @@ class Mail(Feature):
         return posted
 
     @operation(
-        verb=_verb("reply", f"{_ID} -m 'Yes, it is final.'", arguments=["msg_id"], stdin="body"),
+        verb=_verb("reply MSG_ID", f"{_ID} -m 'Yes, it is final.'", stdin="body"),
         tools="mail",
         tool_fields=["msg_id", "body", "wait_seconds"],
     )
@@ -112,7 +110,7 @@ class Mail(Feature):
         next_after = entries[-1].local_id if entries else after
         return shapes.Messages(messages, self.names(messages), next_after)
 
-    @operation(verb=_verb("ack", _ID, arguments=["msg_id"]), tools="mail", page=True)
+    @operation(verb=_verb("ack MSG_ID", _ID), tools="mail", page=True)
     async def ack(self, request: shapes.Ack) -> shapes.Status:
         """Take a message out of your inbox, once you have dealt with it."""
         me, msg_id = self.sessions.caller(request.me), request.msg_id.upper()
@@ -124,7 +122,7 @@ class Mail(Feature):
 
         return await self.node.write(ack)
 
-    @operation(verb=_verb("status", _ID, arguments=["msg_id"]), tools="mail", read_only=True)
+    @operation(verb=_verb("status MSG_ID", _ID), tools="mail", read_only=True)
     async def status(self, request: shapes.ReadStatus) -> shapes.Status:
         """How far a message has got: stored, arrived, shown, acked or expired."""
         found = self._find(request.msg_id.upper())
@@ -132,9 +130,7 @@ class Mail(Feature):
         return shapes.Status(sent.envelope.msg_id, self.inboxes.state(sent))
 
     @operation(
-        verb=_verb("thread", _ID, arguments=["thread_id"]),
-        tools="mail",
-        tool_fields=["thread_id", "after_seq"],
+        verb=_verb("thread THREAD_ID", _ID), tools="mail", tool_fields=["thread_id", "after_seq"]
     )
     async def thread(self, request: shapes.ReadThread) -> shapes.Messages:
         """Read a conversation, in the same order on every host."""

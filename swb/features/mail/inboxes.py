@@ -106,8 +106,7 @@ class Inboxes(Feature):
         ) WITHOUT ROWID""",
     )
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._arrivals = node.feature(Arrivals)
         # Called from the fold with a mailbox here, a message's local id, and when it expires.
         self.on_added: list[Callable[[str, int, int], None]] = []

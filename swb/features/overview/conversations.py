@@ -74,8 +74,7 @@ class Conversation(Answer):
 
 
 class Conversations(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._mail = node.feature(Mail)
         self._inboxes = self._mail.inboxes
         self._rooms = node.feature(Rooms)

@@ -50,8 +50,7 @@ class TaskDetail(Answer):
 
 
 class Plans(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._board = node.feature(Board)
         self._mail = node.feature(Mail)
         self._conversations = node.feature(Conversations)

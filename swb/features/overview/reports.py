@@ -14,17 +14,8 @@ from swb.features.mail import Inboxes, Mail
 from swb.features.overview.concerns import MAX_PER_KIND, Concern
 from swb.features.overview.conversations import MAIL_CHANGES
 from swb.features.sessions import NOTICES, Directory
-from swb.node import (
-    Answer,
-    Feature,
-    Node,
-    PeerReply,
-    PeerRequest,
-    Request,
-    RequestId,
-    on_request,
-    operation,
-)
+from swb.node import Answer, Feature, Node, Request, operation
+from swb.node.requests import PeerReply, PeerRequest, RequestId, on_request
 from swb.protocol.text import counted
 
 # A host that takes longer is shown with its previous report. A late reply is kept for next time.
@@ -63,8 +54,7 @@ class MeshState(Answer):
 
 
 class Reports(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._inboxes = node.feature(Inboxes)
         self._history = node.feature(Mail).history

@@ -35,8 +35,7 @@ class Overview(Answer):
 
 
 class Summary(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._liveness = node.feature(Liveness)
         self._mail = node.feature(Mail)

@@ -19,8 +19,7 @@ EVERYONE = "all"
 
 
 class Rooms(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
         self._mail = node.feature(Mail)
@@ -29,7 +28,7 @@ class Rooms(Feature):
         self._mail.project_of_room = self.register.project_of
 
     @operation(
-        verb=Verb("room create", "swb room create design --about 'API shape'", arguments=["room"]),
+        verb=Verb("room create ROOM", "design --about 'API shape'"),
         tools="rooms",
         tool_fields=["room"],
         page=True,
@@ -47,10 +46,7 @@ class Rooms(Feature):
         return await self.node.write(lambda: self._join(me, room, here, about))
 
     @operation(
-        verb=Verb("room join", "swb room join design", arguments=["room"]),
-        tools="rooms",
-        tool_fields=["room"],
-        page=True,
+        verb=Verb("room join ROOM", "design"), tools="rooms", tool_fields=["room"], page=True
     )
     async def room_join(self, request: shapes.JoinOrLeave) -> shapes.RoomState:
         """Join a room. Post by sending to #room; @name wakes."""
@@ -59,10 +55,7 @@ class Rooms(Feature):
         return await self.node.write(lambda: self._join(me, self.find(request.room, here), here))
 
     @operation(
-        verb=Verb("room leave", "swb room leave design", arguments=["room"]),
-        tools="rooms",
-        tool_fields=["room"],
-        page=True,
+        verb=Verb("room leave ROOM", "design"), tools="rooms", tool_fields=["room"], page=True
     )
     async def room_leave(self, request: shapes.JoinOrLeave) -> shapes.RoomState:
         """Leave a room."""
@@ -78,7 +71,7 @@ class Rooms(Feature):
         return await self.node.write(leave)
 
     @operation(
-        verb=Verb("room list", "swb room list --all", group_help="Talk in rooms."),
+        verb=Verb("room list", "--all", group_help="Talk in rooms."),
         tools="rooms",
         tool_fields=["me"],
         read_only=True,
@@ -98,7 +91,7 @@ class Rooms(Feature):
         return shapes.RoomList([r for r in found if request.all or r.members or r.last_post_at])
 
     @operation(
-        verb=Verb("room history", "swb room history design --limit 50", arguments=["room"]),
+        verb=Verb("room history ROOM", "design --limit 50"),
         tools="rooms",
         tool_fields=["room", "before"],
         read_only=True,

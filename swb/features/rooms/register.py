@@ -75,8 +75,7 @@ class RoomRegister(Feature):
         ) WITHOUT ROWID""",
     )
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._directory.on_change.append(self._mailbox_changed)
 

@@ -22,20 +22,13 @@ _UNITS_MS = {"s": limits.SECOND_MS, "m": limits.MINUTE_MS, "h": limits.HOUR_MS, 
 
 
 class Search(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._sessions = node.feature(Sessions)
         self._rooms = node.feature(Rooms)
         self._indexer = node.feature(Indexer)
 
     @operation(
-        verb=Verb(
-            "search",
-            "swb search schema migration --since 2d",
-            arguments=["query"],
-            free_text="query",
-            thin=True,
-        ),
+        verb=Verb("search QUERY", "schema migration --since 2d", free_text="query", thin=True),
         tools="rooms",
         tool_fields=["query"],
         read_only=True,

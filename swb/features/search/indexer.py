@@ -81,8 +81,7 @@ class Indexer(Feature):
     # Pruned topics, until they have left the index. They are noted in the pruning's transaction.
     schema = ("CREATE TABLE local_pruned (id INTEGER PRIMARY KEY, topic TEXT NOT NULL)",)
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._index = Index(node.settings.database.with_suffix(".search"))
         self._thread = ThreadPoolExecutor(1, "search")
         self._read_id: int | None = None  # The last event dealt with. None while it isn't open.

@@ -9,14 +9,6 @@ from swb.features.sessions.shapes import Me
 FEATURES = (Directory, Liveness, Sessions)
 
 __all__ = [
-    "FEATURES",
-    "NOTICES",
-    "OPERATOR",
-    "Directory",
-    "Liveness",
-    "Mailbox",
-    "Me",
-    "Sessions",
-    "projects",
-    "shapes",
-]
+    "FEATURES", "NOTICES", "OPERATOR", "Directory", "Liveness", "Mailbox", "Me", "Sessions",
+    "projects", "shapes",
+]  # fmt: skip

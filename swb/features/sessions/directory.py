@@ -96,8 +96,7 @@ class Directory(Feature):
         ) WITHOUT ROWID""",
     )
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         # Called from the fold with the old state and the new, for any host's mailbox.
         self.on_change: list[Callable[[Mailbox | None, Mailbox], None]] = []
 

@@ -25,8 +25,7 @@ from swb.system import processes
 
 
 class Sessions(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self.directory = node.feature(Directory)
         self.liveness = node.feature(Liveness)
         # Later features add what they know of a session to its roster entry.
@@ -58,13 +57,7 @@ class Sessions(Feature):
             self.node.emit(MailboxUpdated(mailbox))
         return mailbox
 
-    @operation(
-        verb=Verb(
-            "register",
-            "swb register script nightly-42 $$ --name nightly",
-            arguments=["harness", "session_id", "pid"],
-        )
-    )
+    @operation(verb=Verb("register HARNESS SESSION_ID PID", "script nightly-42 $$ --name nightly"))
     async def register(self, request: shapes.Register) -> shapes.Registered:
         """Put a session on the roster. A resumed session gets its mailbox back."""
         if request.host and request.host.lower() != self.node.name.lower():
@@ -76,10 +69,7 @@ class Sessions(Feature):
         self.liveness.touch(mailbox)
         return self.registered(mailbox)
 
-    @operation(
-        verb=Verb("heartbeat", "swb heartbeat --summary 'fixing the login test'", thin=True),
-        tools="mail",
-    )
+    @operation(verb=Verb("heartbeat", "--summary 'fixing the login test'", thin=True), tools="mail")
     async def heartbeat(self, request: shapes.Heartbeat) -> shapes.Registered:
         """Say that you are alive, and change your name, summary or tags."""
         mailbox = self.running_caller(request.me)
@@ -94,7 +84,7 @@ class Sessions(Feature):
             mailbox = await self.node.write(update)
         return self.registered(mailbox)
 
-    @operation(verb=Verb("end", "swb end --me nightly"))
+    @operation(verb=Verb("end", "--me nightly"))
     async def end(self, request: shapes.End) -> shapes.Ended:
         """End a session. Its mail waits for a resume, or for its successor in the same checkout."""
 
@@ -109,7 +99,7 @@ class Sessions(Feature):
         return await self.node.write(end)
 
     @operation(
-        verb=Verb("peers", "swb peers --project api", thin=True),
+        verb=Verb("peers", "--project api", thin=True),
         tools="mail",
         tool_fields=["all", "project", "tags", "cursor"],
         read_only=True,

@@ -32,8 +32,7 @@ class SessionPresence(Struct, array_like=True, gc=False):
 
 
 class Liveness(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._presences: dict[str, SessionPresence] = {}
         self._called_ms: dict[str, float] = {}

@@ -1,6 +1,6 @@
 """Work that finds a session by its tags. One host, the task's home, gives each task out."""
 
-from swb.features.tasks import answers, plans, shapes
+from swb.features.tasks import plans, shapes
 from swb.features.tasks.board import Board
 from swb.features.tasks.events import Status
 from swb.features.tasks.feature import Tasks
@@ -15,27 +15,10 @@ from swb.features.tasks.snapshots import DependencySnapshots
 from swb.features.tasks.views import Views
 
 FEATURES = (
-    RestoreGuard,
-    Board,
-    Grants,
-    TaskReconciler,
-    DependencySnapshots,
-    Notices,
-    TaskSearch,
-    Tasks,
-)
+    RestoreGuard, Board, Grants, TaskReconciler, DependencySnapshots, Notices, TaskSearch, Tasks,
+)  # fmt: skip
 
 __all__ = [
-    "FEATURES",
-    "OPEN",
-    "READY",
-    "SATISFIED",
-    "Board",
-    "Status",
-    "Task",
-    "TaskRow",
-    "Views",
-    "answers",
-    "plans",
-    "shapes",
-]
+    "FEATURES", "OPEN", "READY", "SATISFIED", "Board", "Status", "Task", "TaskRow", "Views",
+     "plans", "shapes",
+]  # fmt: skip

@@ -5,28 +5,7 @@ from collections.abc import Callable
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from swb.features.tasks.events import (
-    TOPIC,
-    Amended,
-    Deleted,
-    DependencySnapshot,
-    Granted,
-    Noted,
-    Opened,
-    Reported,
-    Spec,
-    Stopped,
-)
-from swb.features.tasks.model import (
-    BROKEN,
-    OPEN,
-    OUTCOME_RANK,
-    READY,
-    SATISFIED,
-    Attempt,
-    SnapshotRef,
-    Task,
-)
+from swb.features.tasks import events, model
 from swb.features.tasks.queues import Queues
 from swb.features.tasks.restore import RestoreGuard
 from swb.node import Feature, Node, Origin, folds
@@ -40,9 +19,9 @@ ID_LENGTH = 26
 SHORT_ID_LENGTH = 6
 MAY_BE_NEEDED_DAYS = 365
 
-_NO_SPEC = Spec("", "", "", "", "")
+_NO_SPEC = events.Spec("", "", "", "", "")
 _encode = msgpack.Encoder().encode
-decode_task = msgpack.Decoder(Task).decode
+decode_task = msgpack.Decoder(model.Task).decode
 
 
 def short(task_id: str) -> str:
@@ -72,13 +51,12 @@ class Board(Feature):
         ) WITHOUT ROWID""",
     )
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._restore_guard = node.feature(RestoreGuard)
         # Called from the fold with a task, and its status and round before, if either has changed.
-        self.on_change: list[Callable[[Task, str, int], None]] = []
+        self.on_change: list[Callable[[model.Task, str, int], None]] = []
         # Called with a task that is about to be pruned, while its events can still be read.
-        self.on_forget: list[Callable[[Task], None]] = []
+        self.on_forget: list[Callable[[model.Task], None]] = []
 
     def reload(self) -> None:
         self.queues = Queues()
@@ -87,28 +65,28 @@ class Board(Feature):
         self.unmet: dict[str, set[str]] = {}
         # By (task, dependency) where the dependency isn't on this host: the ticks since we asked.
         self.missing: dict[tuple[str, str], int] = {}
-        statuses = ", ".join(f"'{status}'" for status in sorted(OPEN))
+        statuses = ", ".join(f"'{status}'" for status in sorted(model.OPEN))
         for task in self.select(f"status IN ({statuses}) ORDER BY local_id"):
             self._track(task)
-            if task.status in READY:
+            if task.status in model.READY:
                 self.queues.offer(task)
 
     # Reading
 
-    def get(self, task_id: str) -> Task | None:
+    def get(self, task_id: str) -> model.Task | None:
         """Its newest state, which outside a write may not be committed yet."""
         return self.open.get(task_id) or self.stored(task_id)
 
-    def known(self, task_id: str | None) -> Task | None:
+    def known(self, task_id: str | None) -> model.Task | None:
         """The same, unless the event that opened it is missing."""
         task = self.get(task_id) if task_id else None
         return task if task and task.stamp else None
 
-    def stored(self, task_id: str) -> Task | None:
+    def stored(self, task_id: str) -> model.Task | None:
         row = self.db.execute("SELECT local_task FROM tasks WHERE id = ?", (task_id,)).fetchone()
         return decode_task(row[0]) if row else None
 
-    def select(self, condition: str, *values: object) -> list[Task]:
+    def select(self, condition: str, *values: object) -> list[model.Task]:
         rows = self.db.execute(f"SELECT local_task FROM tasks WHERE {condition}", values)
         return [decode_task(task) for (task,) in rows]
 
@@ -122,7 +100,7 @@ class Board(Feature):
             raise InvalidArgument(f"{typed} could be {' or '.join(found)}. Give the whole id.")
         return str(found[0]) if found else typed
 
-    def find(self, typed: str, *, committed: bool = False) -> Task:
+    def find(self, typed: str, *, committed: bool = False) -> model.Task:
         """The task that a caller means."""
         task_id = self.full_id(typed)
         task = self.stored(task_id) if committed else self.get(task_id)
@@ -134,25 +112,27 @@ class Board(Feature):
             raise NotFound(f"Task {task.id} was deleted.")
         return task
 
-    def all_dependants(self, task_id: str) -> list[Task]:
+    def all_dependants(self, task_id: str) -> list[model.Task]:
         return self.select(
             "id IN (SELECT task FROM task_dependencies WHERE dependency = ?)", task_id
         )
 
-    def children(self, task_id: str) -> list[Task]:
+    def children(self, task_id: str) -> list[model.Task]:
         return self.select("parent = ? AND status != 'deleted'", task_id)
 
-    def result(self, attempt: Attempt | None) -> str | None:
+    def result(self, attempt: model.Attempt | None) -> str | None:
         if attempt is None or attempt.local_result_id is None:
             return None
-        return self.node.log.event(attempt.local_result_id, Reported).result
+        return self.node.log.event(attempt.local_result_id, events.Reported).result
 
-    def snapshot(self, task: Task, *, needed_by: str) -> DependencySnapshot:
+    def snapshot(self, task: model.Task, *, needed_by: str) -> events.DependencySnapshot:
         """All that a dependant needs of a task."""
         assert task.status != "unknown"
         attempt = task.deciding if task.status == "completed" else None
         result, summary = self.result(attempt), attempt.summary if attempt else None
-        return DependencySnapshot(needed_by, task.id, task.spec.title, task.status, result, summary)
+        return events.DependencySnapshot(
+            needed_by, task.id, task.spec.title, task.status, result, summary
+        )
 
     def acting_home(self, home: str) -> str:
         """The host that grants a home's tasks: itself, or whoever removed it."""
@@ -167,7 +147,7 @@ class Board(Feature):
     # The fold
 
     @folds
-    def _opened(self, event: Opened, origin: Origin) -> None:
+    def _opened(self, event: events.Opened, origin: Origin) -> None:
         if not event.round and host_of(event.spec.creator) != origin.host:
             return
         task, stamp = self._task(event.task), origin.stamp
@@ -189,14 +169,14 @@ class Board(Feature):
         self._save(task, origin, event.round, opened=is_first)
 
     @folds
-    def _amended(self, event: Amended, origin: Origin) -> None:
+    def _amended(self, event: events.Amended, origin: Origin) -> None:
         task = self._task(event.task)
         if origin.stamp > task.amended_stamp:
             task.spec, task.amended_stamp = _amend(task.spec, event), origin.stamp
         self._save(task, origin)
 
     @folds
-    def _granted(self, event: Granted, origin: Origin) -> None:
+    def _granted(self, event: events.Granted, origin: Origin) -> None:
         task = self._task(event.task)
         attempt = task.attempt(origin.stamp, event.holder)
         attempt.agent_id, attempt.model = event.agent_id, event.model
@@ -205,12 +185,12 @@ class Board(Feature):
         self._save(task, origin, event.round)
 
     @folds
-    def _reported(self, event: Reported, origin: Origin) -> None:
+    def _reported(self, event: events.Reported, origin: Origin) -> None:
         if host_of(event.holder) != origin.host and event.outcome != "lost":
             return
         task, stamp = self._task(event.task), origin.stamp
         attempt = task.attempt(event.attempt, event.holder)
-        gain = OUTCOME_RANK[event.outcome] - OUTCOME_RANK[attempt.outcome]
+        gain = model.OUTCOME_RANK[event.outcome] - model.OUTCOME_RANK[attempt.outcome]
         if gain > 0 or (gain == 0 and stamp < attempt.outcome_stamp):
             attempt.outcome, attempt.outcome_stamp = event.outcome, stamp
             attempt.finished_ms = origin.wall_ms
@@ -221,44 +201,46 @@ class Board(Feature):
         self._save(task, origin)
 
     @folds
-    def _stopped(self, event: Stopped, origin: Origin) -> None:
+    def _stopped(self, event: events.Stopped, origin: Origin) -> None:
         task = self._task(event.task)
         if not task.stop or (-event.round, origin.stamp) < (-task.stop.round, task.stop_stamp):
             task.stop, task.stop_stamp, task.stopped_ms = event, origin.stamp, origin.wall_ms
         self._save(task, origin, event.round)
 
     @folds
-    def _noted(self, event: Noted, origin: Origin) -> None:
+    def _noted(self, event: events.Noted, origin: Origin) -> None:
         task = self._task(event.task)
         task.local_note_ids += (origin.local_id,)
         self._save(task, origin)
 
     @folds
-    def _deleted(self, event: Deleted, origin: Origin) -> None:
+    def _deleted(self, event: events.Deleted, origin: Origin) -> None:
         task = self._task(event.task)
         task.deleted = True
         self._save(task, origin)
 
     @folds
-    def _snapshot_logged(self, event: DependencySnapshot, origin: Origin) -> None:
+    def _snapshot_logged(self, event: events.DependencySnapshot, origin: Origin) -> None:
         task = self._task(event.task)
         earlier = task.snapshot_of(event.dependency)
         if earlier is None or earlier.stamp < origin.stamp:
-            snapshot = SnapshotRef(origin.stamp, event.status, origin.local_id)
+            snapshot = model.SnapshotRef(origin.stamp, event.status, origin.local_id)
             task.snapshots = {**(task.snapshots or {}), event.dependency: snapshot}
         if task.id in self.open:
             self.unmet[task.id] = self._unmet(task)
         self._save(task, origin)
 
-    def _task(self, task_id: str) -> Task:
-        return self.get(task_id) or Task(task_id, _NO_SPEC)
+    def _task(self, task_id: str) -> model.Task:
+        return self.get(task_id) or model.Task(task_id, _NO_SPEC)
 
-    def _save(self, task: Task, origin: Origin, round: int = 0, *, opened: bool = False) -> None:
-        was_satisfied = task.status in SATISFIED
+    def _save(
+        self, task: model.Task, origin: Origin, round: int = 0, *, opened: bool = False
+    ) -> None:
+        was_satisfied = task.status in model.SATISFIED
         task.updated_ms = max(task.updated_ms, origin.wall_ms)
         task.local_changed_elapsed_ms = origin.local_elapsed_ms
         self._derive(task, origin.local_id, round, opened=opened)
-        if was_satisfied != (task.status in SATISFIED):
+        if was_satisfied != (task.status in model.SATISFIED):
             self._tell_dependants(task.id, origin.local_id, met=not was_satisfied)
 
     def _tell_dependants(self, task_id: str, changed_id: int, *, met: bool) -> None:
@@ -272,7 +254,9 @@ class Board(Feature):
             if was_blocked != bool(unmet):
                 self._derive(dependant, changed_id)
 
-    def _derive(self, task: Task, changed_id: int, round: int = 0, *, opened: bool = False) -> None:
+    def _derive(
+        self, task: model.Task, changed_id: int, round: int = 0, *, opened: bool = False
+    ) -> None:
         """Work out a task's status, and bring the queues and the table into line."""
         before, before_round = task.status, task.round
         task.round = max(round, before_round)
@@ -296,7 +280,7 @@ class Board(Feature):
             for listener in self.on_change:
                 listener(task, before, before_round)
 
-    def _store(self, task: Task, changed_id: int, *, opened: bool) -> None:
+    def _store(self, task: model.Task, changed_id: int, *, opened: bool) -> None:
         is_new = not task.local_id
         task.local_id = task.local_id or changed_id
         spec, attempt = task.spec, task.deciding
@@ -316,60 +300,62 @@ class Board(Feature):
             update = "UPDATE tasks SET (plan, parent, creator) = (?, ?, ?) WHERE id = ?"
             self.db.execute(update, (*place, task.id))
 
-    def _track(self, task: Task) -> None:
+    def _track(self, task: model.Task) -> None:
         self.queues.add(task)
         if task.spec.depends_on:
             self.unmet[task.id] = self._unmet(task)
 
-    def _untrack(self, task: Task) -> None:
+    def _untrack(self, task: model.Task) -> None:
         if task.id in self.open:
             self.queues.remove(task)
             self.unmet.pop(task.id, None)
 
-    def _unlink(self, task: Task) -> None:
+    def _unlink(self, task: model.Task) -> None:
         self._untrack(task)
         self.db.executemany(
             "DELETE FROM task_dependencies WHERE dependency = ? AND task = ?",
             [(dependency, task.id) for dependency in task.spec.depends_on],
         )
 
-    def _unmet(self, task: Task) -> set[str]:
+    def _unmet(self, task: model.Task) -> set[str]:
         return {each for each in task.spec.depends_on if not self._is_met(task, each)}
 
-    def _is_met(self, task: Task, dependency_id: str) -> bool:
+    def _is_met(self, task: model.Task, dependency_id: str) -> bool:
         snapshot = task.snapshot_of(dependency_id)
-        if snapshot and snapshot.status in SATISFIED:
+        if snapshot and snapshot.status in model.SATISFIED:
             return True
         if dependency := self.known(dependency_id):
-            return dependency.status in SATISFIED
+            return dependency.status in model.SATISFIED
         self.missing.setdefault((task.id, dependency_id), 0)
         return False
 
     # Pruning
 
     def kept_days(self, topic: str) -> int | None:
-        task = self.get(topic.removeprefix(TOPIC))
+        task = self.get(topic.removeprefix(events.TOPIC))
         if task is None:
             return KEEP_ABANDONED_DAYS
         dependants = [
             each for each in self.all_dependants(task.id) if not each.snapshot_of(task.id)
         ]
-        if task.status in OPEN or any(each.status in OPEN for each in dependants):
+        if task.status in model.OPEN or any(each.status in model.OPEN for each in dependants):
             return None
         may_be_needed = (
             task.spec.parent in self.open
-            or any(each.status in BROKEN and not each.deleted for each in dependants)  # If retried.
+            or any(
+                each.status in model.BROKEN and not each.deleted for each in dependants
+            )  # If retried.
             # A host that we haven't caught up with may have posted work that depends on it. Or
             # it may hold the task's first events, which would reopen it if we pruned the last.
             or self._restore_guard.unheard(task.local_changed_elapsed_ms)
         )
         if may_be_needed:
             return MAY_BE_NEEDED_DAYS
-        is_done = task.status in SATISFIED or task.deleted
+        is_done = task.status in model.SATISFIED or task.deleted
         return KEEP_FINISHED_DAYS if is_done else KEEP_ABANDONED_DAYS
 
     def forget(self, topic: str) -> None:
-        if task := self.get(topic.removeprefix(TOPIC)):
+        if task := self.get(topic.removeprefix(events.TOPIC)):
             for listener in self.on_forget:
                 listener(task)
             self._unlink(task)
@@ -378,7 +364,7 @@ class Board(Feature):
             self.node.changed(("task", task.id))
 
 
-def _amend(spec: Spec, change: Amended | Spec) -> Spec:
+def _amend(spec: events.Spec, change: events.Amended | events.Spec) -> events.Spec:
     return replace(
         spec, assignee=change.assignee, priority=change.priority, documents=change.documents
     )

@@ -6,16 +6,8 @@ from msgspec.structs import replace
 
 from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox
+from swb.features.tasks import events
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.events import (
-    Amended,
-    Deleted,
-    Noted,
-    Outcome,
-    Reported,
-    Stopped,
-    StopStatus,
-)
 from swb.features.tasks.model import BROKEN, OPEN, READY, SATISFIED, Attempt, Task
 from swb.features.tasks.notices import Notices
 from swb.features.tasks.posting import assignee, check_options, check_size
@@ -27,7 +19,7 @@ from swb.protocol.text import one_line, without_controls
 
 MAX_NOTES = 1000
 MAX_DOCUMENTS = 20
-_OUTCOMES: dict[str | None, Outcome] = {
+_OUTCOMES: dict[str | None, events.Outcome] = {
     "completed": "completed",
     "failed": "failed",
     "pending": "returned",
@@ -121,10 +113,10 @@ class Changes:
         for each in family:
             if each.status in OPEN:
                 self._stop(each, "cancelled", "deleted", task)
-            self._node.emit(Deleted(each.id))
+            self._node.emit(events.Deleted(each.id))
         return [each.id for each in family]
 
-    def _report(self, task: Task, change: Change) -> Reported | None:
+    def _report(self, task: Task, change: Change) -> events.Reported | None:
         outcome = _OUTCOMES.get(change.status)
         if change.result is not None or change.summary is not None:
             if outcome not in ("completed", "failed"):
@@ -145,10 +137,14 @@ class Changes:
             )
         if outcome is None:
             is_news = usage and usage != attempt.usage
-            return Reported(task.id, attempt.id, attempt.holder, usage=usage) if is_news else None
+            return (
+                events.Reported(task.id, attempt.id, attempt.holder, usage=usage)
+                if is_news
+                else None
+            )
         reason = one_line(change.note, 500) if change.note else None
         summary = change.summary and without_controls(change.summary)
-        return Reported(
+        return events.Reported(
             task.id, attempt.id, attempt.holder, outcome, change.result, summary, reason, usage
         )
 
@@ -163,7 +159,7 @@ class Changes:
         remedy = "`task_take` it first" if task.status in OPEN else "`task_retry` reopens it"
         raise Forbidden(f"You don't hold {what} {task.id}. {state}. {remedy}.")
 
-    def _amendment(self, task: Task, change: Change) -> Amended | None:
+    def _amendment(self, task: Task, change: Change) -> events.Amended | None:
         if change.assigned_to is None and change.priority is None and not change.documents:
             return None
         self._check_authority(task, "change")
@@ -179,7 +175,7 @@ class Changes:
         if len(documents) > MAX_DOCUMENTS:
             raise TooLarge(f"A task takes {MAX_DOCUMENTS} documents at most. Merge some.")
         priority = spec.priority if change.priority is None else change.priority
-        return Amended(task.id, assigned, priority, documents)
+        return events.Amended(task.id, assigned, priority, documents)
 
     def _check_authority(self, task: Task, verb: str) -> None:
         """An operator, or the creator, assignee or holder of the task or of one above it."""
@@ -203,17 +199,17 @@ class Changes:
     def _broken(self, ids: Iterable[str]) -> list[Task]:
         return [task for task in self._known(ids) if task.status not in OPEN | SATISFIED]
 
-    def _stop(self, task: Task, status: StopStatus, note: str | None, named: Task) -> None:
+    def _stop(self, task: Task, status: events.StopStatus, note: str | None, named: Task) -> None:
         reason = f"{status} by {self._directory.label(self._me)}"
         if task.id != named.id:
             reason += f", with {short(named.id)}"
         if note:
             reason += f": {one_line(note, 300)}"
-        self._node.emit(Stopped(task.id, status, reason, task.round, self._me.id))
+        self._node.emit(events.Stopped(task.id, status, reason, task.round, self._me.id))
 
     def _note(self, task: Task, text: str | None) -> None:
         if text:
-            self._node.emit(Noted(task.id, self._me.agent_id, without_controls(text)))
+            self._node.emit(events.Noted(task.id, self._me.agent_id, without_controls(text)))
 
 
 def _reachable(start: Task, step: Callable[[Task], Iterable[Task]]) -> list[Task]:

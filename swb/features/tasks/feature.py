@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from swb.features.sessions import Mailbox, Sessions
-from swb.features.tasks import answers, shapes
+from swb.features.tasks import shapes
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.changes import Changes
 from swb.features.tasks.grants import Grants
@@ -29,15 +29,12 @@ _FLAGS = {
 }
 
 
-def _task_verb(word: str, example: str = "", hidden: tuple[str, ...] = ()) -> Verb:
-    """A verb whose argument is one task's id."""
-    example = f"swb task {word} 4QJ8ZC {example}".rstrip()
-    return Verb(f"task {word}", example, arguments=["task_id"], flags=_FLAGS, hidden=hidden)
+def _task_verb(word: str, options: str = "", hidden: tuple[str, ...] = ()) -> Verb:
+    return Verb(f"task {word} TASK_ID", f"4QJ8ZC {options}", flags=_FLAGS, hidden=hidden)
 
 
 class Tasks(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self.sessions = node.feature(Sessions)
         self.board = node.feature(Board)
         self._grants = node.feature(Grants)
@@ -46,9 +43,8 @@ class Tasks(Feature):
 
     @operation(
         verb=Verb(
-            "task create",
-            "swb task create 'Review the login fix' --needs review --after 4QJ8ZC",
-            arguments=["title"],
+            "task create TITLE",
+            "'Review the login fix' --needs review --after 4QJ8ZC",
             flags=_FLAGS,
             hidden=["key"],
         ),
@@ -63,7 +59,7 @@ class Tasks(Feature):
         ],
         page=True,
     )
-    async def task_create(self, request: shapes.Create) -> answers.TaskState:
+    async def task_create(self, request: shapes.Create) -> shapes.TaskState:
         """Post a task for any session that has the tags. You are woken when it ends."""
         me = self.sessions.caller(request.me)
 
@@ -75,16 +71,16 @@ class Tasks(Feature):
         return self._state(await self.node.write(post))
 
     @operation()
-    async def task_graph(self, request: shapes.PostGraph) -> answers.PostedGraph:
+    async def task_graph(self, request: shapes.PostGraph) -> shapes.PostedGraph:
         """Post many tasks at once, or none if any is wrong."""
         me = self.sessions.caller(request.me)
 
-        def post() -> answers.PostedGraph:
+        def post() -> shapes.PostedGraph:
             posting = Posting(self.node, me, request.tasks)
             plan = posting.post(
                 request.home, request.parent, "graph" if request.notify else "never"
             )
-            return answers.PostedGraph(plan, posting.ids, posting.keys)
+            return shapes.PostedGraph(plan, posting.ids, posting.keys)
 
         posted = await self.node.write(post)
         tasks = [task for each in posted.task_ids if (task := self.board.open.get(each))]
@@ -97,21 +93,21 @@ class Tasks(Feature):
     # Working
 
     @operation(verb=_task_verb("take", "--wait 30"), tools="tasks")
-    async def task_take(self, request: shapes.Take) -> answers.Taken:
+    async def task_take(self, request: shapes.Take) -> shapes.Taken:
         """Take the next task that suits you, with the results that it depends on."""
         me = self.sessions.running_caller(request.me)
         if request.task_id:
             taken = await self._take_named(me, request.task_id, request.wait_seconds)
         else:
             taken = await self._grants.take(me, 1, None, request.wait_seconds)
-        return answers.Taken(Views(self.node).full(taken[0], history=False) if taken else None)
+        return shapes.Taken(Views(self.node).full(taken[0], history=False) if taken else None)
 
     @operation(
         verb=_task_verb("update", "--note 'Half of the tests are ported.'"),
         tools="tasks",
         tool_fields=["task_id", "status", "result", "note"],
     )
-    async def task_update(self, request: shapes.Update) -> answers.TaskState:
+    async def task_update(self, request: shapes.Update) -> shapes.TaskState:
         """Finish, give back, skip or cancel a task, or add a note."""
         me = self.sessions.caller(request.me)
         if request == shapes.Update(request.task_id, me=request.me):
@@ -121,55 +117,55 @@ class Tasks(Feature):
         return self._state(await self.node.write(lambda: Changes(self.node, me).update(request)))
 
     @operation(mcp=False)
-    async def task_batch(self, request: shapes.Batch) -> answers.Batched:
+    async def task_batch(self, request: shapes.Batch) -> shapes.Batched:
         """Update many tasks, then take many. One refusal doesn't stop the other updates."""
         me = (self.sessions.running_caller if request.take else self.sessions.caller)(request.me)
 
-        def update() -> list[answers.Refusal]:
+        def update() -> list[shapes.Refusal]:
             changes, refused = Changes(self.node, me), []
             for change in request.updates:
                 try:
                     changes.update(change)
                 except SwbError as error:
-                    refused.append(answers.Refusal(change.task_id, str(error), error.code))
+                    refused.append(shapes.Refusal(change.task_id, str(error), error.code))
             return refused
 
         refused = await self.node.write(update) if request.updates else []
         count, wait_s = request.take, request.wait_seconds
         taken = await self._grants.take(me, count, None, wait_s) if count else []
         views = Views(self.node, rows=len(taken))
-        return answers.Batched([views.full(task, history=False) for task in taken], refused)
+        return shapes.Batched([views.full(task, history=False) for task in taken], refused)
 
     # Steering
 
     @operation(verb=_task_verb("cancel", "--note 'No longer needed.'"), page=True)
-    async def task_cancel(self, request: shapes.Act) -> answers.Affected:
+    async def task_cancel(self, request: shapes.Act) -> shapes.Affected:
         """Cancel a task, its subtasks and what depends on them, and tell their workers."""
         changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.cancel(task, request.note))
 
     @operation(verb=_task_verb("skip"), page=True)
-    async def task_skip(self, request: shapes.Act) -> answers.Affected:
+    async def task_skip(self, request: shapes.Act) -> shapes.Affected:
         """Do without a task, even a failed one, and let what depends on it go ahead."""
         changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.skip(task, request.note))
 
     @operation(verb=_task_verb("retry"), tools="tasks", tool_fields=["task_id"], page=True)
-    async def task_retry(self, request: shapes.Retry) -> answers.Affected:
+    async def task_retry(self, request: shapes.Retry) -> shapes.Affected:
         """Reset a task in place, with what failed behind it."""
         changes = Changes(self.node, self.sessions.caller(request.me))
         return await self._act(request, lambda task: changes.retry(task, request))
 
     @operation(verb=_task_verb("delete", hidden=("note",)))
-    async def task_delete(self, request: shapes.Act) -> answers.Affected:
+    async def task_delete(self, request: shapes.Act) -> shapes.Affected:
         """Cancel a task and its subtasks, and take them off the list."""
         return await self._act(request, Changes(self.node, self.sessions.caller(request.me)).delete)
 
-    @operation(verb=Verb("task resume", "swb task resume"), mcp=False)
-    async def task_resume(self, request: shapes.Resume) -> answers.Resumed:
+    @operation(verb=Verb("task resume"), mcp=False)
+    async def task_resume(self, request: shapes.Resume) -> shapes.Resumed:
         """After a restore, give out tasks without waiting to hear from every host."""
         guard = self.node.feature(RestoreGuard)
-        answer = answers.Resumed(guard.paused, list(map(self.node.members.name, guard.unheard())))
+        answer = shapes.Resumed(guard.paused, list(map(self.node.members.name, guard.unheard())))
         await self.node.write(guard.resume)
         return answer
 
@@ -178,7 +174,7 @@ class Tasks(Feature):
     @operation(
         verb=Verb(
             "task list",
-            "swb task list --status open",
+            "--status open",
             hidden=["task_id", "full", "result_chars", "after"],
             group_help="Post, take and follow tasks.",
         ),
@@ -186,12 +182,12 @@ class Tasks(Feature):
         tool_fields=["task_id", "status", "plan"],
         read_only=True,
     )
-    async def tasks(self, request: shapes.ListTasks) -> answers.TaskList:
+    async def tasks(self, request: shapes.ListTasks) -> shapes.TaskList:
         """List tasks, or read one in full."""
         return await Listing(self.node, request).read()
 
     @operation(verb=_task_verb("show"), read_only=True, mcp=False)
-    async def task_show(self, request: shapes.Show) -> answers.Shown:
+    async def task_show(self, request: shapes.Show) -> shapes.Shown:
         """Show a task in full, among its dependencies, dependants and subtasks."""
         board, views = self.board, Views(self.node)
         task = board.find(request.task_id, committed=True)
@@ -202,12 +198,12 @@ class Tasks(Feature):
             for each in [*map(board.stored, upstream), task, *downstream]
             if each and each.stamp and not each.deleted
         }
-        return answers.Shown(views.full(task), list(related.values()))
+        return shapes.Shown(views.full(task), list(related.values()))
 
     @operation(
         verb=_task_verb("wait", "--wait 600", ("status", "attempt")), read_only=True, mcp=False
     )
-    async def task_wait(self, request: shapes.Wait) -> answers.Waited:
+    async def task_wait(self, request: shapes.Wait) -> shapes.Waited:
         """Wait for a task to end. The command fails unless it completed or was skipped."""
         task_id = (await self._arrived(request.task_id, request.wait_seconds)).id
 
@@ -221,7 +217,7 @@ class Tasks(Feature):
             return task.status != request.status if request.status else task.status not in OPEN
 
         await self.node.wait_for([("task", task_id)], has_news, request.wait_seconds)
-        return answers.Waited(Views(self.node).full(self.board.find(task_id, committed=True)))
+        return shapes.Waited(Views(self.node).full(self.board.find(task_id, committed=True)))
 
     def recap(self, mailbox: Mailbox) -> list[str]:
         """A session's open work, for after a compaction or a resume."""
@@ -234,17 +230,17 @@ class Tasks(Feature):
             lines.append(f"Tasks that you posted and that are still open: {posted}")
         return lines
 
-    def _state(self, task_id: str) -> answers.TaskState:
+    def _state(self, task_id: str) -> shapes.TaskState:
         task = self.board.get(task_id)
         assert task and task.status != "unknown"
-        return answers.TaskState(task.id, task.status, Views(self.node).waiting_because(task))
+        return shapes.TaskState(task.id, task.status, Views(self.node).waiting_because(task))
 
-    async def _act(self, request: shapes.Act, act: Callable[[Task], list[str]]) -> answers.Affected:
-        def decide() -> answers.Affected:
+    async def _act(self, request: shapes.Act, act: Callable[[Task], list[str]]) -> shapes.Affected:
+        def decide() -> shapes.Affected:
             affected = act(task := self.board.find(request.task_id))
             after = self.board.get(task.id)
             assert after
-            return answers.Affected(task.id, "deleted" if after.deleted else after.status, affected)
+            return shapes.Affected(task.id, "deleted" if after.deleted else after.status, affected)
 
         return await self.node.write(decide)
 

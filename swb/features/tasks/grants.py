@@ -56,8 +56,7 @@ class _Take(Struct):
 
 
 class Grants(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._board = node.feature(Board)
         self._directory = node.feature(Directory)
         self._restore_guard = node.feature(RestoreGuard)

@@ -1,11 +1,10 @@
 """One page of `tasks`: the newest that match, or those that changed after a cursor."""
 
 from swb.features.sessions import Directory
-from swb.features.tasks.answers import TaskList
 from swb.features.tasks.board import Board
 from swb.features.tasks.model import OPEN, Task
 from swb.features.tasks.rows import TaskRow
-from swb.features.tasks.shapes import ListTasks
+from swb.features.tasks.shapes import ListTasks, TaskList
 from swb.features.tasks.views import Views
 from swb.node import Node
 from swb.protocol.limits import MIB

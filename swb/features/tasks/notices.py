@@ -15,8 +15,7 @@ EXCERPT_CHARS = 300
 
 
 class Notices(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._board = node.feature(Board)
         self._mail = node.feature(Mail)
         self._board.on_change.append(self._task_changed)

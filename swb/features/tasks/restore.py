@@ -17,8 +17,7 @@ CATCH_UP_EVERY_MS = 10 * MINUTE_MS
 
 
 class RestoreGuard(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         # By host: a moment of our elapsed time, as of which we hold all that it held.
         self._heard_ms: dict[str, int] = {}
         self._asking: set[str] = set()

@@ -28,8 +28,7 @@ class AskSnapshots(PeerRequest[PeerReply], tag="task.lacking"):
 
 
 class DependencySnapshots(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._board = node.feature(Board)
         self._board.on_forget.append(self._snapshot_before_pruning)
 

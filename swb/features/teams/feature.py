@@ -6,14 +6,7 @@ from swb.features.sessions import Mailbox, Sessions
 from swb.features.teams import shapes
 from swb.features.teams.roster import Member, Ordered, Team, TeamRoster, TeamSet
 from swb.node import Feature, Node, Verb, operation
-from swb.protocol.errors import (
-    Conflict,
-    Forbidden,
-    InvalidArgument,
-    NotFound,
-    Unreachable,
-    error_from_json,
-)
+from swb.protocol import errors
 from swb.protocol.ids import host_of
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.text import suggestion
@@ -23,14 +16,13 @@ MAX_WORKERS = 32
 
 
 class Teams(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
         self._roster = node.feature(TeamRoster)
         self.harnesses: list[str] = []  # Those that a worker can run. `Harnesses` fills it in.
 
-    @operation(verb=Verb("team create", "swb team create login", arguments=["team"]), tools="teams")
+    @operation(verb=Verb("team create TEAM", "login"), tools="teams")
     async def team_create(self, request: shapes.NameTeam) -> shapes.TeamView:
         """Create a team of workers, which you lead."""
         me = self._sessions.caller(request.me)
@@ -40,7 +32,7 @@ class Teams(Feature):
                 if team.name.lower() == request.team.lower():
                     if self._lead(team) == me:
                         return team
-                    raise Conflict(
+                    raise errors.Conflict(
                         f"{self._view(team).lead} leads {team.name}. Choose another name."
                     )
             team = Team(f"{self.node.host}.{self.node.world.ulid()}", request.team, me.id)
@@ -50,7 +42,7 @@ class Teams(Feature):
         return self._view(await self.node.write(create))
 
     @operation(
-        verb=Verb("team add", "swb team add tester --harness codex --worktree", arguments=["name"]),
+        verb=Verb("team add NAME", "tester --harness codex --worktree"),
         tools="teams",
         tool_fields=["name", "harness", "model", "profile", "host", "worktree", "team"],
     )
@@ -58,18 +50,20 @@ class Teams(Feature):
         """Start a worker. Give it tasks or mail; it remembers them and its replies wake you."""
         me = self._sessions.caller(request.me)
         if bool(request.profile) == bool(request.harness or request.model):
-            raise InvalidArgument("Give a `harness` or `model`, or else a `profile`.")
+            raise errors.InvalidArgument("Give a `harness` or `model`, or else a `profile`.")
         if request.harness not in (None, *self.harnesses):
-            raise InvalidArgument(f"`harness` must be one of: {', '.join(self.harnesses)}.")
+            raise errors.InvalidArgument(f"`harness` must be one of: {', '.join(self.harnesses)}.")
         if request.cwd and not request.cwd.startswith(("/", "~")):
-            raise InvalidArgument(f"Give `cwd` as a whole path, not {request.cwd!r}.")
+            raise errors.InvalidArgument(f"Give `cwd` as a whole path, not {request.cwd!r}.")
         host = self.node.members.find(request.host or self.node.host)
 
         def add() -> Member:
             team = self._team(me, request.team)
             earlier = self._member(team, request.name)
             if earlier and self._state(earlier) not in ("removed", "failed"):
-                raise Conflict(f"{team.name} has a {earlier.name}. Revive it, or remove it first.")
+                raise errors.Conflict(
+                    f"{team.name} has a {earlier.name}. Revive it, or remove it first."
+                )
             member = Member(
                 self.node.world.ulid(),
                 team.id,
@@ -87,21 +81,17 @@ class Teams(Feature):
 
         return await self._carried_out(await self.node.write(add))
 
-    @operation(
-        verb=Verb("team remove", "swb team remove tester", arguments=["name"]), tools="teams"
-    )
+    @operation(verb=Verb("team remove NAME", "tester"), tools="teams")
     async def team_remove(self, request: shapes.NameMember) -> shapes.TeamView:
         """Stop a worker. Its conversation and its work are kept."""
         return await self._reorder(request, wanted=False)
 
-    @operation(
-        verb=Verb("team revive", "swb team revive tester", arguments=["name"]), tools="teams"
-    )
+    @operation(verb=Verb("team revive NAME", "tester"), tools="teams")
     async def team_revive(self, request: shapes.NameMember) -> shapes.TeamView:
         """Start a dead or removed worker again, with its conversation."""
         return await self._reorder(request, wanted=True)
 
-    @operation(verb=Verb("team delete", "swb team delete login", arguments=["team"]), tools="teams")
+    @operation(verb=Verb("team delete TEAM", "login"), tools="teams")
     async def team_delete(self, request: shapes.NameTeam) -> shapes.TeamView:
         """Stop a team's workers and delete it."""
         me = self._sessions.caller(request.me)
@@ -117,9 +107,7 @@ class Teams(Feature):
         return self._view(team)
 
     @operation(
-        verb=Verb("team list", "swb team list", group_help="Lead a team of workers."),
-        tools="teams",
-        read_only=True,
+        verb=Verb("team list", group_help="Lead a team of workers."), tools="teams", read_only=True
     )
     async def team_list(self, request: shapes.ListTeams) -> shapes.TeamList:
         """List the teams and their workers."""
@@ -151,17 +139,21 @@ class Teams(Feature):
             team = self._team(me, request.team)
             if (member := self._member(team, request.name)) is None:
                 closest = suggestion(request.name, [m.name for m in self._roster.members_of(team)])
-                raise NotFound(f"{team.name} has no worker named {request.name}.{closest}")
+                raise errors.NotFound(f"{team.name} has no worker named {request.name}.{closest}")
             return self._order(member, wanted=wanted)
 
         return await self._carried_out(await self.node.write(order))
 
     def _order(self, member: Member, *, wanted: bool) -> Member:
         if wanted and not self.node.reaches(member.host):
-            raise Unreachable(f"{self.node.members.name(member.host)} can't be reached. Try later.")
+            raise errors.Unreachable(
+                f"{self.node.members.name(member.host)} can't be reached. Try later."
+            )
         ours = [m for m in self._roster.members.values() if host_of(m.team) == self.node.host]
         if wanted and sum(self._state(m) in ("starting", "running") for m in ours) >= MAX_WORKERS:
-            raise Conflict(f"This host's teams have {MAX_WORKERS} workers. Remove one first.")
+            raise errors.Conflict(
+                f"This host's teams have {MAX_WORKERS} workers. Remove one first."
+            )
         member = replace(member, order=member.order + 1, wanted=wanted)
         self.node.emit(Ordered(member))
         return member
@@ -176,7 +168,7 @@ class Teams(Feature):
     async def _carried_out(self, member: Member) -> shapes.TeamView:
         await self._wait_for_outcomes([member])
         if (outcome := self._roster.outcome(member)) and outcome.error:
-            raise error_from_json({"error": outcome.error, "code": outcome.code})
+            raise errors.error_from_json({"error": outcome.error, "code": outcome.code})
         return self._view(self._roster.teams[member.team])
 
     # Looking up
@@ -198,13 +190,19 @@ class Teams(Feature):
         teams = [t for t in self._local_teams() if name is None or t.name.lower() == name.lower()]
         mine = [team for team in teams if me.is_operator or self._lead(team) == me]
         if len(mine) > 1:
-            raise InvalidArgument(f"Say which `team`: {', '.join(team.name for team in mine)}.")
+            raise errors.InvalidArgument(
+                f"Say which `team`: {', '.join(team.name for team in mine)}."
+            )
         if mine:
             return mine[0]
         if name and teams:
-            raise Forbidden(f"Only its lead, {self._view(teams[0]).lead}, can change {name}.")
+            raise errors.Forbidden(
+                f"Only its lead, {self._view(teams[0]).lead}, can change {name}."
+            )
         called = f" called {name}" if name else ""
-        raise NotFound(f"You lead no team{called}. Create one first: `swb team create NAME`.")
+        raise errors.NotFound(
+            f"You lead no team{called}. Create one first: `swb team create NAME`."
+        )
 
     def _member(self, team: Team, name: str) -> Member | None:
         members = self._roster.members_of(team)

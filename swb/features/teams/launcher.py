@@ -29,8 +29,7 @@ POLL_S = 0.05
 class Launcher(Feature):
     config_table = "workers"
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._roster = node.feature(TeamRoster)
         self._acting: set[str] = set()
         self._starting: set[str] = set()

@@ -185,8 +185,7 @@ class SessionDelivery:
 class Delivery(Feature):
     config_table = "wake"
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self.mail = node.feature(Mail)
         self.wake_budget = node.settings.section("wake", WakeSettings).budget
         self.sessions: dict[str, SessionDelivery] = {}  # By mailbox.

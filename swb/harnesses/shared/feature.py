@@ -64,8 +64,7 @@ class _HookCall:
 
 
 class Harnesses(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._mail = node.feature(Mail)
         self._sessions = self._mail.sessions
         self._edits, self._greeting = node.feature(Edits), node.feature(Greeting)

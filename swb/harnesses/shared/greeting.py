@@ -17,8 +17,7 @@ UNANSWERED_LISTED = 5
 
 
 class Greeting(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._mail = node.feature(Mail)
         self._delivery = node.feature(Delivery)
 

@@ -42,8 +42,7 @@ def _process_stamp(caller: Caller) -> str | None:
 
 
 class Identity(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
         self._directory.on_change.append(self._index)
@@ -67,7 +66,7 @@ class Identity(Feature):
             if mailbox.pid:
                 self._by_pid.setdefault(mailbox.pid, {})[mailbox.id] = None
 
-    @operation(verb=Verb("whoami", "swb whoami --register", thin=True), mcp=False)
+    @operation(verb=Verb("whoami", "--register", thin=True), mcp=False)
     async def whoami(self, request: WhoAmI) -> Registered:
         """Say which session this shell acts as."""
         caller = request.caller

@@ -96,8 +96,7 @@ class Route:
 
 
 class Waking(Feature):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def setup(self, node: Node) -> None:
         self._liveness = node.feature(Sessions).liveness
         self._served: set[SessionDelivery] = set()
         self._watched: set[Path] = set()
