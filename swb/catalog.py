@@ -25,6 +25,9 @@ OPERATIONS = operations_of(FEATURES)
 EVENTS: dict[str, type[Event]] = {
     kind.kind(): kind for each in (Members, *FEATURES) for _, kind in marked(each, "folds")
 }
+for _kind in EVENTS.values():
+    if _unknown := {path.partition(".")[0] for path in _kind.audited} - set(dir(_kind)):
+        raise TypeError(f"{_kind.__name__}.audited names fields that it lacks: {_unknown}.")
 # The tables of config.toml that belong to no feature.
 _OTHER_TABLES = {"a2a", "ask", "audit", "channel", "otel"}
 

@@ -17,6 +17,8 @@ def known() -> dict[str, Harness]:
     """By name. They load on first use, because they import code that calls this."""
     modules = {import_module(f"{__name__}.{name}").__name__: name for name in harness_names()}
     kinds = {kind.__module__: kind for kind in Harness.__subclasses__()}
+    if lacking := modules.keys() - kinds.keys():
+        raise TypeError(f"{min(lacking)} must hold a direct subclass of Harness.")
     return {name: kinds[module](name) for module, name in modules.items()}
 
 

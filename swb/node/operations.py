@@ -181,4 +181,8 @@ def plain_type(item: msgspec.inspect.Field) -> msgspec.inspect.Type:
 
 
 def operations_of(features: Iterable[type]) -> dict[str, Operation]:
-    return {op.name: op for feature in features for _, op in marked(feature, "operation")}
+    found: dict[str, Operation] = {}
+    for op in (op for feature in features for _, op in marked(feature, "operation")):
+        if found.setdefault(op.name, op) is not op:
+            raise TypeError(f"Two features have an operation `{op.name}`. Rename one method.")
+    return found

@@ -93,7 +93,7 @@ class Requests:
         *,
         or_logged: Callable[[], object] | None = None,
     ) -> R | None:
-        """The host's reply, or None if it is out of reach or takes too long.
+        """The reply of the host with this id, or None if it is out of reach or takes too long.
 
         The host acts on it once at most. If it may answer by logging an event instead, pass
         `or_logged`: the wait ends, with None, as soon as that gives a true value.
