@@ -13,7 +13,7 @@ from swb.repos import git
 
 
 def add(commands: Commands) -> None:
-    @commands.extend(OPERATIONS["claims"], example="swb claims --check")
+    @commands.extend(OPERATIONS["claims"], sample="--check")
     def claims(
         invocation: Invocation,
         paths: list[Path] | None = argument("What --check checks.", "PATH"),
