@@ -11,7 +11,7 @@ from swb.node import Answer
 from swb.protocol import view
 from swb.protocol.errors import DaemonFailed, SwbError
 from swb.protocol.framing import defuse
-from swb.protocol.text import one_line, without_controls
+from swb.protocol.text import duration, one_line, without_controls
 
 _COLOURS = {
     "green": "live connected direct acked completed confirmed active",
@@ -90,10 +90,3 @@ def _cell(value: object) -> str:
         seconds = (datetime.now(UTC) - value).total_seconds()
         return f"{duration(seconds)} ago" if seconds > -1 else f"in {duration(-seconds)}"
     return "" if value is None else one_line(str(value), 500)
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= size:
-            return f"{seconds / size:.0f}{unit}"
-    return f"{max(seconds, 0):.0f}s"

@@ -37,6 +37,7 @@ class Operations(BaseSession):
     send = MethodAsMe(mail_shapes.Send, mail_shapes.Posted)
     reply = MethodAsMe(mail_shapes.Reply, mail_shapes.Posted)
     inbox = MethodAsMe(mail_shapes.ReadInbox, mail_shapes.Messages)
+    shown = MethodAsMe(mail_shapes.Ack, mail_shapes.Status)
     ack = MethodAsMe(mail_shapes.Ack, mail_shapes.Status)
     status = Method(mail_shapes.ReadStatus, mail_shapes.Status)
     thread = MethodAsMe(mail_shapes.ReadThread, mail_shapes.Messages)

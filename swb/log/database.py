@@ -6,7 +6,7 @@ from pathlib import Path
 
 from swb.protocol.errors import DaemonFailed, StorageFull
 
-FORMAT = 1
+FORMAT = 2
 RESTORED = "restored"  # A local value. See `mark_restored`.
 
 # Every other table, unless SQLite or a tool owns it, is a fold of these and can be rebuilt.
@@ -39,6 +39,11 @@ _FORMAT_1 = (
         stream TEXT, seq INTEGER, position INTEGER, PRIMARY KEY (stream, seq, position)
     ) WITHOUT ROWID""",
     "CREATE TABLE local (key TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID",
+)
+_FORMAT_2 = (
+    # How long agentd had been off in all when the record was stored, and how old it was by then.
+    "ALTER TABLE records ADD COLUMN off_ms INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE records ADD COLUMN transit_ms INTEGER NOT NULL DEFAULT 0",
 )
 
 
@@ -104,6 +109,12 @@ def _migrate(db: sqlite3.Connection) -> None:
         for statement in _FORMAT_1:
             database.execute(statement)
         database.execute("PRAGMA user_version = 1")
+
+    @migrations()
+    def format_2(database: Database) -> None:
+        for statement in _FORMAT_2:
+            database.execute(statement)
+        database.execute("PRAGMA user_version = 2")
 
     migrations.apply(Database(db, execute_plugins=False))
 

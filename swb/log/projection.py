@@ -52,6 +52,7 @@ class Origin(Struct, gc=False):
     wall_ms: int  # By its author's clock, which may be wrong.
     local_id: int  # Its place in this host's order of arrival.
     local_elapsed_ms: int  # When it arrived, on the scale of `Log.elapsed_ms`.
+    local_written_ms: int  # When its author wrote it, on the scale of `Log.calendar_ms`.
 
     @property
     def host(self) -> str:

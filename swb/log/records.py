@@ -39,6 +39,8 @@ class Record(Struct, array_like=True, gc=False):
     header: bytes
     signature: bytes
     events: list[bytes | None]  # None stands for a pruned event.
+    # How long ago it was written. Each host that passes it on adds the time that it held it.
+    age_ms: WallMs = 0
 
 
 _decode_header = msgpack.Decoder(Header).decode

@@ -22,6 +22,9 @@ from swb.protocol.limits import MIB
 T = TypeVar("T")
 _encode = json.Encoder().encode
 NO_LIMIT = 2**62
+OLDEST_MS = 2**47 - 1  # The most that `Record.age_ms` can hold.
+# The last two fields of an `Origin`.
+_TIMES = "stored_elapsed_ms, stored_elapsed_ms + off_ms - transit_ms"
 # Above what one request can log, and far enough below a frame's limit that any record can be sent.
 LARGEST_RECORD_BYTES = 24 * MIB
 
@@ -59,9 +62,12 @@ class Log:
         self.changes = Changes()
         self._draft: _Draft | None = None
         self._load()
-        newest = db.execute("SELECT stored_elapsed_ms FROM records ORDER BY id DESC LIMIT 1")
-        elapsed_ms = max([self.local("elapsed_ms", int) or 0, *(newest.fetchone() or ())])
+        newest = "SELECT stored_elapsed_ms, stored_wall_ms, off_ms FROM records ORDER BY id DESC"
+        then_ms, wall_ms, off_ms = db.execute(newest).fetchone() or (0, world.wall_ms(), 0)
+        elapsed_ms = max(self.local("elapsed_ms", int) or 0, then_ms)
         self._elapsed_offset_ms: float = elapsed_ms - world.steady_ms()
+        # Only the wall clock can tell how long agentd was off.
+        self._off_ms: int = off_ms + max(0, world.wall_ms() - wall_ms - (elapsed_ms - then_ms))
 
     def _load(self) -> None:
         self.stream = f"{self.key.host}-{base32(self.world.random_bytes(5))}"
@@ -87,6 +93,14 @@ class Log:
     def elapsed_ms(self) -> int:
         """The time that this log has spent open. Unlike the wall clock, it can't jump."""
         return int(self.world.steady_ms() + self._elapsed_offset_ms)
+
+    def calendar_ms(self) -> int:
+        """The same, with the time that agentd was off. Lifetimes and leases are measured on it."""
+        return self.elapsed_ms() + self._off_ms
+
+    def age_ms(self, local_id: int) -> int:
+        """How long ago an event was written, on any host. No two hosts' clocks are compared."""
+        return self.calendar_ms() - self.origin(local_id).local_written_ms
 
     def observe_clock(self, clock: int) -> None:
         # A record's events have consecutive clocks, so the open one must end before the jump.
@@ -133,6 +147,7 @@ class Log:
             draft.header.wall_ms,
             draft.first_id + len(draft.rows),
             draft.elapsed_ms,
+            draft.elapsed_ms + self._off_ms,
         )
         body = _encode(event)
         draft.rows.append((origin.local_id, event.topic, body))
@@ -188,12 +203,13 @@ class Log:
         if events is None:
             return False
         first_id, elapsed_ms = self._next_id, self.elapsed_ms()
+        times = (elapsed_ms, elapsed_ms + self._off_ms - record.age_ms)
         rows, known = [], []
         for position, body in events:
             event = self.projections.decode(body)
             rows.append((first_id + position, event.topic if event else None, body))
             if event:
-                known.append((event, _origin(header, first_id, position, elapsed_ms)))
+                known.append((event, _origin(header, first_id, position, *times)))
         self._store_events(rows)
         self._store(header, record, elapsed_ms)
         self.changes.events += known
@@ -242,9 +258,10 @@ class Log:
                     "UPDATE streams SET followed = max(followed, ?) WHERE stream = ?", (seq, stream)
                 )
         place = (self._next_id, header.stream, header.seq, header.size)
+        times = (self.world.wall_ms(), elapsed_ms, self._off_ms, record.age_ms)
         self.db.execute(
-            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (*place, record.header, record.signature, self.world.wall_ms(), elapsed_ms),
+            "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*place, record.header, record.signature, *times),
         )
         self._advance(header, self._next_id)
         self.changes.records.append((header, record))
@@ -259,8 +276,8 @@ class Log:
         self.projections.recreate_tables(self.db)
         self.projections.reload()
         header, header_id = None, 0
-        for local_id, topic, body, first_id, encoded, elapsed_ms in self.db.execute(
-            "SELECT e.id, topic, body, r.id, header, stored_elapsed_ms FROM records r "
+        for local_id, topic, body, first_id, encoded, *times in self.db.execute(
+            f"SELECT e.id, topic, body, r.id, header, {_TIMES} FROM records r "
             "CROSS JOIN events e ON e.id >= r.id AND e.id < r.id + r.size ORDER BY r.id"
         ):
             if header is None or first_id != header_id:
@@ -269,7 +286,7 @@ class Log:
             if (found := event.topic if event else None) != topic:
                 self.db.execute("UPDATE events SET topic = ? WHERE id = ?", (found, local_id))
             if event:
-                origin = _origin(header, first_id, local_id - first_id, elapsed_ms)
+                origin = _origin(header, first_id, local_id - first_id, *times)
                 self.projections.fold(event, origin)
         self.set_local("fingerprint", self.projections.fingerprint())
 
@@ -315,15 +332,11 @@ class Log:
 
     def origin(self, local_id: int) -> Origin:
         if (draft := self._draft) and local_id >= draft.first_id:
-            return _origin(
-                draft.header, draft.first_id, local_id - draft.first_id, draft.elapsed_ms
-            )
-        first_id, header, elapsed_ms = self.db.execute(
-            "SELECT id, header, stored_elapsed_ms FROM records "
-            "WHERE id <= ? ORDER BY id DESC LIMIT 1",
-            (local_id,),
-        ).fetchone()
-        return _origin(read_header(header), first_id, local_id - first_id, elapsed_ms)
+            times = [draft.elapsed_ms, draft.elapsed_ms + self._off_ms]
+            return _origin(draft.header, draft.first_id, local_id - draft.first_id, *times)
+        query = f"SELECT id, header, {_TIMES} FROM records WHERE id <= ? ORDER BY id DESC LIMIT 1"
+        first_id, header, *times = self.db.execute(query, (local_id,)).fetchone()
+        return _origin(read_header(header), first_id, local_id - first_id, *times)
 
     def read(self, after: Heads, max_bytes: int) -> tuple[str, int, list[Record]]:
         """The next records of some streams, in the order in which this host stored them.
@@ -336,9 +349,9 @@ class Log:
         )
         stream = starts[0][1]
         stop_id = starts[1][0] if len(starts) > 1 else NO_LIMIT
-        run, last_seq = [], after[stream]
-        for first_id, seq, size, header, signature in self.db.execute(
-            "SELECT id, seq, size, header, signature FROM records "
+        run, last_seq, now_ms = [], after[stream], self.calendar_ms()
+        for first_id, seq, size, header, signature, _, written_ms in self.db.execute(
+            f"SELECT id, seq, size, header, signature, {_TIMES} FROM records "
             "WHERE stream = ? AND seq > ? ORDER BY seq",
             (stream, last_seq),
         ):
@@ -351,11 +364,11 @@ class Log:
                 events[local_id - first_id] = body
                 max_bytes -= len(body)
             max_bytes -= len(header)
-            run.append(Record(header, signature, events))
+            run.append(Record(header, signature, events, min(now_ms - written_ms, OLDEST_MS)))
             last_seq = seq
         return stream, last_seq, run
 
 
-def _origin(header: Header, first_id: int, position: int, elapsed_ms: int) -> Origin:
+def _origin(header: Header, first_id: int, position: int, *times: int) -> Origin:
     clock = header.clock + position
-    return Origin(header.stream, header.seq, clock, header.wall_ms, first_id + position, elapsed_ms)
+    return Origin(header.stream, header.seq, clock, header.wall_ms, first_id + position, *times)

@@ -173,6 +173,7 @@ class Sync:
                 link.routes = frame.routes
                 self._plan_due = True
             case frames.Follow():
+                self._latest = {}  # They have aged, and only the store knows by how much.
                 link.following[frame.host] = frame.heads
                 link.streams_due |= {s: None for s in self.heads if host_of(s) == frame.host}
                 if frame.host in self.presence:

@@ -34,6 +34,8 @@ F = TypeVar("F", bound=Feature)
 Handler = Callable[[Any], Coroutine[Any, Any, Answer]]
 
 TICK_S = 1.0
+# Ticks that are further apart than this mean that the host slept, or that agentd was frozen.
+LONGEST_PAUSE_MS = 5000
 PRUNE_EVERY_MS = HOUR_MS
 
 
@@ -57,6 +59,7 @@ class Node:
         # Called after each commit, on the way to answering it. They must be quick.
         self.on_commit: list[Callable[[Changes], None]] = []
         self._writer = Writer(self.log, reader, self._committed)
+        self._awake_ms, self._looked_ms = 0.0, world.steady_ms()
         self._waiters: dict[Hashable, list[asyncio.Future[None]]] = {}
         self._changed: dict[Hashable, None] = {}
         self._tasks: dict[asyncio.Task[Any], None] = {}
@@ -81,6 +84,12 @@ class Node:
 
     async def call(self, name: str, request: Request) -> Answer:
         return await self.operations[name][1](request)
+
+    def awake_ms(self) -> float:
+        """The clock for measuring someone's silence. It stops while this host sleeps."""
+        before_ms, self._looked_ms = self._looked_ms, self.world.steady_ms()
+        self._awake_ms += min(self._looked_ms - before_ms, LONGEST_PAUSE_MS)
+        return self._awake_ms
 
     # Lifetime
 
@@ -132,6 +141,7 @@ class Node:
         prune_at_ms = self.world.steady_ms()
         while True:
             await asyncio.sleep(TICK_S)
+            self.awake_ms()
             self.exchange.tick()
             for feature in self.features:
                 await self._reporting(feature.tick())

@@ -6,10 +6,10 @@ leaves the text no way to end its frame or to open another.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from swb.protocol.envelope import Envelope
-from swb.protocol.text import one_line, without_controls
+from swb.protocol.text import duration, one_line, without_controls
 
 # Claude Code and Codex cut a hook's context near 10,000 bytes.
 CONTEXT_BYTES = 9_400
@@ -46,17 +46,20 @@ def quote(text: str) -> str:
 
 
 def frame(
-    mail: Iterable[tuple[str, Envelope]], limit_bytes: int = CONTEXT_BYTES
+    mail: Iterable[tuple[str, Envelope]],
+    limit_bytes: int = CONTEXT_BYTES,
+    ages: Mapping[str, int] = {},
 ) -> tuple[str, int]:
     """Frame (sender's name, message) pairs in order. Gives the text and how many it holds.
 
+    `ages` has the age in seconds of each late message, by its id.
     A message that doesn't fit waits for the next call, unless it is first: then it is a preview.
     """
     parts = [PREAMBLE]
     room = limit_bytes - len(PREAMBLE) - _NOTE_BYTES
     count = 0
     for sender, message in mail:
-        whole = _one(sender, message).encode()
+        whole = _one(sender, message, ages.get(message.msg_id)).encode()
         if len(whole) <= room:
             parts.append(whole.decode())
         elif count == 0 and room > 0:
@@ -78,8 +81,10 @@ def framed_ids(text: str) -> list[str]:
     return _HEADING.findall(text)
 
 
-def _one(sender: str, message: Envelope) -> str:
+def _one(sender: str, message: Envelope, age_s: int | None) -> str:
     facts = [f"mail {message.msg_id} from {_word(sender)}"]
+    if age_s:
+        facts.append(f"sent {duration(age_s)} ago")
     if message.room:
         facts.append(f"room {_word(message.room)}")
     if message.ticket != "none":

@@ -32,3 +32,10 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known word, with a space in front, or nothing."""
     closest = get_close_matches(typed.lower(), list(known), n=1, cutoff=0.4)
     return f" Closest match: {closest[0]!r}." if closest else ""
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"

@@ -7,12 +7,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
+
+from tests.simulator.simulation import workloads
 
 ROOT = Path(__file__).parents[2]
 SEEDS = 300
 
-# What the bug is, the file, the right code, and the wrong code.
+# What the bug is, the file, the right code, and the wrong code. Workloads add theirs in PLANTED.
 BUGS = [
     (
         "a write is answered before its commit",
@@ -52,6 +55,8 @@ BUGS = [
         "for host in ():",
     ),
 ]
+for name in workloads():
+    BUGS += getattr(import_module(f"tests.simulator.{name}"), "PLANTED", [])
 
 
 def first_failure(path, right, wrong):

@@ -86,7 +86,15 @@ class Simulation:
         return asyncio.get_running_loop().time() * 1000 + self.skipped_ms
 
     def skip_ahead(self, duration_ms):
+        """Time passes at once, which every host takes for having slept."""
         self.skipped_ms += duration_ms
+
+    def pass_awake(self, duration_ms):
+        """The same, but the hosts were awake all along."""
+        self.skip_ahead(duration_ms)
+        for host in self.hosts:
+            if host.node:
+                host.node._awake_ms += duration_ms
 
     def any_host(self):
         return self.random.choice(self.hosts)

@@ -21,6 +21,8 @@ from swb.protocol.errors import InvalidArgument, MsgIdConflict, NotFound
 from swb.protocol.ids import agent_id
 from swb.protocol.text import one_line
 
+# A reader is told the age of anything older than this.
+LATE_MS = 5 * limits.MINUTE_MS
 _WARNINGS = {
     "idle": "{} has made no call for over 15 minutes, and may not read this soon.",
     "gone": "{} has ended. The message waits for it to resume.",
@@ -95,7 +97,12 @@ class Mail(Feature):
         send.wait_seconds, send.artifacts = request.wait_seconds, request.artifacts
         return await self.send(send)
 
-    @operation(verb=_verb("inbox", "--wait 30"), tools="mail", read_only=True)
+    @operation(
+        verb=_verb("inbox", "--wait 30"),
+        tools="mail",
+        tool_fields=["limit", "wait_seconds", "after", "unshown"],
+        read_only=True,
+    )
     async def inbox(self, request: shapes.ReadInbox) -> shapes.Messages:
         """Read your unacked mail, oldest first. It stays until you ack or reply."""
         me, after = self.sessions.caller(request.me), self.node.log.valid_cursor(request.after)
@@ -106,9 +113,20 @@ class Mail(Feature):
             ),
             request.wait_seconds,
         )
-        messages = self.deliver(me, entries)
+        peeked = [entry.sent.envelope for entry in entries]
+        messages = peeked if request.peek else self.deliver(me, entries)
         next_after = entries[-1].local_id if entries else after
-        return shapes.Messages(messages, self.names(messages), next_after)
+        ages = self.ages(entry.local_id for entry in entries)
+        return shapes.Messages(messages, self.names(messages), next_after, ages)
+
+    @operation(mcp=False)
+    async def shown(self, request: shapes.Ack) -> shapes.Status:
+        """Say that your model has now been given a message that you read with `peek`."""
+        me, msg_id = self.sessions.caller(request.me), request.msg_id.upper()
+        sent, *_ = self._find(msg_id)
+        local_ids = [local_id for local_id, _ in self.inboxes.find(msg_id)]
+        self.inboxes.mark_shown(me.id, self.entries_among(me, local_ids))
+        return await self.node.write(lambda: shapes.Status(msg_id, self.inboxes.state(sent)))
 
     @operation(verb=_verb("ack MSG_ID", _ID), tools="mail", page=True)
     async def ack(self, request: shapes.Ack) -> shapes.Status:
@@ -153,10 +171,11 @@ class Mail(Feature):
             raise NotFound(
                 f"No thread {thread_id} has reached this host. Use a message's thread_id."
             )
-        self.inboxes.mark_shown(me.id, self.entries_among(me, page))
+        if not request.peek:
+            self.inboxes.mark_shown(me.id, self.entries_among(me, page))
         messages = [self.inboxes.read(local_id).envelope for local_id in page]
         messages.sort(key=lambda message: (message.seq, message.msg_id))
-        return shapes.Messages(messages, self.names(messages), next_after)
+        return shapes.Messages(messages, self.names(messages), next_after, self.ages(page))
 
     # For other features
 
@@ -185,6 +204,11 @@ class Mail(Feature):
 
     def entries_among(self, me: Mailbox, local_ids: Iterable[int]) -> list[InboxEntry]:
         return [entry for each in local_ids if (entry := self.inboxes.entry(me.id, each))]
+
+    def ages(self, local_ids: Iterable[int]) -> dict[str, int]:
+        """The age in seconds of those messages that are late, by their ids."""
+        late = [(each, ms) for each in local_ids if (ms := self.node.log.age_ms(each)) > LATE_MS]
+        return {self.inboxes.read(each).envelope.msg_id: ms // 1000 for each, ms in late}
 
     def label(self, agent: str) -> str:
         """name@host for an agent id."""

@@ -11,11 +11,13 @@ from swb.features.sessions.shapes import State as SessionState
 from swb.node import SELF_EVIDENT, Answer, Block, Line, Request, WaitSeconds, doc
 from swb.protocol.envelope import Artifacts, Envelope, ShortText, Time
 from swb.protocol.ids import Cursor, PathText, Ticket, Ulid, Who
+from swb.protocol.text import duration
 from swb.protocol.view import indented
 
 _SET_BY_AGENTD = doc("Ignored: agentd sets it.")
 MsgId = Annotated[Ulid, doc("A message's id, which is a ULID of 26 characters.")]
 Body = Annotated[str, doc("The text, up to 16,384 bytes.")]
+Peek = Annotated[bool, doc("Only look, so that nothing counts as shown to the session.")]
 WaitForReply = Annotated[float, Meta(ge=0, le=3600), doc("Wait this long for the reply.")]
 
 
@@ -71,7 +73,7 @@ class Posted(Envelope, Answer, kw_only=True):
         if self.warning:
             yield Line(self.warning, "yellow")
         if self.reply:
-            yield from _view_messages([self.reply], {self.to: self.recipient_name})
+            yield from _view_messages([self.reply], {self.to: self.recipient_name}, {})
 
 
 class ReadInbox(Request):
@@ -80,15 +82,17 @@ class ReadInbox(Request):
     wait_seconds: Annotated[WaitSeconds, doc("Wait this long for mail, up to 55.")] = 0
     after: Annotated[Cursor, doc("The last answer's next_after.")] = 0
     unshown: Annotated[bool, doc("Only mail that you haven't seen.")] = False
+    peek: Peek = False
 
 
 class Messages(Answer):
     messages: list[Envelope]
     names: dict[str, str]  # name@host, by agent id.
     next_after: int
+    ages: dict[str, int] = {}  # In seconds, by msg_id, for those over 5 minutes old.
 
     def view(self) -> Iterable[Block]:
-        yield from _view_messages(self.messages, self.names)
+        yield from _view_messages(self.messages, self.names, self.ages)
         if not self.messages:
             yield Line("No mail.", "dim")
 
@@ -116,13 +120,18 @@ class ReadThread(Request):
     after_seq: Annotated[Cursor, doc("Page on from the last seq that you have.")] = 0
     after: Annotated[Cursor, doc("To follow a thread: the last answer's next_after.")] = 0
     limit: Annotated[int, Meta(ge=1, le=500), doc("About this many.")] = 50
+    peek: Peek = False
 
 
-def _view_messages(messages: list[Envelope], names: dict[str, str]) -> Iterable[Block]:
+def _view_messages(
+    messages: list[Envelope], names: dict[str, str], ages: dict[str, int]
+) -> Iterable[Block]:
     for message in messages:
         heading = [names.get(message.from_, message.from_), message.room]
         heading.append(message.ticket if message.ticket != "none" else None)
         heading.append(f"{message.sent_at.astimezone():%b %d %H:%M}")
+        if age_s := ages.get(message.msg_id):
+            heading.append(f"({duration(age_s)} ago)")
         yield Line("  ".join(filter(None, heading)), "bold")
         yield Line(f"id {message.msg_id}  thread {message.thread_id}", "dim")
         if message.operator_directed:

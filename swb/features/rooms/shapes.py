@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from swb.features.mail.shapes import Messages
+from swb.features.mail.shapes import Messages, Peek
 from swb.features.sessions import Me
 from swb.features.sessions.projects import FromProject, Reader
 from swb.node import SELF_EVIDENT, Answer, Block, Line, Table, doc
@@ -71,6 +71,7 @@ class ReadHistory(FromProject):
         doc("The last answer's next_before."),
         SELF_EVIDENT,
     ] = None
+    peek: Peek = False
 
 
 class History(Answer):
@@ -78,12 +79,13 @@ class History(Answer):
     messages: list[Envelope]
     names: dict[str, str]  # name@host, by agent id.
     next_before: str | None
+    ages: dict[str, int] = {}  # As in `inbox`.
 
     def view(self) -> Iterable[Block]:
         if self.next_before:
             earlier = f"swb room history '{self.room}' --before {self.next_before}"
             yield Line(f"Earlier: {earlier}\n", "dim")
         if self.messages:
-            yield from Messages(self.messages, self.names, 0).view()
+            yield from Messages(self.messages, self.names, 0, self.ages).view()
         else:
             yield Line(f"No posts in {self.room}.", "dim")

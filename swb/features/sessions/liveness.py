@@ -59,7 +59,7 @@ class Liveness(Feature):
 
     def touch(self, mailbox: Mailbox) -> SessionPresence:
         """Note a call from one of this host's sessions."""
-        now_ms = self._called_ms[mailbox.id] = self.node.world.steady_ms()
+        now_ms = self._called_ms[mailbox.id] = self.node.awake_ms()
         presence = self._presences.get(mailbox.id) or self._presences.setdefault(
             mailbox.id, SessionPresence(0)
         )
@@ -101,7 +101,7 @@ class Liveness(Feature):
 
     async def tick(self) -> None:
         self._ticks += 1
-        now_ms = self.node.world.steady_ms()
+        now_ms = self.node.awake_ms()
         active = [m for m in self._directory.local() if not m.ended and not m.is_operator]
         for mailbox in active:
             if mailbox.process is None:
