@@ -8,8 +8,10 @@ from typing import NamedTuple
 # A session with tags such as `from:alpha` takes only work that was posted on those hosts.
 FROM = "from:"
 ANY_HOST = "any"
-# A session with the tag `only:plan` takes only work that requires `plan`.
+# A session with the tag `only:plan` takes only work that asks for `plan`, or is assigned to it.
 ONLY = "only:"
+# A teammate has one of each.
+TEAM, MEMBER = "team:", "member:"
 
 
 def is_capable(
@@ -102,6 +104,9 @@ def tags_of(model: str | None, declared: tuple[str, ...]) -> frozenset[str]:
     """A declared `tier:`, `family:` and so on replaces the one that the model would give."""
     own = {tag.lower() for tag in declared}
     kinds = {tag.partition(":")[0] for tag in own if ":" in tag}
+    if any(tag.startswith(MEMBER) for tag in own):
+        # Derived and not declared, as a host of version 0.1 would refuse to assign it a task.
+        own |= {ONLY + tag for tag in own if tag.startswith(TEAM)}
     derived = model_tags(model) if model else {}
     return frozenset(own | {f"{kind}:{tag}" for kind, tag in derived.items() if kind not in kinds})
 

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import Board
@@ -23,6 +24,7 @@ from swb.log.records import StreamId
 from swb.log.store import Changes
 from swb.node import Feature, Node, PeerReply, PeerRequest, RequestId, on_request
 from swb.protocol.ids import Count, host_of
+from swb.protocol.tags import ONLY, unmet_only
 
 MAX_AT_ONCE = 1000
 # How long a home has to answer before it is asked again. Even a take that won't wait allows this.
@@ -48,6 +50,14 @@ class AskGrant(PeerRequest[GrantDeclined], tag="task.wanted"):
     grant: GrantRequest = field(name="wish")
     # The asker's newest record, which may hold the result that makes a task ready.
     after: tuple[StreamId, Count]
+
+
+def _for_any_version(request: GrantRequest, best: Task) -> GrantRequest:
+    """A home of version 0.1 lets only `required_all` meet an `only:` tag, so name the task."""
+    if not unmet_only(request.taker.tags, best.spec.required_all):
+        return request
+    tags = frozenset(tag for tag in request.taker.tags if not tag.startswith(ONLY))
+    return replace(request, taker=replace(request.taker, tags=tags), task=best.id)
 
 
 class _Take(Struct):
@@ -113,8 +123,10 @@ class Grants(Feature):
             if me is None or me.ended in ("ended", "crashed"):
                 return
             request = GrantRequest(take_id, Taker.of(me), count, task_id)
-            if home := self._best_home(request, asked):
-                asked.add(home)
+            if best := self._best_task(request, asked):
+                asked.add(home := self._board.acting_home(best.spec.home))
+                if home != self.node.host:
+                    request = _for_any_version(request, best)
                 if not await self._ask(home, request, take) and clock() >= deadline:
                     return
                 continue
@@ -130,13 +142,12 @@ class Grants(Feature):
             except TimeoutError:
                 continue
 
-    def _best_home(self, request: GrantRequest, asked: set[str]) -> str | None:
+    def _best_task(self, request: GrantRequest, asked: set[str]) -> Task | None:
         def can_answer(home: str) -> bool:
             paused = home == self.node.host and self._restore_guard.paused
             return home not in asked and self.node.reaches(home) and not paused
 
-        task = next(self._suitable_tasks(request, can_answer), None)
-        return self._board.acting_home(task.spec.home) if task else None
+        return next(self._suitable_tasks(request, can_answer), None)
 
     def _suitable_tasks(self, request: GrantRequest, at: Callable[[str], bool]) -> Iterator[Task]:
         """Ready tasks at some homes, best first. The same one repeats until it is granted."""

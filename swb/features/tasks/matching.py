@@ -26,7 +26,7 @@ def may_take(taker: Taker, audience: Audience, members: Members) -> bool:
     return (
         audience.assignee in (None, taker.mailbox)
         and is_capable(taker.tags, audience.required_all, audience.required_any)
-        and not unmet_only(taker.tags, audience.required_all)
+        and (audience.assignee is not None or not unmet_only(taker.tags, audience.asked_for))
         and takes_work_from(taker.tags, audience.created_on, members.name(audience.created_on))
     )
 
@@ -38,13 +38,13 @@ class Matching:
         self._liveness = node.feature(Liveness)
 
     def objection(self, mailbox: Mailbox, audience: Audience) -> str | None:
-        """Why a session can't have a task, whoever it is assigned to."""
+        """Why a session can't have a task, other than that it is assigned to another."""
         tags, label = mailbox.tags, self._directory.label(mailbox)
         if not is_capable(tags, audience.required_all, audience.required_any):
             missing = tuple(tag for tag in audience.required_all if tag not in tags)
             choice = audience.required_any if tags.isdisjoint(audience.required_any) else ()
             return f"{label} lacks {_needs(missing, choice)}"
-        if unmet := unmet_only(tags, audience.required_all):
+        if audience.assignee != mailbox.id and (unmet := unmet_only(tags, audience.asked_for)):
             return f"{label} takes only work that requires {' and '.join(unmet)}"
         origin = self._members.name(audience.created_on)
         if not takes_work_from(tags, audience.created_on, origin):
@@ -76,7 +76,7 @@ class Matching:
             return f"no session has {needs}" if needs else "no session is running"
         willing = [m for m in capable if may_take(Taker.of(m), audience, self._members)]
         if not willing:
-            nearest = min(capable, key=lambda m: len(unmet_only(m.tags, audience.required_all)))
+            nearest = min(capable, key=lambda m: len(unmet_only(m.tags, audience.asked_for)))
             return self.objection(nearest, audience)
         if all(self._liveness.state(mailbox) == "unreachable" for mailbox in willing):
             return f"{directory.label(willing[0])} could do it, but its host is unreachable"

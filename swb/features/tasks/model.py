@@ -59,6 +59,10 @@ class Audience(NamedTuple):
     assignee: str | None
     created_on: str
 
+    @property
+    def asked_for(self) -> tuple[str, ...]:
+        return self.required_all + self.required_any
+
 
 class Task(Struct, array_like=True, gc=False):
     """Long texts stay in the log, and the `local_*` ids point to them."""

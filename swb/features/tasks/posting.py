@@ -40,7 +40,7 @@ def check_options(options: dict[str, Any] | None) -> None:
 
 def assignee(node: Node, me: Mailbox, who: str, audience: Audience) -> str:
     mailbox = node.feature(Directory).recipient(who, near=me)
-    if objection := Matching(node).objection(mailbox, audience):
+    if objection := Matching(node).objection(mailbox, audience._replace(assignee=mailbox.id)):
         raise Conflict(f"Can't assign it: {objection}. `peers` shows each session's tags.")
     return mailbox.id
 

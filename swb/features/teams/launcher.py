@@ -17,6 +17,7 @@ from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
 from swb.node import Feature, Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError
 from swb.protocol.ids import host_of
+from swb.protocol.tags import TEAM
 from swb.protocol.text import one_line, suggestion
 from swb.repos import worktrees
 from swb.system import processes
@@ -176,7 +177,7 @@ class Launcher(Feature):
             "conversation": member.id,
             "from": self.node.members.name(host_of(member.team)),
         }
-        tags = [f"--tag=team:{member.team_name}", f"--tag={member.tag}"]
+        tags = [f"--tag={TEAM}{member.team_name}", f"--tag={member.tag}"]
         return [f"--{flag}={value}" for flag, value in options.items() if value] + tags
 
     async def _launch(self, member: Member, folder: Path) -> None:

@@ -8,6 +8,7 @@ from swb.features.sessions import Directory, Mailbox
 from swb.node import Event, Feature, Origin, folds, keep_highest
 from swb.protocol.ids import HarnessName, Ulid, host_of, whole
 from swb.protocol.limits import KEEP_FINISHED_DAYS
+from swb.protocol.tags import MEMBER
 
 # These become parts of a branch name and a path.
 ShortName = Annotated[str, Meta(pattern=whole("[A-Za-z0-9][A-Za-z0-9_-]*"), max_length=40)]
@@ -37,7 +38,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
     @property
     def tag(self) -> str:
         """Its worker declares this, which tells it from another session of the same name."""
-        return f"member:{self.id.lower()}"
+        return MEMBER + self.id.lower()
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):

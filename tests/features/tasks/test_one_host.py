@@ -60,6 +60,20 @@ def test_a_session_can_narrow_what_it_takes(solo, session, lead):
     assert session(solo, "gpu", "from:bravo", "from:solo").take()["task_id"] == task_id
 
 
+def test_a_teammate_takes_only_what_is_assigned_to_it_or_asks_for_its_team(solo, session, lead):
+    teammate = session(solo, "team:login", "member:1")
+    lead.create(title="Unrelated")
+    assert teammate.take() is None
+    asking = [
+        {"assigned_to": teammate.name},
+        {"required_all": ["team:login"]},
+        {"required_any": ["team:login", "team:other"]},
+    ]
+    for fields in asking:
+        assert lead.create(**fields) == teammate.take()["task_id"]
+    assert teammate.take() is None
+
+
 def test_priority_then_the_longest_chain_then_age(lead, worker):
     needs = {"old": [], "new": [], "wide": [], "w1": ["wide"], "w2": ["wide"], "w3": ["wide"]}
     ids = lead.graph({**needs, "deep": [], "d1": ["deep"], "urgent": {"priority": 1}})
