@@ -254,9 +254,8 @@ def launchd_plist(service: Service) -> bytes:
 
 
 def _started(pid: int) -> str | None:
-    """A start time that stays the same when the clock is set."""
     times = processes.started(pid)
-    return f"{times[1 if psutil.LINUX else 0]:.2f}" if times else None
+    return f"{processes.steady_start(times):.2f}" if times else None
 
 
 def _quote(word: str) -> str:

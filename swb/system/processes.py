@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-# The start time, by the wall clock and since boot. Setting the clock moves the first on Linux and
-# the second on macOS, so either one matching is enough.
+# The start time, by the wall clock and since boot. The kernel keeps one of them: the first on macOS
+# and the second on Linux. Setting the clock moves the other, which is therefore never compared.
 Started = tuple[float, float]
 
 _TOLERANCE_S = 1.5
@@ -57,13 +57,19 @@ def started(pid: int) -> Started | None:
         process = psutil.Process(pid)
         if pid == 0 or process.status() == psutil.STATUS_ZOMBIE:
             return None
-        return process.create_time(), round(process.create_time() - psutil.boot_time(), 2)
+        # psutil tells processes apart by this. Its public `create_time()` follows the clock.
+        kept: float = process._proc.create_time(monotonic=True)  # type: ignore[attr-defined]
     except psutil.Error:
         return None
+    boot = psutil.boot_time()
+    return (boot + kept, round(kept, 2)) if psutil.LINUX else (kept, round(kept - boot, 2))
+
+
+def steady_start(times: Started) -> float:
+    """The start time that stays the same when the clock is set."""
+    return times[1 if psutil.LINUX else 0]
 
 
 def is_running(pid: int, then: Started) -> bool:
     now = started(pid)
-    return now is not None and any(
-        abs(a - b) < _TOLERANCE_S for a, b in zip(now, then, strict=True)
-    )
+    return now is not None and abs(steady_start(now) - steady_start(then)) < _TOLERANCE_S
