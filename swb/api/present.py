@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import json
 
 from swb.protocol import framing, limits
+from swb.protocol.text import UNPRINTABLE
 
 
 def within_call_timeout(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,4 +21,6 @@ def within_call_timeout(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def as_json(answer: object) -> str:
     """It parses to the exact answer, so it suits a program too."""
-    return framing.defuse_json(json.encode(answer).decode())
+    text = framing.defuse_json(json.encode(answer).decode())
+    # Even when piped, since `| head` and `| less` end at a terminal.
+    return UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

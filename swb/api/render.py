@@ -11,7 +11,7 @@ from swb.node import Answer
 from swb.protocol import view
 from swb.protocol.errors import DaemonFailed, SwbError
 from swb.protocol.framing import defuse
-from swb.protocol.text import duration, one_line, without_controls
+from swb.protocol.text import duration, one_line, printable
 
 _COLOURS = {
     "green": "live connected direct acked completed confirmed active",
@@ -47,7 +47,7 @@ def answered(answer: Answer, screen: Screen) -> Outcome:
 def failed(error: SwbError, screen: Screen) -> Outcome:
     code = 1 if error.code in (SwbError.code, DaemonFailed.code) else 3
     stdout = "" if screen.columns else present.as_json(error.as_json()) + "\n"
-    return Outcome(code, stdout, f"swb: {without_controls(str(error))}\n")
+    return Outcome(code, stdout, f"swb: {printable(str(error))}\n")
 
 
 def draw(blocks: Iterable[view.Block], screen: Screen) -> str:
@@ -70,16 +70,17 @@ def draw(blocks: Iterable[view.Block], screen: Screen) -> str:
             for column, *cells in zip(block.columns, *rows, strict=False):
                 # An id that is folded over two lines can't be copied.
                 has_ids = any(_ID.fullmatch(cell) for cell in cells)
-                table.add_column(column.upper(), overflow="fold", no_wrap=has_ids)
+                table.add_column(printable(column).upper(), overflow="fold", no_wrap=has_ids)
             for cells in rows:
                 table.add_row(*(Text(c, _STYLES.get(c.partition(",")[0], "")) for c in cells))
             console.print(table)
         elif isinstance(block, view.Table):
-            console.print(Text(block.when_empty, "dim"))
+            console.print(Text(printable(block.when_empty), "dim"))
         else:
             line = block if isinstance(block, view.Line) else view.Line(block)
-            text = Text(without_controls(line.text), line.style)
-            for start, end in line.marks:
+            text = Text(printable(line.text), line.style)
+            for mark in line.marks:
+                start, end = (len(printable(line.text[:place])) for place in mark)
                 text.stylize("bold yellow", start, end)
             console.print(text, soft_wrap=True)
     return output.getvalue()
@@ -89,4 +90,4 @@ def _cell(value: object) -> str:
     if isinstance(value, datetime):
         seconds = (datetime.now(UTC) - value).total_seconds()
         return f"{duration(seconds)} ago" if seconds > -1 else f"in {duration(-seconds)}"
-    return "" if value is None else one_line(str(value), 500)
+    return "" if value is None else one_line(printable(str(value)), 500)

@@ -20,7 +20,7 @@ from swb.catalog import load_settings
 from swb.cli import calls
 from swb.planner import api, export, report
 from swb.planner.shapes import Limits, Progress, Result, Settings, amended
-from swb.protocol.text import one_line, without_controls
+from swb.protocol.text import UNPRINTABLE, one_line, printable
 from swb.protocol.view import Line, Table
 from swb.workers import keys
 
@@ -147,7 +147,7 @@ def _status(now: Progress, chosen: Settings) -> str:
         f"{now.failed} failed" if now.failed else "",
         f"{int(now.seconds // 60)}:{int(now.seconds % 60):02}",
         f"{report.dollars(now.cost_usd)} of {report.dollars(chosen.limits.max_cost)}",
-        one_line(now.waiting_because),
+        one_line(printable(now.waiting_because)),
     ]
     return " · ".join(filter(None, parts))
 
@@ -167,7 +167,8 @@ def _show(result: Result, *, with_answer: bool) -> None:
         console = Console(color_system="auto" if calls.is_person() else None)
         with console.capture() as drawn:
             console.print(answer, "")
-        calls.emit(render.Outcome(0, drawn.get()))
+        # Only now, because Markdown can spell any character as an entity.
+        calls.emit(render.Outcome(0, UNPRINTABLE.sub("", drawn.get())))
     rows = [
         (row.role, row.model, row.calls, row.input_tokens, row.output_tokens, report.price(row))
         for row in result.spend
@@ -180,7 +181,7 @@ def _show(result: Result, *, with_answer: bool) -> None:
 
 
 def _tell(text: str) -> None:
-    calls.emit(render.Outcome(0, "", without_controls(text) + "\n"))
+    calls.emit(render.Outcome(0, "", printable(text) + "\n"))
 
 
 class _Warnings(logging.Handler):

@@ -11,7 +11,7 @@ from swb.cli import calls
 from swb.cli.files import STDIN, name_of, read_text
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound
 from swb.protocol.framing import imitates_harness
-from swb.protocol.text import without_controls
+from swb.protocol.text import printable
 
 
 def add(commands: Commands) -> None:
@@ -49,5 +49,5 @@ def add(commands: Commands) -> None:
                 f"{document.doc} holds a tag that a harness could take for its own. Read it with "
                 "`swb doc get`, or add --exact to save it to a file."
             )
-        text = without_controls(document.text) if sys.stdout.isatty() else document.text
+        text = printable(document.text) if sys.stdout.isatty() else document.text
         sys.stdout.buffer.write(text.encode())

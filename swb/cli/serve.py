@@ -15,6 +15,14 @@ from swb.machine import state
 from swb.mesh.handshake import VERSIONS
 
 _EXAMPLE = "swb serve --host bravo --listen off"
+from swb.protocol.text import printable
+
+
+class _PrintableFormatter(logging.Formatter):
+    """The log quotes other hosts, and is read on a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 def add(commands: Commands) -> None:
@@ -33,7 +41,9 @@ def add(commands: Commands) -> None:
         """Run agentd in the foreground."""
         flags = {name: value for name, value in locals().items() if name != "unless_running"}
         chosen = load_settings(**flags)
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        output = logging.StreamHandler()
+        output.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+        logging.basicConfig(handlers=[output])
         logging.getLogger("swb").setLevel(logging.INFO)
         from swb.agentd import daemon  # aiohttp takes 300 ms to load, and only agentd needs it.
 

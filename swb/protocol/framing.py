@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from swb.protocol.envelope import Envelope
-from swb.protocol.text import duration, one_line, without_controls
+from swb.protocol.text import duration, one_line, printable
 
 # Claude Code and Codex cut a hook's context near 10,000 bytes.
 CONTEXT_BYTES = 9_400
@@ -42,7 +42,7 @@ def defuse_json(text: str) -> str:
 
 def quote(text: str) -> str:
     """A peer's text, as lines that can't be taken for anyone else's."""
-    return "\n".join(f"| {line}" for line in defuse(without_controls(text)).splitlines())
+    return "\n".join(f"| {line}" for line in defuse(printable(text)).splitlines())
 
 
 def frame(

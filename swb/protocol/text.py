@@ -5,11 +5,21 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Overrides, embeddings and isolates, which can make a line read as something that it doesn't say.
+# Right-to-left letters need none of them, and the marks U+200E, U+200F and U+061C are left alone.
+_REORDERING = r"\u202a-\u202e\u2066-\u2069"
+# What a terminal acts on, though JSON need not escape it and no colour code of ours holds it.
+UNPRINTABLE = re.compile(rf"[\x7f-\x9f{_REORDERING}]")
 
 
 def without_controls(text: str) -> str:
     """Drop control characters other than newline and tab."""
     return text if text.isprintable() else _CONTROLS.sub("", text)
+
+
+def printable(text: str) -> str:
+    """For showing, never for storing: without control characters or any that reorder a line."""
+    return text if text.isprintable() else UNPRINTABLE.sub("", _CONTROLS.sub("", text))
 
 
 def one_line(text: str, limit: int = 200) -> str:

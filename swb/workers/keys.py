@@ -8,7 +8,7 @@ from pathlib import Path
 from dotenv import dotenv_values
 
 from swb.protocol.errors import InvalidArgument
-from swb.protocol.text import without_controls
+from swb.protocol.text import printable
 from swb.system.files import write_atomically
 
 SHARED_FILE = "workers.env"
@@ -75,4 +75,4 @@ class Redactor:
 
 class RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return without_controls(Redactor().error(super().format(record)))
+        return printable(Redactor().error(super().format(record)))
