@@ -68,7 +68,9 @@ class Claude(Harness):
         *("CLAUDECODE", "CLAUDE_PID", "CLAUDE_CODE_SESSION_", "CLAUDE_CODE_MESSAGING_"),
         *("CLAUDE_CODE_ENTRYPOINT", "CLAUDE_ENV_FILE", "CLAUDE_PROJECT_DIR"),
     )
+    plugin_variable = "CLAUDE_PLUGIN_ROOT"
     notes_session_id = True
+    after_all_tools = "PostToolBatch"
     takes_channel_events = True
     headless_words = {"-p", "--print"}
     headless = _Print(usage_is_cumulative=True)

@@ -79,6 +79,7 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
     found = installer.choose([])
     wired = [harness for harness in found if installer.is_wired(harness)]
     hook_at = diagnosis.last_hook if diagnosis else {}
+    by_plugin = diagnosis.by_plugin if diagnosis else []
     if not found:
         yield Check("skip", "harnesses", "none was found on this machine")
     for harness in found:
@@ -86,9 +87,11 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
         install = f"Run `swb install {name}`, then restart it."
         changes, problems = installer.plan(harness)
         inside = diagnosis is not None and diagnosis.session.harness == name
+        # A hook that ran before the files last changed says nothing of what they hold now.
+        hooks_run = name in hook_at and hook_at[name].timestamp() > installer.changed_at(harness)
         if problems:
             yield Check("FAIL", name, "not wired, or not wholly", problems[0])
-        elif harness not in wired and name not in hook_at:
+        elif harness not in wired and name not in by_plugin:
             # Leaving one harness out, or never having run it, is no fault.
             matters = inside or (not wired and folder.is_dir())
             yield Check("FAIL" if matters else "skip", name, "not wired", install)
@@ -96,13 +99,14 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
             yield Check("skip", name, f"wired to the mesh in {other}")
         elif harness in wired and changes:
             yield Check("FAIL", name, f"not wired as it should be in {changes[0].path}", install)
-        elif harness in wired and not (name in hook_at or harness.trusts_hooks(folder)):
+        elif harness in wired and not (hooks_run or harness.trusts_hooks(folder)):
             yield Check("FAIL", name, "wired, but its hooks are not trusted", harness.still_to_do)
         elif inside and diagnosis and not diagnosis.hooked:
             remedy = "Restart the harness, and see that its settings don't switch hooks off."
             yield Check("FAIL", name, "wired, but no hook of this session has run", remedy)
         elif name in hook_at:
-            yield Check("ok", name, f"wired; last hook at {hook_at[name].astimezone():%b %d %H:%M}")
+            how, at = "" if harness in wired else " by the plugin", hook_at[name].astimezone()
+            yield Check("ok", name, f"wired{how}; last hook at {at:%b %d %H:%M}")
         else:
             yield Check("ok", name, "wired; no hook has run since agentd started")
     if wired and not shutil.which("swb"):
@@ -115,7 +119,10 @@ def _last_failure(chosen: Settings, diagnosis: Diagnosis | None) -> Check:
         failure, failed_at = trace.read_text(errors="replace"), trace.stat().st_mtime
     except OSError:
         return Check("ok", "hooks", "none has failed")
-    worked_at = diagnosis.last_hook.get(failure.partition(" ")[0]) if diagnosis else None
+    name, installer = failure.partition(" ")[0], Installer(chosen.state_dir)
+    if (harness := harnesses.known().get(name)) and not installer.is_wired(harness):
+        return Check("skip", "hooks", f"one failed, of a harness that is not wired: {failure}")
+    worked_at = diagnosis.last_hook.get(name) if diagnosis else None
     if diagnosis and max(worked_at or diagnosis.started, diagnosis.started).timestamp() > failed_at:
         return Check("ok", "hooks", f"a failure has since passed: {failure}")
     remedy = f"Mend that. The next hook that works clears this, and so does deleting {trace}."

@@ -93,12 +93,14 @@ def _tailscale(settings: Settings, *, needed: bool) -> Check:
 
 def _member(row: dict[str, Any]) -> Check:
     name, problem = f"host {row['name']}", row.get("problem")
-    if not row["connected"]:
+    if not row["connected"] and row.get("refused"):
+        return Check("FAIL", name, f"no link: {problem}", "Run `swb doctor` there.")
+    if not row["connected"]:  # As a laptop is whenever it sleeps.
         remedy = (
-            "If it is awake, run `swb doctor` there, and let its mesh port through any firewall. "
-            f"If it is gone for good, run `swb hosts remove {row['name']}`."
+            "Mail for it waits. If it is awake, run `swb doctor` there, and let its mesh port "
+            f"through any firewall. If it is gone for good, run `swb hosts remove {row['name']}`."
         )
-        return Check("FAIL", name, f"out of reach ({problem or 'still dialing'})", remedy)
+        return Check("skip", name, f"out of reach ({problem or 'still dialing'})", remedy)
     if problem and row["route"] == "direct":
         return Check("FAIL", name, problem, "Mail still flows. Mend it on that host.")
     return Check("ok", name, f"{row['route']} (no link: {problem})" if problem else row["route"])

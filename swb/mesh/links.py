@@ -61,6 +61,7 @@ class Neighbour:
     address: str | None = None  # The last one at which it answered.
     tried: Sequence[str] = ()
     problem: str | None = None
+    refused: bool = False  # It answered the last dial, and one end would not link.
     runs: list[str] = field(default_factory=list)  # The ids of its daemon's latest starts.
     cloned: bool = False
     link_wanted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -208,7 +209,7 @@ class Links:
             except LINK_ERRORS as error:
                 refused = isinstance(error, Refused)
                 if not (neighbour.channel or neighbour.retry_now.is_set()):
-                    neighbour.problem = explain(error)
+                    neighbour.problem, neighbour.refused = explain(error), refused
             fast = not refused and clock() - max(neighbour.since_ms, self._active_ms) < FAST_FOR_MS
             retry_s = min(retry_s * 2, FAST_RETRY_S if fast else SLOW_RETRY_S)
             jitter = 0.5 + self._world.random_bytes(1)[0] / 512
@@ -338,7 +339,7 @@ class Links:
             return
         neighbour.channel, neighbour.dialer, neighbour.since_ms = channel, dialer, now_ms
         neighbour.bytes_received, neighbour.heard_ms = channel.bytes_received, now_ms
-        neighbour.problem = None
+        neighbour.problem, neighbour.refused = None, False
         neighbour.link_wanted.clear()
         self._host.spawn(self._serve(host, neighbour, channel))
 

@@ -17,7 +17,7 @@ DEADLINE_S = 1.6
 # The one event without that deadline. It runs beside an idle harness until there is mail.
 WAIT = "Wait"
 LONGEST_WAIT_S = 7 * 24 * 3600
-RESTART_S = 30
+RESTART_S, RETRY_S = 30, 0.5
 FAILURE_FILE = "hook-failure"
 
 
@@ -44,50 +44,54 @@ def _give_up(*_: object) -> None:
 
 def _run(args: list[str], environ: dict[str, str]) -> None:
     body = describe(args, environ, sys.stdin.buffer.read())
-    try:
-        connection = Connection(environ)
-    except NotRunning:
-        if args[1:] == ["SessionStart"]:
-            from swb.thin.autostart import spawn
-
-            spawn(environ)  # Without waiting. The channel or the next hook registers the session.
-        raise
     if args[1:] == [WAIT]:
-        connection.request("GET", "/healthz")  # Nothing may wait for an agentd that hangs.
         _signal.setitimer(_signal.ITIMER_REAL, 0)
-        connection, (receipt, output) = _wait(connection, environ, body)
+        connection, (receipt, output) = _wait(environ, body)
         _signal.setitimer(_signal.ITIMER_REAL, DEADLINE_S)
     else:
+        connection = _connect(args, environ)
         receipt, output = ask(connection, body)
     while output:
         output = output[posix.write(1, output) :]
     confirm(connection, receipt)
 
 
-def _wait(
-    connection: Connection, environ: dict[str, str], body: bytes
-) -> tuple[Connection, tuple[bytes, bytes]]:
+def _connect(args: list[str], environ: dict[str, str]) -> Connection:
+    try:
+        return Connection(environ)
+    except NotRunning:
+        if args[1:] == ["SessionStart"]:
+            from swb.thin.autostart import spawn
+
+            spawn(environ)  # Without waiting. The channel or the next hook registers the session.
+        raise
+
+
+def _wait(environ: dict[str, str], body: bytes) -> tuple[Connection, tuple[bytes, bytes]]:
+    """Outlasts an agentd that is busy, starting or restarting: no other hook would wait for it.
+
+    One that stays down ends the wait, or else a process would be left behind by every turn.
+    """
     import time
 
+    failures = 0
     while True:
+        asked_at = time.monotonic()
         try:
+            connection = Connection(environ)
             return connection, ask(connection, body)
         except NoDaemon:
-            for seconds_left in reversed(range(RESTART_S)):
-                time.sleep(1)
-                try:
-                    connection = Connection(environ)
-                    break
-                except NotRunning:
-                    if not seconds_left:
-                        raise
+            failures = 1 if time.monotonic() - asked_at > RETRY_S else failures + 1
+            if failures * RETRY_S > RESTART_S:
+                raise
+        time.sleep(RETRY_S)
 
 
 def ask(connection: Connection, body: bytes) -> tuple[bytes, bytes]:
     """Gives the receipt to send back, and the hook's output."""
     status, answer = connection.request("POST", "/thin/hook", body)
     if status != 200:
-        raise ValueError(answer.decode(errors="replace"))
+        raise (NoDaemon if status >= 500 else ValueError)(answer.decode(errors="replace"))
     receipt, _, output = answer.partition(b"\0")
     return receipt, output
 

@@ -1,5 +1,6 @@
 import re
 
+from swb.machine import host_checks
 from tests.harnesses.fakes import Hooks, send, state
 
 
@@ -52,3 +53,24 @@ def test_an_empty_group_among_codexs_hooks_hides_no_trust(mesh):
     (codex / "config.toml").write_text(trusted)
     host.swb("install", "codex")
     assert doctor(host)["codex"].startswith("ok wired")
+
+
+def test_a_hook_that_ran_earlier_proves_nothing_now(mesh):
+    host = mesh.add("patient", PATH="/usr/bin:/bin").start()
+    host.swb("install", "claude", "codex")
+    Hooks(host), Hooks(host, "codex")
+    host.swb("hook", "claude", "Stop", stdin="garbage")
+    host.swb("uninstall", "claude", "codex")
+    host.swb("install", "codex")
+    (host.home / ".claude").mkdir(exist_ok=True)
+    found = doctor(host)
+    assert found["claude"].startswith("skip not wired") and not found["hooks"].startswith("FAIL")
+    assert found["codex"].startswith("FAIL wired, but its hooks are not trusted")
+    Hooks(host, CLAUDE_PLUGIN_ROOT="/somewhere")
+    assert doctor(host)["claude"].startswith("ok wired by the plugin")
+
+
+def test_a_host_that_sleeps_is_no_failure_and_one_that_refuses_is():
+    laptop = {"name": "laptop", "connected": False, "problem": "10.0.0.2:7781: no answer"}
+    assert host_checks._member(laptop).status == "skip"
+    assert host_checks._member(laptop | {"refused": True}).status == "FAIL"

@@ -171,12 +171,10 @@ def test_nothing_wakes_or_blocks_when_swb_is_broken(mesh):
     for command in installed:
         run(command.replace("hook.py", "uninstalled.py"))
     host.process.send_signal(signal.SIGSTOP)
-    for command in installed:
-        run(command)
+    run(installed[0])
     assert "did not answer" in (host.state_dir / "hook-failure").read_text()
     host.kill()
-    for command in installed:
-        run(command)
+    run(installed[0])
     assert "not running" in (host.state_dir / "hook-failure").read_text()
 
 

@@ -117,6 +117,7 @@ def test_the_plugin_works_in_place_of_install(desk):
     desk.session(activity="idle", wakeable=True)
     desk.send("by way of the plugin")
     assert desk.models.wait_for("| by way of the plugin").text.count("| by way of") == 1
+    assert "ok   claude: wired by the plugin" in desk.doctor()
 
 
 def test_it_starts_agentd_and_is_woken_after_a_restart(desk):

@@ -2,7 +2,9 @@
 
 import json
 import random
+import signal
 import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,8 @@ import pytest
 
 from swb.machine.scratch import wait_until
 from swb.protocol.framing import framed_ids
-from tests.harnesses.fakes import Hooks, send, state, wait_for_state
+from swb.thin.hook import DEADLINE_S
+from tests.harnesses.fakes import HOOK, Hooks, send, state, wait_for_state
 
 
 class Claude(Hooks):
@@ -132,6 +135,38 @@ def test_a_waiting_hook_is_released_by_mail_by_a_prompt_or_by_the_next(solo):
     # Kimi would drop a second wake in a row, and the mail with it.
     assert session.run("Wait", stop_hook_active=True) == ""
     assert "next turn" in send(solo, session.id, "again")["warning"]
+
+
+@pytest.mark.parametrize("trouble", ["busy", "restarting"])
+def test_a_waiting_hook_outlasts_an_agentd_that_is_in_trouble_as_it_starts(mesh, trouble):
+    host = mesh.add("slow").start()
+    session = Hooks(host, "kimi")
+    host.process.send_signal(signal.SIGSTOP) if trouble == "busy" else host.kill()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*HOOK, "kimi", "Wait"], env=session.env, **pipes) as waiter:
+        try:
+            with pytest.raises(subprocess.TimeoutExpired):
+                waiter.communicate(
+                    session.payload(), DEADLINE_S + 0.4 if trouble == "busy" else 0.3
+                )
+            host.process.send_signal(signal.SIGCONT) if trouble == "busy" else host.start()
+            send(host, session.id, "wake up")
+            assert b"| wake up" in waiter.communicate(timeout=60)[0]
+        finally:
+            waiter.kill()
+
+
+def test_a_session_is_wakeable_only_while_its_hook_waits(solo):
+    session = Hooks(solo, "kimi")
+    send(solo, session.id, "wake up")
+    assert "| wake up" in session.run("Wait")
+    session.run("Interrupt")
+    assert session.entry()["wakeable"] is False
+    assert "can't be woken" in send(solo, session.id, "again")["warning"]
+
+
+def test_no_hook_waits_in_a_headless_run(solo):
+    assert Hooks(solo, CLAUDE_CODE_SESSION_ATTENDED="0").run("Wait") == ""
 
 
 def test_mail_extends_a_gemini_turn_that_is_ending(solo):

@@ -58,7 +58,8 @@ def test_up_and_up_join_are_the_whole_setup(fresh):
     assert "swb up" in second.swb("peers").stderr
     assert state.running_pid(second.state_dir) is None
     wait_until(lambda: not first.linked())
-    assert "swb hosts remove desktop" in first.swb("doctor").stdout
+    report = first.swb("doctor").stdout
+    assert "skip host desktop" in report and "swb hosts remove desktop" in report
 
 
 def test_up_applies_changed_settings(fresh):

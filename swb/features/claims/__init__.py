@@ -2,7 +2,7 @@
 
 from swb.features.claims import shapes
 from swb.features.claims.arbiter import ClaimArbiter
-from swb.features.claims.edits import Edits
+from swb.features.claims.edits import Editor, Edits
 from swb.features.claims.events import Claim
 from swb.features.claims.feature import Claims
 from swb.features.claims.handoffs import Handoffs
@@ -11,4 +11,4 @@ from swb.features.claims.ledger import Ledger
 
 FEATURES = (Ledger, Leases, ClaimArbiter, Handoffs, Edits, Claims)
 
-__all__ = ["FEATURES", "Claim", "Edits", "Ledger", "shapes"]
+__all__ = ["FEATURES", "Claim", "Editor", "Edits", "Ledger", "shapes"]

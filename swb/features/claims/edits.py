@@ -1,9 +1,14 @@
-"""What a session should hear before it edits a file: who has claimed it, and who else is at it."""
+"""What a session should hear before it edits a file: who has claimed it, and who else is at it.
+
+An edit may be refused or fail, and not every harness says so. It counts as made only if the file
+has changed by one of the session's next hooks.
+"""
 
 import posixpath
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -20,6 +25,7 @@ from swb.protocol.text import first_few, one_line
 
 RECENT_MS = 5 * MINUTE_MS
 MAX_RECENT_FILES = 10_000
+MAX_EDITORS = 1_000
 # One edit's advice stays far below the size at which harnesses cut a hook's context.
 MAX_LISTED = 3
 
@@ -33,6 +39,14 @@ class EditAdvice(NamedTuple):
     block: bool
 
 
+class Editor(NamedTuple):
+    """One agent of a mailbox, which a worker's harnesses and a session's subagents share."""
+
+    mailbox: str
+    session_id: str | None
+    subagent: str | None
+
+
 class Edited(PeerRequest[PeerReply], tag="claim.edited"):
     since = 1
     mailbox: str
@@ -43,7 +57,7 @@ class Edited(PeerRequest[PeerReply], tag="claim.edited"):
 class _Edit:
     repo: str
     at_ms: float
-    told_of: set[str] = field(default_factory=set)
+    known_to: set[str] = field(default_factory=set)  # The mailboxes that have been told of it.
 
 
 class Edits(Feature):
@@ -58,6 +72,8 @@ class Edits(Feature):
         self._told: dict[str, set[tuple[str, str | None]]] = {}
         # By file, least recently edited first: each editor's last edit.
         self._recent: OrderedDict[str, dict[str, _Edit]] = OrderedDict()
+        # By editor and path: how each file was when the editor set out to change it.
+        self._intended: OrderedDict[Editor, dict[str, object]] = OrderedDict()
 
     def advise(self, me: Mailbox, paths: list[str], viewer: str | None) -> EditAdvice:
         """What to tell a session, or its subagent `viewer`, that is about to edit some files."""
@@ -80,16 +96,42 @@ class Edits(Feature):
         if untold:
             heading = "[swb] Another session has claimed a file that you are editing."
             parts.append(_advice(heading, [self._about(claim) for claim in untold]))
-        if others := self._note_edits(me.id, files):
+        if others := self._untold_edits(me.id, files):
             heading = "[swb] Another session edited the same file in the last few minutes."
             lines = [
                 f"{self._ledger.label(other)} edited {names}" for other, names in others.items()
             ]
             parts.append(_advice(heading, lines))
-        if files:
-            for member in self.node.members.others():
-                self.node.requests.tell(member.id, Edited(me.id, files))
         return EditAdvice("\n".join(parts), block=False)
+
+    def intend(self, editor: Editor, paths: list[str]) -> None:
+        """Note that a tool is about to change some files."""
+        folder = self._directory.mailboxes[editor.mailbox].cwd or ""
+        whole = (posixpath.normpath(posixpath.join(folder, path)) for path in paths)
+        self._intended.setdefault(editor, {}).update((path, _version(path)) for path in whole)
+        if len(self._intended) > MAX_EDITORS:
+            self._intended.popitem(last=False)
+
+    def report_made(self, editor: Editor) -> None:
+        """Tell the mesh of the intended edits that have been made."""
+        intended = self._intended.get(editor, {})
+        files: list[Subject] = []
+        for path, before in list(intended.items()):
+            if (now := _version(path)) != before:
+                del intended[path]
+                files += filter(None, [file_subject(path)])
+                # This change must not count again for a session whose edit awaits permission.
+                for others in self._intended.values():
+                    if path in others:
+                        others[path] = now
+        if files:
+            self._note_edits(editor.mailbox, files)
+            for member in self.node.members.others():
+                self.node.requests.tell(member.id, Edited(editor.mailbox, files))
+
+    def forget_intended(self, editor: Editor) -> None:
+        """Its tools have ended, so what they have not changed was refused or has failed."""
+        self._intended.pop(editor, None)
 
     def _about(self, claim: Claim) -> str:
         crashed = ". It has crashed, and the claim will soon lapse" if claim.grace_ends_ms else ""
@@ -105,35 +147,44 @@ class Edits(Feature):
         if host_of(request.mailbox) == host:
             self._note_edits(request.mailbox, request.files)
 
-    def _note_edits(self, editor: str, files: list[Subject]) -> dict[str, str]:
-        """Tell this host's earlier editors. Gives those new to `editor`, with the files shared."""
+    def _note_edits(self, editor: str, files: list[Subject]) -> None:
+        """Tell this host's editors of the same files about each other, if they don't know."""
         now_ms = self.node.world.steady_ms()
-        for_editor: dict[str, list[str]] = {}
-        for_others: dict[str, list[str]] = {}
+        readers: dict[str, list[Subject]] = {}
         for file in files:
-            editors = self._recent.pop(str(file), {})
-            editors = {who: e for who, e in editors.items() if now_ms - e.at_ms < RECENT_MS}
-            self._recent[str(file)] = editors
-            edit = editors.setdefault(editor, _Edit(file.repo, now_ms))
-            edit.at_ms = now_ms
-            for other, earlier in editors.items():
-                if same_repo(file.repo, earlier.repo) and self._could_clash(editor, other):
-                    if other not in edit.told_of:
-                        for_editor.setdefault(other, []).append(str(file))
-                    if editor not in earlier.told_of:
-                        for_others.setdefault(other, []).append(str(file))
-                    edit.told_of.add(other)
-                    earlier.told_of.add(editor)
+            edits = self._recent[str(file)] = self._recent_edits(file)
+            self._recent.move_to_end(str(file))
+            edits.setdefault(editor, _Edit(file.repo, now_ms)).at_ms = now_ms
+            for reader, edit in edits.items():
+                if same_repo(file.repo, edit.repo):
+                    readers.setdefault(reader, []).append(file)
         while len(self._recent) > MAX_RECENT_FILES:
             self._recent.popitem(last=False)
-        for other, names in for_others.items():
-            if host_of(other) == self.node.host and not self._directory.mailboxes[other].ended:
+        for reader, theirs in readers.items():
+            mailbox = self._directory.mailboxes.get(reader)
+            if mailbox is None or mailbox.ended or mailbox.host != self.node.host:
+                continue
+            for other, names in self._untold_edits(reader, theirs).items():
                 text = (
-                    f"{self._ledger.label(editor)} is editing {first_few(names)}, which you edited "
-                    "in the last few minutes. Agree with them if your changes could clash."
+                    f"{self._ledger.label(other)} edited {names}, and so did you in the last few "
+                    "minutes. Agree with them if your changes could clash."
                 )
-                self.node.write_soon(partial(self._ledger.tell, other, text, wakes=False))
-        return {other: first_few(names) for other, names in for_editor.items()}
+                self.node.write_soon(partial(self._ledger.tell, reader, text, wakes=False))
+
+    def _recent_edits(self, file: Subject) -> dict[str, _Edit]:
+        since_ms = self.node.world.steady_ms() - RECENT_MS
+        return {who: e for who, e in self._recent.get(str(file), {}).items() if e.at_ms > since_ms}
+
+    def _untold_edits(self, reader: str, files: list[Subject]) -> dict[str, str]:
+        """The other editors that `reader` has yet to hear of, with their files. It now has."""
+        untold: dict[str, list[str]] = {}
+        for file in files:
+            for other, edit in self._recent_edits(file).items():
+                clashes = same_repo(file.repo, edit.repo) and self._could_clash(reader, other)
+                if clashes and reader not in edit.known_to:
+                    edit.known_to.add(reader)
+                    untold.setdefault(other, []).append(str(file))
+        return {other: first_few(names) for other, names in untold.items()}
 
     def _could_clash(self, editor: str, earlier: str) -> bool:
         one, other = self._directory.mailboxes.get(editor), self._directory.mailboxes.get(earlier)
@@ -141,6 +192,15 @@ class Edits(Feature):
             return False
         # What an ended session did in this very checkout is already in the file.
         return not (other.ended and (one.host, one.place) == (other.host, other.place))
+
+
+def _version(path: str) -> object:
+    """Differs after any write to a file, and after it is made, moved or deleted."""
+    try:
+        found = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _advice(heading: str, lines: list[str]) -> str:

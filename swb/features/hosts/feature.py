@@ -194,6 +194,7 @@ class Hosts(Feature):
         if self.links and (neighbour := self.links.neighbours.get(member.id)):
             row.address = self.links.address_of(member)
             row.problem = cloned(row.name) if neighbour.cloned else neighbour.problem
+            row.refused = neighbour.refused or neighbour.cloned
         if not row.problem and abs(skew_ms := row.clock_skew_ms or 0) > WORRYING_SKEW_MS:
             way = "ahead of" if skew_ms > 0 else "behind"
             row.problem = f"its clock is {abs(skew_ms) // 1000:,} s {way} this host's"

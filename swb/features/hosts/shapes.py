@@ -53,6 +53,7 @@ class HostRow(Struct, omit_defaults=True):
     version: str | None = None
     last_contact: datetime | None = None
     problem: str | None = None
+    refused: Annotated[bool, doc("It answers, but `problem` keeps it from linking.")] = False
 
     def cells(self) -> tuple[object, ...]:
         return (

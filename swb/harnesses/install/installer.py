@@ -81,6 +81,11 @@ class Installer:
         """Whether any of swb's entries are there, current or not."""
         return bool(self.plan(harness, remove=True)[0])
 
+    def changed_at(self, harness: Harness) -> float:
+        """When the last of a harness's files was written, by anyone."""
+        paths = [file.path for file in self._files(harness)]
+        return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
+
     def other_mesh(self, harness: Harness) -> Path | None:
         """The state folder that a harness is wired to, if that exists and is not this one."""
         for file in self._files(harness):

@@ -52,7 +52,9 @@ class SessionDelivery:
     open_offer: Offer | None = None
     wakes: int = 0  # Since a person last typed a prompt.
     searched_until: int = 0  # How far its inbox has been searched for a person's mail.
-    has_route: bool = False
+    has_route: bool = False  # Either agentd serves it, or its harness runs a hook that waits.
+    is_served: bool = False  # agentd can start a turn in it, with no hook waiting.
+    hooks_waiting: int = 0
     obstacle: str | None = None  # Why a wake by its route would fail just now.
     hooked: bool = False  # One of its hooks has run.
     headless: bool = False  # A script runs it, whose result mail must not delay or replace.
@@ -135,6 +137,9 @@ class SessionDelivery:
         if self.is_open:
             routed = self.has_route and not self.headless
             obstacle = self.obstacle if routed else None
+            # A busy session needs no hook yet: its harness starts one when the turn ends.
+            if routed and not (obstacle or self.is_served or self.hooks_waiting or self.busy):
+                obstacle = "no hook of its harness is waiting for mail"
             if out_of_wakes := routed and self.wakes >= self.delivery.wake_budget:
                 obstacle = f"wake budget spent: {self.wakes} wakes since its user last typed"
             self._liveness.report(

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, partial
 
-from msgspec import json
+from msgspec import field, json
 
 from swb import harnesses
-from swb.features.claims import Edits
+from swb.features.claims import Editor, Edits
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.features.sessions.shapes import Peer
@@ -50,6 +50,7 @@ class Diagnosis(Answer):
     unshown: int
     started: datetime
     last_hook: dict[str, datetime]  # By harness, since agentd started.
+    by_plugin: list[str] = field(default_factory=list)  # Those whose last hook was a plugin's.
 
 
 @dataclass
@@ -62,6 +63,10 @@ class _HookCall:
     # A worker lends its identity to the harnesses that it runs, but answers its own mail.
     borrowed: bool
 
+    @property
+    def editor(self) -> Editor:
+        return Editor(self.session.id, self.payload.session_id, self.payload.subagent)
+
 
 class Harnesses(Feature):
     def setup(self, node: Node) -> None:
@@ -73,6 +78,7 @@ class Harnesses(Feature):
         self._waking = node.feature(Waking)
         self._started_ms = node.world.wall_ms()
         self._last_hook_ms: dict[str, int] = {}
+        self._by_plugin: dict[str, bool] = {}
         node.feature(Teams).harnesses += harnesses.headless_names()
 
     @operation(mcp=False)
@@ -86,6 +92,7 @@ class Harnesses(Feature):
             count(me.id, unshown=True),
             time_at(self._started_ms),
             {harness: time_at(at_ms) for harness, at_ms in self._last_hook_ms.items()},
+            [harness for harness, by_plugin in self._by_plugin.items() if by_plugin],
         )
 
     async def hook(self, harness: str, event: str, payload: Payload, caller: Caller) -> HookAnswer:
@@ -94,11 +101,13 @@ class Harnesses(Feature):
             raise InvalidArgument(f"No hook event {one_line(event)!r}.{suggestion(event, events)}")
         mailbox = await self._mailbox(harness, moment, payload, caller)
         self._last_hook_ms[harness] = self.node.world.wall_ms()
+        self._by_plugin[harness] = kind.plugin_variable in caller.env
         if mailbox is None:
             return HookAnswer()
         self._sessions.liveness.touch(mailbox)
         session = self._delivery.to(mailbox)
         call = _HookCall(event, moment, payload, kind, session, borrowed=mailbox.harness != harness)
+        self._follow_edits(call)
         if moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL):
             return self._around_tool(call)
         if payload.subagent or call.borrowed:
@@ -151,6 +160,15 @@ class Harnesses(Feature):
             self._greeting.greet(mailbox)
         return mailbox
 
+    def _follow_edits(self, call: _HookCall) -> None:
+        # A refusal may end the turn with no hook. What has changed by the next prompt is then
+        # more likely its user's own work.
+        if call.moment not in (Moment.PROMPT, Moment.START):
+            self._edits.report_made(call.editor)
+        amid_tools = call.moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL)
+        if not amid_tools or call.event == call.harness.after_all_tools:
+            self._edits.forget_intended(call.editor)
+
     def _start(self, call: _HookCall) -> HookAnswer:
         # Compaction may come in the middle of a turn.
         if call.moment is Moment.START and call.payload.source != "compact":
@@ -182,6 +200,7 @@ class Harnesses(Feature):
             advice = self._edits.advise(call.session.mailbox, paths, subagent)
             if advice.block:
                 return _json(call.harness.refusal(call.event, advice.text))
+            self._edits.intend(call.editor, paths)
             warning = advice.text
         if subagent or call.borrowed:
             # The mail and the notes are its parent's, or its worker's.
@@ -214,6 +233,8 @@ class Harnesses(Feature):
         if payload.source == "compact":
             return HookAnswer()
         self._stop(call)
+        if session.headless:
+            return HookAnswer()
         if payload.stop_hook_active and call.harness.drops_second_wake:
             session.set_obstacle("its harness takes one wake between prompts")
             return HookAnswer()

@@ -44,6 +44,7 @@ class Harness:
     title: str
     default_folder = ""  # Of its settings, below the home folder. If empty, `.NAME`.
     folder_variable = ("", "")  # A variable that moves that folder, and the path below its value.
+    plugin_variable = ""  # Set for the hooks of a plugin, which works with nothing installed.
     still_to_do = ""  # What the user must do after `swb install`.
 
     def folder(self, environ: Mapping[str, str]) -> Path:
@@ -94,6 +95,7 @@ class Harness:
     shows_context_at = {Moment.START, Moment.PROMPT, Moment.BEFORE_TOOL, Moment.AFTER_TOOL}
     shows_mail_at = {Moment.PROMPT, Moment.AFTER_TOOL}
     starts_in_first_turn = False  # Its start hook runs with the first prompt, and not at launch.
+    after_all_tools = ""  # The event, if any, that comes when all of a reply's tools have ended.
     subagent_tool = ""  # The tool that runs a subagent, if their hooks look like the parent's.
 
     def edited_paths(self, payload: Payload) -> list[str]:

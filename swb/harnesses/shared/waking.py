@@ -98,7 +98,6 @@ class Route:
 class Waking(Feature):
     def setup(self, node: Node) -> None:
         self._liveness = node.feature(Sessions).liveness
-        self._served: set[SessionDelivery] = set()
         self._watched: set[Path] = set()
 
     def find_route(self, session: SessionDelivery, caller: Caller) -> None:
@@ -107,14 +106,19 @@ class Waking(Feature):
         harness = harnesses.named(mailbox.harness)
         if not session.headless and not (session.hooked and session.has_route):
             session.headless = harness.is_headless(caller, mailbox.pid if mailbox.process else 0)
-        if session in self._served or session.headless:
+        if session.is_served or session.headless:
             return
         if route := harness.route(session, caller):
-            self._served.add(session)
-            session.has_route = True
+            session.has_route = session.is_served = True
             session.changed()
-            serving = self.node.spawn(route.serve())
-            serving.add_done_callback(lambda _: self._served.discard(session))
+            self.node.spawn(self._serve(route))
+
+    async def _serve(self, route: Route) -> None:
+        try:
+            await route.serve()
+        finally:
+            route.session.is_served = False
+            route.session.changed()
 
     def watch_sessions(self, harness: Harness, caller: Caller) -> None:
         if (folder := harness.folder(caller.env)) not in self._watched:
@@ -126,6 +130,7 @@ class Waking(Feature):
         """Hold a hook until there is mail to wake its session with, or a turn starts anyway."""
         session.turns += 1  # Releases the hook that was held before.
         session.has_route, turns = True, session.turns
+        session.hooks_waiting += 1
         session.changed()
 
         def released() -> bool:
@@ -144,5 +149,5 @@ class Waking(Feature):
                             return session.offer()
             return None
         finally:
-            if not released():
-                session.set_obstacle("its hook has stopped waiting")
+            session.hooks_waiting -= 1
+            session.changed()

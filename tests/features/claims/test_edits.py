@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 
@@ -25,10 +26,10 @@ def clone(tmp_path):
     return clone
 
 
-def hook(session, tool, given, **payload):
+def hook(session, tool=None, given=None, event="PreToolUse", **payload):
     payload |= {"session_id": session.name, "cwd": session.fields["cwd"]}
     stdin = json.dumps({**payload, "tool_name": tool, "tool_input": given}).encode()
-    body = describe(["claude", "PreToolUse"], {"SWB_AGENT_ID": session.id}, stdin)
+    body = describe(["claude", event], {"SWB_AGENT_ID": session.id}, stdin)
     status, answer = session.host.request("POST", "/thin/hook", body)
     assert status == 200, answer
     receipt, output = answer.decode().split("\0")
@@ -40,6 +41,19 @@ def edit(session, path, **payload):
     said = hook(session, "Edit", {"file_path": f"{session.fields['cwd']}/{path}"}, **payload)
     assert "permissionDecision" not in said
     return said.get("additionalContext", "")
+
+
+def write(session, path):
+    file = Path(session.fields["cwd"], path)
+    file.write_text("x" * next(_numbers))
+
+
+def whole_edit(session, path):
+    """Gives what the session was told before its edit."""
+    said = edit(session, path)
+    write(session, path)
+    hook(session, event="PostToolUse")
+    return said
 
 
 def test_an_editor_is_told_who_why_and_how_to_reach_them_once(trio, clone):
@@ -80,13 +94,47 @@ def test_two_editors_of_an_unclaimed_file_are_both_told_once(trio, clone, second
     first, second = clone(trio[0]), clone(trio[second_host])
     first.host.wait_to_know(second.id)
     second.host.wait_to_know(first.id)
-    assert edit(first, "a.py") == edit(second, "b.py") == ""
+    assert whole_edit(first, "a.py") == whole_edit(second, "b.py") == ""
     # The news travels on its own, so on a slow day it comes as mail and not in the hook.
-    said = edit(second, "a.py")
+    said = whole_edit(second, "a.py")
     wait_until(lambda: first.label in said + "".join(second.mail()))
     assert second.label in first.hears("a.py")
-    assert edit(first, "a.py") == edit(second, "a.py") == ""
+    assert whole_edit(first, "a.py") == whole_edit(second, "a.py") == ""
     assert len(first.mail()) == 1
+
+
+@pytest.mark.parametrize("next_event", ["PostToolBatch", "Stop", "UserPromptSubmit"])
+def test_an_edit_that_was_refused_is_reported_to_nobody(trio, clone, next_event):
+    first, refused, last = (clone(trio[0]) for _ in range(3))
+    whole_edit(first, "a.py")
+    assert first.label in edit(refused, "a.py")
+    hook(refused, event=next_event)
+    write(refused, "a.py")  # Its user does it by hand.
+    hook(refused, event="PostToolBatch")
+    said = whole_edit(last, "a.py")
+    assert first.label in said and refused.label not in said
+    assert last.label in first.hears("a.py")
+    assert len(first.mail()) == 1
+
+
+def test_an_edit_is_not_credited_to_a_session_that_waits_for_permission(trio, clone):
+    waiting = clone(trio[0])
+    quick, last = (sessions(trio[0], cwd=waiting.fields["cwd"])[0] for _ in range(2))
+    edit(waiting, "a.py")
+    assert whole_edit(quick, "a.py") == ""
+    hook(waiting, event="PostToolBatch")
+    said = edit(last, "a.py")
+    assert quick.label in said and waiting.label not in said
+
+
+def test_two_edits_that_overlap_in_time_are_told_to_both(trio, clone):
+    both = first, second = clone(trio[0]), clone(trio[0])
+    assert edit(first, "a.py") == edit(second, "a.py") == ""
+    for each in both:
+        hook(each, event="PostToolUse")  # Of another tool that ran beside the edit.
+        write(each, "a.py")
+        hook(each, event="Stop")
+    assert second.label in first.hears("a.py") and first.label in second.hears("a.py")
 
 
 def test_the_setting_blocks_only_for_exclusive_claims(mesh, clone):
