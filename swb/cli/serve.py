@@ -13,9 +13,9 @@ from swb.cli import calls
 from swb.log.database import FORMAT
 from swb.machine import state
 from swb.mesh.handshake import VERSIONS
+from swb.protocol.text import printable
 
 _EXAMPLE = "swb serve --host bravo --listen off"
-from swb.protocol.text import printable
 
 
 class _PrintableFormatter(logging.Formatter):
