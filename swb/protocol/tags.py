@@ -105,7 +105,7 @@ def tags_of(model: str | None, declared: tuple[str, ...]) -> frozenset[str]:
     own = {tag.lower() for tag in declared}
     kinds = {tag.partition(":")[0] for tag in own if ":" in tag}
     if any(tag.startswith(MEMBER) for tag in own):
-        # Derived and not declared, as a host of version 0.1 would refuse to assign it a task.
+        # Derived and not declared, as an older host would refuse to assign it a task.
         own |= {ONLY + tag for tag in own if tag.startswith(TEAM)}
     derived = model_tags(model) if model else {}
     return frozenset(own | {f"{kind}:{tag}" for kind, tag in derived.items() if kind not in kinds})

@@ -99,6 +99,8 @@ class Directory(Feature):
     def setup(self, node: Node) -> None:
         # Called from the fold with the old state and the new, for any host's mailbox.
         self.on_change: list[Callable[[Mailbox | None, Mailbox], None]] = []
+        # Each gives the days for which its feature needs an ended mailbox to be kept.
+        self.keepers: list[Callable[[Mailbox], int]] = []
 
     def reload(self) -> None:
         self.mailboxes: dict[str, Mailbox] = {}
@@ -156,6 +158,17 @@ class Directory(Feature):
             seen.add(later.id)
             mailbox = later
         return mailbox
+
+    def predecessors(self, mailbox: Mailbox) -> set[str]:
+        """The ids of the mailboxes whose chain of successors leads to this one."""
+        earlier: dict[str, list[str]] = {}
+        for each in self.mailboxes.values():
+            if each.successor:
+                earlier.setdefault(each.successor, []).append(each.id)
+        found = [mailbox.id]
+        for mailbox_id in found:
+            found += earlier.pop(mailbox_id, ())
+        return set(found) - {mailbox.id}
 
     def is_gone(self, mailbox: Mailbox) -> bool:
         return bool(mailbox.ended) or mailbox.host in self.node.members.removed
@@ -268,7 +281,9 @@ class Directory(Feature):
 
     def kept_days(self, topic: str) -> int | None:
         mailbox = self.mailboxes.get(topic.removeprefix("mailbox:"))
-        return KEEP_ABANDONED_DAYS if mailbox is None or self.is_gone(mailbox) else None
+        if mailbox and not self.is_gone(mailbox):
+            return None
+        return max([KEEP_ABANDONED_DAYS, *(keeper(mailbox) for keeper in self.keepers if mailbox)])
 
     def forget(self, topic: str) -> None:
         mailbox = topic.removeprefix("mailbox:")

@@ -7,18 +7,22 @@ from swb.features.tasks.feature import Tasks
 from swb.features.tasks.grants import Grants
 from swb.features.tasks.model import OPEN, READY, SATISFIED, Task
 from swb.features.tasks.notices import Notices
+from swb.features.tasks.obstacles import TaskWatch
 from swb.features.tasks.reconciler import TaskReconciler
 from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.searching import TaskSearch
 from swb.features.tasks.snapshots import DependencySnapshots
+from swb.features.tasks.stalls import OpenWork, Stall, StallWatch
+from swb.features.tasks.successors import TaskSuccession
 from swb.features.tasks.views import Views
 
 FEATURES = (
-    RestoreGuard, Board, Grants, TaskReconciler, DependencySnapshots, Notices, TaskSearch, Tasks,
+    RestoreGuard, Board, Grants, TaskReconciler, DependencySnapshots, Notices, TaskSuccession,
+    TaskWatch, TaskSearch, Tasks,
 )  # fmt: skip
 
 __all__ = [
-    "FEATURES", "OPEN", "READY", "SATISFIED", "Board", "Status", "Task", "TaskRow", "Views",
-     "plans", "shapes",
+    "FEATURES", "OPEN", "READY", "SATISFIED", "Board", "OpenWork", "Stall", "StallWatch", "Status",
+    "Task", "TaskRow", "Views", "plans", "shapes",
 ]  # fmt: skip

@@ -1,5 +1,6 @@
 """The fold: every task in a table, and the open ones in memory too."""
 
+import math
 from collections.abc import Callable
 
 from msgspec import msgpack
@@ -11,7 +12,7 @@ from swb.features.tasks.restore import RestoreGuard
 from swb.node import Feature, Node, Origin, folds
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.ids import host_of
-from swb.protocol.limits import KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
+from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
 from swb.protocol.text import one_line
 
 ID_LENGTH = 26
@@ -144,6 +145,10 @@ class Board(Feature):
         # They removed each other, so their tasks go to the member with the lowest id.
         return min((host for host in self.node.members.all if host not in removed), default=home)
 
+    def answers_for(self, task: model.Task) -> bool:
+        """Whether this is the host of the task's creator, or stands in for that removed host."""
+        return self.acting_home(host_of(task.spec.creator)) == self.node.host
+
     # The fold
 
     @folds
@@ -171,8 +176,9 @@ class Board(Feature):
     @folds
     def _amended(self, event: events.Amended, origin: Origin) -> None:
         task = self._task(event.task)
-        if origin.stamp > task.amended_stamp:
-            task.spec, task.amended_stamp = _amend(task.spec, event), origin.stamp
+        rank = origin.stamp if event.follows is None else f"{event.follows}+{origin.stamp}"
+        if rank > task.amended_stamp:
+            task.spec, task.amended_stamp = _amend(task.spec, event), rank
         self._save(task, origin)
 
     @folds
@@ -352,7 +358,10 @@ class Board(Feature):
         if may_be_needed:
             return MAY_BE_NEEDED_DAYS
         is_done = task.status in model.SATISFIED or task.deleted
-        return KEEP_FINISHED_DAYS if is_done else KEEP_ABANDONED_DAYS
+        # A dependant that has ended can be redone for as long as it is kept, and then needs this.
+        last_ms = max(each.local_changed_elapsed_ms for each in (task, *dependants))
+        later_days = math.ceil((last_ms - task.local_changed_elapsed_ms) / DAY_MS)
+        return max(KEEP_FINISHED_DAYS + later_days, 0 if is_done else KEEP_ABANDONED_DAYS)
 
     def forget(self, topic: str) -> None:
         if task := self.get(topic.removeprefix(events.TOPIC)):
@@ -366,5 +375,9 @@ class Board(Feature):
 
 def _amend(spec: events.Spec, change: events.Amended | events.Spec) -> events.Spec:
     return replace(
-        spec, assignee=change.assignee, priority=change.priority, documents=change.documents
+        spec,
+        assignee=change.assignee,
+        priority=change.priority,
+        documents=change.documents,
+        by_agent_id=change.by_agent_id,
     )

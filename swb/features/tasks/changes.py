@@ -94,6 +94,8 @@ class Changes:
             if each.deleted:
                 raise Conflict(f"It depends on {each.id}, which was deleted. Post it anew.")
             self._check_authority(each, "retry")
+        for each in again:
+            self._check_inputs(each)
         check_options(request.options)
         self._note(task, request.note)
         for each in again:
@@ -115,6 +117,15 @@ class Changes:
                 self._stop(each, "cancelled", "deleted", task)
             self._node.emit(events.Deleted(each.id))
         return [each.id for each in family]
+
+    def _check_inputs(self, task: Task) -> None:
+        for dependency in task.spec.depends_on:
+            snapshot = task.snapshot_of(dependency)
+            if not (self._board.known(dependency) or (snapshot and snapshot.status in SATISFIED)):
+                raise Conflict(
+                    f"Task {task.id} depends on {dependency}, which this host no longer has, so "
+                    "it could not run. Nothing was changed. Post it anew."
+                )
 
     def _report(self, task: Task, change: Change) -> events.Reported | None:
         outcome = _OUTCOMES.get(change.status)
@@ -163,27 +174,34 @@ class Changes:
         if change.assigned_to is None and change.priority is None and not change.documents:
             return None
         self._check_authority(task, "change")
-        spec, assigned = task.spec, task.spec.assignee
+        spec, assigned, by_agent_id = task.spec, task.spec.assignee, task.spec.by_agent_id
         if change.assigned_to is not None:
             if task.status == "in_progress" and change.status != "pending":
                 raise Conflict(f"Task {task.id} is in progress. Cancel and retry it to move it.")
             who = change.assigned_to.strip()
             assigned = assignee(self._node, self._me, who, task.audience) if who else None
+            by_agent_id = ":" in who
         reference = self._node.feature(Documents).reference
         attached = [reference(name, self._me) for name in change.documents]
         documents = tuple(dict.fromkeys([*spec.documents, *attached]))
         if len(documents) > MAX_DOCUMENTS:
             raise TooLarge(f"A task takes {MAX_DOCUMENTS} documents at most. Merge some.")
         priority = spec.priority if change.priority is None else change.priority
-        return events.Amended(task.id, assigned, priority, documents)
+        return events.Amended(task.id, assigned, priority, documents, by_agent_id)
 
     def _check_authority(self, task: Task, verb: str) -> None:
-        """An operator, or the creator, assignee or holder of the task or of one above it."""
+        """An operator, or the creator, assignee or holder of the task or of one above it.
+
+        The successor of a creator or an assignee counts as that session.
+        """
         if self._me.is_operator:
             return
         for each in _reachable(task, lambda below: self._known([below.spec.parent])):
-            attempt = each.deciding
-            if self._me.id in (each.spec.creator, each.spec.assignee, attempt and attempt.holder):
+            attempt, spec = each.deciding, each.spec
+            if self._me.id in (spec.creator, spec.assignee, attempt and attempt.holder):
+                return
+            named = [spec.creator, None if spec.by_agent_id else spec.assignee]
+            if not self._directory.predecessors(self._me).isdisjoint(named):
                 return
         raise Forbidden(
             f"Only its creator ({task.spec.created_by}), its assignee or an operator may {verb} "

@@ -42,6 +42,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
     documents: tuple[str, ...] = ()
     # Whether the creator hears when it ends, when its whole graph does, or never.
     notify: Literal["task", "graph", "never"] = "task"
+    by_agent_id: bool = False  # The assignee was not given by name, so no successor gets the task.
 
 
 class TaskEvent(Event):
@@ -71,6 +72,10 @@ class Amended(TaskEvent, tag="task.amended"):
     assignee: str | None
     priority: Priority
     documents: tuple[str, ...]
+    by_agent_id: bool = False
+    # Set when it only passes the task to a successor: the stamp of the amendment that it builds on,
+    # or "". It ranks just above that one, so that it undoes no change made meanwhile.
+    follows: str | None = None
 
 
 class Granted(TaskEvent, tag="task.granted"):

@@ -10,6 +10,7 @@ from swb.features.tasks.grants import Grants
 from swb.features.tasks.listing import Listing
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import OPEN, READY, Task
+from swb.features.tasks.obstacles import Obstacles
 from swb.features.tasks.posting import Posting, check_size
 from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.views import Views
@@ -100,7 +101,12 @@ class Tasks(Feature):
             taken = await self._take_named(me, request.task_id, request.wait_seconds)
         else:
             taken = await self._grants.take(me, 1, None, request.wait_seconds)
-        return shapes.Taken(Views(self.node).full(taken[0], history=False) if taken else None)
+        if taken:
+            return shapes.Taken(Views(self.node).full(taken[0], history=False))
+        if request.task_id:
+            named = self.board.find(request.task_id)
+            return shapes.Taken(None, Obstacles(self.node).why_not_given(named))
+        return shapes.Taken(None, Obstacles(self.node).why_none_given(me))
 
     @operation(
         verb=_task_verb("update", "--note 'Half of the tests are ported.'"),
@@ -134,7 +140,9 @@ class Tasks(Feature):
         count, wait_s = request.take, request.wait_seconds
         taken = await self._grants.take(me, count, None, wait_s) if count else []
         views = Views(self.node, rows=len(taken))
-        return shapes.Batched([views.full(task, history=False) for task in taken], refused)
+        rows = [views.full(task, history=False) for task in taken]
+        reason = Obstacles(self.node).why_none_given(me) if count and not taken else None
+        return shapes.Batched(rows, refused, reason)
 
     # Steering
 
@@ -226,7 +234,8 @@ class Tasks(Feature):
             f"You {'hold' if task.running else 'are assigned'} task {task.id}: {task.spec.title}"
             for task in self.board.select(query, mailbox.id)
         ]
-        if posted := sum(task.spec.creator == mailbox.id for task in self.board.open.values()):
+        creators = {mailbox.id, *self.sessions.directory.predecessors(mailbox)}
+        if posted := sum(task.spec.creator in creators for task in self.board.open.values()):
             lines.append(f"Tasks that you posted and that are still open: {posted}")
         return lines
 

@@ -53,7 +53,7 @@ class AskGrant(PeerRequest[GrantDeclined], tag="task.wanted"):
 
 
 def _for_any_version(request: GrantRequest, best: Task) -> GrantRequest:
-    """A home of version 0.1 lets only `required_all` meet an `only:` tag, so name the task."""
+    """An older home lets only `required_all` meet an `only:` tag, so name the task."""
     if not unmet_only(request.taker.tags, best.spec.required_all):
         return request
     tags = frozenset(tag for tag in request.taker.tags if not tag.startswith(ONLY))

@@ -83,7 +83,9 @@ class Listing:
         if request.assigned_to:
             found["assignee = ?"] = (directory.recipient(request.assigned_to).id,)
         if request.created_by:
-            found["creator = ?"] = (directory.recipient(request.created_by).id,)
+            creator = directory.recipient(request.created_by)
+            creators = (creator.id, *directory.predecessors(creator))
+            found[f"creator IN ({', '.join('?' * len(creators))})"] = creators
         if request.cursor:
             found["local_id < ?"] = (request.cursor,)
         return found

@@ -1,12 +1,14 @@
 """Mail from swb about tasks. Each host tells its own sessions, so no sleeping home delays it."""
 
 from swb.features.mail import Mail
-from swb.features.sessions import Mailbox
+from swb.features.sessions import OPERATOR, Mailbox
 from swb.features.tasks import plans
 from swb.features.tasks.board import Board, short
+from swb.features.tasks.events import Granted
+from swb.features.tasks.grants import ANSWER_S
 from swb.features.tasks.model import IN_WORDS, OPEN, Task
 from swb.features.tasks.views import Views
-from swb.node import Feature, Node
+from swb.node import Feature, Node, Origin, folds
 from swb.protocol.text import one_line
 
 # A session gets one notice for a whole transaction, which may have cancelled a whole graph.
@@ -19,22 +21,63 @@ class Notices(Feature):
         self._board = node.feature(Board)
         self._mail = node.feature(Mail)
         self._board.on_change.append(self._task_changed)
+        self._directory = self._mail.directory
+        self._stopped_ms = (
+            node.log.elapsed_ms()
+        )  # When the last run of agentd was last known alive.
 
     def reload(self) -> None:
         # Each changed task, with its status before this transaction.
         self._changed: dict[str, tuple[Task, str]] = {}
+        # By task and attempt: the holders of attempts that something else has overtaken.
+        self._overtaken: dict[tuple[str, str], str] = {}
         self._lines: dict[str, list[str]] = {}  # By mailbox: the notice being put together.
         # By plan and creator: its open tasks among those that were posted as a graph.
         self._open: dict[tuple[str, str], set[str]] = {}
         for task in self._board.open.values():
             self._count(task)
 
+    async def start(self) -> None:
+        """A take that was under way when agentd stopped may have lost its answer."""
+        since_ms = self._stopped_ms - ANSWER_S * 1000
+        unsure = [
+            (holder, task)
+            for task in self._board.open.values()
+            if task.running and task.local_changed_elapsed_ms >= since_ms
+            if (holder := self._local(task.running.holder)) and not holder.ended
+        ]
+
+        def remind() -> None:
+            for holder, task in unsure:
+                self._add(holder, _reminder(task))
+            self._send()
+
+        if unsure:
+            self.node.write_soon(remind)
+
     def tell_assignee(self, task: Task) -> None:
         """Inside a write: announce an assignment that left the status as it was."""
-        if assignee := self._mail.directory.mailboxes.get(task.spec.assignee or ""):
+        assignee = self._directory.mailboxes.get(task.spec.assignee or "")
+        if assignee and assignee.host == self.node.host:
+            self._changed[task.id] = (task, "")
+        elif assignee and not assignee.ended:
             self._mail.notify(assignee, _assignment(task))
 
-    def _task_changed(self, task: Task, before: str, _before_round: int) -> None:
+    @folds
+    def _granted(self, event: Granted, origin: Origin) -> None:
+        # Two hosts that each took over a removed home may both have given the task out.
+        task = self._board.get(event.task)
+        if task and len(task.attempts) > 1:
+            self._note_overtaken(task, event.round)
+
+    def _note_overtaken(self, task: Task, round: int) -> None:
+        for attempt in task.granted():
+            if attempt.round == round and not attempt.outcome and attempt is not task.running:
+                self._overtaken[task.id, attempt.id] = attempt.holder
+
+    def _task_changed(self, task: Task, before: str, before_round: int) -> None:
+        if before == "in_progress":
+            self._note_overtaken(task, before_round)
         is_open = task.status in OPEN
         if is_open != (before in OPEN):
             self._count(task)
@@ -48,45 +91,71 @@ class Notices(Feature):
             (waiting.add if task.status in OPEN else waiting.discard)(task.id)
 
     def settle(self) -> None:
-        if not self._changed:
+        if not (self._changed or self._overtaken):
             return
+        overtaken, self._overtaken = self._overtaken, {}
+        for (task_id, attempt_id), holder_id in overtaken.items():
+            holder, task = self._local(holder_id), self._board.get(task_id)
+            if holder and task and not holder.ended:
+                self._tell_to_stop(task, attempt_id, holder)
         changed, self._changed = self._changed, {}
         graphs: dict[tuple[str, str], list[Task]] = {}
         for task, before in changed.values():
-            if task.status == "assigned" != before and task.spec.assignee != task.spec.creator:
-                self._add(task.spec.assignee, _assignment(task))
+            if task.status == "assigned" != before:
+                assignee = self._local(task.spec.assignee)
+                is_news = not before or task.spec.assignee != task.spec.creator
+                # One that has ended is told when it resumes, and its successor when it has one.
+                if assignee and is_news and not assignee.ended:
+                    self._add(assignee, _assignment(task))
             elif task.status not in OPEN:
-                self._tell_of_end(task, before)
+                self._tell_of_end(task)
                 if task.spec.notify == "graph":
                     graphs.setdefault((task.spec.plan, task.spec.creator), []).append(task)
         for (plan, creator), ended in graphs.items():
             if not self._open.get((plan, creator)):
                 self._open.pop((plan, creator), None)
-                if self._local(creator) and not self._creator_knows(ended):
-                    self._add(creator, self._graph_ending(plan, creator))
+                if (reader := self._reader(ended[0])) and not self._creator_knows(ended):
+                    self._add(reader, self._graph_ending(plan, creator))
         self._send()
 
     def _creator_knows(self, ended: list[Task]) -> bool:
         causes = [task for task in ended if not (task.current_stop and task.current_stop.cause)]
         return bool(causes) and all(map(self._ended_by_creator, causes))
 
-    def _tell_of_end(self, task: Task, before: str) -> None:
+    def _tell_to_stop(self, task: Task, attempt_id: str, holder: Mailbox) -> None:
+        stop, running = task.current_stop, task.running
+        if task.attempt(attempt_id, holder.id).outcome or (running and running.holder == holder.id):
+            return
+        if task.stop and task.stop.by == holder.id:
+            return
+        if stop or task.deleted:
+            why = stop.reason if stop and stop.by else task.status
+        else:
+            why = "retried or given to another session meanwhile"
+        self._add(holder, f"Stop work on {_name(task)}. It was {why}.")
+
+    def _tell_of_end(self, task: Task) -> None:
         spec, stop = task.spec, task.current_stop
-        if before == "in_progress" and (stop or task.deleted):
-            attempt = task.latest
-            if attempt and not attempt.outcome and not (stop and stop.by == attempt.holder):
-                why = stop.reason if stop and stop.by else task.status
-                self._add(attempt.holder, f"Stop work on {_name(task)}. It was {why}.")
-        failed_itself = task.status == "failed" and not stop
+        failed_itself = task.status == "failed" and not (stop and stop.cause)
         wanted = spec.notify == "task" or (spec.notify == "graph" and failed_itself)
-        if wanted and self._local(spec.creator) and not self._ended_by_creator(task):
-            self._add(spec.creator, self._ending(task))
+        if wanted and (reader := self._reader(task)) and not self._ended_by_creator(task):
+            self._add(reader, self._ending(task))
+
+    def _reader(self, task: Task) -> Mailbox | None:
+        """Who hears about a task in its creator's place, if this host is the one to tell them."""
+        if creator := self._local(task.spec.creator):
+            return self._directory.heir_of(creator)
+        return (
+            self._local(f"{self.node.host}.{OPERATOR}") if self._board.answers_for(task) else None
+        )
 
     def _ended_by_creator(self, task: Task) -> bool:
+        reader, attempt = self._reader(task), task.latest
         if stop := task.current_stop:
-            return stop.by == task.spec.creator
-        attempt = task.latest
-        return bool(attempt and attempt.holder == task.spec.creator and attempt.outcome != "lost")
+            by = stop.by
+        else:
+            by = attempt.holder if attempt and attempt.outcome != "lost" else None
+        return by is not None and by in (task.spec.creator, reader and reader.id)
 
     def _ending(self, task: Task) -> str:
         view = Views(self.node).row(task, EXCERPT_CHARS)
@@ -106,12 +175,11 @@ class Notices(Feature):
 
     def _local(self, mailbox_id: str | None) -> Mailbox | None:
         if mailbox_id and mailbox_id.startswith(self.node.host):
-            return self._mail.directory.mailboxes.get(mailbox_id)
+            return self._directory.mailboxes.get(mailbox_id)
         return None
 
-    def _add(self, mailbox_id: str | None, line: str) -> None:
-        if mailbox := self._local(mailbox_id):
-            self._lines.setdefault(mailbox.id, []).append(line)
+    def _add(self, mailbox: Mailbox, line: str) -> None:
+        self._lines.setdefault(mailbox.id, []).append(line)
 
     def _send(self) -> None:
         news, self._lines = self._lines, {}
@@ -119,7 +187,7 @@ class Notices(Feature):
             if len(lines) > MAX_LINES:
                 left_out = f"… and {len(lines) - MAX_LINES} more; `tasks` lists them."
                 lines = [*lines[: MAX_LINES - 1], left_out, lines[-1]]
-            self._mail.notify(self._mail.directory.mailboxes[mailbox_id], "\n".join(lines))
+            self._mail.notify(self._directory.mailboxes[mailbox_id], "\n".join(lines))
 
 
 def _name(task: Task) -> str:
@@ -128,3 +196,10 @@ def _name(task: Task) -> str:
 
 def _assignment(task: Task) -> str:
     return f"You are assigned {_name(task)}. Start it with `task_take`."
+
+
+def _reminder(task: Task) -> str:
+    return (
+        f"You hold {_name(task)}. agentd restarted after giving it to you. "
+        "If you never got it, `task_take` with its id gives it again."
+    )

@@ -172,6 +172,7 @@ class Posting:
             required_all=required_all,
             required_any=required_any,
             assignee=assigned,
+            by_agent_id=":" in (draft.assigned_to or ""),
             priority=draft.priority,
             max_attempts=draft.max_attempts,
             documents=tuple([self._documents.reference(name, me) for name in draft.documents]),

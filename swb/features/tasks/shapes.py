@@ -174,9 +174,13 @@ class PostedGraph(Answer):
 
 class Taken(Answer):
     task: TaskRow | None
+    reason: str | None = None  # Why there is none.
 
     def view(self) -> Iterable[Block]:
-        yield from drawing.details(self.task) if self.task else [Line("No task for you.", "dim")]
+        if self.task:
+            yield from drawing.details(self.task)
+        else:
+            yield Line(f"No task for you. {self.reason or ''}".strip(), "dim")
 
 
 class Refusal(Struct):
@@ -188,6 +192,7 @@ class Refusal(Struct):
 class Batched(Answer):
     tasks: list[TaskRow]
     refused: list[Refusal]
+    reason: str | None = None  # Why no task was given, if any was asked for.
 
 
 class Affected(Answer):

@@ -101,6 +101,13 @@ class Views:
             return f"it depends on {first_few(list(map(short, unmet)))}"
         if task.status not in READY:
             return None
+        if trouble := self.home_trouble(task):
+            return trouble
+        if (audience := task.audience) not in self._why_nobody:
+            self._why_nobody[audience] = Matching(self._node).why_nobody(audience)
+        return self._why_nobody[audience]
+
+    def home_trouble(self, task: Task) -> str | None:
         node, home = self._node, self._board.acting_home(task.spec.home)
         if not node.reaches(home):
             return f"its home, {node.members.name(home)}, is unreachable"
@@ -110,9 +117,7 @@ class Views:
                 f"{node.name} was restored, and has yet to hear from {unheard or 'the others'}; "
                 "`swb task resume` there goes on without them"
             )
-        if (audience := task.audience) not in self._why_nobody:
-            self._why_nobody[audience] = Matching(node).why_nobody(audience)
-        return self._why_nobody[audience]
+        return None
 
     def _add_attempt(self, row: TaskRow, attempt: Attempt, result_chars: int | None) -> None:
         row.assigned_to, row.worker = self._session(attempt.holder, attempt.agent_id)
