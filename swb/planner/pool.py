@@ -7,8 +7,8 @@ from typing import Self
 
 from swb.client.session import Session
 from swb.planner.shapes import Effort, Settings
-from swb.protocol.tags import FROM, ONLY, is_capable, takes_work_from, unmet_only
-from swb.workers.backend import METERED, TOOLS, WORKER, Price
+from swb.protocol.tags import FOR, FROM, ONLY, is_capable, takes_work_from, unmet_only
+from swb.workers.backend import AGENT, METERED, TOOLS, WORKER, Price
 from swb.workers.prices import overridden_price, published_price
 
 # For each effort, the tiers in the order in which they are tried.
@@ -17,7 +17,7 @@ _TIERS: dict[Effort, Sequence[str]] = {
     "medium": ("tier:balanced", "tier:frontier", "tier:fast"),
     "high": ("tier:frontier", "tier:balanced", "tier:fast"),
 }
-_INTERNAL_PREFIXES = (FROM, ONLY, "run:", "tier:")
+_INTERNAL_PREFIXES = (FOR, FROM, ONLY, "run:", "tier:")
 
 
 def run_tag(run_id: str) -> str:
@@ -36,6 +36,13 @@ class PoolWorker:
     name: str
     model: str | None
     tags: frozenset[str]
+
+    @property
+    def kind(self) -> str | None:
+        """A tag to require, so that it can take a step and no command can. None for a command."""
+        # A worker of version 0.1 lacks `agent`.
+        others = sorted(t for t in self.tags if t in (METERED, "a2a") or t.startswith("harness:"))
+        return AGENT if AGENT in self.tags else next(iter(others), None)
 
 
 async def workers_with(session: Session, tags: list[str]) -> list[PoolWorker]:
@@ -82,7 +89,7 @@ class WorkerPool:
         declined: Collection[str] = (),
     ) -> None:
         """`base` is required of every task. Workers that `declined` one are the last resort."""
-        self.workers = [each for each in candidates if not unmet_only(each.tags, base)]
+        self.workers = [w for w in candidates if w.kind and not unmet_only(w.tags, [*base, w.kind])]
         self._base, self._prices, self._declined = base, prices, declined
         self._routes: dict[tuple[str, ...], Route | None] = {}
 
@@ -102,7 +109,7 @@ class WorkerPool:
     def tags(self) -> list[str]:
         """The tags that a plan may ask for, the commonest first."""
         counts = Counter(tag for worker in self.workers for tag in sorted(worker.tags))
-        tags = [tag for tag, _ in counts.most_common() if tag not in (WORKER, METERED)]
+        tags = [tag for tag, _ in counts.most_common() if tag not in (WORKER, METERED, AGENT)]
         return [tag for tag in tags if not tag.startswith(_INTERNAL_PREFIXES)]
 
     def has_willing_worker(self, required: Sequence[str]) -> bool:
@@ -115,9 +122,10 @@ class WorkerPool:
 
     def _route(self, effort: Effort, wanted: Sequence[str]) -> Route | None:
         # A worker that keeps to its spending cap is preferred over one of the right tier.
+        kinds = sorted({worker.kind for worker in self.workers if worker.kind})
         choices = [
-            [*wanted, *metered, *tier]
-            for metered in ([METERED], [])
+            [*wanted, kind, *tier]
+            for kind in (METERED, *kinds)
             for tier in [*([tier] for tier in _TIERS[effort]), []]
         ]
         possible = [required for required in choices if self._having(required)]

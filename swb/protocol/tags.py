@@ -10,6 +10,8 @@ FROM = "from:"
 ANY_HOST = "any"
 # A session with the tag `only:plan` takes only work that asks for `plan`, or is assigned to it.
 ONLY = "only:"
+# With `for:count` and `for:sum`, only work that asks for either, or is assigned to it.
+FOR = "for:"
 # A teammate has one of each.
 TEAM, MEMBER = "team:", "member:"
 
@@ -24,9 +26,12 @@ def values_of(tags: Iterable[str], prefix: str) -> list[str]:
     return sorted(tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix))
 
 
-def unmet_only(tags: Iterable[str], required_all: Collection[str]) -> list[str]:
-    """What a session's `only:` tags insist on, and a task doesn't require."""
-    return [tag for tag in values_of(tags, ONLY) if tag not in required_all]
+def unmet_only(tags: Collection[str], asked_for: Collection[str]) -> list[str]:
+    """What a session's `only:` and `for:` tags insist on, and a task doesn't ask for."""
+    unmet = [tag for tag in values_of(tags, ONLY) if tag not in asked_for]
+    if (choice := values_of(tags, FOR)) and not any(tag in asked_for for tag in choice):
+        unmet.append(" or ".join(choice))
+    return unmet
 
 
 def takes_work_from(tags: Iterable[str], *host_names: str) -> bool:
@@ -100,15 +105,23 @@ _TIERS_BY_SIZE = ((15, FAST), (200, BALANCED), (float("inf"), FRONTIER))
 
 
 @lru_cache(maxsize=4096)
-def tags_of(model: str | None, declared: tuple[str, ...]) -> frozenset[str]:
+def tags_of(model: str | None, declared: tuple[str, ...], harness: str = "") -> frozenset[str]:
     """A declared `tier:`, `family:` and so on replaces the one that the model would give."""
     own = {tag.lower() for tag in declared}
     kinds = {tag.partition(":")[0] for tag in own if ":" in tag}
     if any(tag.startswith(MEMBER) for tag in own):
         # Derived and not declared, as an older host would refuse to assign it a task.
         own |= {ONLY + tag for tag in own if tag.startswith(TEAM)}
-    derived = model_tags(model) if model else {}
+    derived = (
+        model_tags(model) if model else _harness_tags([*values_of(own, "harness:"), harness][0])
+    )
     return frozenset(own | {f"{kind}:{tag}" for kind, tag in derived.items() if kind not in kinds})
+
+
+def _harness_tags(harness: str) -> dict[str, str]:
+    """A vendor's harness is named after the family that it runs, unless it is told otherwise."""
+    family = next((each for each in FAMILIES if re.search(each.pattern, harness)), None)
+    return {"family": family.name, "provider": family.maker} if family else {}
 
 
 def model_tags(model: str) -> dict[str, str]:

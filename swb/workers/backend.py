@@ -1,7 +1,7 @@
 """What the worker loop asks of a back end, and the three ways in which a job can go wrong."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -15,6 +15,8 @@ from swb.protocol.usage import Usage as Usage
 MAX_RESULT_BYTES = MIB
 # The tags of a worker that takes ordinary work, that keeps to a spending cap, and that has tools.
 WORKER, METERED, TOOLS = "worker", "metered", "tools"
+# The tag of a worker that understands a brief, as a plain command does not.
+AGENT = "agent"
 
 Tokens = Annotated[int, msgspec.Meta(ge=0)]
 Dollars = Annotated[float, msgspec.Meta(ge=0)]
@@ -79,6 +81,11 @@ class Job:
     """The back end stores its history here, and gets it back with a follow-up job."""
     usage: list[Usage] = field(default_factory=list)
     """Appended to as it is spent, so that a failed or cancelled job reports it too."""
+
+    on_start: Callable[[], Awaitable[object]] | None = None
+    """Called when the job's turn has come, just before the back end gets it."""
+    follow_up: Callable[[], Awaitable[str]] | None = None
+    """Gives any more that the back end should hear before its answer counts."""
 
     @property
     def identity(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ulid import ULID
 
@@ -13,7 +14,7 @@ from swb.protocol.envelope import Envelope
 from swb.protocol.errors import SwbError
 from swb.protocol.limits import BODY_BYTES, WAIT_SECONDS
 from swb.protocol.tags import FROM, takes_work_from
-from swb.protocol.text import without_controls
+from swb.protocol.text import duration, without_controls
 from swb.workers.backend import Job
 from swb.workers.runner import JobRunner, cost_in_words
 from swb.workers.session import HARNESS, RetryingSession
@@ -43,15 +44,19 @@ class MailLoop:
     async def run(self) -> None:
         after = 0  # Moves only past a message that can't be answered, and so stays in the inbox.
         while True:
-            inbox = await self.session.inbox(limit=1, after=after, wait_seconds=WAIT_SECONDS)
+            # Only a look, since the message may have to wait for a task to end.
+            inbox = await self.session.inbox(
+                limit=1, after=after, wait_seconds=WAIT_SECONDS, peek=True
+            )
             for message in inbox.messages:
+                handling = self._handle(message, inbox.ages.get(message.msg_id))
                 try:
-                    await asyncio.shield(self.runner.track(self._handle(message)))
+                    await asyncio.shield(self.runner.track(handling))
                 except SwbError as error:
                     log.warning("Can't answer %s: %s", message.msg_id, error)
                     after = inbox.next_after
 
-    async def _handle(self, message: Envelope) -> None:
+    async def _handle(self, message: Envelope, age_s: int | None) -> None:
         """Mail that is not answered stays in the inbox, for this worker's next start."""
         sender, host = message.from_, message.from_.split(":")[1]
         if not self._asks_for_an_answer(message):
@@ -59,6 +64,9 @@ class MailLoop:
             return
         if takes_work_from([FROM + name for name in self.from_hosts], host):
             job = Job(message.body, agent_id=self.session.agent_id)
+            if age_s and not self.runner.backend.is_program:
+                job.prompt = f"[This was sent {duration(age_s)} ago.]\n{job.prompt}"
+            job.on_start = partial(self.session.shown, message.msg_id)
             outcome = await self.runner.start(job, sender)
             log.info("Mail from %s: %s%s", sender, outcome.status, cost_in_words(job.usage))
             remark = f"[{outcome.note}]" if outcome.note else ""

@@ -93,13 +93,26 @@ class JobRunner:
     async def _answer(self, job: Job) -> str:
         if job.task is None and self.backend.mail_refusal:
             raise JobFailed(self.backend.mail_refusal)
+        if job.on_start:
+            await job.on_start()
         try:
             async with asyncio.timeout(self.timeout_s) as limit:
-                return await self.backend.run(job)
+                return await self._converse(job)
         except TimeoutError:
             if not limit.expired():
                 raise
             raise JobFailed(f"No answer in {self.timeout_s:g} s, the worker's limit.") from None
+
+    async def _converse(self, job: Job) -> str:
+        answer = await self.backend.run(job)
+        while job.conversation and job.follow_up and (more := await job.follow_up()):
+            job.prompt = more
+            try:
+                answer = await self.backend.run(job)
+            except JobFailed as error:
+                error.partial = error.partial or answer
+                raise
+        return answer
 
     def _note(self, reason: object) -> str:
         note = self._redact.error(str(reason)).encode(errors="replace").decode()

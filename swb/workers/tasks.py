@@ -18,6 +18,7 @@ from swb.protocol.text import one_line
 from swb.protocol.usage import Usage, by_model, total_tokens, total_usd
 from swb.workers import prompt
 from swb.workers.backend import Job, Options
+from swb.workers.notes import QUICK_JOB_S, TaskNotes
 from swb.workers.runner import JobOutcome, JobRunner, cost_in_words
 from swb.workers.session import TRANSIENT, RetryingSession
 
@@ -25,14 +26,15 @@ log = logging.getLogger(__name__)
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 15, 600
 """After giving a task back, a worker takes none for a while, so that another gets it."""
-QUICK_JOB_S = 0.05
-"""A job that ends sooner than this is not worth watching for a cancel."""
 
 _STOPPED = JobOutcome("pending", note="Its worker stopped.")
 
 
 class TaskLoop:
-    def __init__(self, session: RetryingSession, runner: JobRunner) -> None:
+    def __init__(
+        self, session: RetryingSession, runner: JobRunner, from_hosts: Sequence[str]
+    ) -> None:
+        self._from_hosts = from_hosts
         self._session = session
         self._runner = runner
         self._held: dict[str | None, asyncio.Task[None]] = {}  # By attempt id.
@@ -96,7 +98,15 @@ class TaskLoop:
             return await self._report(task, _STOPPED)
         except (SwbError, msgspec.ValidationError) as error:
             return await self._report(task, JobOutcome("failed", note=f"Can't start it: {error}"))
-        return await self._report(task, await self._run_job(job, task), job.usage)
+        notes = TaskNotes(self._session, task, self._from_hosts)
+        if not self._runner.backend.is_program:
+            job.prompt += notes.earlier()
+            job.follow_up = notes.follow_up
+        outcome = await self._run_job(job, task)
+        await self._report(task, outcome, job.usage)
+        if outcome and outcome.status != "pending":
+            await notes.tell_of_unread()
+        return None
 
     async def _job_for(self, task: TaskRow) -> Job:
         options, is_program = _remaining_limits(task), self._runner.backend.is_program

@@ -14,9 +14,9 @@ from typing import Any
 from swb.client import Client
 from swb.client.session import Session
 from swb.protocol.errors import Conflict, SwbError
-from swb.protocol.tags import ANY_HOST, FROM
+from swb.protocol.tags import ANY_HOST, FOR, FROM, MEMBER, ONLY
 from swb.protocol.text import suggestion
-from swb.workers.backend import Backend
+from swb.workers.backend import AGENT, WORKER, Backend
 from swb.workers.folder import WorkerFolder
 from swb.workers.mail import MailLoop
 from swb.workers.runner import JobRunner
@@ -80,7 +80,7 @@ class Worker:
                 runner = JobRunner(
                     self.backend, folder, concurrency, self.timeout_s, self.conversation
                 )
-                tasks = TaskLoop(self.session, runner)
+                tasks = TaskLoop(self.session, runner, from_hosts)
                 mail = MailLoop(self.session, runner, from_hosts)
                 try:
                     await first_of(tasks.run(), mail.run(), self._stopping.wait())
@@ -127,13 +127,23 @@ class Worker:
             name=name,
             cwd=str(self.cwd) if self.cwd else None,
             model=self.backend.model or "",
-            capabilities=[*self.backend.role_tags, *self.backend.tags, *self.tags, *source_tags],
+            capabilities=[*self._own_tags(), *source_tags],
         )
         in_words = f"{', '.join(sources)} only" if source_tags else "any host"
         hint = "" if self.from_hosts else " Add others with --from HOST, or --from any."
         log.info("%s@%s takes work from %s.%s", name, me.host, in_words, hint)
         self.ready.set()
         return sources
+
+    def _own_tags(self) -> list[str]:
+        backend = self.backend
+        tags = [*backend.role_tags, *backend.tags, *self.tags]
+        if backend.is_program:
+            # A command does its one thing to whatever it is given, and calls that a result.
+            return tags + [
+                FOR + t for t in self.tags if not t.startswith((FOR, FROM, ONLY, MEMBER))
+            ]
+        return [*tags, AGENT] if WORKER in tags else tags
 
     async def _leave(self, tasks: TaskLoop, runner: JobRunner) -> None:
         self.session.retries = False

@@ -141,7 +141,8 @@ def test_a_run_on_another_host_outlives_the_laptop_and_restarts(mesh, team, star
 
 def test_a_killed_workers_task_goes_to_another_kind(solo, team, start_worker, launch):
     model = start_worker(solo, "model", "--model", HAIKU, **team.env)
-    start_worker(solo, "program", "--exec", "echo from a program")
+    start_worker(solo, "program", "--exec", "echo from a program", "--tag", "agent")
+    start_worker(solo, "counter", "--exec", "wc -w")
     hold = threading.Event()
     team.work = lambda name, request: Reply("never heard", hold=hold)
     process = launch(solo, "goal", "--mode", "direct")

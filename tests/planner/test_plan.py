@@ -128,13 +128,21 @@ def test_effort_picks_the_nearest_tier_among_workers_that_keep_to_caps():
     members = [
         member("small", "metered", "tier:fast"),
         member("middle", "metered", "tier:balanced"),
-        member("harness", "tier:frontier", "write"),
+        member("harness", "agent", "tier:frontier", "write"),
         member("taken", "metered", "tier:frontier", "only:run:other"),
     ]
     pool = WorkerPool(members, ["worker"], {})
     assert [pool.route(effort, []).models for effort in ("low", "high")] == [["small"], ["middle"]]
     assert pool.route("low", ["write"]).models == ["harness"]
     assert pool.route("low", ["gpu"]) is None
+
+
+def test_no_route_lets_a_command_take_a_step():
+    command = member("command", "write", "tier:fast")
+    assert WorkerPool([command], ["worker"], {}).route("low", []) is None
+    for kind in ("agent", "harness:codex", "a2a"):  # The last two as version 0.1 has them.
+        route = WorkerPool([command, member("other", kind)], ["worker"], {}).route("low", [])
+        assert route.models == ["other"] and not command.tags >= set(route.required)
 
 
 def test_a_call_is_stored_under_the_names_of_the_first_release():

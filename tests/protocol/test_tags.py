@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from swb.protocol.tags import model_tags, tags_of
+from swb.protocol.tags import model_tags, tags_of, values_of
 
 DOC = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text()
 
@@ -48,3 +48,16 @@ def test_the_manual_s_examples():
 def test_a_declared_tag_replaces_the_derived_one_of_its_kind():
     tags = tags_of("qwen3:8b", ("Tier:Frontier", "write"))
     assert {"tier:frontier", "write", "size:8b"} <= tags and "tier:fast" not in tags
+
+
+@pytest.mark.parametrize(
+    ("harness", "family"),
+    [("claude", "claude"), ("codex", "gpt"), ("gemini", "gemini"), ("kimi", "kimi"), ("pi", None)],
+)
+def test_a_vendors_harness_has_its_family_until_a_model_is_named(harness, family):
+    as_worker = tags_of(None, (f"harness:{harness}",), "worker")
+    for tags in (as_worker, tags_of(None, (), harness)):
+        assert values_of(tags, "family:") == ([family] if family else [])
+        assert not values_of(tags, "model:")
+    assert values_of(tags_of("qwen3:8b", (), harness), "family:") == ["qwen"]
+    assert values_of(tags_of(None, ("family:glm",), harness), "family:") == ["glm"]

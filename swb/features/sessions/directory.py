@@ -68,7 +68,7 @@ class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def tags(self) -> frozenset[str]:
-        return tags_of(self.model, self.capabilities)
+        return tags_of(self.model, self.capabilities, self.harness)
 
 
 class MailboxUpdated(Event, tag="mailbox.bound"):

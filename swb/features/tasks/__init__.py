@@ -10,7 +10,7 @@ from swb.features.tasks.notices import Notices
 from swb.features.tasks.obstacles import TaskWatch
 from swb.features.tasks.reconciler import TaskReconciler
 from swb.features.tasks.restore import RestoreGuard
-from swb.features.tasks.rows import TaskRow
+from swb.features.tasks.rows import Note, TaskRow
 from swb.features.tasks.searching import TaskSearch
 from swb.features.tasks.snapshots import DependencySnapshots
 from swb.features.tasks.stalls import OpenWork, Stall, StallWatch
@@ -23,6 +23,6 @@ FEATURES = (
 )  # fmt: skip
 
 __all__ = [
-    "FEATURES", "OPEN", "READY", "SATISFIED", "Board", "OpenWork", "Stall", "StallWatch", "Status",
-    "Task", "TaskRow", "Views", "plans", "shapes",
+    "FEATURES", "OPEN", "READY", "SATISFIED", "Board", "Note", "OpenWork", "Stall", "StallWatch",
+    "Status", "Task", "TaskRow", "Views", "plans", "shapes",
 ]  # fmt: skip

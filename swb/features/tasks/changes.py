@@ -50,6 +50,8 @@ class Changes:
             self.skip(task, change.note)
         else:
             self._note(task, change.note)
+            if change.note and not change.status:
+                self._node.feature(Notices).tell_holder_of_note(task, self._me)
         if report:
             self._node.emit(report)
         if amendment:

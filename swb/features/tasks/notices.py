@@ -63,6 +63,14 @@ class Notices(Feature):
         elif assignee and not assignee.ended:
             self._mail.notify(assignee, _assignment(task))
 
+    def tell_holder_of_note(self, task: Task, author: Mailbox) -> None:
+        """Inside a write. A worker needs no telling, since it looks for notes itself."""
+        directory = self._mail.directory
+        holder = directory.mailboxes.get(task.running.holder) if task.running else None
+        if holder and holder.id != author.id and holder.harness != "worker":
+            text = f"{directory.label(author)} added a note to {_name(task)}. `tasks` shows it."
+            self._mail.notify(holder, text)
+
     @folds
     def _granted(self, event: Granted, origin: Origin) -> None:
         # Two hosts that each took over a removed home may both have given the task out.

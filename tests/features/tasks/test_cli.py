@@ -34,7 +34,7 @@ def test_the_commands_in_the_manual_and_the_skills(mesh):
     for script in [*blocks(DOC, "sh"), *blocks(skill, "sh")]:
         subprocess.run(["sh", "-ec", script], env=env, check=True, stdout=subprocess.DEVNULL)
     tasks = host.call("tasks")["tasks"]
-    assert [task["status"] for task in tasks] == ["in_progress", "pending", "blocked"]
+    assert [task["status"] for task in tasks] == ["in_progress", "assigned", "blocked"]
     run(host, "task", "done", tasks[0]["task_id"][-6:], "--me", "api", stdin="Two bugs.\n")
     assert run(host, "task", "wait", tasks[0]["task_id"])["task"]["result"] == "Two bugs.\n"
     run(host, "task", "cancel", tasks[1]["task_id"])

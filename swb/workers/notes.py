@@ -1,0 +1,84 @@
+"""A task's notes: each reaches the worker's model, or its author hears that it did not."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from ulid import ULID
+
+from swb.features.tasks import Note, TaskRow
+from swb.protocol.errors import SwbError
+from swb.protocol.framing import quote
+from swb.protocol.tags import FROM, takes_work_from
+from swb.workers.session import HARNESS, RetryingSession
+
+log = logging.getLogger(__name__)
+
+NOTES_CHARACTERS = 32_000
+QUICK_JOB_S = 0.05
+"""A job that ends sooner than this is not worth a request to see what happened meanwhile."""
+
+
+class TaskNotes:
+    """The notes of one task, for one attempt."""
+
+    def __init__(self, session: RetryingSession, task: TaskRow, from_hosts: Sequence[str]) -> None:
+        self._session, self._task = session, task
+        self._sources = [FROM + host for host in from_hosts]
+        self._handled = list(task.notes)
+        self._taken_at = time.monotonic()
+
+    def earlier(self) -> str:
+        """For the end of the first prompt."""
+        text = _quoted([note for note in self._task.notes if self._is_allowed(note)])
+        return text and f"\n\nThe task has these notes, oldest first.\n{text}"
+
+    async def follow_up(self) -> str:
+        """A prompt with the notes that have come since the last one, if any have."""
+        notes = [note for note in await self._new() if self._is_allowed(note)]
+        self._handled += notes
+        text = _quoted(notes)
+        return text and (
+            "These notes were added to the task while you worked. Take them into account, then "
+            f"give the whole result again: it replaces your last answer.\n{text}"
+        )
+
+    async def tell_of_unread(self) -> None:
+        """Call this once the task has ended, when no more notes can come in time."""
+        text = (
+            f"Your note on task {self._task.task_id} was not read: it came too late, or this "
+            "worker can't use notes or takes no work from your host. If it matters, post a task "
+            "that has it in its description."
+        )
+        for author in {note.by for note in await self._new()}:
+            if not author.startswith(f"{HARNESS}:"):  # A worker would take it for a request.
+                try:
+                    await self._session.send(author, text, msg_id=str(ULID()))
+                except SwbError as error:
+                    log.warning("Can't tell %s that its note was not read: %s", author, error)
+
+    async def _new(self) -> list[Note]:
+        if time.monotonic() - self._taken_at < QUICK_JOB_S:
+            return []
+        try:
+            notes = (await self._session.task_show(self._task.task_id)).task.notes
+        except SwbError:  # It was deleted, or this worker is stopping.
+            return []
+        return [n for n in notes if n.by != self._session.agent_id and n not in self._handled]
+
+    def _is_allowed(self, note: Note) -> bool:
+        """Any session may add a note, which must not get around `--from`."""
+        host = note.by.split(":")[1]
+        return note.by == self._task.created_by or takes_work_from(self._sources, host)
+
+
+def _quoted(notes: Sequence[Note]) -> str:
+    """The newest of them that fit."""
+    parts: list[str] = []
+    for note in reversed(notes):
+        part = f"[note from {note.by}]\n{quote(note.text)}"
+        if parts and sum(map(len, [part, *parts])) > NOTES_CHARACTERS:
+            parts.append(f"[{len(notes) - len(parts)} older notes are left out for lack of room]")
+            break
+        parts.append(part)
+    return "\n".join(reversed(parts))
