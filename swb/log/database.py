@@ -1,12 +1,15 @@
 """Opens the SQLite file and keeps the log's own tables at the current format."""
 
 import sqlite3
-from contextlib import suppress
+from contextlib import closing
 from pathlib import Path
 
 from swb.protocol.errors import DaemonFailed, StorageFull
+from swb.protocol.limits import MIB
 
 FORMAT = 2
+LEAST_SQLITE = (3, 35)  # For RETURNING, and ON CONFLICT with no target.
+WAL_BYTES = 16 * MIB
 RESTORED = "restored"  # A local value. See `mark_restored`.
 
 # Every other table, unless SQLite or a tool owns it, is a fold of these and can be rebuilt.
@@ -47,8 +50,26 @@ _FORMAT_2 = (
 )
 
 
+def check_sqlite() -> None:
+    """Python uses whichever SQLite it was built with, or the system's."""
+    usable = sqlite3.sqlite_version_info >= LEAST_SQLITE
+    with closing(sqlite3.connect(":memory:")) as db:
+        try:
+            db.execute("CREATE VIRTUAL TABLE probe USING fts5 (text)")
+            db.execute("SELECT * FROM json_each('[]')")
+        except sqlite3.OperationalError:
+            usable = False
+    if not usable:
+        raise DaemonFailed(
+            f"swb needs SQLite {'.'.join(map(str, LEAST_SQLITE))} or later with FTS5 and JSON, "
+            f"and this Python's, {sqlite3.sqlite_version}, falls short. Reinstall swb on a Python "
+            "with a newer one, such as uv's or conda's."
+        )
+
+
 def open_writer(path: Path | str) -> sqlite3.Connection:
-    db = _connect(path)
+    check_sqlite()
+    db = open_durable(path)
     try:
         (found,) = db.execute("PRAGMA user_version").fetchone()
         if found > FORMAT:
@@ -59,13 +80,22 @@ def open_writer(path: Path | str) -> sqlite3.Connection:
         if found == 0:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA journal_size_limit = 16777216")
-        db.execute("PRAGMA wal_autocheckpoint = 4000")  # Just under that size.
+        db.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
+        if found < FORMAT:
+            _migrate(db)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def open_durable(path: Path | str, timeout_s: float = 5) -> sqlite3.Connection:
+    db = _connect(path, timeout_s)
+    try:
+        db.execute("PRAGMA wal_autocheckpoint = 0")  # See checkpoints.py.
         db.execute("PRAGMA synchronous = FULL")
         # On macOS a plain fsync stops at the drive's cache. Elsewhere this does nothing.
         db.execute("PRAGMA fullfsync = ON")
-        if found < FORMAT:
-            _migrate(db)
     except BaseException:
         db.close()
         raise
@@ -85,16 +115,14 @@ def mark_restored(db: sqlite3.Connection) -> None:
     db.execute("REPLACE INTO local VALUES (?, ?)", (RESTORED, b"true"))
 
 
-def shrink_files(db: sqlite3.Connection) -> None:
-    """Checkpoint, which is when freed pages leave the disk. It gives way to any other reader."""
-    with suppress(sqlite3.OperationalError):
-        db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-
-
-def _connect(path: Path | str) -> sqlite3.Connection:
+def _connect(path: Path | str, timeout_s: float = 5) -> sqlite3.Connection:
     # The timeout lets Litestream take its turn. Commits run on another thread.
     return sqlite3.connect(
-        path, timeout=5, isolation_level=None, check_same_thread=False, cached_statements=512
+        path,
+        timeout=timeout_s,
+        isolation_level=None,
+        check_same_thread=False,
+        cached_statements=512,
     )
 
 

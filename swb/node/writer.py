@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from swb.log.database import explained, is_busy, is_corruption, shrink_files
+from swb.log.checkpoints import Checkpoints
+from swb.log.database import explained, is_busy, is_corruption
 from swb.log.store import Changes, Log
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Writer:
     ) -> None:
         self._log = log
         self._reader = reader
+        self._checkpoints = Checkpoints(log.db)
         self._on_commit = on_commit
         self._queue: deque[Write] = deque()
         self._wanted = asyncio.Event()
@@ -58,11 +60,13 @@ class Writer:
                 while not self._queue:
                     if self._shrink_due:
                         self._shrink_due = False
-                        shrink_files(self._log.db)
+                        self._checkpoints.shrink()
                     self._wanted.clear()
                     await self._wanted.wait()
                 await self._gather()
                 await self._commit_batch()
+                if self._checkpoints.is_due():
+                    await asyncio.to_thread(self._checkpoints.run)
         finally:
             for write in self._queue:
                 write.answer.cancel()
