@@ -15,6 +15,7 @@ from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import Audience, Task
 from swb.features.tasks.shapes import Draft
 from swb.node import Node
+from swb.protocol.depth import check_depth
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, TooLarge
 from swb.protocol.limits import MIB
 from swb.protocol.text import one_line, suggestion
@@ -34,6 +35,7 @@ def check_size(name: str, text: str) -> None:
 
 
 def check_options(options: dict[str, Any] | None) -> None:
+    check_depth("options", options)
     if options and len(json.encode(options)) > OPTIONS_BYTES:
         raise TooLarge(f"`options` is over {OPTIONS_BYTES:,} bytes. Use `description` for text.")
 
