@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec import Meta, Struct, msgpack
 
 from swb.log.keys import HostKey, Purpose, base32, is_signed
-from swb.log.records import PublicKey
+from swb.log.records import HostId, PublicKey
 from swb.mesh import addresses, frames
 from swb.mesh.members import Profile
 from swb.protocol.errors import InvalidArgument, PeerFault
@@ -85,6 +85,7 @@ class Hello(frames.Message):
     secret: bytes | None = None  # From an invite: this connection is a request to join.
     versions: tuple[int, int] = VERSIONS
     signature: bytes = b""
+    removed: list[HostId] = []  # The hosts that the dialer removed, the latest first.
 
 
 class Welcome(frames.Message):

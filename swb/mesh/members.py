@@ -6,6 +6,10 @@ its joiner and the joiner for its inviter, so trust spreads both ways and no hos
 Removal is permanent. Each member that hears of one logs a "cut": how much of the removed host's log
 it holds, unless an earlier cut covers that. Records beyond the highest cut are refused. So every
 member ends up with the same records, and none has to undo a record that it has folded.
+
+Two hosts that remove each other are both out, though the second removal to arrive is beyond its
+author's cut. It gets through in two ways. Each member logs again every removal that it hears of.
+And a removed host names its own removals when it dials, for the member that refuses it to log.
 """
 
 from typing import Annotated
@@ -57,6 +61,7 @@ class Described(MemberEvent, tag="host.described"):
 class Removed(MemberEvent, tag="host.removed"):
     audited = ("host",)
     host: HostId
+    by: HostId | None = None  # Who decided it, if the author only passes it on.
 
 
 class Cut(MemberEvent, tag="host.cut"):
@@ -78,7 +83,8 @@ class Members(Projection):
             host TEXT PRIMARY KEY, rank TEXT NOT NULL, profile BLOB NOT NULL
         ) WITHOUT ROWID""",
         """CREATE TABLE removals (
-            host TEXT PRIMARY KEY, stamp TEXT NOT NULL, remover TEXT NOT NULL
+            host TEXT, remover TEXT, author TEXT, stamp TEXT NOT NULL,
+            PRIMARY KEY (host, remover, author)
         ) WITHOUT ROWID""",
         "CREATE TABLE cuts (stream TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID",
     )
@@ -100,8 +106,18 @@ class Members(Projection):
             else Member(host, key, Profile(host))
             for host, key in keys.items()
         }
-        # Each removed host, with the host that removed it first.
-        self.removed: dict[str, str] = dict(db.execute("SELECT host, remover FROM removals"))
+        # Each removed host with each host that removed it, the latest removal first.
+        self.removals: list[tuple[str, str]] = db.execute(
+            "SELECT host, remover FROM removals GROUP BY 1, 2 ORDER BY min(stamp) DESC"
+        ).fetchall()
+        self.removed = dict(self.removals)  # With the host that removed it first.
+        logged = set(db.execute("SELECT host, remover FROM removals WHERE author = ?", (self.me,)))
+        # If the remover is out too, this host's cut of it passes the removal on.
+        self._to_repeat = [
+            (host, remover)
+            for host, remover in self.removals
+            if (host, remover) not in logged and not {remover, self.me} & self.removed.keys()
+        ]
         self._cuts: Heads = dict(db.execute("SELECT stream, seq FROM cuts"))
         beyond = {host_of(s) for s, seq in self._log.heads.items() if not self.counts(s, seq)}
         self._uncut = [host for host in self.removed if host in beyond and host != self.me]
@@ -142,6 +158,8 @@ class Members(Projection):
         return host in self.all and (host not in self.removed or seq <= self._cuts.get(stream, 0))
 
     def settle(self) -> None:
+        for host, remover in list(self._to_repeat):
+            self._log.append(Removed(host, by=remover))
         for host in list(self._uncut):
             self._log.seal()
             heads = {s: seq for s, seq in self._log.heads.items() if host_of(s) == host}
@@ -168,8 +186,8 @@ class Members(Projection):
 
     @folds
     def _removed(self, event: Removed, origin: Origin) -> None:
-        row = {"host": event.host, "stamp": origin.stamp, "remover": origin.host}
-        keep_lowest(self._log.db, "removals", by="stamp", **row)
+        row = {"host": event.host, "stamp": origin.stamp, "remover": event.by or origin.host}
+        keep_lowest(self._log.db, "removals", by="stamp", author=origin.host, **row)
         self.reload()
 
     @folds

@@ -24,6 +24,7 @@ from swb.system.files import write_atomically
 FIRST_SYNC_S = 10
 LEAVE_TIMEOUT_S = 10
 WORRYING_SKEW_MS = MINUTE_MS
+REMOVALS_IN_HELLO = 100  # A hello may be 8 KiB.
 HOW_TO_REJOIN = "it can join a mesh again only from a new state folder"
 
 
@@ -219,13 +220,18 @@ class Hosts(Feature):
 
     def hello(self, run: str) -> Hello:
         log = self.node.log
-        return Hello(log.key.public, run, Profile(self.node.name), log.local("voucher", Voucher))
+        hello = Hello(log.key.public, run, Profile(self.node.name), log.local("voucher", Voucher))
+        removed = [host for host, remover in self.members.removals if remover == self.node.host]
+        hello.removed = removed[:REMOVALS_IN_HELLO]
+        return hello
 
     async def admit(self, hello: Hello, run: str) -> Welcome:
         host, key = host_id(hello.key), self.node.log.key
         if host == self.node.host:
             raise Refused(cloned(self.node.name))
         if host in self.members.removed:
+            if hello.removed:
+                await self.node.write(lambda: self._log_mutual_removals(host, hello.removed))
             raise Refused(f"{hello.profile.name} was removed from this mesh; {HOW_TO_REJOIN}")
         if secret := hello.secret:
             await self.node.write(lambda: self._redeem(hello, secret))
@@ -254,6 +260,12 @@ class Hosts(Feature):
             self.node.emit(Vouched(invite.key, invite.profile))
 
         await self.node.write(enter)
+
+    def _log_mutual_removals(self, host: str, removed: list[str]) -> None:
+        """A removed host's word counts against the hosts that removed it, and no others."""
+        for other in removed:
+            if (host, other) in self.members.removals and self.members.is_member(other):
+                self.node.emit(Removed(other, by=host))
 
     def _redeem(self, hello: Hello, secret: bytes) -> None:
         host, name, invites = host_id(hello.key), hello.profile.name, self._issued_invites()
