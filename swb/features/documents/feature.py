@@ -5,6 +5,7 @@ import unicodedata
 from msgspec.structs import astuple
 
 from swb.features.documents import shapes
+from swb.features.documents.reads import Reads
 from swb.features.documents.versions import Pinned, Version, Versions, topic_of
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox, Sessions, projects
@@ -26,12 +27,9 @@ class Documents(Feature):
     def setup(self, node: Node) -> None:
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
-        self._directory.on_change.append(self._mailbox_changed)
         self._mail = node.feature(Mail)
         self.versions = node.feature(Versions)
-        # By mailbox and topic: the versions that a session last read or wrote. Models can't be
-        # relied on to pass `base`, and without it a stale edit would pass for a fresh one.
-        self._seen: dict[str, dict[str, list[str]]] = {}
+        self._reads = Reads(node)
 
     @operation(
         verb=Verb("doc put NAME", "plan PLAN.md", flags={"text": ["--text", "-m"]}),
@@ -55,14 +53,16 @@ class Documents(Feature):
             topic = topic_of(project, scoped.name)
             base, current = self._base(me, topic, request.base), self.versions.current(topic)
             if len(current) == 1 and self.versions.text(current[0]) == request.text:
+                self._reads.note(me.id, topic, [current[0].id])
                 return current[0], None
             # A writer that never read it replaces the newest version only, so a conflict stays.
-            unread = current[0] if current and not base and request.base is None else None
-            base = [unread] if unread else base
-            return self._pin(me, project, scoped.name, base, request.text), unread
+            is_blind = request.base is None and topic not in self._reads.of(me.id)
+            unread = current[0] if current and is_blind else None
+            pinned = self._pin(me, project, scoped.name, [unread] if unread else base, request.text)
+            self._reads.note(me.id, topic, [pinned.id])
+            return pinned, unread
 
         pinned, unread = await self.node.write(put)
-        self._note_seen(me, pinned.topic, [pinned.id])
         answer = self._describe(pinned, here)
         if unread and unread.author != me.id:
             answer.warning = answer.warning or (
@@ -87,9 +87,10 @@ class Documents(Feature):
         else:
             topic = self.find(request.name, here)
             shown = self.versions.current(topic)
-            if me:
-                self._note_seen(me, topic, [version.id for version in shown])
-        return self._describe(shown[0], here, with_text=True)
+        answer = self._describe(shown[0], here, with_text=True)
+        if me and not request.version:
+            await self._reads.note_read(me.id, topic, [version.id for version in shown])
+        return answer
 
     @operation(
         verb=Verb("doc list", "--all", group_help="Pin and read shared documents."),
@@ -169,7 +170,7 @@ class Documents(Feature):
         owners = self.versions.owners(scoped.name)
         if scoped.project is None:
             # A bare name means another project's document only if the session has read that.
-            seen = self._seen.get(me.id, {})
+            seen = self._reads.of(me.id)
             owners = {p for p in owners if p in (here, SHARED) or topic_of(p, scoped.name) in seen}
         if (project := scoped.owner(here, owners)) is not None:
             return project
@@ -191,7 +192,7 @@ class Documents(Feature):
         """The versions that a session's edit started from."""
         if named is not None:
             return [self._one_version(topic, name) for name in named]
-        seen = self._seen.get(me.id, {}).get(topic, [])
+        seen = self._reads.of(me.id).get(topic, [])
         return [version for name in seen for version in self.versions.matching(topic, name)]
 
     def _pin(
@@ -205,12 +206,9 @@ class Documents(Feature):
         self.node.emit(Pinned(project, name, version, replaces, me.id, author, text))
         return self._one_version(topic, version)
 
-    def _note_seen(self, me: Mailbox, topic: str, versions: list[str]) -> None:
-        self._seen.setdefault(me.id, {})[topic] = versions
-
-    def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
-        if mailbox.successor:
-            self._seen.pop(mailbox.id, None)
+    def pruned(self, topic: str) -> None:
+        if topic.startswith("mailbox:"):
+            self._reads.forget(topic.removeprefix("mailbox:"))
 
     # Conflicts
 
