@@ -16,6 +16,8 @@ from swb.machine import agentd_service, backup, service, state
 from swb.protocol.errors import NotFound
 from swb.settings import Settings
 
+_INTERRUPTED = "swb: stopped by a signal. Run the command again."
+
 
 def add(commands: Commands) -> None:
     @commands.add("backup", "swb backup ~/swb.db")
@@ -49,6 +51,7 @@ def add(commands: Commands) -> None:
         """Make this host's database from a backup. It never overwrites one."""
         chosen = load_settings()
         backup.refuse_existing(chosen.database)
+        _exit_on_signals(_INTERRUPTED)
         with state.locked(chosen.state_dir), backup.sole_follower(chosen.database):
             backup.restore(source, chosen.database, _replica_name(chosen))
         has_key = (chosen.state_dir / "key").exists()
@@ -67,6 +70,7 @@ def _copy(chosen: Settings, typed: str, as_json: bool) -> None:
     path = Path(typed)
     if typed.endswith("/") or path.is_dir():
         path /= f"swb-{chosen.host}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}.db"
+    _exit_on_signals(_INTERRUPTED)
     backup.copy(chosen.database, path)
     size = path.stat().st_size
     wrote = f"Wrote {path} ({size:,} bytes). It holds all the mail, and no keys."
@@ -89,11 +93,16 @@ def _follow(chosen: Settings, base: str, *, as_service: bool, allow_wal_race: bo
         calls.say(f"Replicating to {replica}", f"Its log: {manager.logs(follower)}")
         return
     logging.basicConfig(format="swb: %(message)s")
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda *_: sys.exit(0))
+    _exit_on_signals(0)
     with backup.sole_follower(chosen.database) as lock:
         calls.say(f"Replicating to {replica}")
         backup.follow(chosen.database, replica, lock.fileno())
+
+
+def _exit_on_signals(status: int | str) -> None:
+    """By an exception, so that drafts are deleted and Litestream is ended."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda *_: sys.exit(status))
 
 
 def _replica_name(chosen: Settings) -> str | None:

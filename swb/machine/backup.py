@@ -20,7 +20,7 @@ from urllib.parse import unquote
 
 from swb.log.database import LOG_TABLES, mark_restored
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, Unreachable
-from swb.system import files, processes
+from swb.system import drafts, files, processes
 
 # Up to this release Litestream embeds a SQLite in which a checkpoint that races a WAL reset can
 # corrupt the database being backed up (fixed in SQLite 3.51.3).
@@ -151,8 +151,8 @@ def _new_database(path: Path) -> Iterator[Path]:
     refuse_existing(path)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".swb-draft-") as folder:
-            draft = Path(folder, "swb.db")
+        with drafts.draft_folder(path.parent) as folder:
+            draft = folder / "swb.db"
             yield draft
             draft.chmod(0o600)
             _sync(draft)

@@ -235,3 +235,29 @@ def test_a_folder_of_copies_is_made_and_is_not_taken_for_a_replica(solo, tmp_pat
     (copy,) = folder.iterdir()
     refused = solo.swb("restore", str(folder), SWB_STATE_DIR=str(tmp_path / "spare"))
     assert refused.returncode == 3 and str(copy) in refused.stderr
+
+
+# Runs a command, which signals itself once its draft is written.
+INTERRUPTED = """
+import os, sys
+from swb.cli import app
+from swb.machine import backup
+number = int(sys.argv.pop(1))
+backup._sync = lambda path: os.kill(os.getpid(), number)
+app.run()
+"""
+
+
+def test_an_interrupted_backup_or_restore_leaves_no_copy_of_the_log(solo, tmp_path):
+    def interrupt(how, *args, **env):
+        command = [sys.executable, "-c", INTERRUPTED, str(int(how)), *args]
+        assert subprocess.run(command, env=solo.env | env).returncode
+        return list(tmp_path.rglob("swb.db"))
+
+    database = solo.state_dir / "swb.db"
+    assert not interrupt(signal.SIGTERM, "backup", f"{tmp_path}/")
+    # Nothing can clean up after SIGKILL, so the next backup does.
+    assert interrupt(signal.SIGKILL, "backup", f"{tmp_path}/")
+    backup.copy(database, copy := tmp_path / "copy.db")
+    assert list(tmp_path.iterdir()) == [copy]
+    assert not interrupt(signal.SIGHUP, "restore", copy, SWB_STATE_DIR=str(tmp_path / "spare"))
