@@ -118,6 +118,7 @@ class SimulatedHost:
     async def _live(self):
         settings = Settings(self.sim.folder, host=self.name, send_burst=0)
         features = [*REPLICATED, Novelty] if self.upgraded else REPLICATED
+        features = [*features, *(each for load in self.sim.workloads for each in load.features)]
         try:
             with (
                 closing(database.open_writer(self.path)) as db,

@@ -8,6 +8,8 @@ REFUSALS = (HostDown, *(kind for kind in ERRORS.values() if kind is not SwbError
 
 
 class Workload:
+    features = ()  # Any that its hosts need beyond the replicated ones.
+
     def __init__(self, sim):
         self.sim = sim
         self.random = sim.random

@@ -9,7 +9,8 @@ from swb.features.teams.feature import Teams
 from swb.features.teams.launcher import Launcher
 from swb.features.teams.profile import BaseProfile, profile_key
 from swb.features.teams.roster import TeamRoster
+from swb.features.teams.watch import TeamWatch
 
-FEATURES = (TeamRoster, Launcher, Teams)
+FEATURES = (TeamRoster, Launcher, TeamWatch, Teams)
 
 __all__ = ["FEATURES", "BaseProfile", "Teams", "profile_key", "shapes"]

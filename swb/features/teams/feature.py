@@ -1,10 +1,13 @@
 """The operations with which a session leads a team."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from swb.features.sessions import Mailbox, Sessions
 from swb.features.teams import shapes
 from swb.features.teams.roster import Member, Ordered, Team, TeamRoster, TeamSet
+from swb.features.teams.watch import TeamWatch
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol import errors
 from swb.protocol.ids import host_of
@@ -21,6 +24,21 @@ class Teams(Feature):
         self._directory = self._sessions.directory
         self._roster = node.feature(TeamRoster)
         self.harnesses: list[str] = []  # Those that a worker can run. `Harnesses` fills it in.
+        self._directory.on_change.append(self._session_changed)
+
+    def reload(self) -> None:
+        self._leads_may_have_changed = True
+
+    def _session_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
+        self._leads_may_have_changed |= bool(mailbox.successor)
+
+    def settle(self) -> None:
+        """Log a lead's successor, as a team outlasts the record of an ended session."""
+        if self._leads_may_have_changed:
+            self._leads_may_have_changed = False
+            for team in self._local_teams():
+                if (lead := self._lead(team)) and lead.id != team.lead:
+                    self.node.emit(TeamSet(replace(team, lead=lead.id)))
 
     @operation(verb=Verb("team create TEAM", "login"), tools="teams")
     async def team_create(self, request: shapes.NameTeam) -> shapes.TeamView:
@@ -60,7 +78,7 @@ class Teams(Feature):
         def add() -> Member:
             team = self._team(me, request.team)
             earlier = self._member(team, request.name)
-            if earlier and self._state(earlier) not in ("removed", "failed"):
+            if earlier and self._roster.state(earlier) not in ("removed", "failed"):
                 raise errors.Conflict(
                     f"{team.name} has a {earlier.name}. Revive it, or remove it first."
                 )
@@ -150,7 +168,10 @@ class Teams(Feature):
                 f"{self.node.members.name(member.host)} can't be reached. Try later."
             )
         ours = [m for m in self._roster.members.values() if host_of(m.team) == self.node.host]
-        if wanted and sum(self._state(m) in ("starting", "running") for m in ours) >= MAX_WORKERS:
+        if (
+            wanted
+            and sum(self._roster.state(m) in ("starting", "running") for m in ours) >= MAX_WORKERS
+        ):
             raise errors.Conflict(
                 f"This host's teams have {MAX_WORKERS} workers. Remove one first."
             )
@@ -168,6 +189,7 @@ class Teams(Feature):
     async def _carried_out(self, member: Member) -> shapes.TeamView:
         await self._wait_for_outcomes([member])
         if (outcome := self._roster.outcome(member)) and outcome.error:
+            self.node.write_soon(partial(self.node.feature(TeamWatch).note_error_told, member))
             raise errors.error_from_json({"error": outcome.error, "code": outcome.code})
         return self._view(self._roster.teams[member.team])
 
@@ -179,11 +201,8 @@ class Teams(Feature):
 
     def _lead(self, team: Team) -> Mailbox | None:
         """A session that inherits the lead's name inherits its teams."""
-        lead, seen = self._directory.mailboxes.get(team.lead), {team.lead}
-        while lead and lead.successor and lead.successor not in seen:
-            seen.add(lead.successor)
-            lead = self._directory.mailboxes.get(lead.successor)
-        return lead
+        lead = self._directory.mailboxes.get(team.lead)
+        return lead and self._directory.heir_of(lead)
 
     def _team(self, me: Mailbox, name: str | None) -> Team:
         """A host's operator can manage any team that is led from it."""
@@ -208,24 +227,17 @@ class Teams(Feature):
         members = self._roster.members_of(team)
         return next((member for member in members if member.name.lower() == name.lower()), None)
 
-    def _state(self, member: Member) -> shapes.MemberState:
-        if not self.node.members.is_member(member.host):
-            return "removed"
-        if (outcome := self._roster.outcome(member)) is None:
-            return "starting" if member.wanted else "stopping"
-        if not member.wanted:
-            return "removed"
-        if self._roster.worker(member):
-            return "running" if self.node.reaches(member.host) else "unreachable"
-        return "failed" if outcome.error else "dead"
-
     def _view(self, team: Team) -> shapes.TeamView:
         views = []
         for member in self._roster.members_of(team):
             runs = " ".join(filter(None, [member.profile, member.harness, member.model]))
             host, worker = self.node.members.name(member.host), self._roster.worker(member)
             view = shapes.MemberView(
-                member.name, host, self._state(member), runs, worker.agent_id if worker else None
+                member.name,
+                host,
+                self._roster.state(member),
+                runs,
+                worker.agent_id if worker else None,
             )
             if outcome := self._roster.outcome(member):
                 view.folder = outcome.folder

@@ -11,7 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from swb import settings
-from swb.features.sessions import Directory, Mailbox
+from swb.features.mail import Mail
+from swb.features.sessions import OPERATOR, Directory, Mailbox
 from swb.features.teams.profile import BaseProfile, profile_key
 from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
 from swb.node import Feature, Node
@@ -25,6 +26,7 @@ from swb.system import processes
 START_TIMEOUT_S = 120
 STOP_TIMEOUT_S = 25
 POLL_S = 0.05
+RETRY_S = 1
 
 
 class Launcher(Feature):
@@ -79,9 +81,25 @@ class Launcher(Feature):
             outcome = Outcome(member.id, member.order, str(error), code)
         finally:
             self._starting.discard(member.id)
-        await self.node.write(lambda: self.node.emit(Acted(member.team, outcome)))
+        while True:
+            try:
+                await self.node.write(lambda: self._log_outcome(member, outcome))
+                break
+            except SwbError:  # The disk is full or busy, and the order would stay open for good.
+                await asyncio.sleep(RETRY_S)
         self._acting.remove(member.id)
         self.node.wake("teams")
+
+    def _log_outcome(self, member: Member, outcome: Outcome) -> None:
+        self.node.emit(Acted(member.team, outcome))
+        asker = host_of(member.team)
+        if asker != self.node.host and asker in self.node.members.removed and not outcome.error:
+            self.node.feature(Mail).notify(
+                self.node.feature(Directory).own(OPERATOR),
+                f"The worker {member.name} was stopped, because its lead's host, "
+                f"{self.node.members.name(asker)}, was removed from the mesh. "
+                f"{outcome.note or ''}".strip(),
+            )
 
     def _allowed_profile(self, member: Member) -> BaseProfile:
         """Raises unless this host's owner allows the member."""

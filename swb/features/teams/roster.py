@@ -1,6 +1,6 @@
 """The teams, their members, and what came of each member's latest order."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, json
 
@@ -12,6 +12,7 @@ from swb.protocol.tags import MEMBER
 
 # These become parts of a branch name and a path.
 ShortName = Annotated[str, Meta(pattern=whole("[A-Za-z0-9][A-Za-z0-9_-]*"), max_length=40)]
+MemberState = Literal["starting", "running", "stopping", "removed", "dead", "failed", "unreachable"]
 
 
 class Team(Struct, frozen=True, omit_defaults=True):
@@ -114,6 +115,17 @@ class TeamRoster(Feature):
         found = directory.holder_of(member.name, member.host)
         ours = found and member.tag in found.capabilities and not directory.is_gone(found)
         return found if ours else None
+
+    def state(self, member: Member) -> MemberState:
+        if not self.node.members.is_member(member.host):
+            return "removed"
+        if (outcome := self.outcome(member)) is None:
+            return "starting" if member.wanted else "stopping"
+        if not member.wanted:
+            return "removed"
+        if self.worker(member):
+            return "running" if self.node.reaches(member.host) else "unreachable"
+        return "failed" if outcome.error else "dead"
 
     @folds
     def _set(self, event: TeamSet, origin: Origin) -> None:

@@ -1,16 +1,15 @@
 """The requests and answers of the team operations."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from swb.features.sessions import Me
-from swb.features.teams.roster import ShortName
+from swb.features.teams.roster import MemberState, ShortName
 from swb.node import Answer, Block, Line, Request, Table, doc
 from swb.protocol.ids import HarnessName, Name, PathText, whole
 
-MemberState = Literal["starting", "running", "stopping", "removed", "dead", "failed", "unreachable"]
 MemberName = Annotated[ShortName, doc("The worker's name: letters, digits, '_' and '-'.")]
 WhichTeam = Annotated[ShortName | None, doc("Needed only if you lead several.")]
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 from swb.protocol.limits import MINUTE_MS
 from tests.simulator.simulation import Simulation, simulate
+from tests.simulator.tasks import let_stalls_last
 
 OPERATOR = {"me": "operator"}
 
@@ -39,7 +40,5 @@ async def notices(host, me):
 
 
 async def minutes_pass(sim, minutes):
-    """With every running host awake. Before and after, each has time to look at its open work."""
-    await asyncio.sleep(11)
-    sim.pass_awake(minutes * MINUTE_MS)
     await asyncio.sleep(3)
+    await let_stalls_last(sim, minutes * MINUTE_MS)

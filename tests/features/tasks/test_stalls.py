@@ -78,8 +78,6 @@ def test_the_creator_is_told_once_why_and_what_to_do(story, minutes, why, remedy
         assert task_id[-6:] in news and why in news and remedy in news
         await alpha.stop()
         await alpha.start()
-        if bravo.up:
-            await bravo.call("inbox", me="b")  # Which renews its lease.
         await minutes_pass(sim, minutes)
         assert await notices(alpha, "a") == ""
 
@@ -93,6 +91,9 @@ def test_time_asleep_does_not_count():
         sim.skip_ahead(8 * HOUR_MS)
         await asyncio.sleep(11)
         assert await notices(alpha, "a") == ""
+        sim.pass_awake(HOUR_MS)
+        await asyncio.sleep(2)
+        assert "its host is unreachable" in await notices(alpha, "a")
 
     play(script)
 
