@@ -419,3 +419,14 @@ def test_a_restored_home_hears_from_the_other_version_and_gives_out_tasks(mesh, 
     home.start()
     task_id = poster.post("After the restore", taker)
     assert taker.take()["task_id"] == task_id
+
+
+@pytest.mark.parametrize("tags", [["team:crew", "member:1"], ["team:crew", "for:team:crew"]])
+def test_an_old_home_gives_a_narrowed_session_only_its_own_tasks(upgraded, tags):
+    lead, taker = agents(upgraded.older, upgraded.alpha)
+    taker("heartbeat", capabilities=[taker.tag, *tags])
+    wait_until(lambda: taker.id in str(lead("peers", tags=tags)), "the old host to see its tags")
+    lead.post("Unrelated", taker, priority=1)
+    for fields in ({"assigned_to": taker.id}, {"required_all": [taker.tag, "team:crew"]}):
+        task_id = lead("task_create", title="Its own", **fields)["task_id"]
+        assert taker.take()["task_id"] == task_id

@@ -24,7 +24,7 @@ from swb.log.records import StreamId
 from swb.log.store import Changes
 from swb.node import Feature, Node, PeerReply, PeerRequest, RequestId, on_request
 from swb.protocol.ids import Count, host_of
-from swb.protocol.tags import ONLY, unmet_only
+from swb.protocol.tags import FOR, ONLY, unmet_only
 
 MAX_AT_ONCE = 1000
 # How long a home has to answer before it is asked again. Even a take that won't wait allows this.
@@ -53,11 +53,14 @@ class AskGrant(PeerRequest[GrantDeclined], tag="task.wanted"):
 
 
 def _for_any_version(request: GrantRequest, best: Task) -> GrantRequest:
-    """An older home lets only `required_all` meet an `only:` tag, so name the task."""
-    if not unmet_only(request.taker.tags, best.spec.required_all):
-        return request
-    tags = frozenset(tag for tag in request.taker.tags if not tag.startswith(ONLY))
-    return replace(request, taker=replace(request.taker, tags=tags), task=best.id)
+    """An older home knows no `for:` tag, and lets only `required_all` meet an `only:` tag."""
+    tags, required = request.taker.tags, best.spec.required_all
+    if unmet_only(tags, required):
+        tags = frozenset(tag for tag in tags if not tag.startswith(ONLY))
+        return replace(request, taker=replace(request.taker, tags=tags), task=best.id)
+    if met := {ONLY + tag for tag in required if FOR + tag in tags}:
+        return replace(request, taker=replace(request.taker, tags=tags | met))
+    return request
 
 
 class _Take(Struct):

@@ -13,7 +13,7 @@ from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound, 
 from swb.repos import worktrees
 from tests.conftest import checked_mesh
 from tests.workers.conftest import provider_environment
-from tests.workers.helpers import ask, is_running, peer, post, reaches
+from tests.workers.helpers import ask, is_running, peer, post, reaches, task
 
 PROFILES = """
 [workers.where]
@@ -88,6 +88,11 @@ def test_a_worker_keeps_its_conversation_when_it_dies_and_is_revived(hosts, lead
     [added] = lead("team_add", name="scribe", model="ollama:qwen3:8b")["members"]
     assert added["state"] == "running"
     reaches(alpha, post(alpha, "The password is heron.", assigned_to="scribe"))
+
+    unrelated = post(alpha, "Fix the login bug.")
+    reaches(alpha, post(alpha, "For the team.", required_all=[f"team:{lead.team}"]))
+    assert task(alpha, unrelated)["status"] == "pending"
+    alpha.call("task_cancel", me="operator", task_id=unrelated)
 
     os.kill(pid_of(added), signal.SIGKILL)
     wait_until(lambda: member(alpha, lead, "scribe")["state"] == "dead")
