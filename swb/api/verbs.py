@@ -57,7 +57,8 @@ class Invocation:
 
     @property
     def needs_identity(self) -> bool:
-        return self.operation.caller_field not in (None, *self.fields)
+        op = self.operation
+        return op.caller_field not in (None, *self.fields) or "reader" in op.fields
 
     def give_stdin(self, stdin: bytes) -> None:
         assert self.verb.stdin
@@ -72,6 +73,8 @@ class Invocation:
     def completed(self, caller: Caller, me: str | None) -> dict[str, Any]:
         """The request's fields, with those that come from the calling shell."""
         known = {"cwd": caller.cwd, "caller": caller, self.operation.caller_field: me}
+        if self.operation.caller_field in self.fields:
+            known["reader"] = me
         filled = {k: value for k, value in known.items() if value and k in self.operation.fields}
         return {**filled, **self.fields}
 
@@ -174,8 +177,8 @@ def _parameter(item: types.Field, verb: Verb) -> Parameter | None:
         python_type = list[str] if _SCALARS.get(type(inner)) is str else None
     if name == verb.free_text:
         python_type = list[str]
-    if python_type is None:
-        return None  # Nested values have no place on a command line.
+    if python_type is None or name == "reader":
+        return None  # Nested values have no place on a command line, and the CLI sets `reader`.
     if name in CALLER_FIELDS:
         help_text = "Act as this session, not as the one that this shell belongs to."
     elif name == verb.stdin:

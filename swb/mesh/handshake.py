@@ -43,6 +43,10 @@ class Refused(Exception):
     """The other host turned the handshake down. The message is shown to the user."""
 
 
+class RefusedAsRemoved(Refused):
+    pass
+
+
 class Invite(Struct, array_like=True):
     key: PublicKey
     secret: bytes
@@ -96,6 +100,7 @@ class Welcome(frames.Message):
 
 class Refusal(frames.Message):
     reason: Annotated[str, Meta(max_length=1000)]
+    removed: bool = False
 
 
 class TlsChannel(asyncio.StreamReaderProtocol):
@@ -236,7 +241,7 @@ async def greet(channel: TlsChannel, key: HostKey, server_key: bytes, hello: Hel
         await channel.send(frames.encode(hello))
         answer: Welcome | Refusal = await channel.expect(Welcome | Refusal)
     if isinstance(answer, Refusal):
-        raise Refused(answer.reason)
+        raise (RefusedAsRemoved if answer.removed else Refused)(answer.reason)
     return answer
 
 
@@ -253,7 +258,8 @@ async def challenge(
             _check_versions(hello.versions, "your host", "the other")
             welcome = await admit(hello)
         except Refused as refusal:
-            await channel.send(frames.encode(Refusal(str(refusal))))
+            answer = Refusal(str(refusal), isinstance(refusal, RefusedAsRemoved))
+            await channel.send(frames.encode(answer))
             raise
         await channel.send(frames.encode(welcome))
     return hello

@@ -47,6 +47,7 @@ class Host(Protocol):
     async def admit(self, hello: Hello, run: str) -> Welcome: ...
     async def exchange(self, peer: str, channel: TlsChannel) -> str: ...
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]": ...
+    def refused_as_removed(self, peer: str) -> None: ...
 
 
 @dataclass
@@ -208,6 +209,8 @@ class Links:
                 await self._dial(member, neighbour)
             except LINK_ERRORS as error:
                 refused = isinstance(error, Refused)
+                if isinstance(error, handshake.RefusedAsRemoved):
+                    self._host.refused_as_removed(host)
                 if not (neighbour.channel or neighbour.retry_now.is_set()):
                     neighbour.problem, neighbour.refused = explain(error), refused
             fast = not refused and clock() - max(neighbour.since_ms, self._active_ms) < FAST_FOR_MS

@@ -94,6 +94,8 @@ class Members(Projection):
         self.me = log.key.host
         # Rises with every change, so that others can tell when to look again.
         self.revision = 0
+        # The members that turn this host away as removed. It never gets that record itself.
+        self.refused_by: set[str] = set()
 
     def reload(self) -> None:
         db = self._log.db
@@ -122,6 +124,11 @@ class Members(Projection):
         beyond = {host_of(s) for s, seq in self._log.heads.items() if not self.counts(s, seq)}
         self._uncut = [host for host in self.removed if host in beyond and host != self.me]
         self.revision += 1
+
+    @property
+    def is_out(self) -> bool:
+        """Whether this host has left its mesh, or was removed."""
+        return self.me in self.removed or any(map(self.is_member, self.refused_by))
 
     def is_member(self, host: str) -> bool:
         return host in self.all and host not in self.removed

@@ -33,11 +33,16 @@ def conflict(a, b):
     return a.holder != b.holder and COVERS[str(a.subject)] & COVERS[str(b.subject)]
 
 
+def _version(claim):
+    return claim.id, claim.lapses_ms
+
+
 class Claims(Workload):
     def __init__(self, sim):
         super().__init__(sim)
         self.granted = []
         self.releasing = set()
+        self._ends_ms, self._seen = {}, 0
 
     def actions(self):
         return {
@@ -133,6 +138,21 @@ class Claims(Workload):
 
     # Checks
 
+    def check_always(self):
+        """However wrong a clock is, no host takes a lease to be over before it is."""
+        if not self.sim.ages_are_exact:
+            return
+        for event, origin in self.sim.logged[self._seen :]:
+            if isinstance(event, ClaimChanged):
+                left_ms = event.claim.lapses_ms - origin.wall_ms
+                self._ends_ms[_version(event.claim)] = self.sim.written_ms[origin.stamp] + left_ms
+        self._seen = len(self.sim.logged)
+        for ledger in [host.node.feature(Ledger) for host in self.sim.hosts if host.up]:
+            for claim in filter(ledger.stands, ledger.open.values()):
+                left_ms = self._ends_ms.get(_version(claim), 0) - self.sim.now_ms()
+                if claim.state == "held" and left_ms > 1000:
+                    assert ledger.is_held(claim), f"{claim} has {left_ms} ms left"
+
     async def check_healed(self):
         self._replay()
         await asyncio.sleep(3)  # Provisional claims are looked at again once a tick.
@@ -143,15 +163,21 @@ class Claims(Workload):
             ledger = host.node.feature(Ledger)
             held = ledger.held(ledger.open.values())
             for a, b in combinations([claim for claim in held if claim.exclusive], 2):
-                # Where clocks disagree, one host may take a lease to be over and another not.
-                skewed = any(each.clock_error_ms for each in self.sim.members)
-                assert skewed or not conflict(a, b), f"{host} still has both {a} and {b}"
+                assert not conflict(a, b), f"{host} still has both {a} and {b}"
             # A joiner that died half-way is a member that never answers.
             absent = not all(host.node.reaches(member.id) for member in host.node.members.others())
             for claim in filter(ledger.stands, ledger.of_this_host()):
                 assert claim.state == "held", f"{claim} was never decided"
                 doubted = absent or any(rival.beats(claim) for rival in ledger.rivals(claim))
                 assert claim.certainty != "provisional" or doubted, f"{claim} was never confirmed"
+
+    def check_ended(self):
+        for host in self.sim.members:
+            ledger = host.node.feature(Ledger)
+            assert not ledger.of_this_host(), f"{host} still has {ledger.of_this_host()}"
+            for offer in ledger.offers.values():
+                if offer.state == "accepting" and host_of(offer.receiver) == host.id:
+                    raise AssertionError(f"the receiver of {offer} still waits")
 
     def _counted(self):
         """The events that the mesh kept: not lost in a restore, nor past a removed host's cut."""
@@ -168,7 +194,7 @@ class Claims(Workload):
             {},
             set(),
         )
-        hosts = {host.id: host for host in self.sim.hosts}
+        hosts, ends_ms = {host.id: host for host in self.sim.hosts}, {}
         for event, origin in self._counted():
             now_ms = self.sim.born[origin.stamp]
             match event:
@@ -209,10 +235,12 @@ class Claims(Workload):
                 assert {
                     "held": claim.certainty == "confirmed",
                     "released": claim.id in self.releasing or claim.holder in ended,
-                    "lapsed": origin.wall_ms + 1 >= before.lapses_ms,
+                    "lapsed": not self.sim.ages_are_exact or now_ms + 1000 >= ends_ms[claim.id],
                     "forced": claim.id in forced,
                     "lost": any(other.id in doubtful for other in rivals),
                 }[claim.state], f"{before} became {claim}"
+
+            ends_ms[claim.id] = self.sim.written_ms[origin.stamp] + claim.lapses_ms - origin.wall_ms
 
             def is_in_force(claim, now_ms=now_ms):
                 pruned = now_ms - born[claim.id] > KEEP_ABANDONED_DAYS * DAY_MS
@@ -257,3 +285,17 @@ class Claims(Workload):
 
 
 WORKLOAD = Claims
+PLANTED = [
+    (
+        "another host's lease is judged by this host's wall clock",
+        "swb/features/claims/ledger.py",
+        "return clock_ms + self.node.log.calendar_ms()",
+        "return self.node.world.wall_ms()",
+    ),
+    (
+        "a lease that runs out is never logged as over",
+        "swb/features/claims/leases.py",
+        "if now_ms >= claim.lapses_ms:",
+        "if False:",
+    ),
+]

@@ -2,6 +2,8 @@
 
 import asyncio
 
+from swb.features.sessions.directory import MailboxUpdated
+from swb.features.sessions.liveness import IDLE_MS
 from swb.node.node import Node
 from swb.protocol.limits import DAY_MS, HOUR_MS
 from tests.simulator.hosts import Invented
@@ -35,6 +37,12 @@ class Faults(Workload):
         }
         # Each seed has only some of them: with all at once, they hide each other's bugs.
         return {harm: weight for harm, weight in harms.items() if self.random.random() < 0.6}
+
+    def check_ended(self):
+        if self.sim.passed_awake_ms < IDLE_MS / 2:
+            for event, _ in self.sim.logged:
+                if isinstance(event, MailboxUpdated):
+                    assert event.mailbox.ended != "lapsed", f"{event} only slept"
 
     def _fire(self, fault, *details):
         self.sim.fired[fault] += 1
@@ -105,6 +113,7 @@ class Faults(Workload):
     async def set_clock_wrong(self):
         host = self.sim.any_host()
         host.clock_error_ms = self.random.choice([-1, 1]) * self.random.randint(1, 100) * HOUR_MS
+        self.sim.clocks_set.append((host, host.node))
         self._fire("clock ahead" if host.clock_error_ms > 0 else "clock behind", host)
 
     async def sleep(self):
@@ -161,3 +170,11 @@ class Faults(Workload):
 
 
 WORKLOAD = Faults
+PLANTED = [
+    (
+        "sleep counts as silence",
+        "swb/node/node.py",
+        "min(self._looked_ms - before_ms, LONGEST_PAUSE_MS)",
+        "self._looked_ms - before_ms",
+    ),
+]

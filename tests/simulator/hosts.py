@@ -151,9 +151,12 @@ class SimulatedHost:
     def note_durable(self):
         self.heads = dict(self.node.log.heads)
         for event, origin in self.node.log.changes.events:
+            self.sim.arrived_ms[self, origin.stamp] = self.sim.now_ms()
             if origin.stream == self.node.log.stream:
                 self.sim.logged.append((event, origin))
                 self.sim.born.setdefault(origin.stamp, self.sim.now_ms())
+                age_ms = self.node.log.elapsed_ms() - origin.local_elapsed_ms
+                self.sim.written_ms[origin.stamp] = self.sim.now_ms() - age_ms
 
     async def run(self, work):
         """Run `work(node)` on the host, where a crash ends it."""

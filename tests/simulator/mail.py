@@ -1,4 +1,7 @@
-"""Mail's promises: each answered send reaches its inbox once and in order, and an ack is final."""
+"""Mail's promises: each answered send reaches its inbox once and in order, and an ack is final.
+
+Nothing is delivered after its lifetime, and someone is told of whatever is never shown.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -9,6 +12,15 @@ from swb.features.sessions import Directory
 from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS
 from tests.simulator.hosts import HostDown, SimulatedHost
 from tests.simulator.workload import Workload
+
+
+def _is_notice(event):
+    return isinstance(event, Sent) and event.is_notice
+
+
+def _is_seen(receipt):
+    """By its session, or else handed to an operator."""
+    return receipt.step in (Step.SHOWN, Step.ACKED) or receipt.mailbox.endswith(".operator")
 
 
 @dataclass
@@ -94,6 +106,7 @@ class Mail(Workload):
         while (page := await host.call("inbox", me=me, limit=100, after=after)).messages:
             found += [self.messages[m.msg_id] for m in page.messages if m.msg_id in self.messages]
             after = page.next_after
+            self._check_unexpired(host, page, asked_ms)
         assert len({m.msg_id for m in found}) == len(found), f"{me} has a message twice"
         for message in found:
             assert message.target is host, f"{message} reached {host}"
@@ -102,6 +115,29 @@ class Mail(Workload):
             message.seen_ms = message.seen_ms or self.sim.now_ms()
         self._check_order(found)
         return found
+
+    def _check_unexpired(self, host, page, asked_ms):
+        for envelope in page.messages if host.up and self.sim.ages_are_exact else ():
+            for local_id, sent in host.node.feature(Inboxes).find(envelope.msg_id):
+                stamp = host.node.log.origin(local_id).stamp
+                held_ms = asked_ms - self.sim.arrived_ms.get((host, stamp), asked_ms)
+                assert held_ms < sent.lifetime_ms + 1000, f"{envelope} came {held_ms} ms late"
+
+    def check_ended(self):
+        heads, members = self.sim.members[0].heads, {host.id for host in self.sim.members}
+        kept = [(e, o) for e, o in self.sim.logged if o.seq <= heads.get(o.stream, 0)]
+        # What a removed host showed or said counts, even if the others never heard of it.
+        told = "\n".join(e.envelope.body for e, _ in self.sim.logged if _is_notice(e))
+        seen = {e.message for e, _ in self.sim.logged if isinstance(e, Receipt) and _is_seen(e)}
+        for sent, origin in kept:
+            if not isinstance(sent, Sent) or origin.host not in members or sent.topic in seen:
+                continue
+            if not sent.is_notice:
+                others = [m for m in sent.recipients if sent.is_waking(m) and m != sent.sender]
+                assert not others or sent.envelope.msg_id in told, f"nobody heard of {sent}"
+            elif sent.to_name and sent.recipients != [f"{origin.host}.operator"]:
+                passed_on = f"It said:\n{sent.envelope.body}" in told
+                assert passed_on or sent.to_name == "operator", f"nobody saw {sent}"
 
     def _check_order(self, inbox):
         for place, early in enumerate(inbox):
@@ -160,3 +196,23 @@ class Mail(Workload):
 
 
 WORKLOAD = Mail
+PLANTED = [
+    (
+        "mail doesn't age while agentd is off",
+        "swb/log/store.py",
+        "off_ms + max(0, world.wall_ms() - wall_ms - (elapsed_ms - then_ms))",
+        "off_ms",
+    ),
+    (
+        "nobody is told of mail for a removed host",
+        "swb/features/mail/losses.py",
+        "            self._tell(sent, mailbox, what)\n        if len(overdue)",
+        "        if len(overdue)",
+    ),
+    (
+        "a notice that expires unread goes no further",
+        "swb/features/mail/losses.py",
+        "elif sent.to_name and operator.id",
+        "elif False and operator.id",
+    ),
+]

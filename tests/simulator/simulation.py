@@ -13,9 +13,11 @@ from random import Random
 from unittest import mock
 
 from swb.features.hosts import Hosts
+from swb.features.mail.losses import PATIENCE_MS
 from swb.log import keys, pruning, records
 from swb.mesh.handshake import Hello, Invite, Refused
 from swb.mesh.members import Profile
+from swb.protocol.limits import HOUR_MS, MAIL_LIFETIME_MS
 from tests import simulator
 from tests.simulator.clock import VirtualLoop
 from tests.simulator.hosts import SimulatedHost
@@ -70,7 +72,10 @@ class Simulation:
         self.failures = []
         self.logged = []  # Every event that its author committed, with its origin.
         self.born = {}  # When, by stamp.
-        self.skipped_ms = 0
+        self.written_ms = {}  # When its write began, which may be before a jump of time.
+        self.arrived_ms = {}  # By host and stamp.
+        self.skipped_ms = self.passed_awake_ms = 0
+        self.clocks_set = []  # Each host whose clock was set, with its node at the time.
         self.digest = sha256()
         self.workloads = [
             kind(self) for name, kind in workloads().items() if name in (only or [name])
@@ -92,9 +97,15 @@ class Simulation:
     def pass_awake(self, duration_ms):
         """The same, but the hosts were awake all along."""
         self.skip_ahead(duration_ms)
+        self.passed_awake_ms += duration_ms
         for host in self.hosts:
             if host.node:
                 host.node._awake_ms += duration_ms
+
+    @property
+    def ages_are_exact(self):
+        """A host that restarts with another clock can't tell how long it was off."""
+        return all(node and host.node is node for host, node in self.clocks_set)
 
     def any_host(self):
         return self.random.choice(self.hosts)
@@ -169,7 +180,9 @@ class Simulation:
             await self._heal()
             for workload in self.workloads:
                 await workload.check_healed()
-            await self.settle()
+            await self._let_everything_expire()
+            for workload in self.workloads:
+                workload.check_ended()
             self._check_nothing_open_was_pruned()
             await self._check_tables()
         finally:
@@ -178,6 +191,15 @@ class Simulation:
             for host in self.hosts:
                 await host.stop()
         self._raise_failures()
+
+    async def _let_everything_expire(self):
+        # Mail, then the notice of its loss, then the notice that this one went unread.
+        for _ in range(3):
+            self.skip_ahead(MAIL_LIFETIME_MS + HOUR_MS)
+            for _ in range(2):
+                self.pass_awake(PATIENCE_MS)
+                await asyncio.sleep(1.1)
+        await self.settle()
 
     def _raise_failures(self):
         if self.failures:

@@ -24,6 +24,9 @@ class Workload:
     async def check_healed(self):
         """Runs once the faults have stopped, and `sim.members` are up and agree."""
 
+    def check_ended(self):
+        """Runs last, after days in which nobody read anything. Whatever expires has done so."""
+
     @staticmethod
     async def attempt(call):
         """A call's answer, or None if it was refused or its host was down."""

@@ -94,7 +94,7 @@ class ClaimArbiter(Feature):
             return Verdict("refused", self._ledger.save(request, state="void"), holders)
         stronger = [rival for rival in rivals if rival.beats(request)]
         # If the host slept through the barrier, a rival's request may have been pruned since.
-        is_stale = self.node.world.wall_ms() >= request.expires_ms
+        is_stale = self._ledger.now_for(request) >= request.expires_ms
         unreached = {*self.node.barrier.unheard(barrier)}
         unreached.update(rival.host for rival in stronger if not self.node.reaches(rival.host))
         verdict = self._grant(

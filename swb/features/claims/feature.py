@@ -172,6 +172,7 @@ class Claims(Feature):
         if len(held) > MAX_OWN:
             lines.append(f"You hold {len(held) - MAX_OWN} more claims.")
         offers = [o for o in self.ledger.offers.values() if session.id in (o.giver, o.receiver)]
+        offers = list(filter(self.ledger.is_on_offer, offers))
         for offer in map(self.answers.offered, offers[-MAX_OWN:]):
             lines.append(
                 f"Handoff {offer.handoff_id} of {offer.subject}, from {offer.giver} to "

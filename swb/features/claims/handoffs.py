@@ -47,7 +47,9 @@ class Handoffs(Feature):
             f"{self._ledger.label(claim.holder)} offers you its claim on {claim.subject}. Accept "
             f"with `claim`, or decline with `release`, giving handoff_id {offer.id}."
         )
-        self._ledger.tell(receiver.id, f"{text} Note:\n{note}" if note else text, wakes=True)
+        text += f" Note:\n{note}" if note else ""
+        # Only this session can accept. If it ends, the offer does, and the giver is told.
+        self._ledger.tell(receiver.id, text, wakes=True, passes_on=False)
         return offer
 
     async def accept(self, me: Mailbox, offer: Handoff) -> Handoff:
@@ -111,6 +113,28 @@ class Handoffs(Feature):
     async def tick(self) -> None:
         if self._ledger.offers and self._checked_revision != self.node.members.revision:
             self.node.write_soon(self.settle)
+        if self._abandoned():
+            self.node.write_soon(self._stop_waiting)
+
+    def _abandoned(self) -> list[Handoff]:
+        """Offers accepted here, whose claim has ended with its host out of reach."""
+        return [
+            offer
+            for offer in self._ledger.offers.values()
+            if offer.state == "accepting" and host_of(offer.receiver) == self.node.host
+            if not (self.node.reaches(host_of(offer.giver)) or self._ledger.is_on_offer(offer))
+        ]
+
+    def _stop_waiting(self) -> None:
+        for offer in self._abandoned():
+            self._save(offer, "declining", "the claim ended before the giver's host answered")
+            claim = self._ledger.claim(offer.claim_id)
+            text = (
+                f"The host of {self._ledger.label(offer.giver)} never answered, and its claim on "
+                f"{claim.subject if claim else offer.claim_id} has ended. If you still want the "
+                "work, claim it yourself."
+            )
+            self._ledger.tell(offer.receiver, text, wakes=True)
 
     def settle(self) -> None:
         if self._checked_revision != self.node.members.revision:
@@ -125,7 +149,7 @@ class Handoffs(Feature):
         claim = self._ledger.open.get(offer.claim_id)
         if offer.state == "declining":
             self._save(offer, "declined", offer.reason)
-        elif not (claim and claim.holder == offer.giver and self._ledger.is_held(claim)):
+        elif not (claim and self._ledger.is_on_offer(offer)):
             self._save(offer, "cancelled", "the claim ended first")
         elif obstacle := self._obstacle(claim, offer.receiver):
             self._save(offer, "cancelled", obstacle)
@@ -140,7 +164,8 @@ class Handoffs(Feature):
 
     def _obstacle(self, claim: Claim, receiver_id: str) -> str | None:
         receiver = self._directory.mailboxes.get(receiver_id)
-        if not receiver or receiver.ended == "ended" or receiver.host in self.node.members.removed:
+        is_over = not receiver or receiver.ended == "ended" or receiver.successor
+        if is_over or host_of(receiver_id) in self.node.members.removed:
             return f"{self._ledger.label(receiver_id)} has ended"
         # One session's claims may overlap each other. With two holders they would conflict.
         for kept in self._ledger.overlapping(claim.subject):

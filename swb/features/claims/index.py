@@ -104,6 +104,7 @@ class SubjectIndex:
             key
             for key in self._by_token.get(subject.token, ())
             if not (subject.pattern and self._subjects[key].pattern)
+            and subject.shares_token(self._subjects[key])
         }
         for glob in _globs(subject):
             keys |= self._matching(subject, glob)

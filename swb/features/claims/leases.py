@@ -31,18 +31,20 @@ class Leases(Feature):
     def _claim_changed(self, _before: Claim | None, claim: Claim) -> None:
         if claim.host == self.node.host and claim.state == "held":
             self._due[claim.id] = None
-            self._next_lapse_ms = min(self._next_lapse_ms, claim.lapses_ms)
+            self._next_lapse_ms = min(self._next_lapse_ms, self._lapses_ms(claim))
+
+    def _lapses_ms(self, claim: Claim) -> int:
+        return self.node.log.calendar_ms() + claim.lapses_ms - self._ledger.now_for(claim)
 
     def _mailbox_changed(self, before: Mailbox | None, mailbox: Mailbox) -> None:
         if mailbox.host == self.node.host and (before is None or before.ended != mailbox.ended):
             self._due |= dict.fromkeys(claim.id for claim in self._ledger.of_holder(mailbox.id))
 
     async def tick(self) -> None:
-        now_ms = self.node.world.wall_ms()
-        if now_ms >= self._next_lapse_ms:
+        if self.node.log.calendar_ms() >= self._next_lapse_ms:
             own = [claim for claim in self._ledger.of_this_host() if claim.state == "held"]
             self._due |= {claim.id: None for claim in own if self._next_version(claim)}
-            self._next_lapse_ms = min((claim.lapses_ms for claim in own), default=math.inf)
+            self._next_lapse_ms = min(map(self._lapses_ms, own), default=math.inf)
         if self._due:
             self.node.write_soon(self.settle)
 
@@ -76,7 +78,7 @@ class Leases(Feature):
     def _next_version(self, claim: Claim) -> Claim | None:
         if claim.state != "held":
             return None
-        now_ms = self.node.world.wall_ms()
+        now_ms = self._ledger.now_for(claim)
         holder = self._directory.mailboxes.get(claim.holder)
         ended = holder.ended if holder else "crashed"
         if claim.id in self._ledger.forced:

@@ -14,7 +14,7 @@ from swb.features.sessions import Directory
 from swb.node import Feature, Node, Origin, folds, keep_highest
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import host_of
-from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
+from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS, SECOND_MS
 from swb.protocol.text import one_line
 
 # Woken by every commit that changes a claim or a handoff.
@@ -28,12 +28,13 @@ class Ledger(Feature):
     schema = (
         """CREATE TABLE claims (
             id TEXT PRIMARY KEY, version TEXT NOT NULL, open INTEGER NOT NULL,
-            changed_ms INTEGER NOT NULL, claim BLOB NOT NULL
+            local_changed_ms INTEGER NOT NULL, claim BLOB NOT NULL,
+            local_clock_ms INTEGER NOT NULL  -- its author's wall clock less our `calendar_ms`
         ) WITHOUT ROWID""",
         "CREATE INDEX open_claims ON claims (id) WHERE open",
         """CREATE TABLE handoffs (
             claim_id TEXT, id TEXT, version TEXT NOT NULL, open INTEGER NOT NULL,
-            changed_ms INTEGER NOT NULL, handoff BLOB NOT NULL, PRIMARY KEY (id, claim_id)
+            local_changed_ms INTEGER NOT NULL, handoff BLOB NOT NULL, PRIMARY KEY (id, claim_id)
         ) WITHOUT ROWID""",
         "CREATE INDEX handoffs_by_claim ON handoffs (claim_id)",
         "CREATE TABLE forced_claims (id TEXT PRIMARY KEY, operator TEXT NOT NULL) WITHOUT ROWID",
@@ -51,8 +52,11 @@ class Ledger(Feature):
         self._by_holder: dict[str, dict[str, events.Claim]] = {}
         self._index = SubjectIndex()
         self.forced: dict[str, str] = dict(self.db.execute("SELECT * FROM forced_claims"))
-        for (claim,) in self.db.execute("SELECT claim FROM claims WHERE open").fetchall():
-            self._remember(_decode_claim(claim))
+        self._clocks_ms: dict[str, int] = {}
+        for claim, clock_ms in self.db.execute(
+            "SELECT claim, local_clock_ms FROM claims WHERE open"
+        ):
+            self._remember(_decode_claim(claim), clock_ms)
         offers = self.db.execute("SELECT id, handoff FROM handoffs WHERE open")
         self.offers = {handoff_id: _decode_handoff(handoff) for handoff_id, handoff in offers}
 
@@ -63,11 +67,25 @@ class Ledger(Feature):
         removed = claim.host in self.node.members.removed and claim.host != self.node.host
         return claim.is_open and claim.id not in self.forced and not removed
 
+    def now_for(self, claim: events.Claim) -> int:
+        """The time to compare a claim's own times with: when it was written, plus its age.
+
+        Neither this host's wall clock nor a later change of its author's comes into it.
+        """
+        if (clock_ms := self._clocks_ms.get(claim.id)) is None:
+            return self.node.world.wall_ms()
+        return clock_ms + self.node.log.calendar_ms()
+
     def is_held(self, claim: events.Claim) -> bool:
-        """Whether it stands, and by this host's clock its time has not run out."""
+        """Whether it stands, and its time has not run out."""
         # Only the holder's host knows whether a crashed holder has resumed in its grace period.
         until_ms = claim.lapses_ms if claim.host == self.node.host else claim.expires_ms
-        return claim.state == "held" and self.node.world.wall_ms() < until_ms and self.stands(claim)
+        return claim.state == "held" and self.now_for(claim) < until_ms and self.stands(claim)
+
+    def is_on_offer(self, offer: events.Handoff) -> bool:
+        """Whether the giver still holds the claim."""
+        claim = self.open.get(offer.claim_id)
+        return claim is not None and claim.holder == offer.giver and self.is_held(claim)
 
     def held(self, claims: Iterable[events.Claim]) -> list[events.Claim]:
         return [claim for claim in claims if self.is_held(claim)]
@@ -111,14 +129,15 @@ class Ledger(Feature):
 
     def recent(self) -> tuple[list[events.Claim], list[events.Handoff]]:
         """The claims and handoffs that are open or finished in the last week."""
-        since_ms = self.node.world.wall_ms() - KEEP_FINISHED_DAYS * DAY_MS
+        week_ms = KEEP_FINISHED_DAYS * DAY_MS
+        since = (self.node.log.calendar_ms() - week_ms,)
         rows = self.db.execute(
-            "SELECT claim FROM claims WHERE NOT open AND changed_ms > ?", (since_ms,)
+            "SELECT claim FROM claims WHERE NOT open AND local_changed_ms > ?", since
         )
         finished = [_decode_claim(claim) for (claim,) in rows]
-        unfinished = [claim for claim in self.open.values() if claim.expires_ms > since_ms]
+        unfinished = [c for c in self.open.values() if c.expires_ms > self.now_for(c) - week_ms]
         rows = self.db.execute(
-            "SELECT handoff FROM handoffs WHERE changed_ms > ? OR open", (since_ms,)
+            "SELECT handoff FROM handoffs WHERE local_changed_ms > ? OR open", since
         )
         return (
             [claim for claim in finished + unfinished if claim.state not in ("requested", "void")],
@@ -139,13 +158,20 @@ class Ledger(Feature):
     # Inside a write
 
     def save(self, claim: events.Claim, **changes: object) -> events.Claim:
-        claim = replace(claim, **changes)
+        claim, before = replace(claim, **changes), self.open.get(claim.id)
+        step_ms = self.node.world.wall_ms() - self.now_for(claim)
+        if before and before.expires_ms == claim.expires_ms and abs(step_ms) > SECOND_MS:
+            # The lease was given by a clock that differs from the one that will date this event.
+            grace_ends_ms = claim.grace_ends_ms and claim.grace_ends_ms + step_ms
+            claim = replace(
+                claim, expires_ms=claim.expires_ms + step_ms, grace_ends_ms=grace_ends_ms
+            )
         self.node.emit(events.ClaimChanged(claim))
         return self.open.get(claim.id, claim)
 
-    def tell(self, mailbox_id: str, text: str, *, wakes: bool) -> None:
+    def tell(self, mailbox_id: str, text: str, *, wakes: bool, passes_on: bool = True) -> None:
         if mailbox := self._directory.mailboxes.get(mailbox_id):
-            self._mail.notify(mailbox, text, wakes=wakes)
+            self._mail.notify(mailbox, text, wakes=wakes, passes_on=passes_on)
 
     # The fold
 
@@ -183,10 +209,11 @@ class Ledger(Feature):
             return
         if not claim.rank:
             claim = replace(claim, rank=origin.stamp)
-        if self._keep("claims", claim, origin, claim=json.encode(claim)):
+        clock_ms = origin.wall_ms - origin.local_written_ms
+        if self._keep("claims", claim, origin, claim=json.encode(claim), local_clock_ms=clock_ms):
             before = self._unlist(claim.id)
             if claim.is_open:
-                self._remember(claim)
+                self._remember(claim, clock_ms)
             else:
                 self._index.discard(claim.id)
             self._announce(before, claim)
@@ -205,7 +232,7 @@ class Ledger(Feature):
         self, table: str, item: events.Claim | events.Handoff, origin: Origin, **row: object
     ) -> bool:
         """The version that is furthest along wins, and among those the latest."""
-        row |= {"id": item.id, "open": item.is_open, "changed_ms": origin.wall_ms}
+        row |= {"id": item.id, "open": item.is_open, "local_changed_ms": origin.local_written_ms}
         version = item.progress + origin.stamp
         return keep_highest(self.db, table, by="version", version=version, **row)
 
@@ -214,13 +241,14 @@ class Ledger(Feature):
         for listener in self.on_claim:
             listener(before, claim)
 
-    def _remember(self, claim: events.Claim) -> None:
+    def _remember(self, claim: events.Claim, clock_ms: int) -> None:
+        self._clocks_ms[claim.id] = clock_ms
         self.open[claim.id] = self._by_holder.setdefault(claim.holder, {})[claim.id] = claim
         self._index.add(claim.id, claim.subject)
 
     def _unlist(self, claim_id: str) -> events.Claim | None:
         if claim := self.open.pop(claim_id, None):
-            del self._by_holder[claim.holder][claim_id]
+            del self._clocks_ms[claim_id], self._by_holder[claim.holder][claim_id]
             if not self._by_holder[claim.holder]:
                 del self._by_holder[claim.holder]
         return claim

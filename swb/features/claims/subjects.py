@@ -39,10 +39,14 @@ class Subject(Struct, frozen=True, omit_defaults=True):
     def is_same(self, other: "Subject") -> bool:
         return str(self) == str(other) and same_repo(self.repo, other.repo)
 
+    def shares_token(self, other: "Subject") -> bool:
+        is_issue = self.token.startswith("#") and not (self.pattern or other.pattern)
+        return self.token == other.token and (not is_issue or same_repo(self.repo, other.repo))
+
     def is_typed_alike(self, other: "Subject") -> bool:
         """One text is read as a token, a file or a folder, by what is on disk at the time."""
         if not (self.pattern and other.pattern):
-            return self.token == other.token
+            return self.shares_token(other)
         return self.pattern.removesuffix("/**") == other.pattern.removesuffix("/**")
 
 
@@ -67,11 +71,13 @@ def parse_subject(text: str, cwd: str | None) -> Subject:
             f"subject must be one line of 1 to {MAX_SUBJECT_CHARS} characters: a ticket such as "
             "TIN-12, a token, or a path such as api:src/auth/**."
         )
-    if _TICKET.fullmatch(text):
+    if _TICKET.fullmatch(text) and not text.startswith("#"):
         return Subject(token=text.upper())
+    checkout = find_checkout(cwd) if cwd else None
+    if _TICKET.fullmatch(text):  # Each repository numbers its own issues.
+        return Subject(token=text, repo=checkout.repo if checkout else "")
     if _REFERENCE.fullmatch(text):
         return Subject(token=text)
-    checkout = find_checkout(cwd) if cwd else None
     if in_repo := _IN_REPO.fullmatch(text):
         name = in_repo["name"].lower()
         if checkout and name in (checkout.name, posixpath.basename(checkout.root).lower()):

@@ -11,7 +11,7 @@ from swb.features.hosts import shapes
 from swb.features.hosts.contacts import Contacts, Echo, Echoed
 from swb.log.keys import Purpose, host_id, is_signed
 from swb.log.store import Changes
-from swb.mesh.handshake import VERSIONS, Hello, Invite, Refused, Voucher, Welcome
+from swb.mesh.handshake import VERSIONS, Hello, Invite, Refused, RefusedAsRemoved, Voucher, Welcome
 from swb.mesh.links import LINK_ERRORS, Links, cloned, explain
 from swb.mesh.members import Described, Member, Profile, Removed, Vouched
 from swb.node import Feature, Node, Verb, on_request, operation
@@ -232,7 +232,9 @@ class Hosts(Feature):
         if host in self.members.removed:
             if hello.removed:
                 await self.node.write(lambda: self._log_mutual_removals(host, hello.removed))
-            raise Refused(f"{hello.profile.name} was removed from this mesh; {HOW_TO_REJOIN}")
+            raise RefusedAsRemoved(
+                f"{hello.profile.name} was removed from this mesh; {HOW_TO_REJOIN}"
+            )
         if secret := hello.secret:
             await self.node.write(lambda: self._redeem(hello, secret))
             voucher = Voucher(key.public, key.sign(Purpose.VOUCHER, hello.key))
@@ -251,6 +253,9 @@ class Hosts(Feature):
         if peer in self.members.removed:  # While the handshake was under way.
             return "it was removed from the mesh"
         return await self.node.exchange.serve(peer, channel)
+
+    def refused_as_removed(self, peer: str) -> None:
+        self.members.refused_by.add(peer)
 
     async def accept_welcome(self, invite: Invite, welcome: Welcome) -> None:
         def enter() -> None:

@@ -1,4 +1,4 @@
-"""What becomes of mail that isn't read: it passes to its session's successor, or it expires."""
+"""What becomes of mail that isn't read: it passes on when its session ends, or it expires."""
 
 import asyncio
 from collections.abc import Callable
@@ -28,15 +28,15 @@ class MailExpiry(Feature):
     def reload(self) -> None:
         self._next_expiry_ms = 0.0
         # By mailbox: the local id after which there may be mail to pass on.
-        self._forwards = {mailbox.id: 0 for mailbox in self._directory.local() if mailbox.successor}
+        self._forwards = {mailbox.id: 0 for mailbox in self._directory.local() if mailbox.ended}
 
     def _mailbox_changed(self, _before: Mailbox | None, mailbox: Mailbox) -> None:
-        if mailbox.successor and mailbox.host == self.node.host:
+        if mailbox.ended and mailbox.host == self.node.host:
             self._forwards[mailbox.id] = 0
 
     def _added(self, mailbox: str, local_id: int, expires_ms: int) -> None:
         self._next_expiry_ms = min(self._next_expiry_ms, expires_ms)
-        if (owner := self._directory.mailboxes.get(mailbox)) is None or owner.successor:
+        if (owner := self._directory.mailboxes.get(mailbox)) is None or owner.ended:
             self._forwards[mailbox] = min(self._forwards.get(mailbox, local_id), local_id - 1)
 
     # Passing on
@@ -51,8 +51,15 @@ class MailExpiry(Feature):
             if (successor := self._successor(mailbox, entry)) not in (None, mailbox):
                 self._inboxes.advance(entry.sent.topic, str(successor), Step.INHERITED)
                 self._inboxes.advance(entry.sent.topic, mailbox, Step.PASSED_ON)
+            elif entry.sent.is_notice and entry.sent.to_name and self._has_ended(mailbox):
+                # It stays here too, for a resume or a successor.
+                self._inboxes.advance(entry.sent.topic, self._directory.operator.id, Step.INHERITED)
         if len(entries) == AT_ONCE:
             self.node.write_soon(partial(self._pass_on, mailbox, entries[-1].local_id))
+
+    def _has_ended(self, mailbox_id: str) -> bool:
+        mailbox = self._directory.mailboxes.get(mailbox_id)
+        return mailbox is None or bool(mailbox.ended)
 
     def _successor(self, mailbox_id: str, entry: InboxEntry) -> str | None:
         """Mail that was sent to a name goes to the session that has that name now."""
@@ -68,7 +75,7 @@ class MailExpiry(Feature):
     # Expiry
 
     async def tick(self) -> None:
-        if self.node.log.elapsed_ms() >= max(self._next_expiry_ms, self._rest_until_ms):
+        if self.node.log.calendar_ms() >= max(self._next_expiry_ms, self._rest_until_ms):
             self._next_expiry_ms = float("inf")
             self.node.spawn(self._expire())
 
@@ -80,11 +87,11 @@ class MailExpiry(Feature):
         after, next_ms, slices = ("", 0, 0), float("inf"), 0
         try:
             while rows := self.db.execute(
-                "SELECT mailbox, shown, local_id, expires_elapsed_ms FROM local_inbox "
+                "SELECT mailbox, shown, local_id, expires_ms FROM local_inbox "
                 "WHERE (mailbox, shown, local_id) > (?, ?, ?) ORDER BY 1, 2, 3 LIMIT ?",
                 (*after, SCAN_ROWS),
             ).fetchall():
-                after, now_ms, slices = rows[-1][:3], self.node.log.elapsed_ms(), slices + 1
+                after, now_ms, slices = rows[-1][:3], self.node.log.calendar_ms(), slices + 1
                 next_ms = min([next_ms, *(row[3] for row in rows if row[3] > now_ms)])
                 due = [(row[0], row[2]) for row in rows if row[3] <= now_ms]
                 for start in range(0, len(due), AT_ONCE):
@@ -95,7 +102,7 @@ class MailExpiry(Feature):
             raise
         finally:
             self._next_expiry_ms = min(self._next_expiry_ms, next_ms)
-            self._rest_until_ms = self.node.log.elapsed_ms() + slices * REST_PER_SLICE_MS
+            self._rest_until_ms = self.node.log.calendar_ms() + slices * REST_PER_SLICE_MS
 
     def _log_expiry(self, due: list[tuple[str, int]]) -> None:
         for mailbox, local_id in due:

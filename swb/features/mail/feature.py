@@ -8,25 +8,27 @@ from typing import NamedTuple
 from msgspec.structs import astuple, replace
 
 from swb.features.mail import shapes
-from swb.features.mail.expiry import MailExpiry
 from swb.features.mail.history import History
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, State, Step
 from swb.features.mail.rate import SendRate
-from swb.features.sessions import NOTICES, Mailbox, Sessions
+from swb.features.sessions import NOTICES, OPERATOR, Mailbox, Sessions
 from swb.features.sessions.projects import project_of
 from swb.node import Event, Feature, Node, Searchable, Verb, operation
 from swb.protocol import limits
 from swb.protocol.envelope import Envelope, clean_body, time_at
-from swb.protocol.errors import InvalidArgument, MsgIdConflict, NotFound
-from swb.protocol.ids import agent_id
-from swb.protocol.text import one_line
+from swb.protocol.errors import Conflict, InvalidArgument, MsgIdConflict, NotFound
+from swb.protocol.ids import agent_id, host_of
+from swb.system.environment import harness_names
 
 # A reader is told the age of anything older than this.
 LATE_MS = 5 * limits.MINUTE_MS
 _WARNINGS = {
     "idle": "{} has made no call for over 15 minutes, and may not read this soon.",
     "gone": "{} has ended. The message waits for it to resume.",
-    "unreachable": "The host of {} can't be reached. The message goes out when it can.",
+    "unreachable": (
+        "The host of {} can't be reached. The message goes out when it can, "
+        "and you are told if it expires first."
+    ),
 }
 _FLAGS = {"body": ["--message", "-m"], "thread_id": ["--thread"], "artifacts": ["--artifact"]}
 _ID = "01JGFJJZ00Y8M4Z0V3T6W9XQ2B"  # For the examples.
@@ -53,7 +55,6 @@ class Mail(Feature):
         self.directory = self.sessions.directory
         self.inboxes = node.feature(Inboxes)
         self.history = History(node)
-        node.feature(MailExpiry).on_lost.append(self._tell_of_expiry)
         self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
         # By the first character of `to`, such as "#": gives the audience, inside the write.
         self.audiences: dict[str, Callable[[Mailbox, shapes.Send], Audience]] = {}
@@ -79,7 +80,7 @@ class Mail(Feature):
         _normalize(request)
         posted = await self.node.write(lambda: self.post(sender, request))
         if request.wait_seconds:
-            await self._wait_for_reply(sender, posted, request.wait_seconds)
+            await self._wait_for_reply(sender, posted, request)
         return posted
 
     @operation(
@@ -95,6 +96,7 @@ class Mail(Feature):
             request.me, to, request.body, request.ticket or message.ticket, message.msg_id
         )
         send.wait_seconds, send.artifacts = request.wait_seconds, request.artifacts
+        send.peek, send.reader = request.peek, request.reader
         return await self.send(send)
 
     @operation(
@@ -114,7 +116,7 @@ class Mail(Feature):
             request.wait_seconds,
         )
         peeked = [entry.sent.envelope for entry in entries]
-        messages = peeked if request.peek else self.deliver(me, entries)
+        messages = self.deliver(me, entries) if self.is_own_read(me, request) else peeked
         next_after = entries[-1].local_id if entries else after
         ages = self.ages(entry.local_id for entry in entries)
         return shapes.Messages(messages, self.names(messages), next_after, ages)
@@ -145,7 +147,9 @@ class Mail(Feature):
         """How far a message has got: stored, arrived, shown, acked or expired."""
         found = self._find(request.msg_id.upper())
         sent = next((each for each in found if each.sender.startswith(self.node.host)), found[0])
-        return shapes.Status(sent.envelope.msg_id, self.inboxes.state(sent))
+        state, reasons = self.inboxes.state(sent), self.inboxes.undelivered(sent.topic).values()
+        reason = f"It {max(reasons)}." if reasons and state == "expired" else None
+        return shapes.Status(sent.envelope.msg_id, state, reason)
 
     @operation(
         verb=_verb("thread THREAD_ID", _ID), tools="mail", tool_fields=["thread_id", "after_seq"]
@@ -171,7 +175,7 @@ class Mail(Feature):
             raise NotFound(
                 f"No thread {thread_id} has reached this host. Use a message's thread_id."
             )
-        if not request.peek:
+        if self.is_own_read(me, request):
             self.inboxes.mark_shown(me.id, self.entries_among(me, page))
         messages = [self.inboxes.read(local_id).envelope for local_id in page]
         messages.sort(key=lambda message: (message.seq, message.msg_id))
@@ -180,15 +184,47 @@ class Mail(Feature):
     # For other features
 
     def notify(
-        self, mailbox: Mailbox, text: str, *, wakes: bool = True, ticket: str = "none"
+        self,
+        mailbox: Mailbox,
+        text: str,
+        *,
+        wakes: bool = True,
+        passes_on: bool = True,
+        ticket: str = "none",
     ) -> None:
-        """Inside a write: send a notice from swb itself to a session on any host."""
+        """Inside a write: send a notice from swb itself to a session on any host.
+
+        One that wakes and passes on is seen by somebody: the session, else its successor, else an
+        operator.
+        """
+        node, passes_on = self.node, passes_on and wakes
+        if passes_on:
+            mailbox = self.directory.heir_of(mailbox)
+        if mailbox.host != node.host and (
+            mailbox.host in node.members.removed or node.members.is_out
+        ):
+            if not passes_on:
+                return
+            text = f"For {self.directory.label(mailbox)}, which is no longer in this mesh:\n{text}"
+            mailbox = self.directory.operator
         sender = Mailbox(
-            f"{self.node.host}.{NOTICES}", agent_id(NOTICES, self.node.name, 0, "agentd"), NOTICES
+            f"{node.host}.{NOTICES}", agent_id(NOTICES, node.name, 0, "agentd"), NOTICES
         )
         body = clean_body(text.encode()[: limits.BODY_BYTES].decode(errors="ignore"))
+        notice = shapes.Send(sender.agent_id, mailbox.name, body, ticket)
+        if mailbox.is_operator:  # A person may be away for a while, and nobody comes after them.
+            notice.ttl_hours = limits.LONGEST_MAIL_LIFETIME_MS / limits.HOUR_MS
         audience = Audience(mailbox.agent_id, "", [mailbox.id], None if wakes else [])
-        self._emit(sender, audience, shapes.Send(sender.agent_id, mailbox.agent_id, body, ticket))
+        self._emit(sender, audience, notice, by_name=passes_on)
+
+    def is_own_read(self, me: Mailbox, request: shapes.Reading) -> bool:
+        """Whether what a call returns reaches `me`, and so counts as shown."""
+        if request.peek or not request.reader or self.directory.own(request.reader) == me:
+            return not request.peek
+        # A script has no model, and reads its mail with `--me` from any shell.
+        presence = self.sessions.liveness.presence(me)
+        has_hooks = presence and presence.activity
+        return not (has_hooks or me.harness in (*harness_names(), "worker", OPERATOR))
 
     def deliver(self, me: Mailbox, entries: list[InboxEntry]) -> list[Envelope]:
         """The envelopes of entries that are being handed to their session now."""
@@ -259,6 +295,8 @@ class Mail(Feature):
             sent = _original(earlier, sender, audience, request)
             state = self.inboxes.state(sent)
         else:
+            if self.node.members.removed or self.node.members.refused_by:
+                self._check_deliverable(audience.mailboxes)
             self._rate.check(sender.id, self.node.world.steady_ms())
             sent = self._emit(sender, audience, request, by_name=bool(recipient))
             self._rate.spend(sender.id)
@@ -315,7 +353,11 @@ class Mail(Feature):
         self._ack(sender, answered)
         return sent
 
-    async def _wait_for_reply(self, me: Mailbox, posted: shapes.Posted, timeout_s: float) -> None:
+    async def _wait_for_reply(
+        self, me: Mailbox, posted: shapes.Posted, request: shapes.Send
+    ) -> None:
+        timeout_s = request.wait_seconds
+
         def replies() -> list[InboxEntry]:
             rows = self.db.execute(
                 "SELECT local_id FROM messages WHERE thread_id = ? AND seq > ? ORDER BY seq, topic",
@@ -325,26 +367,30 @@ class Mail(Feature):
             return [each for each in entries if each.sent.envelope.in_reply_to == posted.msg_id]
 
         if found := await self.node.wait_for([("inbox", me.id)], replies, timeout_s):
-            (posted.reply,) = self.deliver(me, found[:1])
+            posted.reply = found[0].sent.envelope
+            if self.is_own_read(me, request):
+                (posted.reply,) = self.deliver(me, found[:1])
         elif not posted.warning:
             posted.warning = f"No reply in {timeout_s:g} s. A later one will come to your inbox."
         posted.state = self.inboxes.state(self._find(posted.msg_id)[0])
 
-    def _tell_of_expiry(self, sent: Sent, recipient: str) -> None:
-        sender, message = self.directory.mailboxes.get(sent.sender), sent.envelope
-        if sender and not message.room and sender.id != recipient:
-            self.notify(
-                sender,
-                f"Your message {message.msg_id} to {self.label(message.to)} expired before it was "
-                f"shown. It began: {one_line(message.body, 80)}",
-                ticket=message.ticket,
-            )
+    def _check_deliverable(self, mailboxes: list[str]) -> None:
+        members = self.node.members
+        for host in {host_of(each) for each in mailboxes} - {self.node.host}:
+            if members.is_out:
+                raise Conflict(
+                    "This host is no longer in its mesh, so nothing was sent. See `swb hosts`."
+                )
+            if host in members.removed:
+                raise self.directory.removed_error(host)
 
     def _find(self, msg_id: str) -> list[Sent]:
         if found := self.inboxes.find(msg_id):
             return [sent for _, sent in found]
         raise NotFound(
-            f"No message {msg_id} has reached this host. Check the id: `inbox` lists yours."
+            f"No message {msg_id} is on this host. The id may be wrong: `inbox` lists yours. Or it "
+            f"was pruned, {limits.KEEP_FINISHED_DAYS} days after its ack or "
+            f"{limits.KEEP_ABANDONED_DAYS} after it was sent."
         )
 
     def _ack(self, me: Mailbox, messages: list[Sent]) -> bool:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, json
 
 from swb.features.mail.arrivals import Arrivals
+from swb.features.sessions import NOTICES
 from swb.node import Event, Feature, Node, Origin, folds, keep_highest
 from swb.protocol import limits
 from swb.protocol.envelope import Envelope
@@ -18,7 +19,7 @@ _LAST_TURN = 2**31  # Expiries and acks are stored with this turn, so that nothi
 
 _INBOX = (
     "SELECT local_id, shown, wakes FROM local_inbox "
-    "WHERE mailbox = ?1 AND local_id > ?2 AND wakes >= ?3"
+    "WHERE mailbox = ?1 AND local_id > ?2 AND wakes >= ?3 AND expires_ms > ?4"
 )
 _UNSHOWN = f"{_INBOX} AND shown = 0 ORDER BY 1"
 # SQLite merges the two halves as it goes, so a page costs the same in any size of inbox.
@@ -51,6 +52,13 @@ class Sent(Event, tag="mail.sent"):
         # Hosts that are apart can't keep ids unique, so the sender is part of the key.
         return f"mail:{self.envelope.msg_id}:{self.sender}"
 
+    @property
+    def is_notice(self) -> bool:
+        return self.sender.endswith(f".{NOTICES}")
+
+    def is_waking(self, mailbox: str) -> bool:
+        return self.wakes is None or mailbox in self.wakes
+
     def gist(self) -> str:
         message = self.envelope
         to = message.room or self.to_name or message.to
@@ -71,6 +79,19 @@ class Receipt(Event, tag="mail.receipt"):
 
     def gist(self) -> str:
         return f"{self.message.split(':')[1]} {self.step.name.lower()}"
+
+
+class Undelivered(Event, tag="mail.undelivered"):
+    """The sender's host has given up waiting for word of a message. A receipt still outranks it."""
+
+    audited = ("mailbox",)
+    message: Annotated[str, Meta(pattern="^mail:")]
+    mailbox: str
+    reason: Annotated[str, Meta(max_length=500)]
+
+    @property
+    def topic(self) -> str:
+        return self.message
 
 
 class InboxEntry(NamedTuple):
@@ -98,10 +119,13 @@ class Inboxes(Feature):
             topic TEXT, mailbox TEXT, turn INTEGER NOT NULL, step INTEGER NOT NULL,
             PRIMARY KEY (topic, mailbox)
         ) WITHOUT ROWID""",
+        """CREATE TABLE undelivered (
+            topic TEXT, mailbox TEXT, reason TEXT NOT NULL, PRIMARY KEY (topic, mailbox)
+        ) WITHOUT ROWID""",
         # Only the unacked mail of this host's mailboxes, so the size of the store costs nothing.
         """CREATE TABLE local_inbox (
             mailbox TEXT, shown INTEGER, local_id INTEGER,
-            wakes INTEGER NOT NULL, expires_elapsed_ms INTEGER NOT NULL,
+            wakes INTEGER NOT NULL, expires_ms INTEGER NOT NULL,
             PRIMARY KEY (mailbox, shown, local_id)
         ) WITHOUT ROWID""",
     )
@@ -110,6 +134,8 @@ class Inboxes(Feature):
         self._arrivals = node.feature(Arrivals)
         # Called from the fold with a mailbox here, a message's local id, and when it expires.
         self.on_added: list[Callable[[str, int, int], None]] = []
+        # Called with a message and its mailbox here, if it is pruned before its expiry is logged.
+        self.on_pruned_unshown: list[Callable[[Sent, str], None]] = []
         # Shown, with the receipt not yet committed. Readers never wait for that sync.
         self._shown_uncommitted: set[tuple[str, int]] = set()
         self._deliveries: dict[tuple[str, int], int] = {}
@@ -128,7 +154,8 @@ class Inboxes(Feature):
         """A mailbox's unacked mail, oldest first. The key ("inbox", mailbox) wakes on a change."""
         entries = []
         query = _UNSHOWN if unshown else _UNACKED
-        for local_id, shown, wakes in self.db.execute(query, (mailbox, after, waking)):
+        now_ms = self.node.log.calendar_ms()
+        for local_id, shown, wakes in self.db.execute(query, (mailbox, after, waking, now_ms)):
             if not (unshown and (mailbox, local_id) in self._shown_uncommitted):
                 entries.append(self._entry(mailbox, local_id, shown, wakes))
                 if len(entries) == limit:
@@ -158,8 +185,9 @@ class Inboxes(Feature):
 
     def count(self, mailbox: str, *, unshown: bool = False, at_most: int = 1000) -> int:
         rows = self.db.execute(
-            "SELECT local_id FROM local_inbox WHERE mailbox = ? AND shown <= ? LIMIT ?",
-            (mailbox, not unshown, at_most),
+            "SELECT local_id FROM local_inbox WHERE mailbox = ? AND shown <= ? "
+            "AND expires_ms > ? LIMIT ?",
+            (mailbox, not unshown, self.node.log.calendar_ms(), at_most),
         )
         return sum(
             not unshown or (mailbox, local_id) not in self._shown_uncommitted
@@ -193,6 +221,11 @@ class Inboxes(Feature):
     def steps(self, topic: str) -> dict[str, int]:
         return dict(self.db.execute("SELECT mailbox, step FROM receipts WHERE topic = ?", (topic,)))
 
+    def undelivered(self, topic: str) -> dict[str, str]:
+        """By recipient, why the sender's host gave a message up."""
+        query = "SELECT mailbox, reason FROM undelivered WHERE topic = ?"
+        return dict(self.db.execute(query, (topic,)))
+
     def state(self, sent: Sent) -> State:
         """For a room's post, the state that it has reached for every recipient."""
         steps = self.steps(sent.topic)
@@ -200,6 +233,8 @@ class Inboxes(Feature):
         step = min((steps.get(mailbox, 0) for mailbox in held), default=0)
         if step >= Step.SHOWN:
             return "acked" if step == Step.ACKED else "shown" if step == Step.SHOWN else "expired"
+        if not sent.envelope.room and self.undelivered(sent.topic):
+            return "expired"
         hosts = {host_of(m) for m in held if m not in steps} - {host_of(sent.sender)}
         message = self._message(sent.topic) if hosts else None
         if message and not all(self._arrivals.has_arrived(message[1], host) for host in hosts):
@@ -279,6 +314,12 @@ class Inboxes(Feature):
             if any(mailbox.startswith(origin.host) for mailbox in sent.recipients):
                 self._add_to_inbox(event.mailbox, sent, sent_origin, event.step)
 
+    @folds
+    def _undelivered(self, event: Undelivered, origin: Origin) -> None:
+        if host_of(event.message.rpartition(":")[2]) == origin.host:
+            row = {"topic": event.message, "mailbox": event.mailbox, "reason": event.reason}
+            keep_highest(self.db, "undelivered", by="reason", **row)
+
     def _message(self, topic: str) -> tuple[Sent, Origin] | None:
         row = self.db.execute("SELECT local_id FROM messages WHERE topic = ?", (topic,)).fetchone()
         return (self.node.log.event(row[0], Sent), self.node.log.origin(row[0])) if row else None
@@ -286,9 +327,7 @@ class Inboxes(Feature):
     def _add_to_inbox(self, mailbox: str, sent: Sent, origin: Origin, step: int) -> None:
         if step > Step.SHOWN:
             return
-        # Its lifetime counts from its arrival, and by a clock that can't be set wrong.
-        expires_ms = origin.local_elapsed_ms + sent.lifetime_ms
-        wakes = sent.wakes is None or mailbox in sent.wakes
+        expires_ms, wakes = origin.local_written_ms + sent.lifetime_ms, sent.is_waking(mailbox)
         row = (mailbox, int(step == Step.SHOWN), origin.local_id, int(wakes), expires_ms)
         self.db.execute("REPLACE INTO local_inbox VALUES (?, ?, ?, ?, ?)", row)
         for listener in self.on_added:
@@ -316,6 +355,11 @@ class Inboxes(Feature):
 
     def forget(self, topic: str) -> None:
         if message := self._message(topic):
-            self._remove_from_all_inboxes(message[0], message[1].local_id)
-        self.db.execute("DELETE FROM messages WHERE topic = ?", (topic,))
-        self.db.execute("DELETE FROM receipts WHERE topic = ?", (topic,))
+            sent, local_id = message[0], message[1].local_id
+            for mailbox in sorted({*sent.recipients, *self.steps(topic)}):
+                entry = mailbox.startswith(self.node.host) and self.entry(mailbox, local_id)
+                for listener in self.on_pruned_unshown if entry and not entry.shown else ():
+                    listener(sent, mailbox)
+            self._remove_from_all_inboxes(sent, local_id)
+        for table in ("messages", "receipts", "undelivered"):
+            self.db.execute(f"DELETE FROM {table} WHERE topic = ?", (topic,))

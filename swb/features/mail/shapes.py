@@ -17,11 +17,17 @@ from swb.protocol.view import indented
 _SET_BY_AGENTD = doc("Ignored: agentd sets it.")
 MsgId = Annotated[Ulid, doc("A message's id, which is a ULID of 26 characters.")]
 Body = Annotated[str, doc("The text, up to 16,384 bytes.")]
-Peek = Annotated[bool, doc("Only look, so that nothing counts as shown to the session.")]
 WaitForReply = Annotated[float, Meta(ge=0, le=3600), doc("Wait this long for the reply.")]
 
 
-class Send(Request):
+class Reading(Request, kw_only=True):
+    """A request whose answer may hold mail."""
+
+    peek: Annotated[bool, doc("Only look, so that no mail counts as shown.")] = False
+    reader: Annotated[Who | None, doc("Who is really reading. The command line sets it.")] = None
+
+
+class Send(Reading):
     from_: Me = field(name="from")
     to: Annotated[Who, doc("A name, name@host, agent id or #room.")]
     body: Body
@@ -52,7 +58,7 @@ class Send(Request):
     reply_to: Annotated[str | None, _SET_BY_AGENTD] = None
 
 
-class Reply(Request):
+class Reply(Reading):
     me: Me
     msg_id: Annotated[MsgId, SELF_EVIDENT]
     body: Annotated[Body, SELF_EVIDENT]
@@ -76,13 +82,12 @@ class Posted(Envelope, Answer, kw_only=True):
             yield from _view_messages([self.reply], {self.to: self.recipient_name}, {})
 
 
-class ReadInbox(Request):
+class ReadInbox(Reading):
     me: Me
     limit: Annotated[int, Meta(ge=1, le=100), doc("At most this many.")] = 20
     wait_seconds: Annotated[WaitSeconds, doc("Wait this long for mail, up to 55.")] = 0
     after: Annotated[Cursor, doc("The last answer's next_after.")] = 0
     unshown: Annotated[bool, doc("Only mail that you haven't seen.")] = False
-    peek: Peek = False
 
 
 class Messages(Answer):
@@ -109,18 +114,20 @@ class ReadStatus(Request):
 class Status(Answer):
     msg_id: str
     state: State
+    reason: str | None = None  # If the sender's host gave it up.
 
     def view(self) -> Iterable[Block]:
         yield f"{self.msg_id}: {self.state}"
+        if self.reason:
+            yield Line(self.reason, "yellow")
 
 
-class ReadThread(Request):
+class ReadThread(Reading):
     me: Me
     thread_id: Annotated[Ulid, doc("The thread's id, which is a ULID of 26 characters.")]
     after_seq: Annotated[Cursor, doc("Page on from the last seq that you have.")] = 0
     after: Annotated[Cursor, doc("To follow a thread: the last answer's next_after.")] = 0
     limit: Annotated[int, Meta(ge=1, le=500), doc("About this many.")] = 50
-    peek: Peek = False
 
 
 def _view_messages(

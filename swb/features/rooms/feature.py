@@ -102,7 +102,7 @@ class Rooms(Feature):
         room = self.find(request.room, here)
         posts = self._mail.history.posts(room.id, before=request.before, limit=request.limit + 1)
         page = [local_id for _, local_id in reversed(posts[: request.limit])]
-        if me and not request.peek:
+        if me and self._mail.is_own_read(me, request):
             self._mail.inboxes.mark_shown(me.id, self._mail.entries_among(me, page))
         messages = [self.node.log.event(local_id, Sent).envelope for local_id in page]
         next_before = posts[-2][0] if len(posts) > request.limit else None

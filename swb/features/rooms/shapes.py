@@ -6,9 +6,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from swb.features.mail.shapes import Messages, Peek
+from swb.features.mail.shapes import Messages, Reading
 from swb.features.sessions import Me
-from swb.features.sessions.projects import FromProject, Reader
+from swb.features.sessions.projects import Cwd, FromProject, Reader
 from swb.node import SELF_EVIDENT, Answer, Block, Line, Table, doc
 from swb.protocol.envelope import Envelope
 from swb.protocol.ids import Who
@@ -62,7 +62,7 @@ class RoomList(Answer):
         )
 
 
-class ReadHistory(FromProject):
+class ReadHistory(Reading):
     room: RoomName
     me: Reader = None
     limit: Annotated[int, Meta(ge=1, le=500), doc("At most this many.")] = 20
@@ -71,7 +71,7 @@ class ReadHistory(FromProject):
         doc("The last answer's next_before."),
         SELF_EVIDENT,
     ] = None
-    peek: Peek = False
+    cwd: Cwd = None
 
 
 class History(Answer):

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, field, json
 
 from swb.node import Event, Feature, Node, Origin, folds, keep_highest
+from swb.protocol import ids
 from swb.protocol.errors import AmbiguousRecipient, Forbidden, UnknownRecipient, Unregistered
 from swb.protocol.ids import AgentId, Name, host_of
 from swb.protocol.limits import KEEP_ABANDONED_DAYS
@@ -115,6 +116,12 @@ class Directory(Feature):
         for row in self.db.execute("SELECT mailbox, agent_id, stamp FROM agent_ids").fetchall():
             self._remember_agent_id(*row)
 
+    @property
+    def operator(self) -> Mailbox:
+        """This host's."""
+        host, name = self.node.host, self.node.name
+        return Mailbox(f"{host}.{OPERATOR}", ids.agent_id(OPERATOR, name, 0, "shell"), OPERATOR)
+
     def label(self, mailbox: Mailbox) -> str:
         return f"{mailbox.name}@{self.node.members.name(mailbox.host)}"
 
@@ -177,9 +184,18 @@ class Directory(Feature):
         """The mailbox that `who` means. A bare name is looked for in `near`'s project first."""
         if found := self._find(who, near):
             return found
+        members, host_name = self.node.members, who.rpartition("@")[2].strip().lower()
+        if "@" in who and not members.named(host_name):
+            for host in members.removed:
+                if members.name(host).lower() == host_name:
+                    raise self.removed_error(host)
         raise UnknownRecipient(
             f"No session is called {one_line(who)!r}.{self._closest(who)} `peers` lists them."
         )
+
+    def removed_error(self, host: str) -> UnknownRecipient:
+        name = self.node.members.name(host)
+        return UnknownRecipient(f"{name} was removed from the mesh. `peers` lists who is left.")
 
     def own(self, who: str) -> Mailbox:
         """The mailbox that a caller on this host says it is."""

@@ -32,9 +32,7 @@ class Sessions(Feature):
         self.on_describe: list[Callable[[Mailbox, shapes.Peer], None]] = []
 
     async def start(self) -> None:
-        operator = Mailbox(
-            f"{self.node.host}.{OPERATOR}", agent_id(OPERATOR, self.node.name, 0, "shell"), OPERATOR
-        )
+        operator = self.directory.operator
         if self.directory.mailboxes.get(operator.id) != operator:
             await self.node.write(lambda: self.save(operator))
 

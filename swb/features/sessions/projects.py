@@ -17,14 +17,13 @@ from swb.protocol.text import one_line
 from swb.repos.checkouts import find_checkout, repo_name
 
 SHARED = ""
+Cwd = Annotated[PathText | None, doc("A folder that tells the project, for a caller in none.")]
 
 
 class FromProject(Request, kw_only=True):
     """A request whose bare names are looked for in its caller's project."""
 
-    cwd: Annotated[
-        PathText | None, doc("A folder that tells the project, for a caller that is in none.")
-    ] = None
+    cwd: Cwd = None
 
 
 Reader = Annotated[Who | None, doc("You, so that names mean your own project's.")]

@@ -93,3 +93,13 @@ def test_a_file_reached_through_a_link_is_the_file_itself(api, tmp_path):
     (tmp_path / "link").symlink_to(api / "src")
     assert str(file_subject(str(tmp_path / "link/new.py"))) == "api:src/new.py"
     assert file_subject(str(tmp_path / "loose.py")) is None
+
+
+def test_an_issue_number_belongs_to_its_repository(api, tmp_path):
+    clone = make_repo(tmp_path / "clone", "https://example.com/acme/api")
+    billing = make_repo(tmp_path / "billing", "git@example.com:acme/billing.git")
+    ours = parse_subject("#12", str(api))
+    assert conflict(ours, parse_subject("#12", str(clone)))
+    assert not conflict(ours, parse_subject("#12", str(billing)))
+    assert conflict(ours, parse_subject("#12", None))
+    assert conflict(parse_subject("ENG-12", str(api)), parse_subject("ENG-12", str(billing)))

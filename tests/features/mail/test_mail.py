@@ -10,6 +10,7 @@ from ulid import ULID
 
 from swb.machine.scratch import wait_until
 from swb.protocol import errors
+from swb.protocol.errors import Conflict
 from tests.helpers import bodies, event_count, query, wait_for_state
 
 ENVELOPE = json.loads((Path(__file__).parents[3] / "schemas/envelope.v3.json").read_text())
@@ -290,3 +291,31 @@ def test_reply_keeps_the_thread_and_ticket_and_acks(solo):
     assert (reply["thread_id"], reply["ticket"]) == (sent["thread_id"], "ENG-7")
     assert solo.call("status", msg_id=sent["msg_id"])["state"] == "acked"
     assert solo.call("reply", me=asker, msg_id=reply["msg_id"], body="Good.")["seq"] == 3
+
+
+def test_only_a_sessions_own_read_shows_its_mail(solo):
+    me, script = solo.register("watched"), solo.register("cron", harness="script")
+    for who in (me, "operator"):
+        solo.call("room_create", me=who, room="watched")
+    sent = solo.call("send", from_="operator", to=me, body="Direct")
+    post = solo.call("send", from_="operator", to="#watched", body="Post")
+    for command in (["inbox"], ["thread", sent["thread_id"]], ["room", "history", "watched"]):
+        assert json.loads(solo.swb(*command, "--me", "watched").stdout)["messages"]
+    assert len(solo.call("inbox", me=me, unshown=True, peek=True)["messages"]) == 2
+    assert solo.call("shown", me=me, msg_id=post["msg_id"])["state"] == "shown"
+    solo.swb("inbox", "--me", "watched", SWB_AGENT_ID=me)
+    wait_for_state(solo, sent["msg_id"], "shown")
+    sent = solo.call("send", from_="operator", to=script, body="For a script")
+    solo.swb("inbox", "--me", "cron")
+    wait_for_state(solo, sent["msg_id"], "shown")
+
+
+def test_a_host_that_was_removed_learns_of_it_and_refuses_mail_for_the_others(mesh):
+    alpha, bravo = mesh.joined("alpha", "bravo")
+    bravo.wait_to_know(alpha.register("api"))
+    early = bravo.call("send", from_="operator", to="api", body="In time?")
+    alpha.call("host_remove", name="bravo")
+    (notice,) = bravo.call("inbox", me="operator", wait_seconds=50)["messages"]
+    assert early["msg_id"] in notice["body"] and "removed" in notice["body"]
+    with pytest.raises(Conflict, match="no longer in its mesh"):
+        bravo.call("send", from_="operator", to="api", body="Too late")
