@@ -132,12 +132,21 @@ class Mail(Workload):
         for sent, origin in kept:
             if not isinstance(sent, Sent) or origin.host not in members or sent.topic in seen:
                 continue
+            if self._was_lost_to_a_restore(origin):
+                continue
             if not sent.is_notice:
                 others = [m for m in sent.recipients if sent.is_waking(m) and m != sent.sender]
                 assert not others or sent.envelope.msg_id in told, f"nobody heard of {sent}"
             elif sent.to_name and sent.recipients != [f"{origin.host}.operator"]:
                 passed_on = f"It said:\n{sent.envelope.body}" in told
                 assert passed_on or sent.to_name == "operator", f"nobody saw {sent}"
+
+    def _was_lost_to_a_restore(self, origin):
+        """The other hosts may have pruned it before its own could get it back from them."""
+        born_ms = self.sim.born[origin.stamp]
+        (host,) = (each for each in self.sim.members if each.id == origin.host)
+        is_old = self.sim.now_ms() - born_ms > KEEP_ABANDONED_DAYS * DAY_MS
+        return is_old and self.sim.restored_since(host, born_ms)
 
     def _check_order(self, inbox):
         for place, early in enumerate(inbox):
