@@ -3,8 +3,13 @@
 from pathlib import Path
 
 from swb.protocol.errors import InvalidArgument
+from swb.protocol.text import one_line
 from swb.repos import git
 from swb.repos.checkouts import find_checkout
+
+# Folders that a tool can make again. Others say so with one of the files in CACHE_MARKS.
+CACHES = {"__pycache__", "node_modules"}
+CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
 
 
 def create(folder: Path, label: str) -> tuple[Path, str]:
@@ -27,8 +32,32 @@ def remove_if_clean(worktree: Path) -> str:
     if worktree.exists() and not git.succeeds(worktree, "symbolic-ref", "HEAD"):
         # Commits made with no branch checked out would go with it.
         return f"Its worktree is on no branch, so it is kept: {worktree}"
+    if worktree.exists() and (files := _unsaved(worktree)):
+        some = one_line(", ".join(files), 200)
+        return f"Its worktree has files that are not committed ({some}), so it is kept: {worktree}"
     if worktree.exists() and not git.succeeds(root, "worktree", "remove", str(worktree)):
-        return f"Its worktree has changes that are not committed, so it is kept: {worktree}"
+        return f"git would not remove its worktree, so it is kept: {worktree}"
     if git.succeeds(root, "branch", "--delete", branch):
         return "It left no commits to merge."
     return f"Its commits are on the branch {branch}."
+
+
+def _unsaved(worktree: Path) -> list[str]:
+    """Changed, new and ignored files. git itself would delete the ignored ones without a word."""
+    options = (
+        "--porcelain",
+        "-z",
+        "--no-renames",
+        "--untracked-files=normal",
+        "--ignored=matching",
+    )
+    lines = git.run(worktree, "status", *options).split("\0")[:-1]
+    return [line[3:] for line in lines if line[:2] != "!!" or not _is_cache(worktree, line[3:])]
+
+
+def _is_cache(worktree: Path, name: str) -> bool:
+    folders = [Path(name), *Path(name).parents[:-1]]
+    return any(
+        folder.name in CACHES or any((worktree / folder / mark).exists() for mark in CACHE_MARKS)
+        for folder in folders
+    )
