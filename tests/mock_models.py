@@ -1,4 +1,4 @@
-"""A scriptable stand-in for four model APIs, served on one loopback port.
+"""A scriptable stand-in for five model APIs, served on one loopback port.
 
     with MockModels() as models:
         models.script(Reply(calls=[Call("Bash", {"command": "ls"})]), Reply("done"))
@@ -6,7 +6,7 @@
         request = models.wait_for("some text")
 
 It speaks Anthropic Messages, OpenAI Responses, OpenAI Chat Completions and Gemini, streamed or
-not. Replies come from the script, then from `respond`, which by default says "ok".
+not, and Ollama's own API. Replies come from the script, then from `respond`, or else are "ok".
 """
 
 import itertools
@@ -51,7 +51,7 @@ class Failure:
 
 @dataclass
 class Request:
-    api: str  # anthropic, responses, chat or gemini
+    api: str  # anthropic, responses, chat, gemini or ollama
     path: str
     headers: dict
     body: dict
@@ -100,6 +100,7 @@ class MockModels:
         self.respond = respond or (lambda request: Reply("ok"))
         self.is_aside = is_aside or (lambda request: False)
         self.requests = []
+        self.ollama_version = "0.24.0"
         self._script = deque()
         self._arrived = threading.Condition()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -154,7 +155,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True  # Clients are killed mid-request all the time.
 
     def do_GET(self):
-        self.send(404, {"error": {"message": "the mock serves model requests only"}})
+        if self.path == "/api/version":
+            return self.send(200, {"version": self.server.models.ollama_version})
+        return self.send(404, {"error": {"message": "the mock serves model requests only"}})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
@@ -319,11 +322,32 @@ def _gemini(reply, model):
     return whole, [whole]
 
 
+def _ollama(reply, model):
+    calls = [
+        {"id": c.id, "function": {"name": c.name, "arguments": c.arguments}} for c in reply.calls
+    ]
+    return {
+        "model": model,
+        "message": {"role": "assistant", "content": reply.text, "tool_calls": calls},
+        "done": True,
+        "done_reason": "length" if reply.cut_off else "stop",
+        "prompt_eval_count": reply.input_tokens,
+        "eval_count": reply.output_tokens,
+    }, []
+
+
 ENDPOINTS = {
+    "/api/chat": "ollama",
     "/messages": "anthropic",
     "/responses": "responses",
     "/chat/completions": "chat",
     ":generateContent": "gemini",
     ":streamGenerateContent": "gemini",
 }
-FORMATS = {"anthropic": _anthropic, "responses": _responses, "chat": _chat, "gemini": _gemini}
+FORMATS = {
+    "anthropic": _anthropic,
+    "responses": _responses,
+    "chat": _chat,
+    "gemini": _gemini,
+    "ollama": _ollama,
+}

@@ -39,6 +39,8 @@ BUDGETED_OUTPUT_TOKENS = 16_384
 """The output limit under a budget that names none: more would be refused by some models."""
 TOOL_PREAMBLE_TOKENS = 600
 """Providers add instructions of their own to a request that has tools."""
+_GAVE_UP_WAITING = (408, 502, 504, 520, 524)
+"""With these a gateway says that it lost the model's answer, and not that there was none."""
 
 
 class ContextFull(JobFailed):
@@ -64,15 +66,20 @@ def is_ollama_cloud(url: str) -> bool:
     return urlsplit(url).hostname == "ollama.com"
 
 
-def _provider(name: str, base_url: str | None) -> Provider[Any]:
+def _provider(name: str, model: str, base_url: str | None) -> Provider[Any]:
     # A vendor's own key goes only to that vendor's address, so another URL gets SWB_MODEL_KEY.
     key = (base_url and os.environ.get(KEY_VARIABLE)) or "no-key"
     if name == "ollama":
         from pydantic_ai.providers.ollama import OllamaProvider
 
+        from swb.workers.ollama import OllamaClient
+
         url = base_url or os.environ.get("OLLAMA_BASE_URL") or "http://localhost:11434/v1"
-        # With no key given, the provider reads OLLAMA_API_KEY.
-        return OllamaProvider(url, api_key=None if is_ollama_cloud(url) else key)
+        if is_ollama_cloud(url):
+            return OllamaProvider(url)  # It reads OLLAMA_API_KEY.
+        # A hosted model always has its whole context.
+        client = None if model.endswith("cloud") else OllamaClient()
+        return OllamaProvider(url, api_key=key, http_client=client)
     if base_url is None:
         return infer_provider(name)
     provider_class: Any = infer_provider_class(name)
@@ -92,7 +99,7 @@ def connect(model: str, base_url: str | None = None) -> Model:
             f"Write the model {model!r} as PROVIDER:NAME, such as ollama:qwen3:8b."
         )
     try:
-        return infer_model(model, lambda provider: _provider(provider, base_url))
+        return infer_model(model, lambda provider: _provider(provider, model, base_url))
     except (exceptions.UserError, ValueError, ImportError) as error:
         # The rest of pydantic-ai's advice is for those who program against it.
         problem = str(error).partition(" or pass it via")[0].rstrip(".")
@@ -118,6 +125,15 @@ def _is_busy(error: exceptions.ModelAPIError) -> bool:
     if isinstance(error, exceptions.ModelHTTPError):
         return error.status_code in (408, 429) or error.status_code >= 500
     return isinstance(error, exceptions.ModelConnectionError)
+
+
+def _may_be_billed(error: BaseException) -> bool:
+    """False only if the call was never sent, or the provider itself turned it down."""
+    if isinstance(error, exceptions.ModelHTTPError):
+        return error.in_stream or error.status_code in _GAVE_UP_WAITING
+    if isinstance(error, exceptions.ModelConnectionError):
+        return error.phase not in ("pool", "connect")
+    return not isinstance(error, exceptions.UserError)
 
 
 class MeteredModel(WrapperModel):
@@ -193,13 +209,14 @@ class MeteredModel(WrapperModel):
         try:
             async with asyncio.timeout(self._policy.timeout_s):
                 response = await model.request(messages, settings, request)
-        except (TimeoutError, exceptions.ModelTimeoutError):
-            self._job.usage.append(unmeasured)
-            raise _TimedOut(name, f"no answer in {self._policy.timeout_s:g} s") from None
-        except asyncio.CancelledError:
-            self._job.usage.append(unmeasured)
+        except (Exception, asyncio.CancelledError) as error:
+            if _may_be_billed(error):
+                self._job.usage.append(unmeasured)
+            if isinstance(error, TimeoutError | exceptions.ModelTimeoutError):
+                raise _TimedOut(name, f"no answer in {self._policy.timeout_s:g} s") from None
             raise
-        measured = not response.usage.unmeasured_requests
+        # No prompt is free, so a count of zero means that the provider did not count.
+        measured = response.usage.input_tokens and not response.usage.unmeasured_requests
         self._job.usage.append(self._measure(name, response) if measured else unmeasured)
         return response
 

@@ -2,18 +2,21 @@
 
 import asyncio
 import re
+import socket
 import threading
 
 import pytest
 
 pytest.importorskip("pydantic_ai", reason="needs the models extra")
 
+from pydantic_ai.toolsets import FunctionToolset
+
 from swb.protocol.errors import SwbError
 from swb.protocol.usage import by_model, total_tokens, total_usd
 from swb.workers.backend import CutOff, Job, JobFailed, Options, Price, Unavailable, Usage
 from swb.workers.metering import RetryPolicy, connect
 from swb.workers.model import ModelBackend
-from tests.mock_models import Failure, Reply
+from tests.mock_models import Call, Failure, Reply
 
 CLAUDE = "anthropic:claude-haiku-4-5"
 GPT = "openai:gpt-6.1-terra"
@@ -23,7 +26,7 @@ APIS = {
     GPT: "responses",
     "openai-chat:gpt-4o": "chat",
     "google:gemini-3.5-flash-lite": "gemini",
-    LOCAL: "chat",
+    LOCAL: "ollama",
 }
 HASTY = RetryPolicy(retries=3, first_wait_s=0.001)
 every_provider = pytest.mark.parametrize("model", APIS)
@@ -36,8 +39,12 @@ async def answer(job, model=CLAUDE, **settings):
 
 
 def output_limit(request):
-    settings = request.body | request.body.get("generationConfig", {})
-    return next(v for name, v in settings.items() if re.fullmatch("max.*[tT]okens", name))
+    settings = (
+        request.body | request.body.get("generationConfig", {}) | request.body.get("options", {})
+    )
+    return next(
+        v for name, v in settings.items() if re.fullmatch("max.*[tT]okens|num_predict", name)
+    )
 
 
 @every_provider
@@ -83,13 +90,13 @@ async def test_a_refusal_is_not_repeated(models, model, status, outcome):
 
 @every_provider
 async def test_a_cut_off_answer_is_reported_as_cut_off_and_paid_for(models, model):
-    models.script(Reply("The first half", cut_off=True))
+    models.script(Reply("The first half", output_tokens=100, cut_off=True))
     job = Job("hello", Options(max_output_tokens=500))
     with pytest.raises(CutOff) as failure:
         await answer(job, model, max_output_tokens=100)
     assert failure.value.partial == "The first half"
     assert output_limit(models.requests[0]) == 100
-    assert total_tokens(job.usage) == 15
+    assert total_tokens(job.usage) == 110
 
 
 async def test_retry_after_is_honoured_unless_it_is_too_long(models):
@@ -196,3 +203,88 @@ async def test_a_conversation_that_outgrows_the_model_loses_its_older_half(model
 def test_a_local_model_with_a_hosted_fallback_does_not_pass_for_local(models):
     assert "host:cloud" not in ModelBackend(LOCAL, fallbacks=["ollama:gemma3:4b"]).tags
     assert "host:cloud" in ModelBackend(LOCAL, fallbacks=[CLAUDE]).tags
+
+
+@every_provider
+@pytest.mark.parametrize("status", [0, 504, 200], ids=["dropped", "gateway", "garbled"])
+async def test_a_call_that_may_have_run_is_charged_at_its_bound(models, model, status):
+    models.respond = lambda request: Failure(status)
+    job = Job("hello", Options(max_cost_usd=0.01, prices={model: Price(3, 15)}))
+    with pytest.raises(Exception):  # noqa: B017  Each client has its own for a garbled answer.
+        await answer(job, model)
+    assert len(models.requests) == 1
+    assert total_usd(job.usage) == pytest.approx(0.01, rel=0.01)
+
+
+@every_provider
+async def test_an_answer_that_reports_no_usage_is_charged_at_its_bound(models, model):
+    models.script(Reply("ok", input_tokens=0, output_tokens=0))
+    await answer(job := Job("hello", Options(max_tokens=2000)), model)
+    assert total_tokens(job.usage) == 2000
+
+
+async def test_a_dropped_call_with_no_bound_has_an_unknown_cost(models):
+    models.script(Failure(0))
+    await answer(job := Job("hello"))
+    assert [usage.cost_usd is None for usage in job.usage] == [True, False]
+
+
+async def test_a_call_that_never_connects_is_free():
+    job = Job("hello", Options(max_cost_usd=0.01))
+    with socket.socket() as closed, pytest.raises(Unavailable):
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        await answer(job, "openai-chat:gpt-4o", base_url=url)
+    assert not job.usage
+
+
+def like_ollama(longest_context, answer_tokens=5):
+    """Starts with 4,096 tokens of context, and by default cuts what doesn't fit."""
+
+    def respond(request):
+        context = min(request.body.get("options", {}).get("num_ctx", 4096), longest_context)
+        tokens = len(request.text) // 2
+        if tokens + answer_tokens <= context:
+            return Reply("read it all", input_tokens=tokens, output_tokens=answer_tokens)
+        if request.body.get("truncate", True) or request.body.get("shift", True):
+            return Reply("read a part")
+        if tokens < context:
+            return Reply("half", input_tokens=tokens, output_tokens=context - tokens, cut_off=True)
+        return Failure(400, "the input length exceeds the context length")
+
+    return respond
+
+
+async def test_ollama_gets_the_context_that_a_brief_needs(models):
+    models.respond = like_ollama(128_000)
+    assert await answer(Job("short"), LOCAL) == "read it all"
+    assert "num_ctx" not in models.requests[0].body["options"]
+    assert await answer(Job("word " * 20_000), LOCAL) == "read it all"
+
+    models.respond = like_ollama(128_000, answer_tokens=6000)
+    assert await answer(job := Job("think hard"), LOCAL) == "read it all"
+    assert total_tokens(job.usage) > 4096 + 6000
+
+
+async def test_a_brief_that_an_ollama_model_cannot_hold_fails_the_job(models):
+    models.respond = like_ollama(8192)
+    with pytest.raises(JobFailed, match="dependency_bytes"):
+        await answer(Job("word " * 20_000), LOCAL)
+
+
+async def test_an_ollama_that_cannot_refuse_a_long_brief_is_not_used(models):
+    models.ollama_version = "0.12.5"
+    with pytest.raises(JobFailed, match="Upgrade Ollama"):
+        await answer(Job("hello"), LOCAL)
+    assert not models.requests
+
+
+async def test_an_ollama_model_can_call_tools(models):
+    def double(number: int) -> int:
+        return 2 * number
+
+    models.script(Reply(calls=[Call("double", {"number": 21})]), Reply("done"))
+    assert await answer(Job("hello"), LOCAL, toolsets=[FunctionToolset([double])]) == "done"
+    *_, asked, result = models.requests[1].messages
+    assert asked["tool_calls"][0]["function"] == {"name": "double", "arguments": {"number": 21}}
+    assert (result["tool_name"], result["content"]) == ("double", "42")
