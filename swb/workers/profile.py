@@ -124,7 +124,7 @@ async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend
     if profile.a2a:
         with needing_extra("a2a"):
             from swb.workers.remote import RemoteBackend
-        return RemoteBackend(profile.a2a)
+        return RemoteBackend(profile.a2a, profile.folder)
     if profile.harness:
         return _harness_backend(profile, profile.harness)
     assert profile.model

@@ -7,13 +7,14 @@ import re
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, cast
 from urllib.parse import urlsplit
 
 import httpx
 from a2a import types
 from a2a.client import A2ACardResolver, A2AClientError, Client, ClientConfig, ClientFactory
-from a2a.helpers import get_message_text
 from a2a.utils.errors import A2AError
 from google.protobuf.json_format import MessageToJson  # type: ignore[import-untyped]
 
@@ -40,7 +41,8 @@ class RemoteBackend(Backend):
     name = "a2a"
     _client: Client
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, folder: Path = Path()) -> None:
+        self._files = folder.absolute() / "a2a-files"
         self._url = url.removesuffix("/.well-known/agent-card.json")
 
     @asynccontextmanager
@@ -89,12 +91,26 @@ class RemoteBackend(Backend):
         finally:
             following.cancel()
         job.conversation = task.context_id
-        said = get_message_text(task.status.message)
-        result = "\n\n".join("".join(map(_text, artifact.parts)) for artifact in task.artifacts)
+        said = "\n".join(map(self._text, task.status.message.parts))
+        result = "\n\n".join("".join(map(self._text, each.parts)) for each in task.artifacts)
         if task.status.state == _State.TASK_STATE_COMPLETED:
             return result or said
         state = _State.Name(task.status.state).removeprefix("TASK_STATE_").lower()
         raise JobFailed(f"The remote agent's task is {state}. {said}".strip(), result)
+
+    def _text(self, part: types.Part) -> str:
+        match part.WhichOneof("content"):
+            case "data":
+                return str(MessageToJson(part.data))
+            case "raw" if not part.media_type.startswith("text/"):
+                # The agent chose the name, so it must not be able to reach or replace another file.
+                name = re.sub(r"[^\w.-]", "_", part.filename, flags=re.ASCII)[-100:] or "file"
+                path = self._files / f"{sha256(part.raw).hexdigest()[:16]}-{name}"
+                self._files.mkdir(exist_ok=True)
+                path.write_bytes(part.raw)
+                return f"[A file of {len(part.raw)} bytes, kept on the worker's host as {path}]"
+            case _:
+                return str(part.text or part.url or part.raw.decode(errors="replace"))
 
     async def _follow(self, job: Job, task: types.Task, id_known: asyncio.Event) -> None:
         """Keep `task` up to date until it needs no more waiting for."""
@@ -164,13 +180,3 @@ def _apply(event: types.StreamResponse, task: types.Task) -> None:
                 old.parts.extend(new.parts)
             else:
                 old.CopyFrom(new)
-
-
-def _text(part: types.Part) -> str:
-    match part.WhichOneof("content"):
-        case "data":
-            return str(MessageToJson(part.data))
-        case "raw" if not part.media_type.startswith("text/"):
-            return f"[{part.filename or 'A file'} of {len(part.raw)} bytes, not kept]"
-        case _:
-            return str(part.text or part.url or part.raw.decode(errors="replace"))

@@ -31,6 +31,11 @@ class Agent(AgentExecutor):
         self.contexts.append(context.context_id)
         self.tokens.append(context.call_context.state["headers"].get("authorization"))
         brief = context.get_user_input()
+        if brief == "data":
+            message = new_text_message("here: ")
+            message.parts.append(types.Part(url="https://example.com/report"))
+            await event_queue.enqueue_event(message)
+            return
         if brief == "chat":
             await event_queue.enqueue_event(new_text_message("no task needed"))
             return
@@ -41,6 +46,10 @@ class Agent(AgentExecutor):
             await asyncio.Event().wait()
         elif brief == "fail":
             await task.failed(new_text_message("out of ink"))
+        elif brief == "draw":
+            picture = types.Part(raw=b"\x89PNG", media_type="image/png", filename="../../a.png")
+            await task.add_artifact([picture], "answer")
+            await task.complete()
         elif brief == "ask":
             await task.requires_input(new_text_message("Which colour?"))
         else:
@@ -110,3 +119,12 @@ async def test_a_server_that_is_no_agent_is_refused_at_the_start(models):
     with pytest.raises(SwbError, match="No A2A agent"):
         async with RemoteBackend(models.url).opened():
             pass
+
+
+async def test_no_part_of_an_answer_is_dropped(agent, tmp_path):
+    backend = RemoteBackend(agent.url, tmp_path)
+    async with backend.opened():
+        assert "https://example.com/report" in await backend.run(Job("data"))
+        result = await backend.run(Job("draw"))
+    [kept] = tmp_path.glob("a2a-files/*a.png")
+    assert kept.read_bytes() == b"\x89PNG" and str(kept) in result
