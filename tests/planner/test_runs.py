@@ -175,8 +175,7 @@ async def test_a_cut_off_answer_is_partial_and_a_resume_tries_again(run, team, s
 
 async def test_an_unpriced_model_is_bounded_by_tokens_and_a_price_can_be_given(run, team, solo):
     def greedy(name, request):
-        allowed = request.body.get("max_completion_tokens") or request.body["max_tokens"]
-        return answer(name, output_tokens=allowed)
+        return answer(name, output_tokens=request.body["options"]["num_predict"])
 
     team.work = greedy
     plan = {"add": [step("all", steps=[step(f"p{n}") for n in range(6)])], "finish": "all"}

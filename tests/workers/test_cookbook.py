@@ -19,7 +19,7 @@ RECIPES = dict(
 EXPECTED = {
     "Make a worker of any script": (["HELLO, MESH"], [], []),
     "Draft with a local model, and have another vendor's model review it": (
-        ["anthropic read: chat read: nothing", "chat read: chat read: nothing"],
+        ["anthropic read: ollama read: nothing", "ollama read: ollama read: nothing"],
         ["bwrap"],
         ["pydantic_ai"],
     ),
@@ -29,7 +29,7 @@ EXPECTED = {
 
 
 def echo_earlier_answer(request):
-    earlier = re.search(r"chat read: .*", request.text)
+    earlier = re.search(r"ollama read: .*", request.text)
     return Reply(f"{request.api} read: {earlier[0] if earlier else 'nothing'}")
 
 

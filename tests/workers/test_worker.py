@@ -71,7 +71,7 @@ def test_a_plan_crosses_three_hosts_and_three_kinds_of_worker_and_survives_a_kil
 
 def test_a_rate_limited_worker_gives_the_task_to_another_vendors(solo, start_worker, models):
     pytest.importorskip("pydantic_ai", reason="needs the models extra")
-    models.respond = lambda request: Failure(429) if request.api == "chat" else Reply("done")
+    models.respond = lambda request: Failure(429) if request.api == "ollama" else Reply("done")
     keys = provider_environment(models)
     limited = start_worker(
         solo, "limited", "--model", "ollama:qwen3:8b", "--retries=0", "--tag=llm", **keys

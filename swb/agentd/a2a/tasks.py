@@ -32,7 +32,7 @@ from swb.features.sessions import Directory
 from swb.features.tasks import OPEN, TaskRow
 from swb.protocol.errors import NotFound, SwbError
 from swb.protocol.limits import WAIT_SECONDS
-from swb.protocol.tags import FROM, takes_work_from
+from swb.protocol.tags import FOR, FROM, takes_work_from
 from swb.protocol.text import one_line
 
 RPC_PATH = "/a2a"
@@ -71,7 +71,7 @@ def _card(agentd: Agentd, url: str) -> types.AgentCard:
         for mailbox in directory.mailboxes.values()
         if not directory.is_gone(mailbox) and takes_work_from(mailbox.tags, agentd.node.name)
         for tag in mailbox.tags
-        if not tag.startswith((FROM, "member:"))
+        if not tag.startswith((FOR, FROM, "member:"))
     )
     skills = [
         types.AgentSkill(
