@@ -12,6 +12,7 @@ from swb.features.tasks.board import short
 from swb.features.tasks.events import Granted, Opened, Reported, Stopped
 from swb.features.tasks.model import OPEN, WAITING
 from swb.features.tasks.obstacles import HELD_MS
+from swb.features.tasks.reconciler import TaskReconciler
 from swb.features.tasks.restore import CATCH_UP_EVERY_MS
 from swb.features.tasks.snapshots import ASK_EVERY_TICKS, ASKS_BEFORE_FAILING
 from swb.features.tasks.stalls import LOOK_EVERY_MS, StallWatch
@@ -62,6 +63,7 @@ class Tasks(Workload):
         self.ids = []
         self.holders = {}  # By attempt: who was told that it holds it.
         self.results = []
+        self.redone_unchecked = set()
         self.named = []  # The hosts that have had a session called "api".
 
     def actions(self):
@@ -189,11 +191,20 @@ class Tasks(Workload):
                 await self._finish(host, me, task, "completed")
         self.sim.skip_ahead(CATCH_UP_EVERY_MS + 1)
         await asyncio.sleep(2.5)
-        self.sim.skip_ahead(self.random.choice([5, 9]) * DAY_MS)
-        await host.run(Node.prune)
-        await asyncio.sleep(0.5)
+        self.sim.skip_ahead(9 * DAY_MS)
+        for each in self.sim.hosts:
+            await self.attempt(each.run(Node.prune))
         self.sim.fired["redo after pruning"] += 1
-        await host.call("task_retry", me="operator", task_id=needs[1], redo=True)
+        await self.attempt(host.call("task_retry", me="operator", task_id=needs[1], redo=True))
+
+        def redo_unchecked(node):
+            """As an older host does."""
+            if (task := node.feature(Board).known(needs[1])) and task.status == "completed":
+                self.redone_unchecked.add(task.id)
+                node.feature(TaskReconciler).reopen(task)
+
+        if self.random.random() < 0.5:
+            await host.run(lambda node: node.write(lambda: redo_unchecked(node)))
 
     async def depend_on_what_others_prune(self):
         if not self.results:
@@ -304,7 +315,7 @@ class Tasks(Workload):
     def _check_redone(self):
         if self.sim.removed or any(host.restores for host in self.sim.hosts):
             return
-        completed = {task.task_id for task, _ in self.results}
+        completed = {task.task_id for task, _ in self.results} - self.redone_unchecked
         for event, _ in self.sim.logged:
             if isinstance(event, Stopped) and event.task in completed:
                 assert "no host has" not in event.reason, f"a redo lost the result: {event}"
