@@ -30,6 +30,7 @@ def strings_in_code():
 def test_every_command_and_tool_that_the_code_names_exists():
     texts = list(strings_in_code())
     lines = {line for text in texts for line in re.findall(r"`(swb [^`'\"]*)`", text)}
+    lines = {line for line in lines if "X" not in line.split()[1:3]}  # The verb may be filled in.
     assert len(lines) > 30
     assert {line: problem_with(line) for line in lines if problem_with(line)} == {}
     # A model may have the tools, a shell or both.

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harnesses.conftest import desks  # noqa: F401
+from tests.harnesses.fakes import Hooks
 from tests.mock_models import Call, Reply
 
 PATCH = "*** Begin Patch\n*** Add File: login.py\n+print()\n*** End Patch"
@@ -20,6 +21,11 @@ def test_the_model_is_shown_who_has_claimed_the_file(desks, harness, blocks):  #
     file = desk.account.project / "login.py"
     note = "rotating the keys"
     desk.host.call("claim", me=desk.peer, subject="project:*.py", exclusive=True, note=note)
+    earlier = Hooks(desk.host, "kimi", cwd=desk.account.project, SWB_SESSION_PID="0")
+    earlier.run("PreToolUse", tool_name="Write", tool_input={"path": "login.py"})
+    file.touch()
+    earlier.run("Stop")
+    file.unlink()
     calls = {
         "claude": Call("Write", {"file_path": str(file), "content": "print()\n"}),
         "codex": Call("apply_patch", PATCH),
@@ -30,3 +36,4 @@ def test_the_model_is_shown_who_has_claimed_the_file(desks, harness, blocks):  #
     assert note not in asked.text
     assert f"| peer@alpha has an exclusive claim on project:*.py ({note})" in told.text
     assert file.exists() != blocks
+    assert ("edited project:login.py" in earlier.context("UserPromptSubmit")) != blocks
