@@ -8,6 +8,7 @@ import typer
 from swb.api.verbs import Commands, JsonFlag, argument, flag, option
 from swb.cli.files import STDIN, read_text
 from swb.planner.shapes import Limits, Mode
+from swb.protocol.errors import InvalidArgument
 
 
 def _limit(name: str, help_text: str, metavar: str = "N") -> Any:
@@ -17,6 +18,15 @@ def _limit(name: str, help_text: str, metavar: str = "N") -> Any:
 
 def _prompt(role: str) -> Any:
     return option(f"Replace the {role}'s prompt with this file's text.", "FILE")
+
+
+def _prices(flags: list[str]) -> object:
+    from swb.workers.prices import parse_prices
+
+    try:
+        return parse_prices(flags)
+    except InvalidArgument as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _read(file: Path) -> str:
@@ -65,7 +75,7 @@ def add(commands: Commands) -> None:
         files = {"planner": planner_prompt, "worker": worker_prompt, "reviewer": reviewer_prompt}
         prompts = {role: _read(path) for role, path in files.items() if path}
         chosen = {name: flags[name] for name in ("mode", "review", "simulate", "on")}
-        chosen |= {"workers": worker, "prices": ask_terminal.prices(price or [])}
+        chosen |= {"workers": worker, "prices": _prices(price or [])}
         chosen |= {"limits": limits, "prompts": prompts}
         changes = {name: value for name, value in chosen.items() if value}
         if (goal is None) == (resume is None):

@@ -27,21 +27,6 @@ from swb.workers import keys
 PARTIAL_EXIT_CODE = 3
 
 
-def prices(flags: Sequence[str]) -> dict[str, dict[str, float]]:
-    found = {}
-    for flag in flags:
-        model, _, pair = flag.replace("$", "").rpartition("=")
-        try:
-            found[model.strip()] = dict(
-                zip(("input", "output"), map(float, pair.split(",")), strict=True)
-            )
-        except ValueError:
-            model = ""
-        if not model.strip():
-            raise typer.BadParameter(f"write --price {flag!r} like qwen3:8b=0.2,0.6")
-    return found
-
-
 def run(
     goal: str | None,
     run_id: str | None,
@@ -140,13 +125,14 @@ def _status_line(run: api.RunHandle) -> Iterator[None]:
 
 
 def _status(now: Progress, chosen: Settings) -> str:
+    spent = "an unknown part" if now.cost_usd is None else report.dollars(now.cost_usd)
     parts = [
         "SIMULATED" if chosen.simulate else "",
         now.phase if now.mode == "auto" else f"{now.mode}: {now.phase}",
         f"{now.done}/{now.steps} done, {now.running} running" if now.steps else "",
         f"{now.failed} failed" if now.failed else "",
         f"{int(now.seconds // 60)}:{int(now.seconds % 60):02}",
-        f"{report.dollars(now.cost_usd)} of {report.dollars(chosen.limits.max_cost)}",
+        f"{spent} of {report.dollars(chosen.limits.max_cost)}",
         one_line(printable(now.waiting_because)),
     ]
     return " · ".join(filter(None, parts))

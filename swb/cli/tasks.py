@@ -24,12 +24,15 @@ def add(commands: Commands) -> None:
     def post(
         file: Annotated[Path, typer.Argument(help="JSON or TOML, or - for standard input.")],
         home: str | None = option("The host that gives them out."),
+        max_cost: float | None = option("The most that they may cost in all.", "USD"),
         wait: bool = flag("--wait", "Wait until all have ended."),
         me: MeOption = None,
         as_json: JsonFlag = False,
     ) -> None:
         """Post a whole graph of tasks from a file, or none if any is wrong."""
         graph = _parse_graph(read_text(file), file) | ({"home": home} if home else {})
+        if max_cost is not None:
+            graph["max_cost_usd"] = max_cost
         posted = calls.call("task_graph", **{**graph, "me": me or calls.me()})
         if not wait or calls.screen(as_json).columns:
             calls.show(posted, as_json)

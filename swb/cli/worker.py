@@ -42,7 +42,9 @@ def worker(
         "A host to take work from, or 'any'. Default: this one.", "HOST", "--from"
     ),
     concurrency: int | None = option("Tasks at once. Default: 1.", "N"),
-    timeout: float | None = option("Fail a task that takes longer.", "SECONDS"),
+    timeout: float | None = option("Fail a task that takes longer. Default: 3600.", "SECONDS"),
+    daily_cost: float | None = option("The most to spend in a day, in US dollars.", "USD"),
+    price: list[str] | None = option("Dollars for a million tokens.", "MODEL=INPUT,OUTPUT"),
     dir: str | None = option("The work folder. Default: this one.", "PATH"),
     env_file: str | None = option("Read keys from NAME=value lines.", "PATH"),
     instructions: str | None = option("Standing instructions.", "TEXT"),
@@ -62,7 +64,9 @@ def worker(
     sandbox: str | None = option("bwrap, podman or docker. Default: the first found.", "ENGINE"),
     image: str | None = option("The container's image.", "NAME"),
     network: bool = flag("--network", "Let tools reach any address."),
-    permissions: str | None = option("The harness's: normal (default), edit or full.", "LEVEL"),
+    permissions: str | None = option(
+        "The harness's: normal (default), worktree, edit or full.", "LEVEL"
+    ),
     harness_args: list[str] | None = option(
         "Passed to the harness. Repeatable.", "ARG", "--harness-arg"
     ),
@@ -117,6 +121,7 @@ async def _backend(profile: "Profile", chosen: settings.Settings) -> "Backend":
 async def _work(profile: "Profile", chosen: settings.Settings) -> None:
     from swb.client import Client
     from swb.workers.keys import RedactingFormatter
+    from swb.workers.prices import parse_prices
     from swb.workers.worker import Worker
 
     output = logging.StreamHandler()
@@ -136,6 +141,8 @@ async def _work(profile: "Profile", chosen: settings.Settings) -> None:
             timeout_s=profile.timeout,
             conversation=profile.conversation,
             cwd=profile.folder,
+            prices=parse_prices(profile.price),
+            daily_cost_usd=profile.daily_cost,
         )
         running = asyncio.create_task(worker.run())
         presses: list[int] = []
@@ -171,10 +178,14 @@ def _service(folder: "WorkerFolder", state_dir: Path) -> Service:
 
 def _install_service(profile: "Profile", folder: "WorkerFolder", chosen: settings.Settings) -> None:
     from swb.workers import keys
+    from swb.workers.prices import parse_prices
+    from swb.workers.worker import check_daily_cost
 
     async def try_out() -> None:
-        async with (await _backend(profile, chosen)).opened():
-            pass
+        backend = await _backend(profile, chosen)
+        async with backend.opened():
+            if profile.daily_cost:
+                check_daily_cost(backend, parse_prices(profile.price))
 
     service, inherited = _service(folder, chosen.state_dir), keys.provider_variables()
     keys.load(chosen.state_dir, profile.env_file)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -12,11 +13,20 @@ from swb.harnesses.install.entries import TOOLS, VERBS, File, Launch, channel_ho
 from swb.harnesses.install.files import Keys, SharedFile
 from swb.harnesses.shared.delivery import SessionDelivery
 from swb.harnesses.shared.harness import Harness, command_words
-from swb.harnesses.shared.headless import BUSY, Failure, Headless, Run, json_lines, last
+from swb.harnesses.shared.headless import (
+    Event,
+    Failure,
+    Headless,
+    ModelCall,
+    Run,
+    is_busy,
+    json_lines,
+    last,
+    mentions,
+)
 from swb.harnesses.shared.identity import is_contained
 from swb.harnesses.shared.waking import Route, channel_event
 from swb.protocol.caller import Caller
-from swb.protocol.usage import Usage
 from swb.thin import hook, knock
 
 CHANNEL_ANSWER_S = 2
@@ -26,8 +36,15 @@ _ATTENDED = "CLAUDE_CODE_SESSION_ATTENDED"
 
 
 class _Print(Headless):
+    reports_usage = keeps_cost_limit = True
+
+    def has_own_permissions(self, settings: Path, folder: Path) -> bool:
+        project = (folder / ".claude/settings.json", folder / ".claude/settings.local.json")
+        return mentions('"defaultMode"', settings / "settings.json", *project)
+
     def arguments(self, run: Run) -> list[str]:
         words = ["--print", "--verbose", "--input-format=stream-json"]
+        words += ["--include-partial-messages"]  # Only these count a call's output.
         words += ["--output-format=stream-json", *(["--resume", run.resume] if run.resume else [])]
         if mode := {"edit": "acceptEdits", "full": "bypassPermissions"}.get(run.permissions):
             words += ["--permission-mode", mode]
@@ -40,23 +57,57 @@ class _Print(Headless):
         message = {"role": "user", "content": prompt}
         return json.dumps({"type": "user", "message": message, "client_composed": True}) + "\n"
 
+    def note_event(self, event: Event, run: Run) -> None:
+        match event:
+            case {"type": "assistant", "message": message}:
+                run.conversation = event["session_id"]
+                run.steps += any(part["type"] == "tool_use" for part in message["content"])
+                used = message["usage"]
+                read = used.get("cache_read_input_tokens") or 0
+                written = used.get("cache_creation_input_tokens") or 0
+                tokens = (used["input_tokens"] + read + written, used["output_tokens"])
+                call = ModelCall(message["model"], *tokens, read, written)
+                run.calls.setdefault(message["id"], call)
+            case {"type": "stream_event", "event": {"type": "message_delta"} as end}:
+                call_id, output_tokens = event["api_message_id"], end["usage"]["output_tokens"]
+                run.calls[call_id] = run.calls[call_id]._replace(output_tokens=output_tokens)
+                run.answered_by = call_id if end["delta"]["stop_reason"] == "end_turn" else None
+
     def read(self, output: bytes, run: Run) -> str | Failure | None:
-        if not (result := last(json_lines(output), "result")):
+        results = [event for event in json_lines(output) if event.get("type") == "result"]
+        if not (result := last(results, "result")):
             return None
         run.conversation = result["session_id"] if result["num_turns"] else None
-        for model, used in result["modelUsage"].items():
-            cached = used["cacheReadInputTokens"] + used["cacheCreationInputTokens"]
-            input_tokens = used["inputTokens"] + cached
-            run.usage.append(Usage(model, input_tokens, used["outputTokens"], used["costUSD"]))
+        run.calls = _totals(results, run) or run.calls
+        for denial in (each for one in results for each in one.get("permission_denials", [])):
+            tool, given = denial["tool_name"], denial["tool_input"]
+            if not tool.startswith("mcp__swb__"):
+                run.refused.append(f"{tool} {given.get('command') or given.get('file_path', '')}")
         answer: str = result.get("result", "")
+        if result["subtype"] == "error_max_budget_usd":
+            return Failure(f"it reached the limit of ${run.max_cost_usd or 0:g}.", over_cost=True)
         if result["subtype"].startswith("error_max") or result.get("stop_reason") == "max_tokens":
             return Failure(f"claude reached a limit ({result['subtype']}).", answer, cut_off=True)
         if result["is_error"] and "output token maximum" in answer:
             return Failure(answer, cut_off=True)
         if result["is_error"]:
-            busy = result.get("api_error_status") in BUSY
-            return Failure(f"claude: {answer or '; '.join(result.get('errors', []))}", busy=busy)
+            reason = answer or "; ".join(result.get("errors", []))
+            busy = is_busy(reason, result.get("api_error_status"))
+            return Failure(f"claude: {reason}", busy=busy)
         return answer
+
+
+def _totals(results: list[Event], run: Run) -> dict[str, ModelCall]:
+    """Its own sums, which also have its subagents' output, and calls that it doesn't show."""
+    totals, counts = {}, Counter(call.model for call in run.calls.values())
+    for number, result in enumerate(results):
+        # `modelUsage` includes the conversation's earlier jobs.
+        for model, used in result.get("model_usage_since_last_result", {}).items():
+            read, written = used["cacheReadInputTokens"], used["cacheCreationInputTokens"]
+            tokens = (used["inputTokens"] + read + written, used["outputTokens"], read, written)
+            calls = counts.pop(model, 1)
+            totals[f"{number} {model}"] = ModelCall(model, *tokens, used["costUSD"], calls)
+    return totals
 
 
 class Claude(Harness):
@@ -73,7 +124,7 @@ class Claude(Harness):
     after_all_tools = "PostToolBatch"
     takes_channel_events = True
     headless_words = {"-p", "--print"}
-    headless = _Print(usage_is_cumulative=True)
+    headless = _Print()
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         rules = [f"mcp__swb__{tool}" for tool in TOOLS] + [f"Bash(swb {verb} *)" for verb in VERBS]

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import date, timedelta
 from pathlib import Path
 
 import psutil
@@ -15,18 +17,41 @@ from swb.harnesses.install.files import MARK, SharedFile, WholeFile
 from swb.harnesses.shared.delivery import Delivery, SessionDelivery
 from swb.harnesses.shared.greeting import Greeting
 from swb.harnesses.shared.harness import Harness, Process, command_words
-from swb.harnesses.shared.headless import Failure, Headless, Run, each, json_lines, last
+from swb.harnesses.shared.headless import (
+    Event,
+    Failure,
+    Headless,
+    ModelCall,
+    Run,
+    each,
+    is_busy,
+    json_lines,
+    last,
+    mentions,
+)
 from swb.harnesses.shared.identity import Identity, is_contained
 from swb.harnesses.shared.waking import Route, Waking
 from swb.node import Node
 from swb.protocol.caller import Caller
-from swb.protocol.usage import Usage
 from swb.thin import knock
 
 _MOVED_ON = "its terminal has moved to another thread"
+_NOT_APPROVED = re.compile(r".{0,40}(approval request failed|\brejected\b|Rejected\().*")
+_SANDBOXED = re.compile(r"(?m)^.*(Read-only file system|Operation not permitted).*")
 
 
 class _Exec(Headless):
+    """Its output has usage only at the end, and leaves out a command that its sandbox stopped.
+
+    Its rollout file has both as they happen.
+    """
+
+    reports_usage = True
+
+    def has_own_permissions(self, settings: Path, folder: Path) -> bool:
+        files = (settings / "config.toml", folder / ".codex/config.toml")
+        return mentions("sandbox_mode", *files) or mentions("default_permissions", *files)
+
     def arguments(self, run: Run) -> list[str]:
         words = ["exec", *(["resume", run.resume] if run.resume else [])]
         # `resume` has no --sandbox flag, but both forms take the setting.
@@ -34,18 +59,50 @@ class _Exec(Headless):
             words += ["--config", f'sandbox_mode="{mode}"']
         return [*words, "-", "--json", "--skip-git-repo-check"]
 
+    def note_event(self, event: Event, run: Run) -> None:
+        if event["type"] == "thread.started":
+            run.conversation = event["thread_id"]
+        run.steps += event["type"] == "item.started"
+
+    def record_files(self, run: Run) -> Iterator[Path]:
+        sessions = run.settings / "sessions"
+        if not run.files.found:
+            yield from sessions.glob(f"*/*/*/rollout-*-{run.conversation}.jsonl")
+        # A subagent has a file of its own, which starts with its parent's session id.
+        for day in (date.today() - timedelta(days=1), date.today()):
+            for path in set(sessions.glob(f"{day:%Y/%m/%d}/rollout-*.jsonl")) - run.files.found:
+                with suppress(OSError), path.open("rb") as file:
+                    if f'"session_id":"{run.conversation}"'.encode() in file.read(1000):
+                        yield path
+
+    def note_record(self, record: Event, run: Run) -> None:
+        payload = record["payload"]
+        if record["type"] == "token_usage_record":
+            used = payload["usage"]
+            tokens = (used["input_tokens"], used["output_tokens"], used["cached_input_tokens"])
+            run.calls[payload["response_id"]] = ModelCall(payload["model"], *tokens)
+        elif payload["type"] == "task_complete":
+            run.answered_by = next(reversed(run.calls), None)
+        elif payload["type"] in ("function_call_output", "custom_tool_call_output"):
+            output = payload["output"]
+            refusal = _NOT_APPROVED.match(output)
+            if run.permissions != "full" and re.search("exited with code [1-9]", output[:200]):
+                refusal = _SANDBOXED.search(output)
+            if refusal:
+                run.refused.append(refusal[0])
+
     def read(self, output: bytes, run: Run) -> str | Failure | None:
         events = json_lines(output)
-        run.conversation = last(events, "thread.started").get("thread_id")
         if failure := last(events, "turn.failed"):
             reason = failure["error"]["message"]
             if "max_output_tokens" in reason:
                 return Failure(reason, cut_off=True)
-            busy = "429 Too Many" in reason or "usage limit" in reason
-            return Failure(f"codex: {reason}", busy=busy)
+            return Failure(f"codex: {reason}", busy=is_busy(reason))
         if not (used := last(events, "turn.completed").get("usage")):
             return None
-        run.usage.append(Usage(run.model, used["input_tokens"], used["output_tokens"]))
+        # It is the whole conversation's, so it can stand in for the rollout only in the first job.
+        if not (run.calls or run.resume):
+            run.calls["all"] = ModelCall(run.model, used["input_tokens"], used["output_tokens"])
         return str(last(each(events, "item.completed", "item"), "agent_message").get("text", ""))
 
 
@@ -62,7 +119,7 @@ class Codex(Harness):
     hooks_run_in_a_server = True
     starts_in_first_turn = True
     headless_words = {"exec", "e", "review"}
-    headless = _Exec(usage_is_cumulative=True)
+    headless = _Exec()
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         server = launch.server("codex")

@@ -1,13 +1,76 @@
 """Gemini CLI. It can't be woken, since a hook that waits blocks its terminal."""
 
+import json
+import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from swb.harnesses.install.entries import HOOK_TIMEOUT_S, TOOLS, File, Launch, hook_lists
 from swb.harnesses.install.files import MARK, SharedFile, WholeFile
 from swb.harnesses.shared.harness import Harness
-from swb.harnesses.shared.headless import Acp
+from swb.harnesses.shared.headless import (
+    Acp,
+    Event,
+    Failure,
+    ModelCall,
+    Run,
+    ignoring_unknown_shapes,
+    mentions,
+)
 from swb.harnesses.shared.payload import Moment, Payload
+
+_SYSTEM_FOLDERS = (Path("/etc/gemini-cli"), Path("/Library/Application Support/GeminiCli"))
+_END_OF_EVENT = b"\n}\n"  # Its telemetry is indented JSON.
+
+
+class _Acp(Acp):
+    """Its chat files have each call's usage. Only its telemetry says why an answer ended."""
+
+    reports_usage = True
+
+    def environment(self, run: Run) -> dict[str, str]:
+        # Telemetry goes to one place only, and swb must not divert its owner's.
+        folders = (run.settings, run.folder / ".gemini", *_SYSTEM_FOLDERS)
+        files = [f / name for f in folders for name in ("settings.json", "system-defaults.json")]
+        variables = ("GEMINI_TELEMETRY_", "GEMINI_CLI_SYSTEM_")
+        if mentions('"telemetry"', *files) or any(v.startswith(variables) for v in os.environ):
+            return {}
+        return {
+            "GEMINI_TELEMETRY_ENABLED": "true",
+            "GEMINI_TELEMETRY_TARGET": "local",
+            "GEMINI_TELEMETRY_OUTFILE": str(run.scratch / "telemetry"),
+            "GEMINI_TELEMETRY_LOG_PROMPTS": "false",
+            "OTEL_BLRP_SCHEDULE_DELAY": "20",  # Milliseconds until an event is written.
+        }
+
+    def record_files(self, run: Run) -> Iterator[Path]:
+        assert run.conversation
+        yield from run.settings.glob(f"tmp/*/chats/session-*-{run.conversation[:8]}.jsonl")
+        yield from run.settings.glob(f"tmp/*/chats/{run.conversation}/*.jsonl")
+
+    def note_record(self, record: Event, run: Run) -> None:
+        used = record["tokens"]
+        tokens = (used["input"] + used["tool"], used["output"] + used["thoughts"], used["cached"])
+        run.calls[record["id"]] = ModelCall(record["model"], *tokens)
+
+    def poll(self, run: Run) -> None:
+        super().poll(run)
+        events = run.files.added_to(run.scratch / "telemetry", _END_OF_EVENT)
+        for text in events.split(_END_OF_EVENT):
+            if b'"gemini_cli.api_response"' in text:
+                with suppress(ValueError), ignoring_unknown_shapes():
+                    self._note_response(json.loads(text + b"}")["attributes"], run)
+
+    def _note_response(self, response: Event, run: Run) -> None:
+        if response["role"] == "main":
+            early = {"length", "content_filter"}.intersection(response["finish_reasons"])
+            failure = Failure(f"gemini stopped early ({', '.join(early)}).", cut_off=True)
+            run.failure = failure if early else None
+        elif response["role"].startswith("utility"):  # Such as routing, which no chat file has.
+            output_tokens = response["output_token_count"] + response["thoughts_token_count"]
+            call = ModelCall(response["model"], response["input_token_count"], output_tokens)
+            run.calls[response["event.timestamp"]] = call
 
 
 class Gemini(Harness):
@@ -26,7 +89,7 @@ class Gemini(Harness):
     subagent_tool = "invoke_agent"
     continues_at_stop = True
     headless_words = {"-p", "--prompt", "--acp"}
-    headless = Acp(["--acp"], model_flag="--model")
+    headless = _Acp(["--acp"], "--model", refusals=("denied by policy", "Path not in workspace"))
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         events = ("SessionStart", *self.events, "SessionEnd")

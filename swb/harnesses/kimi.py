@@ -10,11 +10,35 @@ from pathlib import Path
 from swb.harnesses.install.entries import HOOK_TIMEOUT_S, TOOLS, File, Launch
 from swb.harnesses.install.files import SharedFile
 from swb.harnesses.shared.harness import Harness
-from swb.harnesses.shared.headless import Acp
+from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
 from swb.harnesses.shared.payload import MOMENTS, Moment, Payload
 
 _HOOK_SEES_CHARACTERS = 2000  # In UTF-16 units, as JavaScript counts.
 _LONGEST_HOOK_S = 600
+
+
+class _Acp(Acp):
+    """Over the protocol it gives no usage, nor why an answer ended. Its wire files have both."""
+
+    reports_usage = True
+
+    def record_files(self, run: Run) -> Iterator[Path]:
+        return run.settings.glob(f"sessions/*/{run.conversation}/agents/*/wire.jsonl")
+
+    def note_record(self, record: Event, run: Run) -> None:
+        match record:
+            case {"type": "usage.record", "usage": used}:
+                read, written = used.get("inputCacheRead", 0), used.get("inputCacheCreation", 0)
+                tokens = (used["inputOther"] + read + written, used["output"], read, written)
+                call_id = f"{record['agentId']} {record['time']}"
+                run.calls[call_id] = ModelCall(record["model"], *tokens)
+            case {"agentId": "main", "event": {"type": "step.end", "finishReason": reason}}:
+                failure = Failure(f"kimi stopped early ({reason}).", cut_off=True)
+                run.failure = failure if reason in ("max_tokens", "filtered") else None
+            case {"agentId": "main", "type": "turn.ended", "error": {"message": reason} as error}:
+                status = error.get("details", {}).get("statusCode")
+                busy = error["code"] == "provider.connection_error" or is_busy(reason, status)
+                run.failure = Failure(f"kimi: {reason}", busy=busy)
 
 
 class Kimi(Harness):
@@ -27,7 +51,7 @@ class Kimi(Harness):
     longest_wait_s = _LONGEST_HOOK_S - 10
     drops_second_wake = True
     headless_words = {"-p", "--prompt", "acp", "web"}
-    headless = Acp(["acp"])
+    headless = _Acp(["acp"], refusals=("denied by permission", "denied by managed rule"))
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         def entry(event: str, **more: object) -> dict[str, object]:

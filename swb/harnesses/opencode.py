@@ -1,39 +1,80 @@
 """OpenCode. Its plugin, `hooks/opencode.js`, calls the hooks and waits for mail."""
 
+import json
+import os
+import sqlite3
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from swb.harnesses.install.entries import File, Launch, plugin
 from swb.harnesses.install.files import SharedFile
 from swb.harnesses.shared.harness import Harness
-from swb.harnesses.shared.headless import BUSY, Failure, Headless, Run, each, json_lines, last
+from swb.harnesses.shared.headless import (
+    Event,
+    Failure,
+    Headless,
+    ModelCall,
+    Run,
+    each,
+    ignoring_unknown_shapes,
+    is_busy,
+    json_lines,
+    last,
+)
 from swb.harnesses.shared.payload import Moment
-from swb.protocol.usage import Usage
+
+_REFUSALS = ("The user rejected permission", "The user has specified a rule")
+_MESSAGES = """
+    WITH RECURSIVE family(id) AS (
+        VALUES (?) UNION SELECT session.id FROM session JOIN family ON parent_id = family.id
+    )
+    SELECT id, data FROM message WHERE session_id IN family ORDER BY id
+"""
 
 
 class _Run(Headless):
     """It speaks ACP too, but reports its tokens only here."""
 
+    reports_usage = True
+
     def arguments(self, run: Run) -> list[str]:
         words = ["run", "--format", "json", *(["--session", run.resume] if run.resume else [])]
         return words + (["--auto"] if run.permissions == "full" else [])
 
+    def note_event(self, event: Event, run: Run) -> None:
+        run.conversation, part = event["sessionID"], event["part"]
+        if event["type"] == "step_finish":
+            run.calls.setdefault(part["messageID"], _call(run.model, part))
+            run.answered_by = part["messageID"] if part["reason"] == "stop" else None
+        elif event["type"] == "tool_use":
+            run.steps += 1
+            if part["state"].get("error", "").startswith(_REFUSALS):
+                given = part["state"]["input"]
+                target = given.get("command") or given.get("filePath", "")
+                run.refused.append(f"{part['tool']} {target}")
+
+    def poll(self, run: Run) -> None:
+        """Only its database has the models' names, and what its subagents use."""
+        data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
+        address = f"{(data / 'opencode/opencode.db').absolute().as_uri()}?mode=ro"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(address, 0.1, uri=True)) as db:
+            for message_id, text in db.execute(_MESSAGES, (run.conversation,)):
+                message = json.loads(text)
+                with ignoring_unknown_shapes():
+                    if (call := _call(message["modelID"], message)).input_tokens:
+                        run.calls[message_id] = call
+
     def read(self, output: bytes, run: Run) -> str | Failure | None:
         events = json_lines(output)
-        run.conversation = events[-1].get("sessionID") if events else None
         steps = each(events, "step_finish", "part")
-        for step in steps:
-            used = step["tokens"]
-            input_tokens = used["input"] + used["cache"]["read"] + used["cache"]["write"]
-            output_tokens = used["output"] + used["reasoning"]
-            # A cost of zero means that it has no price for the model.
-            run.usage.append(Usage(run.model, input_tokens, output_tokens, step["cost"] or None))
         if error := last(events, "error").get("error"):
             details = error.get("data", {})
-            busy = details.get("statusCode") in BUSY
-            return Failure(f"opencode: {details.get('message', error['name'])}", busy=busy)
+            reason = details.get("message", error["name"])
+            busy = error["name"] == "ProviderAuthError" or details.get("isRetryable")
+            busy = busy or is_busy(reason, details.get("statusCode"))
+            return Failure(f"opencode: {reason}", busy=busy)
         if not steps:
             return None
         parts = each(events, "text", "part")
@@ -41,6 +82,13 @@ class _Run(Headless):
         if steps[-1]["reason"] != "stop":
             return Failure(f"opencode stopped early ({steps[-1]['reason']}).", answer, cut_off=True)
         return answer
+
+
+def _call(model: str, step: Event) -> ModelCall:
+    used = step["tokens"]
+    read, written = used["cache"]["read"], used["cache"]["write"]
+    tokens = (used["input"] + read + written, used["output"] + used["reasoning"], read, written)
+    return ModelCall(model, *tokens, step["cost"] or None)  # Zero means that it has no price.
 
 
 class OpenCode(Harness):

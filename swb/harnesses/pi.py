@@ -6,35 +6,55 @@ from pathlib import Path
 from swb.harnesses.install.entries import File, Launch, plugin
 from swb.harnesses.install.files import SharedFile
 from swb.harnesses.shared.harness import Harness
-from swb.harnesses.shared.headless import Failure, Headless, Run, each, json_lines, last
+from swb.harnesses.shared.headless import (
+    Event,
+    Failure,
+    Headless,
+    ModelCall,
+    Run,
+    each,
+    is_busy,
+    json_lines,
+)
 from swb.harnesses.shared.payload import Moment
-from swb.protocol.usage import Usage
 
 
 class _Print(Headless):
     """Pi asks no permission for anything, so every level is the same."""
 
+    reports_usage = True
+
     def arguments(self, run: Run) -> list[str]:
         return ["--print", "--mode", "json", *(["--session", run.resume] if run.resume else [])]
 
+    def note_event(self, event: Event, run: Run) -> None:
+        match event:
+            case {"type": "session"}:
+                run.conversation = event["id"]
+            case {"type": "tool_execution_start"}:
+                run.steps += 1
+            case {"type": "message_end", "message": {"role": "assistant"} as message}:
+                call_id = str(len(run.calls))
+                run.calls[call_id] = _call(message["model"], message["usage"])
+                run.answered_by = call_id if message["stopReason"] == "stop" else None
+
     def read(self, output: bytes, run: Run) -> str | Failure | None:
-        events = json_lines(output)
-        run.conversation = last(events, "session").get("id")
-        if not (messages := each(events, "turn_end", "message")):
+        if not (messages := each(json_lines(output), "turn_end", "message")):
             return None
-        for message in messages:
-            used = message["usage"]
-            input_tokens = used["input"] + used["cacheRead"] + used["cacheWrite"]
-            cost_usd = used["cost"]["total"] or None  # Zero means that it has no price.
-            run.usage.append(Usage(message["model"], input_tokens, used["output"], cost_usd))
         final = messages[-1]
         answer = "".join(part["text"] for part in final["content"] if part["type"] == "text")
         if final["stopReason"] == "length":
             return Failure("the answer reached the limit on output tokens.", answer, cut_off=True)
         if final["stopReason"] in ("error", "aborted"):
             reason = final.get("errorMessage") or final["stopReason"]
-            return Failure(f"pi: {reason}", answer, busy=reason.startswith("429"))
+            return Failure(f"pi: {reason}", answer, busy=is_busy(reason))
         return answer
+
+
+def _call(model: str, used: Event) -> ModelCall:
+    read, written = used["cacheRead"], used["cacheWrite"]
+    tokens = (used["input"] + read + written, used["output"], read, written)
+    return ModelCall(model, *tokens, used["cost"]["total"] or None)  # Zero means no price.
 
 
 class Pi(Harness):

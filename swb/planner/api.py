@@ -2,9 +2,9 @@
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import psutil
@@ -49,6 +49,7 @@ class RunHandle:
         self.id, self.settings = self._run.id, self._run.settings
         self._feed = CallFeed(session, self.id)
         self._detached = False
+        self._followed_since = time.monotonic() if task.status in OPEN else None
 
     def progress(self) -> Progress:
         """As of the last change that `result` has read."""
@@ -120,9 +121,11 @@ class RunHandle:
         return any(host.connected and host.name.lower() == name.lower() for host in hosts)
 
     def _seconds(self) -> float:
-        start = self._task.started_at or self._task.created_at
-        end = None if self._task.status in OPEN else self._task.finished_at
-        return max(((end or datetime.now(UTC)) - start).total_seconds(), 0)
+        # The task's times are by its home's clock, so they can't be compared with this host's.
+        if self._followed_since is not None:
+            return time.monotonic() - self._followed_since
+        start, end = self._task.started_at, self._task.finished_at
+        return max((end - start).total_seconds(), 0) if start and end else 0
 
 
 async def ask(
@@ -216,7 +219,10 @@ async def _ensure_workers(
         await _check_planner(session, settings.on, origin)
     host = settings.on or here
     own_workers = settings.workers or settings.simulate
-    if not own_workers and not (await WorkerPool.find(session, run_id, settings, host)).workers:
+    pool = None if own_workers else await WorkerPool.find(session, run_id, settings, host)
+    if pool and not pool.workers:
+        if pool.unfit:
+            raise Conflict(f"No worker can be used: {pool.unfit[0]}.")
         workers = await workers_with(session, [WORKER])
         others = [each.name for each in workers if not takes_work_from(each.tags, host)]
         hint = f" {others[0]} would, if its owner added --from {host}." if others else ""

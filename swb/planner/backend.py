@@ -42,6 +42,7 @@ def run_of(task: TaskRow) -> Run:
 class PlannerBackend(Backend):
     name = "planner"
     concurrency = 16
+    timeout_s = 12 * 3600  # A run is many calls, each with a limit of its own.
 
     def __init__(self, run_id: str | None = None, environ: Mapping[str, str] = os.environ) -> None:
         """It drives one run or, with no `run_id`, those that are sent to its host."""

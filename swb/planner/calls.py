@@ -38,6 +38,8 @@ class CallInfo(Struct, frozen=True, omit_defaults=True):
     """Whether its worker keeps to the cap."""
     plan_limits: tuple[int, int] = (0, 0)
     """`max_tasks` and `max_depth` at the time of a planner's turn. A resume may change them."""
+    monitored: bool = False
+    """Whether its worker stops once it has passed the cap."""
 
 
 class CallOptions(Struct):

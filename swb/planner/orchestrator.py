@@ -80,6 +80,9 @@ class Orchestrator:
         run = self._run
         if not (left := run.budget.left(self._limits) + run.budget.reserved).covers(Amount()):
             raise Stopped(self._out_of_budget(left, Amount()))
+        busy = any(call.status == "in_progress" for call in run.open.values())
+        if self._pool.unfit and not (self._pool.workers or busy):
+            raise Stopped(f"No worker can be used: {self._pool.unfit[0]}.")
         unwanted = [c for c in run.open.values() if run.is_obsolete(c) or self._should_reroute(c)]
         if unwanted:
             return await self._cancel(unwanted, "the plan, or the choice of workers, has changed")
@@ -113,7 +116,13 @@ class Orchestrator:
                 return
             if (call := preparation.prepare(run, self._pool, purpose)) is None:
                 continue
-            cap = call.cap(left, max(len(run.waiting) - posted, 1), alone=not in_flight)
+            if call.route.monitored and not call.route.metered:
+                if in_flight >= preparation.HARNESS_CALLS:
+                    return
+                sharing = min(len(run.waiting) - posted, preparation.HARNESS_CALLS - in_flight)
+            else:
+                sharing = len(run.waiting) - posted
+            cap = call.cap(left, max(sharing, 1), alone=not in_flight)
             if cap is None and in_flight:
                 return
             if cap is None:
@@ -125,7 +134,8 @@ class Orchestrator:
     def _draft(self, call: PreparedCall, cap: Amount, serial: int) -> shapes.Draft:
         limits, planning = self._limits, call.purpose.role == "planner"
         plan_limits = (limits.max_tasks, limits.max_depth) if planning else (0, 0)
-        info = CallInfo(call.purpose, self._run.attempt, serial, call.route.metered, plan_limits)
+        metered, monitored = call.route.metered, call.route.monitored
+        info = CallInfo(call.purpose, self._run.attempt, serial, metered, plan_limits, monitored)
         options = Options(
             max_output_tokens=call.output_tokens,
             max_tokens=cap.tokens,
@@ -186,6 +196,7 @@ class Orchestrator:
             self._worked_at = time.monotonic()
         if not running and time.monotonic() - self._worked_at > self._limits.stall_seconds:
             why = report.waiting_because(self._run) or "no worker is free, or can be reached"
+            why = "; ".join([why.rstrip("."), *self._pool.unfit[:1]])
             raise Stopped(f"Stalled for {self._limits.stall_seconds:g} s: {why.rstrip('.')}.")
 
     def _out_of_budget(self, left: Amount, needed: Amount) -> str:
@@ -193,4 +204,6 @@ class Orchestrator:
             limit = f"{report.dollars(self._limits.max_cost)} (--max-cost)"
         else:
             limit = f"{self._limits.max_tokens:,} tokens (--max-tokens)"
+        if not left.covers(Amount()):
+            return f"The run has passed the limit of {limit}."
         return f"Another call could pass the limit of {limit}."

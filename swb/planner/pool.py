@@ -7,6 +7,7 @@ from typing import Self
 
 from swb.client.session import Session
 from swb.planner.shapes import Effort, Settings
+from swb.protocol.spending import MONITORED, UNPRICED, SpendingLimits, why_unfit
 from swb.protocol.tags import FOR, FROM, ONLY, is_capable, takes_work_from, unmet_only
 from swb.workers.backend import AGENT, METERED, TOOLS, WORKER, Price
 from swb.workers.prices import overridden_price, published_price
@@ -17,7 +18,7 @@ _TIERS: dict[Effort, Sequence[str]] = {
     "medium": ("tier:balanced", "tier:frontier", "tier:fast"),
     "high": ("tier:frontier", "tier:balanced", "tier:fast"),
 }
-_INTERNAL_PREFIXES = (FOR, FROM, ONLY, "run:", "tier:")
+_INTERNAL_PREFIXES = (FOR, FROM, ONLY, UNPRICED, "run:", "tier:")
 
 
 def run_tag(run_id: str) -> str:
@@ -67,6 +68,7 @@ class Route:
     models: Sequence[str]
     prices: Mapping[str, Price]
     has_tools: bool
+    monitored: bool = False
 
     @property
     def metered(self) -> bool:
@@ -90,6 +92,11 @@ class WorkerPool:
     ) -> None:
         """`base` is required of every task. Workers that `declined` one are the last resort."""
         self.workers = [w for w in candidates if w.kind and not unmet_only(w.tags, [*base, w.kind])]
+        limits = SpendingLimits(cost=True, tokens=True, priced=tuple(map(str.lower, prices)))
+        reasons = {each: why_unfit(each.tags, limits) for each in self.workers}
+        self.workers = [each for each, why in reasons.items() if not why]
+        self.unfit = [f"{each.name} {why}" for each, why in reasons.items() if why]
+        """Why each worker that couldn't keep to the run's limits is left out."""
         self._base, self._prices, self._declined = base, prices, declined
         self._routes: dict[tuple[str, ...], Route | None] = {}
 
@@ -109,7 +116,9 @@ class WorkerPool:
     def tags(self) -> list[str]:
         """The tags that a plan may ask for, the commonest first."""
         counts = Counter(tag for worker in self.workers for tag in sorted(worker.tags))
-        tags = [tag for tag, _ in counts.most_common() if tag not in (WORKER, METERED, AGENT)]
+        tags = [
+            tag for tag, _ in counts.most_common() if tag not in (WORKER, METERED, MONITORED, AGENT)
+        ]
         return [tag for tag in tags if not tag.startswith(_INTERNAL_PREFIXES)]
 
     def has_willing_worker(self, required: Sequence[str]) -> bool:
@@ -136,7 +145,8 @@ class WorkerPool:
         takers = self._having(required)
         models = sorted({worker.model for worker in takers if worker.model})
         has_tools = any(TOOLS in worker.tags for worker in takers)
-        return Route(sorted(set(required)), models, self._prices, has_tools)
+        monitored = all(MONITORED in worker.tags for worker in takers)
+        return Route(sorted(set(required)), models, self._prices, has_tools, monitored)
 
     def _having(self, required: Sequence[str]) -> list[PoolWorker]:
         return [worker for worker in self.workers if is_capable(worker.tags, required)]

@@ -22,6 +22,8 @@ FRAMING_BYTES = 1200
 """The worker's own instructions, and the request's JSON."""
 TOOL_ROUNDS = 10
 """A worker with tools gets a cap of this many model calls, if the run can spare it."""
+HARNESS_CALLS = 4
+"""A harness gets a call only while fewer are in flight, since each can pass its cap a little."""
 
 
 @dataclass(frozen=True)

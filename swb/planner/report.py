@@ -14,6 +14,14 @@ def dollars(amount: float) -> str:
     return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 
+def _cost_usd(run: Run) -> float | None:
+    for call in run.calls.values():
+        is_silent = call.status == "completed" and not call.usage
+        if is_silent or any(each.cost_usd is None for each in call.usage):
+            return None
+    return round(run.budget.spent.usd, 10)
+
+
 def progress(run: Run, seconds: float, held_up_by: str | None) -> Progress:
     running = [call.info.purpose.role for call in run.open.values() if call.status == "in_progress"]
     return Progress(
@@ -25,7 +33,7 @@ def progress(run: Run, seconds: float, held_up_by: str | None) -> Progress:
         running=len(running),
         failed=run.counts["failed"],
         seconds=seconds,
-        cost_usd=round(run.budget.spent.usd, 10),
+        cost_usd=_cost_usd(run),
         reserved_usd=round(run.budget.reserved.usd, 10),
         tokens=run.budget.spent.tokens,
         waiting_because=held_up_by or waiting_because(run),
@@ -71,7 +79,7 @@ def result(run: Run, seconds: float, answer: str, stopped_because: str | None) -
         mode_reason=run.mode_reason,
         simulated=run.settings.simulate,
         seconds=round(seconds, 3),
-        cost_usd=round(run.budget.spent.usd, 10),
+        cost_usd=_cost_usd(run),
         unreported_usd=unreported_usd,
         tokens=run.budget.spent.tokens,
         spend=spend,
@@ -108,10 +116,16 @@ def _notes(run: Run, spend: list[Spend], unreported_usd: float, *, finished: boo
             )
     if unpriced := sorted({row.model for row in spend if row.cost_usd is None}):
         notes.append(
-            f"No price is known for {', '.join(unpriced)}. The cost leaves that out, and the limit "
-            f"of {run.settings.limits.max_tokens:,} tokens bounded it instead."
+            f"No price is known for {', '.join(unpriced)}, so the cost is unknown, "
+            "and --max-cost did not count that part."
         )
-    if uncapped := sum(call.started and not call.info.metered for call in run.calls.values()):
+    spent, limits = run.budget.spent, run.settings.limits
+    if round(spent.usd, 10) > limits.max_cost or spent.tokens > limits.max_tokens:
+        notes.append(
+            "The run went over its limit: a harness can be stopped only after a model call."
+        )
+    started = [call.info for call in run.calls.values() if call.started]
+    if uncapped := sum(not (info.metered or info.monitored) for info in started):
         notes.append(
             f"{counted(uncapped, 'task')} went to workers that can't be held to a cap. "
             "Only what they reported is counted."
@@ -141,9 +155,15 @@ def total(result: Result) -> str:
         "plan": f"Planned in {counted(len(result.steps), 'step')}",
     }[result.mode]
     why = f" ({result.mode_reason.rstrip('.')})" if result.mode_reason else ""
-    spent = f"{dollars(result.cost_usd)}, {result.tokens:,} tokens, {result.seconds:,.1f} s"
+    if result.cost_usd is not None:
+        cost = dollars(result.cost_usd)
+    elif known_usd := sum(row.cost_usd or 0 for row in result.spend):
+        cost = f"{dollars(known_usd)} + unknown"
+    else:
+        cost = "cost unknown"
+    spent = f"{cost}, {result.tokens:,} tokens, {result.seconds:,.1f} s"
     return f"{how}{why}: {spent}. Run {result.run_id}."
 
 
 def price(row: Spend) -> str:
-    return "no price" if row.cost_usd is None else dollars(row.cost_usd)
+    return "unknown" if row.cost_usd is None else dollars(row.cost_usd)

@@ -84,7 +84,8 @@ class Progress(Struct, frozen=True):
     running: int
     failed: int
     seconds: float
-    cost_usd: float
+    cost_usd: float | None
+    """None if a part of it is unknown."""
     reserved_usd: float
     tokens: int
     waiting_because: str
@@ -120,8 +121,8 @@ class Result(Struct, frozen=True, kw_only=True):
     mode_reason: str
     simulated: bool
     seconds: float
-    cost_usd: float
-    """As the workers reported it."""
+    cost_usd: float | None
+    """As the workers reported it. None if a part is unknown: `spend` has the parts that aren't."""
     unreported_usd: float
     """The most that may have been spent besides, by calls whose worker never reported."""
     tokens: int

@@ -1,34 +1,71 @@
 """The back end for harnesses that speak the Agent Client Protocol."""
 
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import acp
 from acp import schema
 
-from swb.harnesses.shared.headless import Acp, Permissions
+from swb.harnesses.shared.headless import Acp, Failure, Run, is_busy
 from swb.workers import children
-from swb.workers.backend import CutOff, Job, JobFailed, Unavailable, Usage
+from swb.workers.backend import Job
 from swb.workers.headless import HarnessBackend
+from swb.workers.sandbox import KEPT_READ_ONLY
 
 _AUTH_REQUIRED = -32000
+_CHANGES = ("edit", "delete", "move", "execute")
+EXIT_S = 5
+"""How long it has to finish writing its records, and exit."""
 
 
 class _Listener:
     """Our side of one connection: it keeps the answer, and answers requests for permission."""
 
-    def __init__(self, permissions: Permissions) -> None:
-        self._permissions = permissions
+    def __init__(self, run: Run, refusals: Sequence[str]) -> None:
+        self._run, self._refusals = run, refusals
         self.answer: list[str] = []
+        self._message_id: str | None = None
         self._kinds: dict[str, str | None] = {}
+
+    def begin(self) -> None:
+        """Loading a session replays its earlier jobs, which aren't this one."""
+        self.answer.clear()
+        self._run.refused, self._run.steps = [], 0
 
     async def session_update(self, session_id: str, update: object, **_: Any) -> None:
         match update:
             case schema.AgentMessageChunk(content=schema.TextContentBlock(text=text)):
+                # What came before was a notice of a retry, or the answer that had to be retried.
+                if update.message_id != self._message_id or (update.field_meta or {}).get("reset"):
+                    self.answer.clear()
+                self._message_id = update.message_id
                 self.answer.append(text)
             case schema.ToolCallStart():
                 self._kinds[update.tool_call_id] = update.kind
+                self._run.steps += 1
                 # What came before a tool call was commentary.
                 self.answer.clear()
+            case schema.ToolCallProgress(status="failed", content=[first, *_]):
+                text = getattr(getattr(first, "content", None), "text", "")
+                kind = update.kind or self._kinds.get(update.tool_call_id)
+                if kind in _CHANGES and any(words in text for words in self._refusals):
+                    self._run.refused.append(text)
+
+    def _is_allowed(self, call: schema.ToolCallUpdate) -> bool:
+        if self._run.permissions != "edit":
+            return self._run.permissions == "full"
+        if (call.kind or self._kinds.get(call.tool_call_id)) != "edit" or not call.locations:
+            return False
+        # As in the other harnesses, leave to edit covers the work folder, without its settings.
+        folder = self._run.folder.resolve()
+        paths = [(folder / each.path).resolve() for each in call.locations]
+        return all(
+            path.is_relative_to(folder)
+            and {part.lower() for part in path.relative_to(folder).parts}.isdisjoint(KEPT_READ_ONLY)
+            for path in paths
+        )
 
     async def request_permission(
         self,
@@ -39,8 +76,9 @@ class _Listener:
     ) -> schema.RequestPermissionResponse:
         """Nobody is there to ask, so only what the worker's owner allowed is allowed."""
         self.answer.clear()
-        kind = tool_call.kind or self._kinds.get(tool_call.tool_call_id)
-        allowed = self._permissions == "full" or (self._permissions, kind) == ("edit", "edit")
+        allowed, title = self._is_allowed(tool_call), tool_call.title or "a tool"
+        if not (allowed or title.startswith("mcp__swb__") or "(swb MCP Server)" in title):
+            self._run.refused.append(title)
         for option in options:
             if option.kind == ("allow_once" if allowed else "reject_once"):
                 chosen = schema.AllowedOutcome(option_id=option.option_id)
@@ -51,43 +89,41 @@ class _Listener:
 class AcpBackend(HarnessBackend):
     """One process for each job: a cancel can end it whole, and an idle worker costs nothing."""
 
-    async def run(self, job: Job) -> str:
-        launch = self._harness.headless
+    async def _converse(self, job: Job, run: Run) -> str | Failure:
+        launch = self._launcher
         assert isinstance(launch, Acp)
         model = [launch.model_flag, self.model] if launch.model_flag and self.model else []
         command = [self._program, *self.arguments, *launch.words, *model]
-        listener = _Listener(self.permissions)
-        environment = children.inherited_environment() | job.identity
-        async with children.started(command, self.folder, environment) as child:
+        listener = _Listener(run, launch.refusals)
+        async with children.started(command, self.folder, self._environment(job, run)) as child:
             agent = acp.connect_to_agent(cast(acp.Client, listener), child.stdin, child.stdout)
             try:
-                # A conversation that can't be loaded is forgotten, so that the next job can run.
-                session_id, job.conversation = job.conversation, None
                 await agent.initialize(acp.PROTOCOL_VERSION)
-                if session_id:
+                if session_id := run.resume:
                     await agent.load_session(str(self.folder), session_id, [])
                 else:
                     session_id = (await agent.new_session(str(self.folder))).session_id
                 if self.model and not model:
                     await agent.set_config_option("model", session_id, self.model)
-                job.conversation = session_id
-                # Loading a session replays its earlier answers, which aren't this job's.
-                listener.answer.clear()
+                run.conversation = session_id
+                listener.begin()
                 prompt = schema.TextContentBlock(text=self._prompt(job))
-                response = await agent.prompt(job.conversation, [prompt])
+                stop_reason = (await agent.prompt(session_id, [prompt])).stop_reason
+                answer: str | Failure = "".join(listener.answer)
+                if stop_reason != "end_turn":
+                    reason = f"{self.name} stopped early ({stop_reason})."
+                    answer = Failure(reason, "".join(listener.answer), cut_off=True)
             except acp.RequestError as error:
-                busy = error.code in (_AUTH_REQUIRED, 429)
-                reason = f"{self.name}: {error} {error.data or ''}".strip()
-                raise (Unavailable if busy else JobFailed)(reason) from None
+                # Gemini gives the provider's status as the code, and 500 for its own errors too.
+                status = error.code if error.code > 0 and error.code != 500 else None
+                busy = error.code == _AUTH_REQUIRED or is_busy(str(error), status)
+                answer = Failure(f"{self.name}: {error} {error.data or ''}".strip(), busy=busy)
             except ConnectionError:
-                raise JobFailed(f"{self.name} ended without an answer. {child.errors}") from None
+                return Failure(f"{self.name} ended without an answer. {child.errors}")
             finally:
                 await agent.close()
-        # The protocol has no stable field for tokens. Gemini has one of its own.
-        for used in (response.field_meta or {}).get("quota", {}).get("model_usage", []):
-            tokens = used["token_count"]
-            job.usage.append(Usage(used["model"], tokens["input_tokens"], tokens["output_tokens"]))
-        answer = "".join(listener.answer)
-        if response.stop_reason != "end_turn":
-            raise CutOff(f"{self.name} stopped early ({response.stop_reason}).", answer)
+            run.has_ended = True
+            child.stdin.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(child.exited.wait(), EXIT_S)
         return answer

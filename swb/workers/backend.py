@@ -37,6 +37,10 @@ class CutOff(JobFailed):
         super().__init__(f"Cut off: {why}", partial)
 
 
+class CostLimit(CutOff):
+    """The limit was `max_cost_usd`, which may be only the job's share of a larger one."""
+
+
 class Unavailable(JobFailed):
     """Nothing is wrong with the job, but this worker can't do it now. Another one may."""
 
@@ -52,7 +56,7 @@ class Price(msgspec.Struct, frozen=True):
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a task's creator may ask for in its `options`. Model back ends enforce the limits."""
+    """What a task's creator may ask for in its `options`. Models and harnesses keep to them."""
 
     instructions: str | None = None
     max_output_tokens: Tokens | None = None
@@ -60,7 +64,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     max_tokens: Tokens | None = None
     """Input and output, over all attempts."""
     max_cost_usd: Dollars | None = None
-    """Over all attempts. It can't bind a model that has no price."""
+    """Over all attempts."""
     prices: dict[str, Price] = {}
     """By model name, in place of the published ones."""
     dependency_bytes: Tokens | None = None
@@ -105,6 +109,12 @@ class Backend(ABC):
     role_tags: Sequence[str] = (WORKER,)
     concurrency: int = 1
     """How many jobs run at once, unless the worker's owner sets that."""
+    timeout_s: float = 3600
+    """How long a job may take, unless the worker's owner sets that."""
+    monitored: bool = False
+    """It keeps `job.usage` up to date, and stops a job at its limits."""
+    unpriced: frozenset[str] = frozenset()
+    """The models that it is known to call, and that have no price."""
     is_program: bool = False
     """A program gets a task's inputs whole. A model gets them quoted, and cut to a budget."""
     mail_refusal: str = ""

@@ -21,6 +21,7 @@ class WorkerFolder:
         # The prefix keeps a worker named ".." inside `workers`.
         self.path = state_dir / "workers" / f"worker-{name.lower()}"
         self.profile = self.path / "profile.json"
+        self.spent = self.path / "spent.json"
         self.keys = self.path / "keys.env"
 
     @contextmanager

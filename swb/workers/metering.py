@@ -24,7 +24,7 @@ from pydantic_ai.settings import ModelSettings
 
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.usage import total_tokens, total_usd
-from swb.workers.backend import CutOff, Job, JobFailed, Price, Unavailable, Usage
+from swb.workers.backend import CostLimit, CutOff, Job, JobFailed, Price, Unavailable, Usage
 from swb.workers.prices import overridden_price, published_price
 
 log = logging.getLogger(__name__)
@@ -197,11 +197,12 @@ class MeteredModel(WrapperModel):
         output_tokens = options.max_output_tokens or settings.get("max_tokens")
         # A call that is never answered may still be billed, so a budget counts it at its worst.
         unmeasured = Usage(name)
+        wanted_tokens = output_tokens or BUDGETED_OUTPUT_TOKENS
         if options.max_cost_usd is not None or options.max_tokens is not None:
             unmeasured = self._worst_case(
                 name,
                 _input_tokens_at_most(messages, request),
-                output_tokens or BUDGETED_OUTPUT_TOKENS,
+                wanted_tokens,
             )
             output_tokens = unmeasured.output_tokens
         if output_tokens:
@@ -218,6 +219,10 @@ class MeteredModel(WrapperModel):
         # No prompt is free, so a count of zero means that the provider did not count.
         measured = response.usage.input_tokens and not response.usage.unmeasured_requests
         self._job.usage.append(self._measure(name, response) if measured else unmeasured)
+        was_lowered = unmeasured.cost_usd and unmeasured.output_tokens < wanted_tokens
+        if was_lowered and response.finish_reason == "length":
+            why = "the answer reached the limit on output tokens that its budget allowed."
+            raise CostLimit(why, response.text or "")
         return response
 
     def _worst_case(self, name: str, input_tokens: int, output_tokens: int) -> Usage:
@@ -232,7 +237,7 @@ class MeteredModel(WrapperModel):
         if options.max_cost_usd is not None and price is not None:
             dollars_left = options.max_cost_usd - total_usd(job.usage) - price.of(input_tokens, 0)
             if dollars_left < price.of(0, MIN_OUTPUT_TOKENS):
-                raise CutOff(f"another call could pass the limit of ${options.max_cost_usd:g}.")
+                raise CostLimit(f"another call could pass the limit of ${options.max_cost_usd:g}.")
             if price.output:
                 output_tokens = min(output_tokens, int(dollars_left / price.of(0, 1)))
         return _priced(name, input_tokens, output_tokens, price)

@@ -1,5 +1,6 @@
 """One description of a worker, whether it came from flags, config.toml or an installed service."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,14 +10,15 @@ from msgspec import Meta, field
 
 from swb import harnesses
 from swb.features.teams import BaseProfile, profile_key
-from swb.harnesses.shared.headless import Acp, Permissions
+from swb.harnesses.shared.headless import Acp
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import suggestion
 from swb.system.extras import needing_extra
 from swb.workers.backend import Backend
 from swb.workers.command import CommandBackend
-from swb.workers.headless import HarnessBackend, HeadlessBackend
+from swb.workers.headless import HarnessBackend, HeadlessBackend, Level
+from swb.workers.prices import parse_prices, published_price
 from swb.workers.sandbox import Sandbox
 
 ToolGroup = Literal["read", "write", "shell", "fetch", "search"]
@@ -46,6 +48,8 @@ class Profile(BaseProfile, forbid_unknown_fields=True):
     from_: list[str] = field(name="from", default_factory=list)
     concurrency: Annotated[int, Meta(ge=1, le=1000)] | None = None
     timeout: Seconds | None = None
+    daily_cost: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    price: list[str] = []
     env_file: str | None = None
     instructions: str | None = None
     conversation: str | None = None
@@ -62,7 +66,7 @@ class Profile(BaseProfile, forbid_unknown_fields=True):
     image: str = Sandbox.image
     network: bool = False
 
-    permissions: Permissions = "normal"
+    permissions: Level = "normal"
     harness_args: list[str] = []
 
     @property
@@ -106,6 +110,8 @@ def load(*layers: Mapping[str, Any]) -> Profile:
             raise InvalidArgument(f"`{stray[0]}` is for --{kind} workers, not --{profile.kind}.")
     if profile.instructions and profile.kind not in _ONLY_FOR:
         raise InvalidArgument(f"`instructions` is for models and harnesses, not --{profile.kind}.")
+    if parse_prices(profile.price) and profile.kind not in _ONLY_FOR:
+        raise InvalidArgument(f"`price` is for models and harnesses, not --{profile.kind}.")
     for key in ("dir", "env_file", "mcp"):
         if path := getattr(profile, key):
             try:
@@ -160,7 +166,7 @@ def _model_backend(profile: Profile, model: str, sandbox: Sandbox) -> Backend:
     toolsets += tools.mcp_servers(Path(profile.mcp)) if profile.mcp else []
     # A shell can do all that the file tools can.
     implied = ["read", "write"] if "shell" in profile.tools else []
-    return ModelBackend(
+    backend = ModelBackend(
         model,
         fallbacks=profile.fallback,
         base_url=profile.base_url,
@@ -170,4 +176,19 @@ def _model_backend(profile: Profile, model: str, sandbox: Sandbox) -> Backend:
         toolsets=toolsets,
         max_rounds=profile.max_rounds,
         tags=[*profile.tools, *implied],
+    )
+    backend.monitored = True
+    backend.unpriced = frozenset(
+        name
+        for name in (model, *profile.fallback)
+        if not (_is_local(name, profile.base_url) or published_price(name))
+    )
+    return backend
+
+
+def _is_local(model: str, base_url: str | None) -> bool:
+    """Nobody bills for such a model, so it needs no price to stay within a cost limit."""
+    address = base_url or os.environ.get("OLLAMA_BASE_URL", "")
+    return (
+        model.startswith("ollama:") and not model.endswith("cloud") and "ollama.com" not in address
     )

@@ -1,19 +1,37 @@
-"""Runs jobs on the back end, within the limits on concurrency, time and the size of a result."""
+"""Runs jobs on the back end, within the limits on concurrency, time, cost and size."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from swb.protocol.usage import Usage, total_tokens, total_usd
-from swb.workers.backend import MAX_RESULT_BYTES, Backend, CutOff, Job, JobFailed, Unavailable
+from msgspec.structs import replace
+
+from swb.protocol.spending import MONITORED, RESTING, unpriced_tag
+from swb.protocol.usage import Usage, cost_in_dollars, total_tokens
+from swb.workers.backend import (
+    MAX_RESULT_BYTES,
+    Backend,
+    CostLimit,
+    CutOff,
+    Job,
+    JobFailed,
+    Price,
+    Unavailable,
+)
+from swb.workers.daily import DailyLimit
 from swb.workers.folder import WorkerFolder
 from swb.workers.keys import Redactor
+from swb.workers.prices import overridden_price
 
 log = logging.getLogger(__name__)
 
 NOTE_CHARACTERS = 1000
+
+
+class _DailyShareSpent(Unavailable):
+    pass
 
 
 @dataclass
@@ -21,6 +39,8 @@ class JobOutcome:
     status: Literal["completed", "failed", "pending"]
     result: str = ""
     note: str = ""
+    over_cost: bool = False
+    """It stopped at a limit on cost."""
 
 
 @dataclass
@@ -30,6 +50,9 @@ class JobRunner:
     concurrency: int
     timeout_s: float | None
     conversation: str | None
+    prices: Mapping[str, Price] = field(default_factory=dict)
+    """The owner's, in place of the published ones."""
+    daily: DailyLimit | None = None
 
     def __post_init__(self) -> None:
         self.in_flight: set[asyncio.Task[None]] = set()
@@ -38,6 +61,22 @@ class JobRunner:
         self._running: set[asyncio.Task[JobOutcome]] = set()
         self._stopping = False
         self._redact = Redactor()
+
+    @property
+    def unpriced(self) -> list[str]:
+        return sorted(m for m in self.backend.unpriced if not overridden_price(m, self.prices))
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether its daily limit is spent, or can't be kept."""
+        if self.daily is None:
+            return False
+        return not self.daily.left_usd or bool(self.unpriced) or not self.backend.monitored
+
+    def spending_tags(self) -> list[str]:
+        """They tell a task's home which limits this worker can keep to now."""
+        tags = [unpriced_tag(model) for model in self.unpriced]
+        return tags + [MONITORED] * self.backend.monitored + [RESTING] * self.is_resting
 
     def track(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -70,11 +109,13 @@ class JobRunner:
             if self.conversation or job.task is None:
                 job.conversation = self.folder.conversation(key)
             try:
-                outcome = JobOutcome("completed", await self._answer(job))
+                outcome = JobOutcome("completed", await self._answer_within_day(job))
             except Unavailable as error:
-                return JobOutcome("pending", note=self._note(error))
+                over_cost = isinstance(error, _DailyShareSpent)
+                return JobOutcome("pending", note=self._note(error), over_cost=over_cost)
             except JobFailed as error:
-                outcome = JobOutcome("failed", error.partial, self._note(error))
+                over_cost = isinstance(error, CostLimit)
+                outcome = JobOutcome("failed", error.partial, self._note(error), over_cost)
             except Exception as error:
                 log.exception("The back end failed.")
                 outcome = JobOutcome("failed", note=self._note(f"The worker failed: {error!r}"))
@@ -90,18 +131,46 @@ class JobRunner:
             return JobOutcome("failed", outcome.result, outcome.note or str(too_long))
         return outcome
 
+    async def _answer_within_day(self, job: Job) -> str:
+        if self.daily is None:
+            job.options = replace(job.options, prices={**self.prices, **job.options.prices})
+            return await self._answer(job)
+        limit = f"its worker's --daily-cost of ${self.daily.max_usd:g}"
+        # A task's own prices could make anything free.
+        job.options = replace(job.options, prices=dict(self.prices))
+        try:
+            async with self.daily.share(job) as share_usd:
+                if self.is_resting:
+                    why = "is spent until midnight" if not self.daily.left_usd else "can't be kept"
+                    raise Unavailable(f"Not started: {limit} {why}.")
+                own_usd = job.options.max_cost_usd
+                is_tighter = own_usd is None or share_usd < own_usd
+                if is_tighter:
+                    job.options = replace(job.options, max_cost_usd=share_usd)
+                return await self._answer(job)
+        except CostLimit as error:
+            if not is_tighter:
+                raise
+            if share_usd >= self.daily.max_usd:  # It would fare no better on any other day.
+                raise CutOff(f"it needs more than all of {limit}.", error.partial) from None
+            self.daily.share_was_too_small(share_usd)
+            raise _DailyShareSpent(f"It needs more than its share of {limit}.") from None
+
     async def _answer(self, job: Job) -> str:
         if job.task is None and self.backend.mail_refusal:
             raise JobFailed(self.backend.mail_refusal)
         if job.on_start:
             await job.on_start()
+        timeout_s = self.timeout_s or self.backend.timeout_s
         try:
-            async with asyncio.timeout(self.timeout_s) as limit:
+            async with asyncio.timeout(timeout_s) as limit:
                 return await self._converse(job)
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise JobFailed(f"No answer in {self.timeout_s:g} s, the worker's limit.") from None
+            raise JobFailed(
+                f"No answer in {timeout_s:g} s, the worker's limit. Its owner can raise --timeout."
+            ) from None
 
     async def _converse(self, job: Job) -> str:
         answer = await self.backend.run(job)
@@ -121,6 +190,4 @@ class JobRunner:
 
 
 def cost_in_words(usage: Sequence[Usage]) -> str:
-    tokens, dollars = total_tokens(usage), total_usd(usage)
-    cost = f", ${dollars:.4f}" if dollars else ""
-    return f" ({tokens:,} tokens{cost})" if tokens else ""
+    return f" ({total_tokens(usage):,} tokens, {cost_in_dollars(usage)})" if usage else ""

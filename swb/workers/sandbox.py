@@ -20,7 +20,16 @@ _TLS = ("/etc/ca-certificates", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pk
 _NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", *_TLS)
 _VARIABLES = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
 # Git and the harnesses run hooks from these, outside the sandbox.
-_KEPT_READ_ONLY = (".git", ".claude", ".codex", ".gemini", ".opencode", ".pi", ".mcp.json")
+KEPT_READ_ONLY = (
+    ".git",
+    ".claude",
+    ".codex",
+    ".gemini",
+    ".kimi-code",
+    ".opencode",
+    ".pi",
+    ".mcp.json",
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,7 @@ class Sandbox:
 
     def _read_only(self) -> list[tuple[Path, str]]:
         # A link is skipped: the model could have aimed it anywhere, and a mount follows it.
-        paths = [self.folder / name for name in _KEPT_READ_ONLY]
+        paths = [self.folder / name for name in KEPT_READ_ONLY]
         return [(p, f"{INSIDE}/{p.name}") for p in paths if p.exists() and not p.is_symlink()]
 
     def _bwrap(self) -> list[str]:

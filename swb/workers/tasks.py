@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from ulid import ULID
 from swb.features.tasks import TaskRow, shapes
 from swb.protocol.errors import InvalidArgument, NotFound, SwbError, TooLarge
 from swb.protocol.limits import WAIT_SECONDS
+from swb.protocol.spending import limits_in, why_unfit
 from swb.protocol.text import one_line
 from swb.protocol.usage import Usage, by_model, total_tokens, total_usd
 from swb.workers import prompt
-from swb.workers.backend import Job, Options
+from swb.workers.backend import WORKER, Job, Options
 from swb.workers.notes import QUICK_JOB_S, TaskNotes
 from swb.workers.runner import JobOutcome, JobRunner, cost_in_words
 from swb.workers.session import TRANSIENT, RetryingSession
@@ -32,8 +33,13 @@ _STOPPED = JobOutcome("pending", note="Its worker stopped.")
 
 class TaskLoop:
     def __init__(
-        self, session: RetryingSession, runner: JobRunner, from_hosts: Sequence[str]
+        self,
+        session: RetryingSession,
+        runner: JobRunner,
+        from_hosts: Sequence[str],
+        update_tags: Callable[[], Awaitable[None]],
     ) -> None:
+        self._update_tags = update_tags
         self._from_hosts = from_hosts
         self._session = session
         self._runner = runner
@@ -70,6 +76,7 @@ class TaskLoop:
         await self._report(task, JobOutcome("failed", note="Its worker died."), usage)
 
     async def _take_next(self) -> None:
+        await self._update_tags()
         if len(self._held) >= self._runner.concurrency:
             await asyncio.wait(self._held.values(), return_when=asyncio.FIRST_COMPLETED)
         elif (pause_s := self._paused_until - time.monotonic()) > 0:
@@ -92,6 +99,16 @@ class TaskLoop:
         log.info("Took %s: %s", task.task_id, one_line(task.title, 80))
         if time.monotonic() < self._paused_until:
             return await self._report(task, JobOutcome("pending", note="Its worker is resting."))
+        # A home that runs an older swb gives out tasks without this check.
+        tags = [WORKER, *self._runner.backend.tags, *self._runner.spending_tags()]
+        if why := why_unfit(tags, limits_in(task.options), in_limited_plan=bool(task.share)):
+            self._pause()
+            return await self._report(task, JobOutcome("pending", note=f"Its worker {why}."))
+        if task.plan_max_cost_usd is not None and not task.share and self._runner.backend.monitored:
+            note = (
+                f"{task.home} is too old to keep to a plan's limit. Upgrade swb there, and retry."
+            )
+            return await self._report(task, JobOutcome("failed", note=note))
         try:
             job = await self._job_for(task)
         except TRANSIENT:
@@ -103,6 +120,11 @@ class TaskLoop:
             job.prompt += notes.earlier()
             job.follow_up = notes.follow_up
         outcome = await self._run_job(job, task)
+        if outcome and outcome.status == "failed" and outcome.over_cost:
+            outcome = _after_cost_limit(task, outcome)
+        if task.share and not (outcome or job.usage):
+            # Without a report, its plan would count the whole share as spent.
+            job.usage.append(Usage(self._runner.backend.name, calls=0))
         await self._report(task, outcome, job.usage)
         if outcome and outcome.status != "pending":
             await notes.tell_of_unread()
@@ -138,13 +160,20 @@ class TaskLoop:
         if running.cancelled():
             return None if watching.done() and watching.result() else _STOPPED
         outcome = running.result()
-        if outcome.status != "pending":
+        # Before the report, so that a task which it can't do isn't given to it again.
+        with suppress(SwbError):
+            await self._update_tags()
+        if outcome.status != "pending" or outcome.over_cost:
             self._pause_s = 0
-        elif time.monotonic() >= self._paused_until:
+        else:
+            self._pause()
+        return outcome
+
+    def _pause(self) -> None:
+        if time.monotonic() >= self._paused_until:
             self._pause_s = min(max(2 * self._pause_s, FIRST_PAUSE_S), LONGEST_PAUSE_S)
             self._paused_until = time.monotonic() + self._pause_s
             log.warning("Taking no tasks for %d s.", self._pause_s)
-        return outcome
 
     async def _cancel_when_taken_away(self, task: TaskRow, job: asyncio.Task[JobOutcome]) -> bool:
         await asyncio.sleep(QUICK_JOB_S)
@@ -220,4 +249,17 @@ def _remaining_limits(task: TaskRow) -> Options:
     if options.max_cost_usd is not None:
         dollars = max(options.max_cost_usd - total_usd(task.usage), 0)
         options = replace(options, max_cost_usd=dollars)
+    if task.share and (options.max_cost_usd is None or task.share.usd < options.max_cost_usd):
+        options = replace(options, max_cost_usd=task.share.usd)
     return options
+
+
+def _after_cost_limit(task: TaskRow, outcome: JobOutcome) -> JobOutcome:
+    """If only its share of a plan's limit stopped it, a larger share may be had."""
+    if not task.share or _remaining_limits(task).max_cost_usd != task.share.usd:
+        return outcome
+    limit = f"its plan's limit of ${task.plan_max_cost_usd:g}"
+    if not task.share.is_last:
+        return JobOutcome("pending", note=f"It needs a larger share of {limit}.")
+    note = f"Cut off: too little is left of {limit}. Post the rest with a new --max-cost."
+    return JobOutcome("failed", outcome.result, note)

@@ -4,21 +4,25 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from swb.client import Client
 from swb.client.session import Session
-from swb.protocol.errors import Conflict, SwbError
+from swb.protocol.errors import Conflict, InvalidArgument, SwbError
+from swb.protocol.spending import SpendingLimits, why_unfit
 from swb.protocol.tags import ANY_HOST, FOR, FROM, MEMBER, ONLY
 from swb.protocol.text import suggestion
-from swb.workers.backend import AGENT, WORKER, Backend
+from swb.workers.backend import AGENT, WORKER, Backend, Price
+from swb.workers.daily import DailyLimit
 from swb.workers.folder import WorkerFolder
 from swb.workers.mail import MailLoop
+from swb.workers.prices import overridden_price
 from swb.workers.runner import JobRunner
 from swb.workers.session import HARNESS, RetryingSession
 from swb.workers.tasks import TaskLoop
@@ -45,6 +49,20 @@ async def first_of(
         task.result()
 
 
+def check_daily_cost(backend: Backend, prices: Mapping[str, Price]) -> None:
+    """Raise `InvalidArgument` if the back end couldn't keep to a daily limit."""
+    if not backend.monitored:
+        raise InvalidArgument(
+            "--daily-cost is for --model and --harness workers that report their usage. "
+            "This one doesn't, so leave it out."
+        )
+    for model in sorted(backend.unpriced):
+        if not overridden_price(model, prices):
+            raise InvalidArgument(
+                f"--daily-cost needs a price for {model}. Add --price {model}=INPUT,OUTPUT."
+            )
+
+
 @dataclass(eq=False)
 class Worker:
     """A session that does tasks and answers mail through a back end.
@@ -64,23 +82,25 @@ class Worker:
     timeout_s: float | None = None
     conversation: str | None = None
     cwd: Path | None = None
+    prices: Mapping[str, Price] = field(default_factory=dict)
+    daily_cost_usd: float | None = None
 
     def __post_init__(self) -> None:
         self.session = RetryingSession(self.client)
         self.ready = asyncio.Event()
         """Set once the worker is on the roster."""
         self._stopping = asyncio.Event()
+        self._spending_tags: list[str] = []
 
     async def run(self) -> None:
         """Work until `stop()`. Cancelling it gives running tasks back at once."""
         concurrency = 1 if self.conversation else self.concurrency or self.backend.concurrency
         with self._own_folder() as folder:
             async with self.backend.opened():
-                from_hosts = await self._register(folder.name)
-                runner = JobRunner(
-                    self.backend, folder, concurrency, self.timeout_s, self.conversation
-                )
-                tasks = TaskLoop(self.session, runner, from_hosts)
+                runner = self._runner(folder, concurrency)
+                from_hosts = await self._register(runner)
+                update_tags = partial(self._update_tags, runner)
+                tasks = TaskLoop(self.session, runner, from_hosts, update_tags)
                 mail = MailLoop(self.session, runner, from_hosts)
                 try:
                     await first_of(tasks.run(), mail.run(), self._stopping.wait())
@@ -111,8 +131,25 @@ class Worker:
             self.name = folder.name
             yield folder
 
-    async def _register(self, name: str) -> list[str]:
+    def _runner(self, folder: WorkerFolder, concurrency: int) -> JobRunner:
+        runner = JobRunner(
+            self.backend, folder, concurrency, self.timeout_s, self.conversation, self.prices
+        )
+        if self.daily_cost_usd is not None:
+            check_daily_cost(self.backend, self.prices)
+            runner.daily = DailyLimit(self.daily_cost_usd, folder.spent, concurrency)
+        return runner
+
+    async def _update_tags(self, runner: JobRunner) -> None:
+        if (tags := runner.spending_tags()) != self._spending_tags:
+            await self._declare(capabilities=[*self._fixed_tags, *tags])
+            self._spending_tags = tags
+            if why := why_unfit([WORKER, *self.backend.tags, *tags], SpendingLimits(cost=True)):
+                log.warning("%s %s.", self.name, why)
+
+    async def _register(self, runner: JobRunner) -> list[str]:
         """Join the roster. Gives the hosts that this worker takes work from."""
+        name = runner.folder.name
         # Without retries, so that a worker that can't reach agentd says so and exits.
         hosts = [host.name.lower() for host in (await Session(self.client).hosts()).hosts]
         this_host = hosts[0]
@@ -120,15 +157,18 @@ class Worker:
         for unknown in set(sources) - {*hosts, ANY_HOST}:
             log.warning("No host is called %r.%s", unknown, suggestion(unknown, hosts))
         source_tags = [] if ANY_HOST in sources else [FROM + host for host in sources]
-        me = await self.session.register(
+        self._declare = partial(
+            self.session.register,
             harness=HARNESS,
             session_id=name.lower(),
             pid=os.getpid(),
             name=name,
             cwd=str(self.cwd) if self.cwd else None,
             model=self.backend.model or "",
-            capabilities=[*self._own_tags(), *source_tags],
         )
+        self._fixed_tags = [*self._own_tags(), *source_tags]
+        self._spending_tags = runner.spending_tags()
+        me = await self._declare(capabilities=[*self._fixed_tags, *self._spending_tags])
         in_words = f"{', '.join(sources)} only" if source_tags else "any host"
         hint = "" if self.from_hosts else " Add others with --from HOST, or --from any."
         log.info("%s@%s takes work from %s.%s", name, me.host, in_words, hint)

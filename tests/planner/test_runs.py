@@ -184,6 +184,7 @@ async def test_an_unpriced_model_is_bounded_by_tokens_and_a_price_can_be_given(r
     assert "30,000 tokens (--max-tokens)" in result.stopped_because
     assert 25_000 < result.tokens <= 30_000
     assert "No price is known for ollama:tiny:1b" in result.notes[0]
+    assert result.cost_usd is None
     assert "## p0\n\nRAW-p0-END" in result.answer
 
     again = await resumed(solo, result.run_id, max_tokens=200_000)

@@ -13,6 +13,7 @@ from swb.node import Feature, Node, Origin, folds
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.ids import host_of
 from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
+from swb.protocol.spending import limits_in
 from swb.protocol.text import one_line
 
 ID_LENGTH = 26
@@ -171,6 +172,7 @@ class Board(Feature):
             task.revised_stamp = stamp if event.revised else ""
             task.created_on, task.local_opened_id = origin.host, origin.local_id
             task.has_details = bool(event.description or event.options)
+            task.limits = limits_in(event.options)
         self._save(task, origin, event.round, opened=is_first)
 
     @folds
@@ -186,6 +188,7 @@ class Board(Feature):
         task = self._task(event.task)
         attempt = task.attempt(origin.stamp, event.holder)
         attempt.agent_id, attempt.model = event.agent_id, event.model
+        attempt.share = event.share
         attempt.granter = None if event.inherited else origin.host
         attempt.round, attempt.started_ms = event.round, origin.wall_ms
         self._save(task, origin, event.round)
@@ -280,6 +283,8 @@ class Board(Feature):
                 task.status = own or "blocked"
                 self.queues.withdraw(task)
         self._store(task, changed_id, opened=opened)
+        if task.spec.limit:  # Its share may now be free for another task.
+            self.node.changed("work")
         self.node.changed("tasks")
         self.node.changed(("task", task.id))
         if task.stamp and (before != task.status or before_round != task.round):
@@ -348,6 +353,7 @@ class Board(Feature):
             return None
         may_be_needed = (
             task.spec.parent in self.open
+            or (task.spec.limit and self._is_unfinished(task.spec.plan))  # For what it spent.
             or any(
                 each.status in model.BROKEN and not each.deleted for each in dependants
             )  # If retried.
@@ -362,6 +368,10 @@ class Board(Feature):
         last_ms = max(each.local_changed_elapsed_ms for each in (task, *dependants))
         later_days = math.ceil((last_ms - task.local_changed_elapsed_ms) / DAY_MS)
         return max(KEEP_FINISHED_DAYS + later_days, 0 if is_done else KEEP_ABANDONED_DAYS)
+
+    def _is_unfinished(self, plan: str) -> bool:
+        query = "SELECT 1 FROM tasks WHERE plan = ? AND status NOT IN (?, ?, 'deleted') LIMIT 1"
+        return bool(self.db.execute(query, (plan, *model.SATISFIED)).fetchone())
 
     def forget(self, topic: str) -> None:
         if task := self.get(topic.removeprefix(events.TOPIC)):

@@ -16,6 +16,7 @@ from rich.cells import cell_len, set_cell_size
 from swb.features.tasks.board import short
 from swb.features.tasks.rows import TaskRow
 from swb.protocol.text import one_line
+from swb.protocol.usage import cost_in_dollars, total_tokens
 from swb.protocol.view import Block, Line, indented
 
 TITLE_CHARS = 44
@@ -146,13 +147,10 @@ def _took(task: TaskRow) -> str | None:
 
 
 def _cost(task: TaskRow) -> str | None:
-    priced = [each.cost_usd for each in task.usage if each.cost_usd is not None]
-    tokens = sum(u.input_tokens + u.output_tokens for u in task.usage if u.cost_usd is None)
-    parts = [
-        f"${sum(priced):.4f}" if priced else "",
-        f"{tokens:,} unpriced tokens" if tokens else "",
-    ]
-    return " + ".join(filter(None, parts)) or None
+    if task.usage and all(each.cost_usd is None for each in task.usage):
+        tokens = total_tokens(task.usage)
+        return f"{tokens:,} tokens, cost unknown" if tokens else "cost unknown"
+    return cost_in_dollars(task.usage) if task.usage else None
 
 
 def details(task: TaskRow) -> Iterator[Block]:

@@ -23,6 +23,21 @@ Priority = Annotated[int, Meta(ge=-1_000_000, le=1_000_000)]
 TOPIC = "task:"
 
 
+class PlanLimit(Struct, frozen=True, gc=False):
+    """What the tasks that were posted together may cost in all."""
+
+    plan: str
+    first_task: str  # A plan can gain more graphs, each with a limit of its own.
+    max_cost_usd: Annotated[float, Meta(ge=0)]
+
+
+class Share(Struct, frozen=True, gc=False):
+    """The part of a `PlanLimit` that one attempt may spend."""
+
+    usd: Annotated[float, Meta(ge=0)]
+    is_last: bool  # It is all that is left, so no later attempt could have more.
+
+
 class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
     """The part of a task that scheduling needs, which is small enough to keep in memory."""
 
@@ -42,6 +57,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
     documents: tuple[str, ...] = ()
     # Whether the creator hears when it ends, when its whole graph does, or never.
     notify: Literal["task", "graph", "never"] = "task"
+    limit: PlanLimit | None = None
     by_agent_id: bool = False  # The assignee was not given by name, so no successor gets the task.
 
 
@@ -88,6 +104,7 @@ class Granted(TaskEvent, tag="task.granted"):
     model: str | None = None
     round: Count = 0
     inherited: bool = False  # The home was removed, and this host grants in its place.
+    share: Share | None = None
 
 
 class Reported(TaskEvent, tag="task.reported"):

@@ -79,7 +79,10 @@ class Tasks(Feature):
         def post() -> shapes.PostedGraph:
             posting = Posting(self.node, me, request.tasks)
             plan = posting.post(
-                request.home, request.parent, "graph" if request.notify else "never"
+                request.home,
+                request.parent,
+                "graph" if request.notify else "never",
+                request.max_cost_usd,
             )
             return shapes.PostedGraph(plan, posting.ids, posting.keys)
 

@@ -16,14 +16,16 @@ from msgspec.structs import replace
 
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import Board
-from swb.features.tasks.events import Granted, Reported
+from swb.features.tasks.events import Granted, Reported, Share
 from swb.features.tasks.matching import Taker, may_take
 from swb.features.tasks.model import READY, Audience, Task
+from swb.features.tasks.plan_limits import next_share
 from swb.features.tasks.restore import RestoreGuard
 from swb.log.records import StreamId
 from swb.log.store import Changes
 from swb.node import Feature, Node, PeerReply, PeerRequest, RequestId, on_request
 from swb.protocol.ids import Count, host_of
+from swb.protocol.spending import MONITORED
 from swb.protocol.tags import FOR, ONLY, unmet_only
 
 MAX_AT_ONCE = 1000
@@ -157,7 +159,11 @@ class Grants(Feature):
         queues, members = self._board.queues, self.node.members
 
         def suits(home: str, audience: Audience) -> bool:
-            return at(self._board.acting_home(home)) and may_take(request.taker, audience, members)
+            return (
+                at(self._board.acting_home(home))
+                and may_take(request.taker, audience, members)
+                and self._share(request.taker, audience)[0]
+            )
 
         if request.task is None:
             yield from iter(partial(queues.best, queues.matching(suits)), None)
@@ -165,6 +171,13 @@ class Grants(Feature):
         task = queues.open.get(request.task)
         if task and task.status in READY and suits(task.spec.home, task.audience):
             yield task
+
+    def _share(self, taker: Taker, audience: Audience) -> tuple[bool, Share | None]:
+        """Whether a plan's limit allows an attempt now, and what that attempt may spend."""
+        if audience.plan_limit is None or MONITORED not in taker.tags:
+            return True, None
+        share = next_share(self._board, audience.plan_limit)
+        return share is not None, share
 
     async def _ask(self, home: str, request: GrantRequest, take: _Take) -> bool:
         """False if the home didn't answer."""
@@ -192,9 +205,12 @@ class Grants(Feature):
         me, taker, granted = self.node.host, request.taker, False
         holder = (taker.mailbox, taker.agent_id)
         for task in islice(self._suitable_tasks(request, lambda home: home == me), request.count):
+            is_allowed, share = self._share(taker, task.audience)
+            if not is_allowed:
+                break
             inherited, granted = task.spec.home != me, True
             self.node.emit(
-                Granted(task.id, *holder, request.take, taker.model, task.round, inherited)
+                Granted(task.id, *holder, request.take, taker.model, task.round, inherited, share)
             )
         return granted
 

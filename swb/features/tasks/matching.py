@@ -6,6 +6,7 @@ from swb.features.sessions import Directory, Liveness, Mailbox
 from swb.features.tasks.model import Audience
 from swb.mesh.members import Members
 from swb.node import Node
+from swb.protocol.spending import why_unfit
 from swb.protocol.tags import FROM, is_capable, takes_work_from, unmet_only, values_of
 
 
@@ -28,7 +29,12 @@ def may_take(taker: Taker, audience: Audience, members: Members) -> bool:
         and is_capable(taker.tags, audience.required_all, audience.required_any)
         and (audience.assignee is not None or not unmet_only(taker.tags, audience.asked_for))
         and takes_work_from(taker.tags, audience.created_on, members.name(audience.created_on))
+        and not _why_unfit(taker.tags, audience)
     )
+
+
+def _why_unfit(tags: frozenset[str], audience: Audience) -> str | None:
+    return why_unfit(tags, audience.limits, in_limited_plan=audience.plan_limit is not None)
 
 
 class Matching:
@@ -52,7 +58,8 @@ class Matching:
                 f"{label} could do it, but takes work only from "
                 f"{', '.join(values_of(tags, FROM))}; its owner can add --from {origin}"
             )
-        return None
+        why = _why_unfit(tags, audience)
+        return why and f"{label} {why}"
 
     def why_nobody(self, audience: Audience) -> str | None:
         """Why no session can take a ready task now. None if one can."""

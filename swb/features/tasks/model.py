@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from swb.features.tasks.events import Outcome, Spec, Status, Stopped
+from swb.features.tasks.events import Outcome, PlanLimit, Share, Spec, Status, Stopped
+from swb.protocol.spending import SpendingLimits
 from swb.protocol.usage import Usage
 
 READY = frozenset({"pending", "assigned"})
@@ -41,6 +42,7 @@ class Attempt(Struct, array_like=True, gc=False):
     local_result_id: int | None = None
     usage: tuple[Usage, ...] = ()
     usage_stamp: str = ""
+    share: Share | None = None
 
 
 class SnapshotRef(NamedTuple):
@@ -58,6 +60,8 @@ class Audience(NamedTuple):
     required_any: tuple[str, ...]
     assignee: str | None
     created_on: str
+    limits: SpendingLimits | None = None
+    plan_limit: PlanLimit | None = None
 
     @property
     def asked_for(self) -> tuple[str, ...]:
@@ -89,11 +93,19 @@ class Task(Struct, array_like=True, gc=False):
     deleted: bool = False
     local_note_ids: tuple[int, ...] = ()
     snapshots: dict[str, SnapshotRef] | None = None  # Of dependencies, by id.
+    limits: SpendingLimits | None = None  # Those in its options.
 
     @property
     def audience(self) -> Audience:
         spec = self.spec
-        return Audience(spec.required_all, spec.required_any, spec.assignee, self.created_on)
+        return Audience(
+            spec.required_all,
+            spec.required_any,
+            spec.assignee,
+            self.created_on,
+            self.limits,
+            spec.limit,
+        )
 
     @property
     def current_stop(self) -> Stopped | None:

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import ID_LENGTH, Board
-from swb.features.tasks.events import Opened, Spec
+from swb.features.tasks.events import Opened, PlanLimit, Spec
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import Audience, Task
+from swb.features.tasks.plan_limits import MOST_TASKS
 from swb.features.tasks.shapes import Draft
 from swb.node import Node
 from swb.protocol.depth import check_depth
@@ -63,9 +64,17 @@ class Posting:
         self._earlier: dict[str, Task] = {}
 
     def post(
-        self, home_name: str | None, parent: str | None, notify: Literal["task", "graph", "never"]
+        self,
+        home_name: str | None,
+        parent: str | None,
+        notify: Literal["task", "graph", "never"],
+        max_cost_usd: float | None = None,
     ) -> str:
         """Log the tasks, and give their plan."""
+        if max_cost_usd is not None and len(self.ids) > MOST_TASKS:
+            raise TooLarge(
+                f"A graph with a cost limit takes {MOST_TASKS:,} tasks at most. Split it."
+            )
         links = {
             task_id: self._links(draft, parent)
             for draft, task_id in zip(self._drafts, self.ids, strict=True)
@@ -73,7 +82,8 @@ class Posting:
         self._refuse_cycles(links)
         plan = self._plan(links)
         home = self._node.members.find(home_name) if home_name else self._node.host
-        shared = Spec("", self._me.id, self._me.agent_id, home, plan, notify=notify)
+        limit = None if max_cost_usd is None else PlanLimit(plan, self.ids[0], max_cost_usd)
+        shared = Spec("", self._me.id, self._me.agent_id, home, plan, notify=notify, limit=limit)
         events = [
             self._opened(draft, task_id, shared, *links[task_id])
             for draft, task_id in zip(self._drafts, self.ids, strict=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from swb.features.tasks.events import Outcome, Status
+from swb.features.tasks.events import Outcome, Share, Status
 from swb.protocol.usage import Usage
 
 
@@ -75,3 +75,5 @@ class TaskRow(Struct, omit_defaults=True, gc=False):
     dependencies: list[Dependency] = []
     notes: list[Note] = []
     history: list[AttemptRow] = []
+    plan_max_cost_usd: float | None = None  # The limit on the graph that it was posted in.
+    share: Share | None = None  # How much of that its current attempt may spend.

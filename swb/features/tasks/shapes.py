@@ -64,6 +64,9 @@ class Graph(Request):
     home: Home = None
     parent: Parent = None
     notify: Notify = True
+    max_cost_usd: Annotated[
+        Annotated[float, Meta(ge=0, le=1e9)] | None, doc("The most that they may cost in all.")
+    ] = None
 
 
 class PostGraph(Graph, kw_only=True):

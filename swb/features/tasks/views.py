@@ -78,6 +78,9 @@ class Views:
 
     def full(self, task: Task, *, history: bool = True, inputs: bool = True) -> TaskRow:
         row, log = self.row(task), self._node.log
+        if task.spec.limit:
+            row.plan_max_cost_usd = task.spec.limit.max_cost_usd
+            row.share = task.running.share if task.running else None
         if task.has_details:
             opened = log.event(task.local_opened_id, Opened)
             row.description, row.options = opened.description if inputs else "", opened.options

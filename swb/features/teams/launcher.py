@@ -188,6 +188,8 @@ class Launcher(Feature):
     def _arguments(self, member: Member, folder: Path) -> list[str]:
         # A profile fixes the program, whatever else the order says.
         program = {"harness": member.harness, "model": member.model}
+        if member.harness and member.worktree:
+            program["permissions"] = "worktree"
         options = {
             **({"profile": member.profile} if member.profile else program),
             "name": member.name,
