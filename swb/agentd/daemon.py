@@ -10,14 +10,13 @@ import socket
 import sqlite3
 import sys
 import tempfile
-import time
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
-from swb.agentd import a2a, dashboard, express, upgrade
+from swb.agentd import a2a, damage, dashboard, express, upgrade
 from swb.agentd.telemetry import audit, metrics, tracing
 from swb.api import channel, events, hooks, mcp, rest, thin_cli
 from swb.api.server import SHUTDOWN_S, Agentd, running
@@ -58,7 +57,14 @@ def serve(settings: Settings, world: World | None = None) -> None:
                     raise DaemonFailed(
                         f"Can't use {settings.database}: {group.exceptions[0]}."
                     ) from None
-                _set_aside(settings.database)
+                with state.locked_database(settings.database):
+                    key = state.host_key(settings.state_dir)
+                    kept = damage.replace_damaged(settings.database, key.public)
+                log.error(
+                    "the database was damaged (%s), and is salvaged. The old file is %s",
+                    group.exceptions[0],
+                    kept,
+                )
                 restart = True
     except* (OSError, SwbError) as group:
         error = group.exceptions[0]
@@ -71,12 +77,12 @@ def serve(settings: Settings, world: World | None = None) -> None:
 
 def _run(settings: Settings, world: World) -> bool:
     key = state.host_key(settings.state_dir)
-    with (
-        state.locked_database(settings.database),
-        closing(database.open_writer(settings.database)) as db,
-        closing(database.open_reader(settings.database)) as reader,
-        closing(world),
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(state.locked_database(settings.database))
+        damage.finish_replacing(settings.database)
+        db = stack.enter_context(closing(database.open_writer(settings.database)))
+        reader = stack.enter_context(closing(database.open_reader(settings.database)))
+        stack.enter_context(closing(world))
         node = Node(settings, key, db, reader, world, FEATURES)
         agentd_service.store_name(settings)
         return asyncio.run(_serve(Agentd(node, state.token(settings.state_dir))))
@@ -120,6 +126,7 @@ async def _serve(agentd: Agentd) -> bool:
             gc.freeze()
             log.info("agentd %s is ready: %s", node.name, agentd.url or "socket only")
             node.spawn(handover.watch())
+            node.spawn(damage.check_forever(settings.database))
             await agentd.stopping.wait()
         node.feature(Hosts).contacts.save()
         with suppress(StorageFull):
@@ -165,15 +172,6 @@ def _remove_socket(public: Path) -> None:
             public.readlink().unlink()
             public.readlink().parent.rmdir()
     public.unlink(missing_ok=True)
-
-
-def _set_aside(path: Path) -> None:
-    """Keep a corrupt database for whoever wants to salvage it. Peers will refill a new one."""
-    kept = f"{path}.corrupt-{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}"
-    for suffix in ("-wal", "-shm", ""):
-        with suppress(FileNotFoundError):
-            Path(f"{path}{suffix}").rename(kept + suffix)
-    log.error("the database was corrupt, and is now %s; refilling a new one from peers", kept)
 
 
 def _raise_descriptor_limit() -> None:

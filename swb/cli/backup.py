@@ -53,7 +53,7 @@ def add(commands: Commands) -> None:
         backup.refuse_existing(chosen.database)
         _exit_on_signals(_INTERRUPTED)
         with state.locked(chosen.state_dir), backup.sole_follower(chosen.database):
-            backup.restore(source, chosen.database, _replica_name(chosen))
+            is_whole = backup.restore(source, chosen.database, _replica_name(chosen))
         has_key = (chosen.state_dir / "key").exists()
         if has_key:
             advice = "Run `swb up`. The other hosts will send what the backup lacks."
@@ -62,7 +62,9 @@ def add(commands: Commands) -> None:
                 "A backup holds no key, so this will be a new host. On a member, run `swb hosts "
                 "remove OLD-NAME` and `swb invite`. Then run `swb up --join CODE` here."
             )
-        restored = {"path": str(chosen.database), "has_key": has_key}
+        if not is_whole:
+            advice = f"The source is damaged. `swb doctor` will say if anything is lost. {advice}"
+        restored = {"path": str(chosen.database), "has_key": has_key, "salvaged": not is_whole}
         calls.report(restored, [f"Restored {chosen.database}.", advice], as_json)
 
 

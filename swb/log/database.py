@@ -10,7 +10,10 @@ from swb.protocol.limits import MIB
 FORMAT = 2
 LEAST_SQLITE = (3, 35)  # For RETURNING, and ON CONFLICT with no target.
 WAL_BYTES = 16 * MIB
-RESTORED = "restored"  # A local value. See `mark_restored`.
+# Local values.
+RESTORED = "restored"  # See `mark_restored`.
+MISSING = "missing"  # See `Log.missing`.
+REPAIR = "repair"  # Changes when a salvage or a refill changes which event an id stands for.
 
 # Every other table, unless SQLite or a tool owns it, is a fold of these and can be rebuilt.
 LOG_TABLES = {"streams", "records", "events", "awaited", "local"}
@@ -157,6 +160,13 @@ def is_corruption(error: BaseException) -> bool:
 
 def is_busy(error: BaseException) -> bool:
     return _primary_code(error) == sqlite3.SQLITE_BUSY
+
+
+def is_storage_failure(error: BaseException) -> bool:
+    """Whether the disk, the file or a lock is the cause, and not the statement."""
+    if isinstance(error, sqlite3.OperationalError):
+        return _primary_code(error) != sqlite3.SQLITE_ERROR
+    return is_corruption(error)
 
 
 def explained(error: Exception) -> Exception:

@@ -128,7 +128,7 @@ class Projections:
                 interested = self._by_prefix.setdefault(kind.kind().partition(".")[0], [])
                 if projection not in interested:
                     interested.append(projection)
-        self._settlers = [p.settle for p in projections if type(p).settle is not Projection.settle]
+        self.settlers = [p.settle for p in projections if type(p).settle is not Projection.settle]
         self._decode = decoder_of(tuple(self._folds))
 
     def decode(self, body: bytes) -> Event | None:
@@ -140,19 +140,16 @@ class Projections:
         for method in self._folds[type(event)]:
             method(event, origin)
 
+    def folds_of(self, event: Event) -> Sequence[Callable[[Any, Origin], None]]:
+        return self._folds[type(event)]
+
     def kept_days(self, topic: str) -> int | None:
         owner = self._by_prefix[topic.partition(":")[0]][0]  # The first to fold such events.
         return owner.kept_days(topic)
 
-    def forget(self, topic: str) -> None:
-        for projection in self._by_prefix[topic.partition(":")[0]]:
-            projection.forget(topic)
-        for projection in self.all:
-            projection.pruned(topic)
-
-    def settle(self) -> None:
-        for settle in self._settlers:
-            settle()
+    def forgetters(self, topic: str) -> list[Callable[[str], None]]:
+        folding = self._by_prefix[topic.partition(":")[0]]
+        return [*(each.forget for each in folding), *(each.pruned for each in self.all)]
 
     def reload(self) -> None:
         for projection in self.all:

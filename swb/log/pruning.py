@@ -43,6 +43,8 @@ def prune_slice(log: Log, after_id: int) -> int | None:
         )
         return int((row.fetchone() or [NO_LIMIT])[0])
 
+    if log.missing:
+        return None  # A topic that lacks events may only look finished.
     log.seal()
     rows = log.db.execute(
         "SELECT id, topic FROM events WHERE id > ? AND id < ? ORDER BY id LIMIT ?",
@@ -50,7 +52,7 @@ def prune_slice(log: Log, after_id: int) -> int | None:
     ).fetchall()
     doomed: list[tuple[int, str | None]] = []
     for topic in dict.fromkeys(topic for _, topic in rows if topic):
-        if (days := log.projections.kept_days(topic)) is not None:
+        if (days := log.failures.kept_days(topic)) is not None:
             events = log.db.execute("SELECT id, topic FROM events WHERE topic = ?", (topic,))
             found = events.fetchall()
             if max(found)[0] < first_recent_id(days):
@@ -63,10 +65,10 @@ def describe_floors(log: Log) -> list[Floor]:
     floors = log.db.execute("SELECT stream, floor FROM streams WHERE floor").fetchall()
     query = (
         f"SELECT seq, e.id - r.id {_EVENTS_OF_STREAM} "
-        "UNION ALL SELECT seq, position FROM awaited WHERE stream = ?"
+        "UNION ALL SELECT seq, position FROM awaited WHERE stream = ? AND seq <= ?"
     )
     return [
-        Floor(stream, seq, log.db.execute(query, (stream, seq, stream)).fetchall())
+        Floor(stream, seq, log.db.execute(query, (stream, seq) * 2).fetchall())
         for stream, seq in floors
     ]
 
@@ -84,16 +86,31 @@ def adopt_floors(log: Log, floors: list[Floor]) -> None:
             "DELETE FROM awaited WHERE (stream, seq, position) = (?, ?, ?)",
             [row for row in awaited if row[1:] not in survivors],
         )
-        known_seq = max(log.heads.get(floor.stream, 0), log.floors.get(floor.stream, 0))
         log.db.executemany(
-            "INSERT INTO awaited VALUES (?, ?, ?)",
-            [(floor.stream, *event) for event in survivors if known_seq < event[0] <= floor.seq],
+            "INSERT OR IGNORE INTO awaited VALUES (?, ?, ?)",
+            [
+                (floor.stream, seq, position)
+                for seq, position in survivors
+                if seq <= floor.seq and _is_to_come(log, floor.stream, seq)
+            ],
         )
-        _raise_floor(log, floor.stream, floor.seq)
+        raise_floor(log, floor.stream, floor.seq)
+    if log.missing:
+        log.review_missing()
     _drop(log, doomed)
 
 
-def _raise_floor(log: Log, stream: str, seq: int) -> None:
+def _is_to_come(log: Log, stream: str, seq: int) -> bool:
+    """Whether a record is awaited whole, with no list of its survivors yet."""
+    if seq <= log.floors.get(stream, 0):
+        return False
+    if (stream, seq) in log.missing:
+        held = "SELECT 1 FROM records WHERE (stream, seq) = (?, ?)"
+        return not log.db.execute(held, (stream, seq)).fetchone()
+    return seq > log.heads.get(stream, 0)
+
+
+def raise_floor(log: Log, stream: str, seq: int) -> None:
     log.changes.pruned = True
     if seq > log.floors.get(stream, 0):
         log.floors[stream] = seq
@@ -109,14 +126,14 @@ def _drop(log: Log, events: list[tuple[int, str | None]]) -> None:
         return
     topics = dict.fromkeys(topic for _, topic in events if topic)
     for topic in topics:
-        log.projections.forget(topic)
+        log.failures.forget(topic)
     for local_id, _ in events:
         log.db.execute("DELETE FROM events WHERE id = ?", (local_id,))
         first_id, size, stream, seq = log.db.execute(
             "SELECT id, size, stream, seq FROM records WHERE id <= ? ORDER BY id DESC LIMIT 1",
             (local_id,),
         ).fetchone()
-        _raise_floor(log, stream, seq)
+        raise_floor(log, stream, seq)
         # A stream keeps its first record, which orders it, and its last, which proves its head.
         if 1 < seq < log.heads[stream]:
             log.db.execute(
@@ -127,7 +144,7 @@ def _drop(log: Log, events: list[tuple[int, str | None]]) -> None:
     for topic in topics:
         # Refold what is left of the topic: events that the pruning host never saw.
         for event, origin in log.events_of(topic):
-            log.projections.fold(event, origin)
+            log.failures.fold(event, origin)
     # sqlite3 steps a statement without columns only once, and each step frees one page.
     for _ in range(log.db.execute("PRAGMA freelist_count").fetchone()[0]):
         log.db.execute("PRAGMA incremental_vacuum(1)")

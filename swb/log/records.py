@@ -34,6 +34,9 @@ class Header(Struct, array_like=True, gc=False):
     def size(self) -> int:
         return len(self.hashes) // HASH_BYTES
 
+    def names(self, position: int, event: bytes) -> bool:
+        return self.hashes.startswith(sha256(event).digest(), position * HASH_BYTES)
+
 
 class Record(Struct, array_like=True, gc=False):
     header: bytes
@@ -66,7 +69,5 @@ def verify(record: Record, header: Header, key: bytes) -> None:
     if not record.events or len(header.hashes) != len(record.events) * HASH_BYTES:
         raise PeerFault(f"{where} has the wrong number of events")
     for position, event in enumerate(record.events):
-        if event is not None and not header.hashes.startswith(
-            sha256(event).digest(), position * HASH_BYTES
-        ):
+        if event is not None and not header.names(position, event):
             raise PeerFault(f"{where} holds an event that its host did not sign")

@@ -6,20 +6,25 @@ a backup never reuses a sequence number, and gets the records that it lost back 
 
 import sqlite3
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from msgspec import json
+from msgspec import DecodeError, ValidationError, json
 
 from swb.log import records
+from swb.log.database import MISSING
+from swb.log.failures import Failures, RunAgain
+from swb.log.integrity import Damaged, check_event, stored_header
 from swb.log.keys import HostKey, base32
 from swb.log.projection import Event, Origin, Projections
-from swb.log.records import Header, Heads, Record, read_header
+from swb.log.records import Header, Heads, Record
 from swb.log.world import World
 from swb.protocol.ids import host_of
 from swb.protocol.limits import MIB
 
 T = TypeVar("T")
+Placed = tuple[int, bytes]  # An event, after its position in its record.
 _encode = json.Encoder().encode
 NO_LIMIT = 2**62
 OLDEST_MS = 2**47 - 1  # The most that `Record.age_ms` can hold.
@@ -27,6 +32,8 @@ OLDEST_MS = 2**47 - 1  # The most that `Record.age_ms` can hold.
 _TIMES = "stored_elapsed_ms, stored_elapsed_ms + off_ms - transit_ms"
 # Above what one request can log, and far enough below a frame's limit that any record can be sent.
 LARGEST_RECORD_BYTES = 24 * MIB
+# The most events that a refold does again when a fold fails.
+REFOLD_SLICE = 1024
 
 
 @dataclass
@@ -60,6 +67,7 @@ class Log:
         self.key = key
         self.world = world
         self.changes = Changes()
+        self.failures = Failures(self)
         self._draft: _Draft | None = None
         self._load()
         newest = "SELECT stored_elapsed_ms, stored_wall_ms, off_ms FROM records ORDER BY id DESC"
@@ -74,20 +82,41 @@ class Log:
         self.heads: Heads = {}
         self.floors: Heads = dict(self.db.execute("SELECT stream, floor FROM streams WHERE floor"))
         self.clock = self.local("clock", int) or 0
-        self._next_id = 1
-        for first_id, encoded in self.db.execute(
-            "SELECT id, header FROM streams s CROSS JOIN records r ON r.stream = s.stream "
+        newest = self.db.execute("SELECT id + size FROM records ORDER BY id DESC LIMIT 1")
+        self._next_id: int = (newest.fetchone() or [1])[0]
+        for (encoded,) in self.db.execute(
+            "SELECT header FROM streams s CROSS JOIN records r ON r.stream = s.stream "
             "AND r.seq = (SELECT max(seq) FROM records WHERE stream = s.stream)"
         ):
-            self._advance(read_header(encoded), first_id)
+            self._advance(stored_header(encoded))
+        # By stream and number: the records that damage took events from, and that other hosts may
+        # yet send. Where the whole record went, with the id that it had, if that is still free.
+        listed = self.local(MISSING, list[tuple[str, int, int | None]]) or []
+        self.missing = {(stream, seq): first_id for stream, seq, first_id in listed}
+        self._keep_awaited_missing()
+
+    def _keep_awaited_missing(self) -> None:
+        if self.missing:
+            awaited = set(self.db.execute("SELECT DISTINCT stream, seq FROM awaited"))
+            self.missing = {place: n for place, n in self.missing.items() if place in awaited}
+
+    def review_missing(self) -> None:
+        """Inside a write that has stopped awaiting some events."""
+        self._keep_awaited_missing()
+        self.set_local(MISSING, [(*place, n) for place, n in self.missing.items()] or None)
 
     def open(self, projections: Projections) -> None:
         """Make the tables match this version's folds, which after an upgrade means refolding."""
         self.projections = projections
-        if self.local("fingerprint", str) != projections.fingerprint():
-            self.begin()
-            self.refold()
-            self.db.commit()
+        is_current = self.local("fingerprint", str) == projections.fingerprint()
+        if is_current and not self.failures.any_unfolded():
+            # A table may hold a damaged value. If the cause is another, it is raised again below.
+            with suppress(Exception):
+                projections.reload()
+                return
+        self.begin()
+        self.refold()
+        self.db.commit()
         projections.reload()
 
     def elapsed_ms(self) -> int:
@@ -111,7 +140,7 @@ class Log:
 
     def local(self, key: str, kind: type[T]) -> T | None:
         row = self.db.execute("SELECT value FROM local WHERE key = ?", (key,)).fetchone()
-        return json.decode(row[0], type=kind) if row else None
+        return _decode_stored(row[0], kind) if row else None
 
     def set_local(self, key: str, value: object) -> None:
         """Keep a value that is neither replicated nor rebuilt. None deletes it."""
@@ -182,7 +211,7 @@ class Log:
             self._flush_draft()
             self._draft = None
             record = records.sign(draft.header, [body for _, _, body in draft.rows], self.key)
-            self._store(draft.header, record, draft.elapsed_ms)
+            self._store(draft.header, record, draft.first_id, draft.elapsed_ms)
 
     def _flush_draft(self) -> None:
         # Rows are inserted in bulk when the record is sealed, unless something reads them sooner.
@@ -202,8 +231,20 @@ class Log:
         events = self._surviving(header, record)
         if events is None:
             return False
-        first_id, elapsed_ms = self._next_id, self.elapsed_ms()
-        times = (elapsed_ms, elapsed_ms + self._off_ms - record.age_ms)
+        self.keep(header, record, events)
+        return True
+
+    def keep(
+        self, header: Header, record: Record, events: list[Placed], first_id: int | None = None
+    ) -> None:
+        """Store a verified record, with those of its events that aren't pruned."""
+        first_id, elapsed_ms = first_id or self._next_id, self.elapsed_ms()
+        self._store(header, record, first_id, elapsed_ms)
+        written_ms = elapsed_ms + self._off_ms - record.age_ms
+        self.add_events(header, first_id, events, elapsed_ms, written_ms)
+
+    def add_events(self, header: Header, first_id: int, events: list[Placed], *times: int) -> None:
+        """Store and fold events of a stored record. `times` are the last fields of an `Origin`."""
         rows, known = [], []
         for position, body in events:
             event = self.projections.decode(body)
@@ -211,23 +252,21 @@ class Log:
             if event:
                 known.append((event, _origin(header, first_id, position, *times)))
         self._store_events(rows)
-        self._store(header, record, elapsed_ms)
         self.changes.events += known
         for event, origin in known:
-            self.projections.fold(event, origin)
-        return True
+            self.failures.fold(event, origin)
 
     def holds(self, stream: str, seq: int) -> bool:
         """Whether nothing of a stream is still to come, up to `seq`."""
-        if seq <= self.heads.get(stream, 0):
+        if seq <= (head := self.heads.get(stream, 0)):
             return True
-        awaited = "SELECT 1 FROM awaited WHERE stream = ? AND seq <= ? LIMIT 1"
+        awaited = "SELECT 1 FROM awaited WHERE stream = ? AND seq > ? AND seq <= ? LIMIT 1"
         return (
             seq <= self.floors.get(stream, 0)
-            and not self.db.execute(awaited, (stream, seq)).fetchone()
+            and not self.db.execute(awaited, (stream, head, seq)).fetchone()
         )
 
-    def _surviving(self, header: Header, record: Record) -> list[tuple[int, bytes]] | None:
+    def _surviving(self, header: Header, record: Record) -> list[Placed] | None:
         """The record's events that aren't pruned here, by position. None if one is missing."""
         positions: Iterable[int] = range(header.size)
         where = (header.stream, header.seq)
@@ -249,7 +288,7 @@ class Log:
     def _store_events(self, rows: list[tuple[int, str | None, bytes]]) -> None:
         self.db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
 
-    def _store(self, header: Header, record: Record, elapsed_ms: int) -> None:
+    def _store(self, header: Header, record: Record, first_id: int, elapsed_ms: int) -> None:
         if header.stream not in self.heads:
             self.db.execute("INSERT OR IGNORE INTO streams (stream) VALUES (?)", (header.stream,))
         for stream, seq in header.follows.items():
@@ -257,38 +296,73 @@ class Log:
                 self.db.execute(
                     "UPDATE streams SET followed = max(followed, ?) WHERE stream = ?", (seq, stream)
                 )
-        place = (self._next_id, header.stream, header.seq, header.size)
+        place = (first_id, header.stream, header.seq, header.size)
         times = (self.world.wall_ms(), elapsed_ms, self._off_ms, record.age_ms)
         self.db.execute(
             "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (*place, record.header, record.signature, *times),
         )
-        self._advance(header, self._next_id)
-        self.changes.records.append((header, record))
+        self._next_id = max(self._next_id, first_id + header.size)
+        if header.seq > self.heads.get(header.stream, 0):  # A refilled one may be below the head.
+            self._advance(header)
+            self.changes.records.append((header, record))
 
-    def _advance(self, header: Header, first_id: int) -> None:
+    def _advance(self, header: Header) -> None:
         self.heads[header.stream] = header.seq
         self.clock = max(self.clock, header.clock + header.size - 1)
-        self._next_id = max(self._next_id, first_id + header.size)
 
     def refold(self) -> None:
         """Rebuild every table from the events."""
         self.projections.recreate_tables(self.db)
         self.projections.reload()
+        self.failures.start_refold()
+        done_id, size = 0, REFOLD_SLICE
+        while done_id < self._next_id - 1:
+            self.db.execute("SAVEPOINT slice")
+            try:
+                done_id, size = self._refold_slice(done_id, size), min(2 * size, REFOLD_SLICE)
+            except RunAgain:
+                self.db.execute("ROLLBACK TO slice")
+                self.projections.reload()
+                size = 1
+            self.db.execute("RELEASE slice")
+        self.set_local("fingerprint", self.projections.fingerprint())
+
+    def renumber(self, from_id: int) -> None:
+        """Move the records from this one on past every id that has been used."""
+        self.seal()
+        shift = self._next_id - from_id
+        for table in ("records", "events"):
+            self.db.execute(f"UPDATE {table} SET id = id + ? WHERE id >= ?", (shift, from_id))
+        self._next_id += shift
+        self.missing = {
+            place: n + shift if n and n >= from_id else n for place, n in self.missing.items()
+        }
+        self.review_missing()
+        self.refold()
+        self.projections.reload()
+
+    def _refold_slice(self, after_id: int, size: int) -> int:
+        """Fold the records that hold the next `size` events. Gives the id that it got to."""
+        query = "SELECT id FROM events WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?"
+        (last_id,) = self.db.execute(query, (after_id, size - 1)).fetchone() or (NO_LIMIT,)
         header, header_id = None, 0
         for local_id, topic, body, first_id, encoded, *times in self.db.execute(
             f"SELECT e.id, topic, body, r.id, header, {_TIMES} FROM records r "
-            "CROSS JOIN events e ON e.id >= r.id AND e.id < r.id + r.size ORDER BY r.id"
+            "CROSS JOIN events e ON e.id >= r.id AND e.id < r.id + r.size "
+            "WHERE r.id > ? AND r.id <= ? ORDER BY r.id",
+            (after_id, last_id),
         ):
             if header is None or first_id != header_id:
-                header, header_id = read_header(encoded), first_id
+                header, header_id = stored_header(encoded), first_id
+            check_event(header, local_id - first_id, body)
             event = self.projections.decode(body)
             if (found := event.topic if event else None) != topic:
                 self.db.execute("UPDATE events SET topic = ? WHERE id = ?", (found, local_id))
             if event:
                 origin = _origin(header, first_id, local_id - first_id, *times)
-                self.projections.fold(event, origin)
-        self.set_local("fingerprint", self.projections.fingerprint())
+                self.failures.fold(event, origin)
+        return int(last_id)
 
     # Reading
 
@@ -296,10 +370,13 @@ class Log:
         """An event by its `local_id`. Tables point here so that long texts are stored once."""
         self._flush_draft()
         (body,) = self.db.execute("SELECT body FROM events WHERE id = ?", (local_id,)).fetchone()
-        return json.decode(body, type=kind)
+        return _decode_stored(body, kind)
 
     def newest_id(self) -> int:
         return int(self.db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
+
+    def count_unreadable(self) -> int:
+        return int(self.db.execute("SELECT count(*) FROM events WHERE topic IS NULL").fetchone()[0])
 
     def last_id_of(self, stream: str) -> int:
         """The `local_id` of a stream's last event."""
@@ -336,7 +413,7 @@ class Log:
             return _origin(draft.header, draft.first_id, local_id - draft.first_id, *times)
         query = f"SELECT id, header, {_TIMES} FROM records WHERE id <= ? ORDER BY id DESC LIMIT 1"
         first_id, header, *times = self.db.execute(query, (local_id,)).fetchone()
-        return _origin(read_header(header), first_id, local_id - first_id, *times)
+        return _origin(stored_header(header), first_id, local_id - first_id, *times)
 
     def read(self, after: Heads, max_bytes: int) -> tuple[str, int, list[Record]]:
         """The next records of some streams, in the order in which this host stored them.
@@ -358,15 +435,26 @@ class Log:
             if first_id > stop_id or max_bytes <= 0:
                 break
             events: list[bytes | None] = [None] * size
+            decoded = stored_header(header)
             for local_id, body in self.db.execute(
                 "SELECT id, body FROM events WHERE id >= ? AND id < ?", (first_id, first_id + size)
             ):
+                check_event(decoded, local_id - first_id, body)
                 events[local_id - first_id] = body
                 max_bytes -= len(body)
             max_bytes -= len(header)
             run.append(Record(header, signature, events, min(now_ms - written_ms, OLDEST_MS)))
             last_seq = seq
         return stream, last_seq, run
+
+
+def _decode_stored(value: bytes, kind: type[T]) -> T:
+    try:
+        return json.decode(value, type=kind)
+    except ValidationError:
+        raise
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(f"a stored value is no longer JSON: {error}") from None
 
 
 def _origin(header: Header, first_id: int, position: int, *times: int) -> Origin:

@@ -13,12 +13,14 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, TextIO
 from urllib.parse import unquote
 
-from swb.log.database import LOG_TABLES, mark_restored
+from swb.log.database import LOG_TABLES, check_sqlite, is_corruption, mark_restored
+from swb.log.integrity import check_pages
+from swb.log.salvage import salvage
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, Unreachable
 from swb.system import drafts, files, processes
 
@@ -34,26 +36,46 @@ log = logging.getLogger(__name__)
 def copy(database: Path, target: Path) -> None:
     """Write one consistent, self-contained copy of a database that may be in use."""
     with _new_database(target) as draft:
-        _copy(database, draft)
-        _check(draft)
+        if not _copied_whole(database, draft):
+            raise InvalidArgument(
+                "The database is damaged, and nothing was written. "
+                "Run `swb down` and `swb up`, which salvages it, and try again."
+            )
 
 
-def restore(source: str, database: Path, host: str | None) -> None:
-    """Make `database` from a copy, from a replica, or from `host`'s replica under a base URL."""
+def restore(source: str, database: Path, host: str | None) -> bool:
+    """Make `database` from a copy, from a replica, or from `host`'s replica under a base URL.
+
+    Gives whether the source was whole. If it was not, all that is readable has been salvaged.
+    """
+    check_sqlite()
     copies = list(Path(source).glob("swb-*Z.db"))
     if copies and not (host and Path(source, host).is_dir()):
         latest = max(copies, key=lambda copy: copy.name.rpartition("-")[2])
         raise InvalidArgument(f"{source} holds copies. Name one, such as the latest: {latest}")
     with _new_database(database) as draft:
         if "://" in source or Path(source).is_dir():
-            _fetch(locate(source), host, draft)
+            _fetch(locate(source), host, file := draft.with_name("fetched.db"))
         else:
-            _copy(Path(source), draft)
-        _check(draft)
+            file = Path(source)
+        if not (is_whole := _copied_whole(file, draft)):
+            _salvage(file, draft, source)
         with closing(sqlite3.connect(draft)) as db, db:
             mark_restored(db)
-        # Litestream's notes on the database that was here would describe the wrong history.
-        shutil.rmtree(database.with_name(f".{database.name}-litestream"), ignore_errors=True)
+        _forget_replication(database)
+    return is_whole
+
+
+def _salvage(damaged: Path, draft: Path, source: str) -> None:
+    for stale in draft.parent.glob(f"{draft.name}*"):
+        stale.unlink()
+    if not salvage(damaged, draft, source, None):
+        raise InvalidArgument(f"No record of swb's is readable in {source}. Nothing was written.")
+
+
+def _forget_replication(database: Path) -> None:
+    """Litestream's notes on a database that has been replaced would describe the wrong history."""
+    shutil.rmtree(database.with_name(f".{database.name}-litestream"), ignore_errors=True)
 
 
 def _fetch(place: str, host: str | None, draft: Path) -> None:
@@ -127,12 +149,27 @@ def _replicate(database: Path, replica: str, lock: int) -> int:
     # In a session of its own it misses Ctrl-C: a second signal would cut its last sync short.
     with _configured(database, replica) as options:
         command = [_litestream(), "replicate", *options, "-log-level", "warn"]
+        followed = _identity(database)
         litestream = processes.start(command, pass_fds=[lock], umask=0o077)
         try:
-            return litestream.wait()
+            while _identity(database) == followed:
+                with suppress(subprocess.TimeoutExpired):
+                    return litestream.wait(1)
+            # A salvage has replaced the file, and Litestream would go on following the old one.
+            litestream.kill()
+            status = litestream.wait()
+            _forget_replication(database)
+            return status
         finally:
             litestream.terminate()
             litestream.wait()
+
+
+def _identity(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None
 
 
 @contextmanager
@@ -155,10 +192,10 @@ def _new_database(path: Path) -> Iterator[Path]:
             draft = folder / "swb.db"
             yield draft
             draft.chmod(0o600)
-            _sync(draft)
+            files.sync(draft)
             refuse_existing(path)
             draft.rename(path)
-        _sync(path.parent)
+        files.sync(path.parent)
     except OSError as error:
         raise InvalidArgument(f"Can't write {path}: {error.strerror}.") from error
     except sqlite3.Error as error:
@@ -175,6 +212,18 @@ def refuse_existing(path: Path) -> None:
             )
 
 
+def _copied_whole(source: Path, draft: Path) -> bool:
+    """False if the source is damaged."""
+    try:
+        _copy(source, draft)
+        _check(draft)
+    except sqlite3.DatabaseError as error:
+        if not is_corruption(error):
+            raise
+        return False
+    return True
+
+
 def _copy(source: Path, draft: Path) -> None:
     if not source.is_file():
         raise NotFound(f"There is no database at {source}.")
@@ -189,19 +238,9 @@ def _copy(source: Path, draft: Path) -> None:
 def _check(draft: Path) -> None:
     with closing(sqlite3.connect(draft)) as db:
         db.execute("PRAGMA journal_mode = DELETE")  # One file, with no WAL beside it.
-        (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
-        if verdict != "ok":
-            raise InvalidArgument(f"The database is damaged ({verdict}). Nothing was written.")
         if not {name for (name,) in db.execute("SELECT name FROM sqlite_master")} >= LOG_TABLES:
             raise InvalidArgument("That is not a database of swb's. Nothing was written.")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        check_pages(db)
 
 
 def _litestream() -> str:

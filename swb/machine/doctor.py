@@ -13,7 +13,7 @@ from swb.api import tools
 from swb.catalog import OPERATIONS, load_settings
 from swb.harnesses.install.installer import Installer
 from swb.harnesses.shared.feature import Diagnosis
-from swb.machine import host_checks, requests
+from swb.machine import data_checks, host_checks, requests
 from swb.machine.host_checks import Check
 from swb.protocol.caller import Caller
 from swb.protocol.errors import SwbError
@@ -56,6 +56,7 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
         yield from _session(diagnosis)
     yield from _harnesses(chosen, diagnosis)
     yield _last_failure(chosen, diagnosis)
+    yield from data_checks.checks(ask)
     yield from host_checks.checks(chosen, hosts)
     yield _metrics(chosen)
 

@@ -4,8 +4,8 @@ A host trusts itself, and every key that a host it trusts has vouched for. An in
 its joiner and the joiner for its inviter, so trust spreads both ways and no host is the root.
 
 Removal is permanent. Each member that hears of one logs a "cut": how much of the removed host's log
-it holds, unless an earlier cut covers that. Records beyond the highest cut are refused. So every
-member ends up with the same records, and none has to undo a record that it has folded.
+it holds. Records beyond the highest cut are refused. So every member ends up with the same records,
+and none has to undo a record that it has folded.
 
 Two hosts that remove each other are both out, though the second removal to arrive is beyond its
 author's cut. It gets through in two ways. Each member logs again every removal that it hears of.
@@ -166,11 +166,16 @@ class Members(Projection):
 
     def settle(self) -> None:
         for host, remover in list(self._to_repeat):
+            # With a cut, since a joiner may need that host's records to learn of the remover.
             self._log.append(Removed(host, by=remover))
+            self._log_cut(host)
         for host in list(self._uncut):
-            self._log.seal()
-            heads = {s: seq for s, seq in self._log.heads.items() if host_of(s) == host}
-            self._log.append(Cut(host, heads))
+            self._log_cut(host)
+
+    def _log_cut(self, host: str) -> None:
+        self._log.seal()
+        heads = {s: seq for s, seq in self._log.heads.items() if host_of(s) == host}
+        self._log.append(Cut(host, heads))
 
     @folds
     def _vouched(self, event: Vouched, origin: Origin) -> None:

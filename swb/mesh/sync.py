@@ -39,6 +39,7 @@ class LogView(Protocol):
     def read(self, after: Heads, max_bytes: int) -> tuple[str, int, list[Record]]: ...
     def describe_floors(self) -> list[Floor]: ...
     def floor(self, stream: str) -> int: ...
+    def has_floor_past_head(self) -> bool: ...
     def is_member(self, host: str) -> bool: ...
     def counts(self, stream: str, seq: int) -> bool: ...
 
@@ -119,6 +120,17 @@ class Sync:
     def refused(self, host: str) -> None:
         """A record came too early to store. Ask again at the next tick, from our real heads."""
         self._refused.add(host)
+
+    def rewind(self, peer: str, host: str, heads: Heads) -> None:
+        """Have a neighbour send a host's records from earlier heads. With none, end that."""
+        if link := self.links.get(peer):
+            link.requests.pop(host, None)
+            if heads:
+                held = {s: seq for s, seq in (self.heads | heads).items() if host_of(s) == host}
+                self._reply(peer, frames.Follow(host, held))
+            else:
+                link.requests[host] = self._sources.get(host) == peer
+                self._ready[peer] = None
 
     def set_presence(self, host: str, state: bytes) -> None:
         if self.presence.get(host) != state:
@@ -238,7 +250,7 @@ class Sync:
         link.streams_due = dict.fromkeys(behind)
         if not behind:
             return None
-        if link.floors_due and any(seq < self._log.floor(s) for s, seq in behind.items()):
+        if link.floors_due and self._needs_floors(behind):
             link.floors_due = False
             return frames.Floors(self._log.describe_floors())
         stream, seq = next(iter(behind.items()))
@@ -249,6 +261,12 @@ class Sync:
             stream, seq, records = self._log.read(behind, BATCH_BYTES)
         link.following[host_of(stream)][stream] = seq
         return frames.Records(records)
+
+    def _needs_floors(self, behind: Heads) -> bool:
+        # A stream's first record waits for its host's earlier streams, whose ends may be lost.
+        return any(seq < self._log.floor(s) for s, seq in behind.items()) or (
+            0 in behind.values() and self._log.has_floor_past_head()
+        )
 
     def _reply(self, peer: str, frame: Frame) -> None:
         self.links[peer].replies.append(frame)

@@ -112,6 +112,8 @@ class PeerBarrier:
         return HeadsReplyV1(heads=self._heads())
 
     def _holds(self, heads: Heads) -> bool:
+        if self._node.log.missing:
+            return False  # Any of them may be a claim or a grant.
         return all(self._node.heads.get(stream, 0) >= seq for stream, seq in heads.items())
 
     def _heads(self) -> Heads:

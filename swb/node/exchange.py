@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from swb.log import pruning
+from swb.log import losses, pruning
 from swb.log.records import Header, Heads, Record, read_header
 from swb.log.store import Changes
 from swb.mesh import frames
@@ -61,6 +61,13 @@ class Exchange:
 
     def floor(self, stream: str) -> int:
         return self._log.floors.get(stream, 0)
+
+    def has_floor_past_head(self) -> bool:
+        return any(seq > self._log.heads.get(s, 0) for s, seq in self._log.floors.items())
+
+    def rewind(self, peer: str, host: str, heads: Heads) -> None:
+        self.sync.rewind(peer, host, heads)
+        self.flush()
 
     async def serve(self, peer: str, channel: Channel) -> str:
         """Exchange the log with a neighbour until the link ends. Gives the reason that it did."""
@@ -187,6 +194,10 @@ class Exchange:
 
     def _accept(self, record: Record, header: Header) -> None:
         members, host = self._node.members, host_of(header.stream)
+        if self._log.missing and (header.stream, header.seq) in self._log.missing:
+            if host in members.all:
+                losses.refill(self._log, record, header, members.all[host].key)
+            return
         if header.seq <= self._log.heads.get(header.stream, 0):
             return
         if header.stream == self._log.stream:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from msgspec import Raw, json
 
 from swb.log import pruning
-from swb.log.database import is_corruption
+from swb.log.database import is_corruption, is_storage_failure
 from swb.log.keys import HostKey
 from swb.log.projection import Event, Origin, Projections, marked
 from swb.log.records import Heads
@@ -23,9 +23,10 @@ from swb.node.barrier import PeerBarrier
 from swb.node.exchange import Exchange
 from swb.node.feature import Feature
 from swb.node.operations import Answer, Operation, Request
+from swb.node.refill import Refill
 from swb.node.requests import Requests
 from swb.node.writer import Writer
-from swb.protocol.errors import DaemonFailed, StorageFull
+from swb.protocol.errors import DaemonFailed, StorageFull, SwbError
 from swb.protocol.limits import HOUR_MS
 from swb.settings import Settings
 
@@ -56,6 +57,7 @@ class Node:
         self.log = Log(db, key, world)
         self.members = Members(self.log)
         self.exchange = Exchange(self)
+        self.refill = Refill(self)
         # Called after each commit, on the way to answering it. They must be quick.
         self.on_commit: list[Callable[[Changes], None]] = []
         self._writer = Writer(self.log, reader, self._committed)
@@ -101,12 +103,20 @@ class Node:
             self.spawn(self._writer.run(), vital=True)
             try:
                 for feature in self.features:
-                    await feature.start()
+                    await self._start(feature)
                 self.spawn(self._tick_forever(), vital=True)
                 yield
             finally:
                 for task in self._tasks:
                     task.cancel()
+
+    async def _start(self, feature: Feature) -> None:
+        try:
+            await feature.start()
+        except (SwbError, OSError):
+            raise  # Such as a port that is taken, which the operator can mend.
+        except Exception as error:
+            self.log.failures.note(f"{type(feature).__name__}.start", error)
 
     def spawn(self, work: Coroutine[Any, Any, Any], *, vital: bool = False) -> "asyncio.Task[Any]":
         """Run `work` until the host stops. Its failure is reported, or if vital stops the host."""
@@ -137,14 +147,30 @@ class Node:
         elif not isinstance(error, StorageFull):
             self.world.report(error)
 
+    def report_bug(self, name: str, error: Exception) -> None:
+        """The same, for work that is done again and again. `swb doctor` shows it under `name`."""
+        if is_storage_failure(error) or isinstance(error, StorageFull | DaemonFailed):
+            self.report(error)
+        else:
+            self.log.failures.note(name, error)
+
     async def _tick_forever(self) -> None:
         prune_at_ms = self.world.steady_ms()
+        parts: list[Refill | Feature] = [self.refill, *self.features]
+        ticks = [(f"{type(part).__name__}.tick", part.tick) for part in parts]
         while True:
             await asyncio.sleep(TICK_S)
             self.awake_ms()
             self.exchange.tick()
-            for feature in self.features:
-                await self._reporting(feature.tick())
+            for name, tick in ticks:
+                try:
+                    await tick()
+                except Exception as error:
+                    self.report_bug(name, error)
+                else:
+                    self.log.failures.clear(name)
+            if self.log.failures.is_settle_owed:
+                self.write_soon(lambda: None)
             if self.world.steady_ms() >= prune_at_ms:
                 prune_at_ms = self.world.steady_ms() + PRUNE_EVERY_MS
                 self.spawn(self.prune())
@@ -185,7 +211,10 @@ class Node:
         if changes.records:
             self.wake("log")
         for listener in self.on_commit:
-            listener(changes)
+            try:
+                listener(changes)
+            except Exception as error:
+                self.report_bug("a listener to commits", error)
 
     # Waiting. The node itself wakes the keys "log", "routes" and "presence".
 

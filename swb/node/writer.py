@@ -5,10 +5,11 @@ import sqlite3
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from swb.log.checkpoints import Checkpoints
-from swb.log.database import explained, is_busy, is_corruption
+from swb.log.database import explained, is_busy, is_corruption, is_storage_failure
+from swb.log.failures import RunAgain
 from swb.log.store import Changes, Log
 
 T = TypeVar("T")
@@ -106,6 +107,7 @@ class Writer:
                 log.roll_back(commit_failed=True)
             return
         self._expected = min(len(batch) + len(self._queue), BATCH_WRITES)
+        log.failures.settled()
         self._pruned |= log.changes.pruned
         self._on_commit(log.changes)
         for outcome in batch:
@@ -133,8 +135,11 @@ class Writer:
             before = (len(events), db.total_changes)
             try:
                 batch.append((write, write.decide(), None))
+            except RunAgain:
+                self._queue.appendleft(write)
+                return self._abandon(batch)
             except Exception as error:
-                if isinstance(error, sqlite3.OperationalError) or is_corruption(error):
+                if is_storage_failure(error):
                     batch.append((write, None, None))
                     raise
                 if before == (len(events), db.total_changes):
@@ -144,17 +149,24 @@ class Writer:
                 # It failed half-way. That is rare enough to undo by starting again without it,
                 # which spares every other write the cost of a savepoint.
                 _answer(write, None, error)
-                self._queue.extendleft(earlier for earlier, _, _ in reversed(batch))
-                batch.clear()
-                log.roll_back()
-                return False
+                return self._abandon(batch)
         # What one feature's `settle` logs may give another something to settle.
         settled = -1
         while settled != len(events):
             settled = len(events)
-            log.projections.settle()
+            try:
+                log.failures.settle()
+            except RunAgain:
+                return self._abandon(batch)
         log.seal()
         return True
+
+    def _abandon(self, batch: list[tuple[Write, Any, Exception | None]]) -> Literal[False]:
+        """Undo the transaction, and put its writes back at the front of the queue."""
+        self._queue.extendleft(earlier for earlier, _, _ in reversed(batch))
+        batch.clear()
+        self._log.roll_back()
+        return False
 
     async def _commit(self) -> None:
         # A laptop's disk takes 5 to 20 ms to sync. Meanwhile the loop goes on serving reads, from

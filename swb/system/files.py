@@ -23,6 +23,15 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
 def locked(
     path: Path, refusal: Exception, lock: Callable[[TextIO, int], None] = fcntl.flock

@@ -14,8 +14,8 @@ from swb.bench.mail import flood
 from swb.bench.measure import Caller
 from swb.machine.scratch import wait_linked, wait_until
 from swb.protocol.errors import StorageFull, SwbError
-from tests.agentd.test_crashes import two_sessions
 from tests.faults.ordeals import kill_and_freeze
+from tests.features.mail.test_crashes import two_sessions
 from tests.helpers import bodies, query, wait_for_state, wait_to_agree
 
 
@@ -69,8 +69,7 @@ def test_a_full_disk_refuses_clearly_and_recovers_without_a_restart(small_disk, 
     wait_to_agree(alpha, bravo)
 
 
-@pytest.mark.parametrize("damaged", ["header", "events"])
-def test_a_corrupt_database_is_set_aside_and_refilled_from_peers(mesh, damaged):
+def test_a_corrupt_database_is_salvaged_and_refilled_from_peers(mesh):
     alpha, bravo = two_sessions(mesh)
     sent = [f"{number} " + "x" * 2000 for number in range(20)]
     for body in sent:
@@ -78,8 +77,7 @@ def test_a_corrupt_database_is_set_aside_and_refilled_from_peers(mesh, damaged):
     wait_to_agree(alpha, bravo)
     bravo.stop()
     path = bravo.state_dir / "swb.db"
-    # Damage to a page of old events goes unseen at start, and is met while serving.
-    place = 0 if damaged == "header" else path.read_bytes().index(b'"body":"3 xxx') // 4096 * 4096
+    place = path.read_bytes().index(b'"body":"3 xxx') // 4096 * 4096
     with path.open("r+b") as file:
         file.seek(place)
         file.write(b"\xff" * 4096)
@@ -91,6 +89,7 @@ def test_a_corrupt_database_is_set_aside_and_refilled_from_peers(mesh, damaged):
 
     wait_until(has_its_mail, "the mail to come back")
     (kept,) = [p for p in bravo.state_dir.glob("swb.db.corrupt-*") if p.name[-4] != "-"]
+    wait_until(lambda: "loss" not in bravo.call("storage"), "the refill")
     assert kept.read_bytes()[place : place + 4096] == b"\xff" * 4096
     wait_to_agree(alpha, bravo)
 

@@ -241,9 +241,9 @@ def test_a_folder_of_copies_is_made_and_is_not_taken_for_a_replica(solo, tmp_pat
 INTERRUPTED = """
 import os, sys
 from swb.cli import app
-from swb.machine import backup
+from swb.system import files
 number = int(sys.argv.pop(1))
-backup._sync = lambda path: os.kill(os.getpid(), number)
+files.sync = lambda path: os.kill(os.getpid(), number)
 app.run()
 """
 

@@ -27,6 +27,9 @@ class Host:
     def floor(self, stream):
         return self.log.floors.get(stream, 0)
 
+    def has_floor_past_head(self):
+        return False
+
     def is_member(self, host):
         return host not in self.removed
 

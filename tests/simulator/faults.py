@@ -14,6 +14,7 @@ EXPECTED = [
     *("crash", "crash before a commit", "crash after a commit", "full disk", "restore"),
     *("clock ahead", "clock behind", "long sleep", "pruning while away", "adopted floor"),
     *("join", "removal", "unknown event"),
+    *("damaged page", "unknown field", "failed fold"),
 ]
 
 

@@ -5,10 +5,13 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+from msgspec import json
 from ulid import ULID
 
+from swb.agentd.damage import replace_damaged
 from swb.catalog import REPLICATED
 from swb.log import database
+from swb.log.integrity import check_pages
 from swb.log.keys import HostKey
 from swb.log.projection import Event, Origin, folded_tables, folds
 from swb.log.world import World
@@ -16,8 +19,10 @@ from swb.node.feature import Feature
 from swb.node.node import Node
 from swb.protocol.errors import SwbError
 from swb.settings import Settings
+from tests.simulator import older
 
 EPOCH_MS = 1_800_000_000_000
+PAGE_BYTES = 4096
 
 
 class HostDown(Exception):
@@ -26,6 +31,7 @@ class HostDown(Exception):
 
 class Invented(Event, tag="novelty.invented"):
     word: str
+    meaning: str | None = None
 
     @property
     def topic(self):
@@ -35,11 +41,12 @@ class Invented(Event, tag="novelty.invented"):
 class Novelty(Feature):
     """Stands for a later version's feature, whose events older hosts must keep and relay."""
 
-    schema = ("CREATE TABLE novelties (word TEXT PRIMARY KEY)",)
+    schema = older.SCHEMA
 
     @folds
     def _invented(self, event: Invented, origin: Origin):
-        self.db.execute("INSERT OR IGNORE INTO novelties VALUES (?)", (event.word,))
+        row = (event.word, event.meaning)
+        self.db.execute("INSERT OR IGNORE INTO novelties VALUES (?, ?)", row)
 
 
 class SimulatedWorld(World):
@@ -79,7 +86,10 @@ class SimulatedWorld(World):
         await asyncio.sleep(self.sim.random.random() * (0.1 if self.host.disk_full else 0.005))
 
     def report(self, error):
-        self.sim.failures.append(error)
+        if isinstance(error, older.KnownBug):
+            self.sim.fired["failed fold"] += 1
+        else:
+            self.sim.failures.append(error)
 
 
 class SimulatedHost:
@@ -88,13 +98,16 @@ class SimulatedHost:
         self.key = HostKey(sim.random.randbytes(32))
         self.id = self.key.host
         self.path = sim.folder / f"{name}.db"
+        self.state_dir = sim.folder / name
+        self.state_dir.mkdir()
+        self.others = []  # What agentd keeps in members.json.
         self.node = None  # While it is up.
         self.sessions = []  # Agent ids, for any workload to use.
         self.heads = {}  # What is on its disk, whether it is up or not.
         self.clock_error_ms = self.slept_ms = 0
         self.crash_at = None
         self.disk_full = False
-        self.upgraded = False
+        self.upgraded = self.has_older_novelty = False
         self.restores = 0
         self._backup = None
         self._life = None
@@ -116,8 +129,9 @@ class SimulatedHost:
         return await self._started.wait()
 
     async def _live(self):
-        settings = Settings(self.sim.folder, host=self.name, send_burst=0)
-        features = [*REPLICATED, Novelty] if self.upgraded else REPLICATED
+        settings = Settings(self.state_dir, host=self.name, send_burst=0)
+        novelty = [Novelty] if self.upgraded else [older.OlderNovelty] * self.has_older_novelty
+        features = [*REPLICATED, *novelty]
         features = [*features, *(each for load in self.sim.workloads for each in load.features)]
         try:
             with (
@@ -149,7 +163,8 @@ class SimulatedHost:
             await asyncio.shield(self._life)
 
     def note_durable(self):
-        self.heads = dict(self.node.log.heads)
+        self.heads = _before_gaps(self.node.log.heads, self.node.log.missing)
+        self.others = self.node.members.others()
         for event, origin in self.node.log.changes.events:
             self.sim.arrived_ms[self, origin.stamp] = self.sim.now_ms()
             if origin.stream == self.node.log.stream:
@@ -208,6 +223,51 @@ class SimulatedHost:
         self.restores += 1
         return True
 
+    def pages(self, *, only_log=False):
+        """The numbers of its database's pages, while it is off."""
+        content = self.path.read_bytes()
+        pages = [content[at : at + PAGE_BYTES] for at in range(0, len(content), PAGE_BYTES)]
+        # A record's header starts with an array of six, and a stream id.
+        marks = (b'{"kind":', b"\x96\xb9") if only_log else (b"",)
+        return [n for n, page in enumerate(pages, 1) if any(mark in page for mark in marks)]
+
+    def events(self):
+        """Each event's body, by its stream, record and position."""
+        with closing(sqlite3.connect(self.path)) as db:
+            rows = db.execute(
+                "SELECT stream, seq, e.id - r.id, body FROM records r "
+                "CROSS JOIN events e ON e.id >= r.id AND e.id < r.id + r.size"
+            )
+            return {row[:3]: row[3] for row in rows}
+
+    def damage(self, *pages):
+        """While it is off: zero pages, and do as agentd does. Gives the events that were lost."""
+        before = self.events()
+        (self.state_dir / "members.json").write_bytes(json.encode(self.others))
+        with self.path.open("r+b") as file:
+            for page in pages:
+                file.seek((page - 1) * PAGE_BYTES)
+                file.write(bytes(PAGE_BYTES))
+        try:
+            with closing(database.open_reader(self.path)) as db:
+                check_pages(db)
+        except sqlite3.DatabaseError as error:
+            assert database.is_corruption(error)
+            replace_damaged(self.path, self.key.public)
+        after = self.events()
+        assert after.items() <= before.items(), f"the salvage of {self} made an event up"
+        if lost := sorted(before.keys() - after.keys()):
+            self.heads = _before_gaps(self.heads, [event[:2] for event in lost])
+        if lost or self._lost_local_values():
+            self.restores += 1
+            self.sim.note_restore(self)
+        return lost
+
+    def _lost_local_values(self):
+        with closing(sqlite3.connect(self.path)) as db:
+            query = "SELECT 1 FROM local WHERE key = 'loss' AND instr(value, 'local_values')"
+            return db.execute(query).fetchone()
+
     def tables(self, *, local=False):
         """Every folded table. With `local`, also what may differ between hosts."""
         db, tables = self.node.log.db, {}
@@ -217,3 +277,10 @@ class SimulatedHost:
                 shown = [f'"{name}"' for name in names if local or not name.startswith("local_")]
                 tables[table] = set(db.execute(f"SELECT {', '.join(shown)} FROM {table}"))
         return tables
+
+
+def _before_gaps(heads, missing):
+    whole = dict(heads)
+    for stream, seq in missing:
+        whole[stream] = min(whole.get(stream, 0), seq - 1)
+    return whole

@@ -1,8 +1,17 @@
-"""Inviting, joining, listing and removing hosts."""
+"""Inviting, joining, listing and removing hosts, and the state of this one's data."""
 
 from swb.features.hosts import shapes
 from swb.features.hosts.feature import Hosts
+from swb.features.hosts.storage import HOW_TO_ACKNOWLEDGE, HOW_TO_MEND, Storage, StorageReport
 
-FEATURES = (Hosts,)
+FEATURES = (Hosts, Storage)
 
-__all__ = ["FEATURES", "Hosts", "shapes"]
+__all__ = [
+    "FEATURES",
+    "HOW_TO_ACKNOWLEDGE",
+    "HOW_TO_MEND",
+    "Hosts",
+    "Storage",
+    "StorageReport",
+    "shapes",
+]

@@ -9,6 +9,7 @@ from msgspec import Struct, json
 from swb import __version__
 from swb.features.hosts import shapes
 from swb.features.hosts.contacts import Contacts, Echo, Echoed
+from swb.log.database import RESTORED
 from swb.log.keys import Purpose, host_id, is_signed
 from swb.log.store import Changes
 from swb.mesh.handshake import VERSIONS, Hello, Invite, Refused, RefusedAsRemoved, Voucher, Welcome
@@ -51,9 +52,9 @@ class Hosts(Feature):
         self.node.on_commit.append(self._follow_members)
 
     async def start(self) -> None:
+        await self.node.write(self._restore_members)
         if self.links:
             self.contacts.load()
-            await self.node.write(self._restore_members)
             self.links.finder.remember(self.members.all[self.node.host].profile)
             if self.members.others() or self._issued_invites():
                 self.links.listen()
@@ -333,8 +334,11 @@ class Hosts(Feature):
                     self._saved = saved
 
     def _restore_members(self) -> None:
-        """After the database is lost, or restored from before the join, find the mesh again."""
+        """After the database is damaged, or restored from before the join, find the mesh again."""
         path = self.node.settings.state_dir / "members.json"
-        if len(self.members.all) == 1 and path.exists():
-            for member in json.decode(path.read_bytes(), type=list[Member]):
+        is_needed = len(self.members.all) == 1 or self.node.log.local(RESTORED, bool)
+        if not is_needed or not path.exists():
+            return
+        for member in json.decode(path.read_bytes(), type=list[Member]):
+            if member.id not in self.members.all:
                 self.node.emit(Vouched(member.key, member.profile))

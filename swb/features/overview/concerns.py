@@ -9,7 +9,9 @@ MAX_PER_KIND = 20
 
 
 class Concern(Struct, omit_defaults=True):
-    kind: Literal["task", "untaken", "claim", "wakes", "stranded", "host", "yours", "mention"]
+    kind: Literal[
+        "data", "task", "untaken", "claim", "wakes", "stranded", "host", "yours", "mention"
+    ]
     title: str
     detail: str
     subject: str  # A claim's subject, a task's or thread's id, or a name.

@@ -4,6 +4,7 @@ from collections import Counter
 
 from swb import __version__
 from swb.features.claims import Claim, Ledger
+from swb.features.hosts import HOW_TO_ACKNOWLEDGE, HOW_TO_MEND, Storage
 from swb.features.mail import Mail
 from swb.features.overview.concerns import MAX_PER_KIND, Concern
 from swb.features.overview.conversations import Conversations
@@ -58,13 +59,22 @@ class Summary(Feature):
             "tasks": len(self.node.feature(Board).open),
             "yours": len(yours),
         }
-        concerns = self.node.feature(Plans).concerns()
+        concerns = [*self._data(), *self.node.feature(Plans).concerns()]
         concerns += [*map(self._overlap, overlaps), *self._unwakeable(sessions)]
         concerns += [self._for_you(entry.sent.envelope) for entry in yours[:QUOTED_MAIL]]
         contested = [claim.id for overlap in overlaps for claim in overlap]
         by_host = Counter(session.host for session in sessions)
         operator = mailboxes[self._operator].agent_id
         return Overview(self.node.name, __version__, operator, counts, by_host, concerns, contested)
+
+    def _data(self) -> list[Concern]:
+        report, host = self.node.feature(Storage).report(), self.node.name
+        said = [
+            (f"Part of swb failed on {host}", f"{each}. {HOW_TO_MEND}") for each in report.failures
+        ]
+        if report.loss:
+            said.insert(0, (f"Data was lost on {host}", f"{report.loss} {HOW_TO_ACKNOWLEDGE}"))
+        return [Concern("data", title, detail, host) for title, detail in said[:MAX_PER_KIND]]
 
     def _overlap(self, claims: list[Claim]) -> Concern:
         named = [

@@ -64,6 +64,7 @@ class Position(Struct):
     stamp: str = ""  # Of that event. It differs in a log that was restored or refilled.
     fingerprint: str = ""
     format: int = FORMAT
+    repair: str | None = None  # A repair of the log puts events below `local_id`, or takes them.
 
 
 class Entry(NamedTuple):

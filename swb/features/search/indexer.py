@@ -16,7 +16,7 @@ from msgspec import json
 from swb.features.search import words
 from swb.features.search.index import Entry, Found, Index, Position, Query, facet
 from swb.features.sessions.projects import short_name
-from swb.log.database import explained, is_corruption
+from swb.log.database import REPAIR, explained, is_corruption
 from swb.log.projection import decoder_of
 from swb.node import Event, Feature, Node, Searchable
 from swb.protocol.errors import SwbError
@@ -85,6 +85,7 @@ class Indexer(Feature):
         self._index = Index(node.settings.database.with_suffix(".search"))
         self._thread = ThreadPoolExecutor(1, "search")
         self._read_id: int | None = None  # The last event dealt with. None while it isn't open.
+        self._repair: str | None = None  # The log's, when the index was opened.
         self._shrink_due = False
         self._wanted = asyncio.Event()
         self._failure: Exception | None = None
@@ -133,6 +134,7 @@ class Indexer(Feature):
         return (
             self._read_id is not None
             and self._read_id >= local_id
+            and self._repair == self.node.log.local(REPAIR, str)
             and not self.db.execute("SELECT 1 FROM local_pruned LIMIT 1").fetchone()
         )
 
@@ -161,7 +163,10 @@ class Indexer(Feature):
         if self._read_id is None:
             await self._open()
         while self._read_id is not None and not self._has_reached(goal_id):
-            await self._index_batch(self._read_id, goal_id)
+            if self._repair == self.node.log.local(REPAIR, str):
+                await self._index_batch(self._read_id, goal_id)
+            else:
+                await self._open()
             self.node.wake("indexed")
         self.node.wake("indexed")
         if self._shrink_due:
@@ -177,8 +182,13 @@ class Indexer(Feature):
         self._shrink_due = False
 
     async def _open(self) -> None:
+        self._read_id, self._repair = None, self.node.log.local(REPAIR, str)
         held = await self._run(self._index.open)
-        if held.local_id > self.node.log.newest_id() or held != self._position(held.local_id):
+        if (
+            held.repair != self._repair
+            or held.local_id > self.node.log.newest_id()
+            or held != self._position(held.local_id)
+        ):
             await self._run(self._index.erase)
             held = await self._run(self._index.open)
         self._read_id = held.local_id
@@ -188,7 +198,8 @@ class Indexer(Feature):
             return Position()
         # A refold empties `local_pruned`, so an index from before one can't be trusted.
         log = self.node.log
-        return Position(local_id, log.origin(local_id).stamp, log.projections.fingerprint())
+        stamp, fingerprint = log.origin(local_id).stamp, log.projections.fingerprint()
+        return Position(local_id, stamp, fingerprint, repair=self._repair)
 
     async def _index_batch(self, read_id: int, goal_id: int) -> None:
         batch = _Batch()
@@ -227,7 +238,12 @@ class Indexer(Feature):
         return rows[-1][0] if rows else goal_id
 
     def _read(self, topic: str, event: Event | None) -> Searchable | None:
-        return self._sources[topic.partition(":")[0]].searchable(topic, event)
+        source = self._sources[topic.partition(":")[0]]
+        try:
+            return source.searchable(topic, event)
+        except Exception as error:
+            self.node.report_bug(f"{type(source).__name__}.searchable", error)
+            return None
 
     async def _run(self, work: Callable[[], T]) -> T:
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._thread)

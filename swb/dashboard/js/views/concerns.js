@@ -13,6 +13,7 @@ const SHOWN_AT_FIRST = 6;
 const MOST_DISMISSED = 200;
 // The most urgent first.
 const KINDS = {
+  data: { icon: "warning", tone: "bad", href: (host) => link("sessions", { host }) },
   task: { icon: "failed", tone: "bad", href: (task) => link("tasks", { task }) },
   untaken: { icon: "clock", tone: "warn", href: (task) => link("tasks", { task }) },
   claim: { icon: "claims", tone: "warn", href: (subject) => link("claims", { subject }) },
@@ -72,9 +73,10 @@ function row(concern) {
       "a.cover",
       { href: look.href(subject), "data-item": true },
       h("strong", title),
-      h("span", detail),
+      h("span", { class: kind === "data" ? "whole" : "" }, detail),
     ),
     kind === "task" && actionButton("Retry", "task_retry", { task_id: subject }),
-    iconButton("close", `Dismiss: ${title}`, { onclick: () => dismiss(concern) }),
+    // It stays until its command is run, as `swb doctor` reports it too.
+    kind !== "data" && iconButton("close", `Dismiss: ${title}`, { onclick: () => dismiss(concern) }),
   );
 }
