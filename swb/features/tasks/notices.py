@@ -1,7 +1,7 @@
 """Mail from swb about tasks. Each host tells its own sessions, so no sleeping home delays it."""
 
 from swb.features.mail import Mail
-from swb.features.sessions import OPERATOR, Mailbox
+from swb.features.sessions import Mailbox
 from swb.features.tasks import plans
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.events import Granted
@@ -31,7 +31,8 @@ class Notices(Feature):
         self._changed: dict[str, tuple[Task, str]] = {}
         # By task and attempt: the holders of attempts that something else has overtaken.
         self._overtaken: dict[tuple[str, str], str] = {}
-        self._lines: dict[str, list[str]] = {}  # By mailbox: the notice being put together.
+        # The notices being put together, by mailbox and whether a successor should get them.
+        self._lines: dict[tuple[str, bool], list[str]] = {}
         # By plan and creator: its open tasks among those that were posted as a graph.
         self._open: dict[tuple[str, str], set[str]] = {}
         for task in self._board.open.values():
@@ -49,7 +50,7 @@ class Notices(Feature):
 
         def remind() -> None:
             for holder, task in unsure:
-                self._add(holder, _reminder(task))
+                self._add(holder, _reminder(task), passes_on=False)
             self._send()
 
         if unsure:
@@ -61,7 +62,7 @@ class Notices(Feature):
         if assignee and assignee.host == self.node.host:
             self._changed[task.id] = (task, "")
         elif assignee and not assignee.ended:
-            self._mail.notify(assignee, _assignment(task))
+            self._mail.notify(assignee, _assignment(task), passes_on=False)
 
     def tell_holder_of_note(self, task: Task, author: Mailbox) -> None:
         """Inside a write. A worker needs no telling, since it looks for notes itself."""
@@ -69,7 +70,7 @@ class Notices(Feature):
         holder = directory.mailboxes.get(task.running.holder) if task.running else None
         if holder and holder.id != author.id and holder.harness != "worker":
             text = f"{directory.label(author)} added a note to {_name(task)}. `tasks` shows it."
-            self._mail.notify(holder, text)
+            self._mail.notify(holder, text, passes_on=False)
 
     @folds
     def _granted(self, event: Granted, origin: Origin) -> None:
@@ -114,7 +115,7 @@ class Notices(Feature):
                 is_news = not before or task.spec.assignee != task.spec.creator
                 # One that has ended is told when it resumes, and its successor when it has one.
                 if assignee and is_news and not assignee.ended:
-                    self._add(assignee, _assignment(task))
+                    self._add(assignee, _assignment(task), passes_on=False)
             elif task.status not in OPEN:
                 self._tell_of_end(task)
                 if task.spec.notify == "graph":
@@ -140,7 +141,7 @@ class Notices(Feature):
             why = stop.reason if stop and stop.by else task.status
         else:
             why = "retried or given to another session meanwhile"
-        self._add(holder, f"Stop work on {_name(task)}. It was {why}.")
+        self._add(holder, f"Stop work on {_name(task)}. It was {why}.", passes_on=False)
 
     def _tell_of_end(self, task: Task) -> None:
         spec, stop = task.spec, task.current_stop
@@ -153,9 +154,7 @@ class Notices(Feature):
         """Who hears about a task in its creator's place, if this host is the one to tell them."""
         if creator := self._local(task.spec.creator):
             return self._directory.heir_of(creator)
-        return (
-            self._local(f"{self.node.host}.{OPERATOR}") if self._board.answers_for(task) else None
-        )
+        return self._directory.operator if self._board.answers_for(task) else None
 
     def _ended_by_creator(self, task: Task) -> bool:
         reader, attempt = self._reader(task), task.latest
@@ -186,16 +185,18 @@ class Notices(Feature):
             return self._directory.mailboxes.get(mailbox_id)
         return None
 
-    def _add(self, mailbox: Mailbox, line: str) -> None:
-        self._lines.setdefault(mailbox.id, []).append(line)
+    def _add(self, mailbox: Mailbox, line: str, *, passes_on: bool = True) -> None:
+        self._lines.setdefault((mailbox.id, passes_on), []).append(line)
 
     def _send(self) -> None:
         news, self._lines = self._lines, {}
-        for mailbox_id, lines in news.items():
+        for (mailbox_id, passes_on), lines in news.items():
             if len(lines) > MAX_LINES:
                 left_out = f"… and {len(lines) - MAX_LINES} more; `tasks` lists them."
                 lines = [*lines[: MAX_LINES - 1], left_out, lines[-1]]
-            self._mail.notify(self._directory.mailboxes[mailbox_id], "\n".join(lines))
+            self._mail.notify(
+                self._directory.mailboxes[mailbox_id], "\n".join(lines), passes_on=passes_on
+            )
 
 
 def _name(task: Task) -> str:

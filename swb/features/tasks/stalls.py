@@ -17,6 +17,7 @@ from swb.protocol.text import first_few, one_line
 LOOK_EVERY_MS = 10_000
 AT_ONCE = 500
 MAX_LINES = MAX_NAMES = 20
+READ_NO_NOTICES = ("worker", "gateway")  # Harnesses. The second is the A2A server's.
 
 
 class Stall(NamedTuple):
@@ -93,10 +94,9 @@ class StallWatch(Feature):
     def _reader(self, owner: str) -> Mailbox:
         mailboxes = self._directory.mailboxes
         heir = self._directory.heir_of(mailboxes[owner]) if owner in mailboxes else None
-        # A worker drops notices unread.
-        if heir and not self._directory.is_gone(heir) and heir.harness != "worker":
+        if heir and not self._directory.is_gone(heir) and heir.harness not in READ_NO_NOTICES:
             return heir
-        return mailboxes[f"{self.node.host}.{OPERATOR}"]
+        return self._directory.operator
 
     def _tell(self, due: list[tuple[OpenWork, Stall]], closed: set[str]) -> None:
         news: dict[str, dict[str, list[OpenWork]]] = {}

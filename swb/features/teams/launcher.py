@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from swb import settings
 from swb.features.mail import Mail
-from swb.features.sessions import OPERATOR, Directory, Mailbox
+from swb.features.sessions import Directory, Mailbox
 from swb.features.teams.profile import BaseProfile, profile_key
 from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
 from swb.node import Feature, Node
@@ -95,7 +95,7 @@ class Launcher(Feature):
         asker = host_of(member.team)
         if asker != self.node.host and asker in self.node.members.removed and not outcome.error:
             self.node.feature(Mail).notify(
-                self.node.feature(Directory).own(OPERATOR),
+                self.node.feature(Directory).operator,
                 f"The worker {member.name} was stopped, because its lead's host, "
                 f"{self.node.members.name(asker)}, was removed from the mesh. "
                 f"{outcome.note or ''}".strip(),

@@ -22,9 +22,9 @@ def test_a_successor_takes_what_was_assigned_to_its_name_and_not_to_an_agent_id(
         by_name = await post(alpha, "by name", assigned_to="api")
         by_id = await post(alpha, "by id", assigned_to=first)
         await sim.settle()
-        await notices(bravo, first)
         second = await succeed(bravo, "api")
-        assert f"You are assigned task {by_name}" in await notices(bravo, second)
+        news = await notices(bravo, second)
+        assert news.count(f"You are assigned task {by_name}") == 1 and by_id not in news
         assert (await bravo.call("task_take", me=second, task_id=by_name)).task.worker == "api@h1"
         with pytest.raises(Forbidden):
             await bravo.call("task_take", me=second, task_id=by_id)

@@ -110,14 +110,17 @@ def test_a_queue_behind_a_busy_session_is_not_stalled():
     play(script)
 
 
-def test_the_operator_is_told_when_the_creator_has_ended_or_is_a_worker():
+def test_the_operator_is_told_when_the_creator_has_ended_or_reads_no_mail():
     async def script(sim, alpha, _bravo):
-        creators = ["a", await session(alpha, "planner", harness="worker")]
+        creators = [
+            "a",
+            *[await session(alpha, each, harness=each) for each in ("worker", "gateway")],
+        ]
         ids = [await post(alpha, "Work", me, required_all=["gpu"]) for me in creators]
         await alpha.call("end", me="a")
         await minutes_pass(sim, 10)
         news = await notices(alpha, "operator")
-        assert [news.count(each[-6:]) for each in ids] == [1, 1]
+        assert [news.count(each[-6:]) for each in ids] == [1, 1, 1]
 
     play(script)
 
