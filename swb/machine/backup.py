@@ -11,8 +11,9 @@ import shutil
 import sqlite3
 import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, TextIO
@@ -22,13 +23,16 @@ from swb.log.database import LOG_TABLES, check_sqlite, is_corruption, mark_resto
 from swb.log.integrity import check_pages
 from swb.log.salvage import salvage
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, Unreachable
-from swb.system import drafts, files, processes
+from swb.system import drafts, files
 
 # Up to this release Litestream embeds a SQLite in which a checkpoint that races a WAL reset can
 # corrupt the database being backed up (fixed in SQLite 3.51.3).
 LAST_RACY_LITESTREAM = (0, 5, 16)
 FIRST_RESTART_DELAY_S = 1
 LONGEST_RESTART_DELAY_S = 60
+# Litestream goes on after a failed upload, and says so again at each try, minutes apart.
+FAILURE_COUNTS_FOR_S = 15 * 60
+_REPEATED_FAILURE = re.compile(rb"level=ERROR .* consecutive_errors=(?!1\b)")
 
 log = logging.getLogger(__name__)
 
@@ -134,6 +138,7 @@ def sole_follower(database: Path) -> AbstractContextManager[TextIO]:
 def follow(database: Path, replica: str, lock: int) -> NoReturn:
     """Keep Litestream replicating until this process is interrupted."""
     delay_s = FIRST_RESTART_DELAY_S
+    _failure_file(database).unlink(missing_ok=True)
     while True:
         started = time.monotonic()
         status = _replicate(database, replica, lock)
@@ -150,7 +155,15 @@ def _replicate(database: Path, replica: str, lock: int) -> int:
     with _configured(database, replica) as options:
         command = [_litestream(), "replicate", *options, "-log-level", "warn"]
         followed = _identity(database)
-        litestream = processes.start(command, pass_fds=[lock], umask=0o077)
+        litestream = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            pass_fds=[lock],
+            umask=0o077,
+        )
+        threading.Thread(target=_watch_log, args=(litestream.stdout, database), daemon=True).start()
         try:
             while _identity(database) == followed:
                 with suppress(subprocess.TimeoutExpired):
@@ -163,6 +176,28 @@ def _replicate(database: Path, replica: str, lock: int) -> int:
         finally:
             litestream.terminate()
             litestream.wait()
+
+
+def _watch_log(lines: Iterable[bytes], database: Path) -> None:
+    for line in lines:
+        with suppress(OSError):
+            if _REPEATED_FAILURE.search(line):
+                files.write_atomically(_failure_file(database), line)
+        with suppress(OSError):
+            os.write(1, line)
+
+
+def recent_failure(database: Path) -> str | None:
+    """What Litestream said, if it has lately failed to replicate more than once in a row."""
+    path = _failure_file(database)
+    with suppress(FileNotFoundError):
+        if time.time() - path.stat().st_mtime < FAILURE_COUNTS_FOR_S:
+            return path.read_text(errors="replace").partition("level=ERROR ")[2].strip()
+    return None
+
+
+def _failure_file(database: Path) -> Path:
+    return database.with_name(f"{database.name}.follow-failure")
 
 
 def _identity(path: Path) -> int | None:

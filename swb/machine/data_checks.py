@@ -5,15 +5,20 @@ from typing import Any
 
 from swb.features.hosts import HOW_TO_ACKNOWLEDGE, HOW_TO_MEND, StorageReport
 from swb.log.database import check_sqlite
+from swb.machine import backup
 from swb.machine.host_checks import Check
 from swb.protocol.errors import SwbError
+from swb.settings import Settings
 
 
-def checks(ask: Callable[..., Any]) -> Iterator[Check]:
+def checks(settings: Settings, ask: Callable[..., Any]) -> Iterator[Check]:
     try:
         check_sqlite()
     except SwbError as error:
         yield Check("FAIL", "sqlite", str(error))
+    if failure := backup.recent_failure(settings.database):
+        remedy = "Mend the replica's place or credentials, and run `swb backup --follow` again."
+        yield Check("FAIL", "backup", f"Litestream has lately failed: {failure}", remedy)
     try:
         report: StorageReport = ask("GET", "/v1/storage", None, StorageReport)
     except SwbError:

@@ -56,7 +56,7 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
         yield from _session(diagnosis)
     yield from _harnesses(chosen, diagnosis)
     yield _last_failure(chosen, diagnosis)
-    yield from data_checks.checks(ask)
+    yield from data_checks.checks(chosen, ask)
     yield from host_checks.checks(chosen, hosts)
     yield _metrics(chosen)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -261,3 +262,13 @@ def test_an_interrupted_backup_or_restore_leaves_no_copy_of_the_log(solo, tmp_pa
     backup.copy(database, copy := tmp_path / "copy.db")
     assert list(tmp_path.iterdir()) == [copy]
     assert not interrupt(signal.SIGHUP, "restore", copy, SWB_STATE_DIR=str(tmp_path / "spare"))
+
+
+def test_doctor_reports_a_replica_that_keeps_refusing_litestream(solo):
+    # Litestream's own words. It takes half a minute to say them a second time.
+    line = b'time=... level=ERROR msg="sync error" error="not a directory" consecutive_errors=%d\n'
+    database = solo.state_dir / "swb.db"
+    backup._watch_log([line % 1], database)
+    assert not backup.recent_failure(database)
+    backup._watch_log([line % 12], database)
+    assert re.search("FAIL backup: .*not a directory", solo.swb("doctor").stdout)
