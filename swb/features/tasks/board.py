@@ -57,6 +57,8 @@ class Board(Feature):
         self._restore_guard = node.feature(RestoreGuard)
         # Called from the fold with a task, and its status and round before, if either has changed.
         self.on_change: list[Callable[[model.Task, str, int], None]] = []
+        # Called from the fold with a task and the round of any grant but its first.
+        self.on_granted_again: list[Callable[[model.Task, int], None]] = []
         # Called with a task that is about to be pruned, while its events can still be read.
         self.on_forget: list[Callable[[model.Task], None]] = []
 
@@ -192,6 +194,9 @@ class Board(Feature):
         attempt.granter = None if event.inherited else origin.host
         attempt.round, attempt.started_ms = event.round, origin.wall_ms
         self._save(task, origin, event.round)
+        if len(task.attempts) > 1:
+            for listener in self.on_granted_again:
+                listener(task, event.round)
 
     @folds
     def _reported(self, event: events.Reported, origin: Origin) -> None:

@@ -4,11 +4,10 @@ from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.features.tasks import plans
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.events import Granted
 from swb.features.tasks.grants import ANSWER_S
 from swb.features.tasks.model import IN_WORDS, OPEN, Task
 from swb.features.tasks.views import Views
-from swb.node import Feature, Node, Origin, folds
+from swb.node import Feature, Node
 from swb.protocol.text import one_line
 
 # A session gets one notice for a whole transaction, which may have cancelled a whole graph.
@@ -21,6 +20,8 @@ class Notices(Feature):
         self._board = node.feature(Board)
         self._mail = node.feature(Mail)
         self._board.on_change.append(self._task_changed)
+        # Two hosts that each took over a removed home may both have given a task out.
+        self._board.on_granted_again.append(self._note_overtaken)
         self._directory = self._mail.directory
         self._stopped_ms = (
             node.log.elapsed_ms()
@@ -72,20 +73,13 @@ class Notices(Feature):
             text = f"{directory.label(author)} added a note to {_name(task)}. `tasks` shows it."
             self._mail.notify(holder, text, passes_on=False)
 
-    @folds
-    def _granted(self, event: Granted, origin: Origin) -> None:
-        # Two hosts that each took over a removed home may both have given the task out.
-        task = self._board.get(event.task)
-        if task and len(task.attempts) > 1:
-            self._note_overtaken(task, event.round)
-
     def _note_overtaken(self, task: Task, round: int) -> None:
         for attempt in task.granted():
             if attempt.round == round and not attempt.outcome and attempt is not task.running:
                 self._overtaken[task.id, attempt.id] = attempt.holder
 
     def _task_changed(self, task: Task, before: str, before_round: int) -> None:
-        if before == "in_progress":
+        if before == "in_progress" and (task.status != "completed" or len(task.attempts) > 1):
             self._note_overtaken(task, before_round)
         is_open = task.status in OPEN
         if is_open != (before in OPEN):
