@@ -1,6 +1,7 @@
 """The typed client: a session with a method for each operation."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +17,8 @@ from swb.protocol.errors import SwbError, Unregistered
 from swb.protocol.limits import WAIT_SECONDS
 
 __all__ = ["Envelope", "Session", "TaskRow", "registered"]
+
+log = logging.getLogger(__name__)
 
 
 class Session(Operations):
@@ -53,6 +56,7 @@ class Session(Operations):
             after = reading.result().next_after
             for message in reading.result().messages:
                 if message.from_.startswith(f"{NOTICES}:"):
+                    log.warning("swb: %s", message.body)
                     await self.ack(message.msg_id)
                 else:
                     yield message

@@ -14,7 +14,7 @@ from swb.protocol.envelope import Envelope
 from swb.protocol.errors import SwbError
 from swb.protocol.limits import BODY_BYTES, WAIT_SECONDS
 from swb.protocol.tags import FROM, takes_work_from
-from swb.protocol.text import duration, without_controls
+from swb.protocol.text import duration, one_line, without_controls
 from swb.workers.backend import Job
 from swb.workers.runner import JobRunner, cost_in_words
 from swb.workers.session import HARNESS, RetryingSession
@@ -59,6 +59,8 @@ class MailLoop:
     async def _handle(self, message: Envelope, age_s: int | None) -> None:
         """Mail that is not answered stays in the inbox, for this worker's next start."""
         sender, host = message.from_, message.from_.split(":")[1]
+        if sender.startswith(f"{NOTICES}:"):
+            log.info("swb: %s", one_line(message.body, 500))
         if not self._asks_for_an_answer(message):
             await self.session.ack(message.msg_id)
             return

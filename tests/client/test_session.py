@@ -85,6 +85,18 @@ async def test_mail_that_is_left_in_the_inbox_is_yielded_once(solo):
         await work.aclose()
 
 
+async def test_a_notice_from_swb_is_logged_and_not_yielded(solo, caplog):
+    async with registered("poster", ["only:poster"], solo.env) as me, asyncio.timeout(60):
+        posted = await me.task_create("doomed", required_all=["nobody"])
+        solo.call("task_cancel", me="operator", task_id=posted.task_id)
+        await me.inbox(wait_seconds=30, peek=True)
+        solo.call("send", from_="operator", to="poster", body="hello")
+        work = me.work()
+        assert (await anext(work)).body == "hello"
+        await work.aclose()
+    assert posted.task_id in caplog.text
+
+
 async def test_an_answer_of_the_wrong_shape_is_reported_and_not_retried(solo):
     async with Client(solo.env) as client, asyncio.timeout(20):
         with pytest.raises(SwbError, match=r"answer to hosts.*same version"):

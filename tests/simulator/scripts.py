@@ -6,10 +6,10 @@ from unittest import mock
 from tests.simulator.simulation import Simulation, simulate
 
 
-def play(script, size=2):
+def play(script, size=2, only=""):
     """Run `script(sim, *hosts)` in place of the random work. The usual checks follow it."""
     with mock.patch.object(Simulation, "_work", lambda sim: script(sim, *sim.hosts)):
-        simulate(0, size=size, only=[""])
+        simulate(0, size=size, only=[only])
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def told_the_living(sim, noun, name):
             # A notice names only the first few of many.
             named = any(s.startswith(noun) and (name in s or s.endswith("more")) for s in subjects)
             reader = directory.mailboxes.get(event.recipients[0])
-            if named and reader and not directory.is_gone(directory.heir_of(reader)):
+            if named and reader and not directory.is_gone(directory.last_successor(reader)):
                 return True
     return False
 
@@ -291,7 +291,9 @@ class Tasks(Workload):
         for task in node.feature(Board).open.values():
             assignee = directory.mailboxes.get(task.spec.assignee)
             if assignee and task.status in WAITING and node.members.is_member(assignee.host):
-                assert directory.heir_of(assignee) == assignee, f"{task} kept its old assignee"
+                assert directory.last_successor(assignee) == assignee, (
+                    f"{task} kept its old assignee"
+                )
 
     async def _check_someone_was_told(self):
         """Of every open task, unless it only waits its turn."""
@@ -375,7 +377,7 @@ PLANTED = [
     (
         "a stalled task is reported to a session that has ended",
         "swb/features/tasks/stalls.py",
-        "if heir and not self._directory.is_gone(heir) and",
-        "if heir and",
+        "if reader and not self._directory.is_gone(reader) and",
+        "if reader and",
     ),
 ]

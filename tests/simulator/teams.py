@@ -92,7 +92,9 @@ class Teams(Workload):
             roster, directory = host.node.feature(TeamRoster), host.node.feature(Directory)
             for team in [each for each in roster.teams.values() if each.id.startswith(host.id)]:
                 lead = directory.mailboxes.get(team.lead)
-                assert not lead or directory.heir_of(lead) == lead, f"{team} kept its old lead"
+                assert not lead or directory.last_successor(lead) == lead, (
+                    f"{team} kept its old lead"
+                )
                 for member in roster.members_of(team):
                     state = roster.state(member)
                     assert state not in ("starting", "stopping"), f"{member} has no outcome"

@@ -199,7 +199,7 @@ class Mail(Feature):
         """
         node, passes_on = self.node, passes_on and wakes
         if passes_on:
-            mailbox = self.directory.heir_of(mailbox)
+            mailbox = self.directory.last_successor(mailbox)
         if mailbox.host != node.host and (
             mailbox.host in node.members.removed or node.members.is_out
         ):

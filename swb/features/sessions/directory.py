@@ -158,7 +158,7 @@ class Directory(Feature):
         named = [mailbox for mailbox in self._named(name) if mailbox.host == host]
         return max(named, key=lambda m: (not m.ended, self.stamps[m.id]), default=None)
 
-    def heir_of(self, mailbox: Mailbox) -> Mailbox:
+    def last_successor(self, mailbox: Mailbox) -> Mailbox:
         """The last of its successors, or itself if it has none."""
         seen = {mailbox.id}
         while (later := self.mailboxes.get(mailbox.successor or "")) and later.id not in seen:

@@ -147,7 +147,7 @@ class Notices(Feature):
     def _reader(self, task: Task) -> Mailbox | None:
         """Who hears about a task in its creator's place, if this host is the one to tell them."""
         if creator := self._local(task.spec.creator):
-            return self._directory.heir_of(creator)
+            return self._directory.last_successor(creator)
         return self._directory.operator if self._board.answers_for(task) else None
 
     def _ended_by_creator(self, task: Task) -> bool:

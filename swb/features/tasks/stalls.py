@@ -93,9 +93,9 @@ class StallWatch(Feature):
 
     def _reader(self, owner: str) -> Mailbox:
         mailboxes = self._directory.mailboxes
-        heir = self._directory.heir_of(mailboxes[owner]) if owner in mailboxes else None
-        if heir and not self._directory.is_gone(heir) and heir.harness not in READ_NO_NOTICES:
-            return heir
+        reader = self._directory.last_successor(mailboxes[owner]) if owner in mailboxes else None
+        if reader and not self._directory.is_gone(reader) and reader.harness not in READ_NO_NOTICES:
+            return reader
         return self._directory.operator
 
     def _tell(self, due: list[tuple[OpenWork, Stall]], closed: set[str]) -> None:

@@ -48,12 +48,14 @@ class TaskSuccession(Feature):
             task = self._board.open.get(task_id)
             assignee = task and self._directory.mailboxes.get(task.spec.assignee or "")
             if task and assignee and task.status in WAITING and assignee.host == self.node.host:
-                heir, spec = self._directory.heir_of(assignee), task.spec
-                moves = heir.id != assignee.id and not spec.by_agent_id
+                successor, spec = self._directory.last_successor(assignee), task.spec
+                moves = successor.id != assignee.id and not spec.by_agent_id
                 if moves:
                     follows = task.amended_stamp.partition("+")[0]
                     self.node.emit(
-                        Amended(task.id, heir.id, spec.priority, spec.documents, follows=follows)
+                        Amended(
+                            task.id, successor.id, spec.priority, spec.documents, follows=follows
+                        )
                     )
                 if task.status == "assigned" and (moves or assignee.id in resumed):
                     self._notices.tell_assignee(task)

@@ -202,7 +202,7 @@ class Teams(Feature):
     def _lead(self, team: Team) -> Mailbox | None:
         """A session that inherits the lead's name inherits its teams."""
         lead = self._directory.mailboxes.get(team.lead)
-        return lead and self._directory.heir_of(lead)
+        return lead and self._directory.last_successor(lead)
 
     def _team(self, me: Mailbox, name: str | None) -> Team:
         """A host's operator can manage any team that is led from it."""

@@ -1,19 +1,11 @@
 """Scripted stories on the simulator's hosts, where weeks can pass."""
 
 import asyncio
-from unittest import mock
 
 from swb.protocol.limits import MINUTE_MS
-from tests.simulator.simulation import Simulation, simulate
 from tests.simulator.tasks import let_stalls_last
 
 OPERATOR = {"me": "operator"}
-
-
-def play(script, size=2, only=""):
-    """Run a script in place of the random work. The usual checks follow it."""
-    with mock.patch.object(Simulation, "_work", lambda sim: script(sim, *sim.hosts)):
-        simulate(0, size=size, only=[only])
 
 
 async def post(host, title, me="operator", **fields):

@@ -7,7 +7,8 @@ import pytest
 from swb.node.node import Node
 from swb.protocol.errors import Forbidden
 from swb.protocol.limits import DAY_MS
-from tests.features.tasks.scripts import OPERATOR, notices, play, post, session, show
+from tests.features.tasks.scripts import OPERATOR, notices, post, session, show
+from tests.simulator.scripts import play
 
 
 async def succeed(host, name):

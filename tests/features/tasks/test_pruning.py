@@ -10,7 +10,8 @@ from swb.features.tasks.snapshots import ASK_EVERY_TICKS
 from swb.node.node import Node
 from swb.protocol.errors import Conflict
 from swb.protocol.limits import DAY_MS
-from tests.features.tasks.scripts import OPERATOR, notices, play, post, show
+from tests.features.tasks.scripts import OPERATOR, notices, post, show
+from tests.simulator.scripts import play
 
 
 async def completed(sim, host, title):

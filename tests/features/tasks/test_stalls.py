@@ -9,12 +9,12 @@ from tests.features.tasks.scripts import (
     OPERATOR,
     minutes_pass,
     notices,
-    play,
     post,
     session,
     show,
 )
 from tests.simulator.hosts import HostDown
+from tests.simulator.scripts import play
 
 
 async def nobody_capable(sim, alpha, bravo):

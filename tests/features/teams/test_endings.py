@@ -8,8 +8,8 @@ import pytest
 from swb.node.node import Node
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.limits import DAY_MS
-from tests.features.tasks import scripts
 from tests.features.tasks.scripts import minutes_pass, notices, session
+from tests.simulator import scripts
 
 play = partial(scripts.play, only="teams")
 
