@@ -5,7 +5,7 @@ import asyncio
 from swb.features.hosts import Storage
 from swb.log.losses import LOSS, Loss
 from swb.protocol.limits import DAY_MS, KEEP_FINISHED_DAYS
-from tests.simulator.hosts import Invented
+from tests.simulator.hosts import PAGE_BYTES, Invented
 from tests.simulator.older import UNFOLDABLE
 from tests.simulator.workload import Workload
 
@@ -15,7 +15,7 @@ class Data(Workload):
         super().__init__(sim)
         self.damaged = None
         self.lost = []  # The origins of the events that it took.
-        self.had_copies = False
+        self.had_copies = self.took_only_copy = False
 
     def actions(self):
         harms = {self.damage_page: 1, self.run_two_versions: 0.5}
@@ -26,16 +26,39 @@ class Data(Workload):
         if self.damaged or self.sim.network.walls:
             return
         host = self.damaged = self.sim.any_host()
+        unshared = self.random.random() < 0.3 and await self._write_unshared(host)
         await host.stop()
         if host.node:  # Something started it again meanwhile.
             return
         page = self.random.choice(host.pages(only_log=self.random.random() < 0.8))
+        place = host.path.read_bytes().rfind(unshared) if unshared else -1
+        page = page if place < 0 else place // PAGE_BYTES + 1
         self.lost = host.damage(page)
         self.sim.fired["damaged page"] += 1
         self.sim.trace("FAULT damaged page", page, host, self.lost)
         others = [each.heads for each in self.sim.hosts if each is not host]
         self.had_copies = all(any(h.get(s, 0) >= seq for h in others) for s, seq, _ in self.lost)
+        self.took_only_copy = place >= 0 and not self.had_copies
+        # It starts alone, and must not conclude that nobody has what it lacks.
+        cuts = {(other, host) for other in self.sim.hosts} - self.sim.network.cuts
+        self.sim.network.cuts |= cuts
         await host.start()
+        await asyncio.sleep(self.random.choice([0, 1.5]))
+        remaining = self.sim.network.cuts - cuts
+        self.sim.network.heal()
+        self.sim.network.cuts |= remaining
+
+    async def _write_unshared(self, host):
+        """Store an event that no other host hears of. Gives some of its bytes."""
+        body = self.random.randbytes(8).hex()
+        cuts = {(host, other) for other in self.sim.hosts} - self.sim.network.cuts
+        self.sim.network.cuts |= cuts
+        await self.attempt(host.call("send", from_="operator", to="operator", body=body))
+        host.power_off()
+        for other in self.sim.hosts:
+            self.sim.network.reset(host, other)
+        self.sim.network.cuts -= cuts
+        return body.encode()
 
     async def run_two_versions(self):
         old, new = self.random.sample(self.sim.hosts, 2)
@@ -63,15 +86,18 @@ class Data(Workload):
         if host not in self.sim.members or not self.lost:
             return
         assert not host.node.log.missing, f"{host} still waits for {host.node.log.missing}"
-        # A restore takes the report with it, or another host's only copy, and so does a removal.
+        reported = (host.node.log.local(LOSS, Loss) or Loss()).events
+        if self.took_only_copy and host.restores == 1:  # A restore takes the report with it.
+            assert reported, f"{host} says nothing of its loss"
+            self.sim.fired["reported loss"] += 1
+        # A restore or a removal may take another host's only copy.
         if self.sim.removed or sum(each.restores for each in self.sim.hosts) > 1:
             return
-        reported = (host.node.log.local(LOSS, Loss) or Loss()).events
         assert not (reported and self.had_copies), f"{host} gave up what another host held"
         if self.sim.now_ms() < KEEP_FINISHED_DAYS * DAY_MS:
             gone = set(self.lost) - host.events().keys()
             assert len(gone) == reported, f"{host} lost {gone}, and reports {reported}"
-            self.sim.fired["real loss" if gone else "refill"] += 1
+        self.sim.fired["refill"] += not reported
 
 
 WORKLOAD = Data
