@@ -132,7 +132,7 @@ class Mail(Workload):
         for sent, origin in kept:
             if not isinstance(sent, Sent) or origin.host not in members or sent.topic in seen:
                 continue
-            if self._was_lost_to_a_restore(origin):
+            if self._was_lost_to_a_restore(origin) or self.sim.was_discarded(origin):
                 continue
             if not sent.is_notice:
                 others = [m for m in sent.recipients if sent.is_waking(m) and m != sent.sender]
