@@ -141,6 +141,7 @@ class Orchestrator:
             max_tokens=cap.tokens,
             max_cost_usd=cap.usd,
             prices=self._run.settings.prices,
+            is_reserved=True,
         )
         return shapes.Draft(
             call.title,

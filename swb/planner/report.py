@@ -16,7 +16,9 @@ def dollars(amount: float) -> str:
 
 def _cost_usd(run: Run) -> float | None:
     for call in run.calls.values():
-        is_silent = call.status == "completed" and not call.usage
+        is_silent = (call.status == "completed" and not call.usage) or (
+            call.lost and call.unreported
+        )
         if is_silent or any(each.cost_usd is None for each in call.usage):
             return None
     return round(run.budget.spent.usd, 10)

@@ -69,6 +69,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     """By model name, in place of the published ones."""
     dependency_bytes: Tokens | None = None
     """The room in a model's prompt for dependencies' results and attached documents."""
+    is_reserved: bool = False
+    """Its creator counts its limits as spent until it ends, so usage is reported only then."""
 
 
 @dataclass

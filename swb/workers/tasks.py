@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 15, 600
 """After giving a task back, a worker takes none for a while, so that another gets it."""
+REPORT_EVERY_S = 2
 
 _STOPPED = JobOutcome("pending", note="Its worker stopped.")
 
@@ -67,7 +68,10 @@ class TaskLoop:
 
     async def _report_death(self, task: TaskRow) -> None:
         """Fail a task that an earlier process died with, and count its whole budget as spent."""
-        usage = []
+        # A report replaces the attempt's earlier ones.
+        usage = [
+            each for past in task.history if past.attempt == task.attempt for each in past.usage
+        ]
         with suppress(msgspec.ValidationError):
             left = _remaining_limits(task)
             if left.max_tokens or left.max_cost_usd:
@@ -154,7 +158,7 @@ class TaskLoop:
         running = self._runner.start(job, task.created_by)
         watching = asyncio.create_task(self._cancel_when_taken_away(task, running))
         try:
-            await asyncio.wait([running])
+            await self._report_usage_until_done(job, task, running)
         finally:
             watching.cancel()
         if running.cancelled():
@@ -168,6 +172,21 @@ class TaskLoop:
         else:
             self._pause()
         return outcome
+
+    async def _report_usage_until_done(
+        self, job: Job, task: TaskRow, running: asyncio.Task[JobOutcome]
+    ) -> None:
+        """So that the task's limits still count it if this worker is killed."""
+        reported: list[Usage] = []
+        # Whoever set a share aside for the job takes a report to mean that the rest is free.
+        is_wanted = not (task.share or job.options.is_reserved)
+        while not (await asyncio.wait([running], timeout=REPORT_EVERY_S))[0]:
+            if is_wanted and (usage := list(by_model(job.usage))) != reported:
+                with suppress(SwbError, TimeoutError):
+                    async with asyncio.timeout(REPORT_EVERY_S):
+                        update = self._session.task_update
+                        await update(task.task_id, attempt=task.attempt, usage=usage)
+                    reported = usage
 
     def _pause(self) -> None:
         if time.monotonic() >= self._paused_until:

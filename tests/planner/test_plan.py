@@ -140,9 +140,14 @@ def test_effort_picks_the_nearest_tier_among_workers_that_keep_to_caps():
 def test_no_route_lets_a_command_take_a_step():
     command = member("command", "write", "tier:fast")
     assert WorkerPool([command], ["worker"], {}).route("low", []) is None
-    for kind in ("agent", "harness:codex", "a2a"):  # The last two as version 0.1 has them.
-        route = WorkerPool([command, member("other", kind)], ["worker"], {}).route("low", [])
-        assert route.models == ["other"] and not command.tags >= set(route.required)
+    route = WorkerPool([command, member("other", "agent")], ["worker"], {}).route("low", [])
+    assert route.models == ["other"] and not command.tags >= set(route.required)
+
+
+@pytest.mark.parametrize("kind", ["harness:codex", "a2a"])  # As version 0.1 has them.
+def test_a_worker_that_gives_no_usage_gets_no_step(kind):
+    pool = WorkerPool([member("old", kind)], ["worker"], {})
+    assert pool.route("low", []) is None and "gives no usage" in pool.unfit[0]
 
 
 def test_a_call_is_stored_under_the_names_of_the_first_release():

@@ -171,9 +171,12 @@ def test_a_cancelled_job_reports_what_it_used(rig, harness):
     task_id = post(account)
     until((account.project / "begun").exists, "the second command did not start")
     swb(account, "task", "cancel", task_id)
-    used = until(lambda: tokens(swb(account, "task", "show", task_id)["task"]), "no usage")
-    # OpenCode tells of a call only when its tools have ended.
-    assert used == 82_000 or (harness, used) == ("opencode", 41_000)
+    # OpenCode tells of a call only when its tools have ended. Gemini may add a small one.
+    calls = 1 if harness == "opencode" else 2
+    until(
+        lambda: tokens(swb(account, "task", "show", task_id)["task"]) // 41_000 == calls,
+        "its usage was not reported",
+    )
 
 
 @on("pi", but=("claude", "codex", "gemini"))
@@ -223,7 +226,7 @@ def test_a_refused_key_is_a_free_requeue(rig, harness):
     assert (task["status"], task["attempts"], tokens(task)) == ("pending", 0, 0)
 
 
-@on("gemini", "kimi")
+@on("gemini")
 def test_an_answer_that_was_cut_off_is_not_completed(rig, harness):
     account, models = rig
     models.respond = lambda request: Reply("half of", cut_off=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from datetime import UTC, date, datetime, timedelta
 
 import msgspec
@@ -19,7 +20,7 @@ from swb.workers.daily import DailyLimit
 from swb.workers.folder import WorkerFolder
 from swb.workers.runner import JobRunner
 from swb.workers.worker import check_daily_cost
-from tests.mock_models import Reply
+from tests.mock_models import Call, Reply
 from tests.workers.conftest import provider_environment
 from tests.workers.helpers import ask, post, reaches, task, task_row
 
@@ -195,3 +196,18 @@ def test_a_sum_of_huge_reports_can_be_read(solo):
 def test_an_unknown_cost_is_shown_as_unknown(usage):
     row = task_row("t", task_id="T", status="failed", usage=usage, created_at=datetime.now(UTC))
     assert "unknown" in str(list(details(row)))
+
+
+def test_what_a_killed_worker_spent_counts_against_the_next_attempt(solo, start_model, models):
+    worker, hold = start_model("--tools", "fetch"), threading.Event()
+    fetch = Call("web_fetch", {"url": "not an address"})
+    models.script(Reply(calls=[fetch], output_tokens=4000), Reply(hold=hold))
+    task_id = post(solo, "write 4000", max_attempts=2, options={"max_cost_usd": 0.05})
+    wait_until(lambda: task(solo, task_id).get("usage"), "usage while it runs")
+    worker.kill()
+    worker.wait()
+    hold.set()
+    reaches(solo, task_id, "pending")
+    start_model()
+    usage = reaches(solo, task_id, "failed")["usage"]
+    assert sum(each["cost_usd"] for each in usage) == pytest.approx(0.05, abs=0.001)

@@ -92,6 +92,12 @@ def test_only_kimis_records_have_the_providers_status(run, code, details, busy):
     assert run.failure.busy == busy
 
 
+def test_only_kimis_records_show_that_an_answer_was_cut_off(run):
+    event = {"type": "step.end", "finishReason": "max_tokens"}
+    launcher("kimi").note_record({"agentId": "main", "event": event}, run)
+    assert run.failure.cut_off
+
+
 @pytest.mark.parametrize(
     ("output", "refused"),
     [
