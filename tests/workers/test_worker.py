@@ -260,9 +260,11 @@ def test_a_result_arrives_though_the_workers_folder_cannot_be_written(solo, star
 
 def test_a_task_whose_report_is_refused_fails_and_does_not_hang(solo, start_worker, models):
     pytest.importorskip("pydantic_ai", reason="needs the models extra")
-    start_worker(solo, "odd", "--model", "ollama:x", **provider_environment(models))
-    dear = {"prices": {"x": {"input": 1e30, "output": 1e30}}}
-    failed = reaches(solo, post(solo, "hello", assigned_to="odd", options=dear), "failed")
+    too_long_to_report = "ollama:" + "y" * 200
+    flags = ("--model", "ollama:x", "--fallback", too_long_to_report)
+    start_worker(solo, "odd", *flags, **provider_environment(models))
+    models.script(Failure(429))
+    failed = reaches(solo, post(solo, "hello", assigned_to="odd"), "failed")
     assert "refused" in failed["reason"]
 
 
