@@ -30,6 +30,8 @@ class Operations(BaseSession):
     hosts = Method(hosts_shapes.ListHosts, hosts_shapes.HostList)
     host_remove = Method(hosts_shapes.RemoveHost, hosts_shapes.HostList)
     host_leave = Method(hosts_shapes.Leave, hosts_shapes.HostList)
+    storage = Method(hosts_shapes.ReadStorage, hosts_shapes.StorageReport)
+    storage_acknowledge = Method(hosts_shapes.AcknowledgeLoss, hosts_shapes.StorageReport)
     register = Method(sessions_shapes.Register, sessions_shapes.Registered)
     heartbeat = MethodAsMe(sessions_shapes.Heartbeat, sessions_shapes.Registered)
     end = MethodAsMe(sessions_shapes.End, sessions_shapes.Ended)

@@ -2,7 +2,8 @@
 
 from swb.features.hosts import shapes
 from swb.features.hosts.feature import Hosts
-from swb.features.hosts.storage import HOW_TO_ACKNOWLEDGE, HOW_TO_MEND, Storage, StorageReport
+from swb.features.hosts.shapes import HOW_TO_ACKNOWLEDGE, HOW_TO_MEND, StorageReport
+from swb.features.hosts.storage import Storage
 
 FEATURES = (Hosts, Storage)
 

@@ -8,6 +8,10 @@ from msgspec import Meta, Struct, field
 
 from swb.node import Answer, Block, Line, Request, Table, doc
 from swb.protocol.ids import Name
+from swb.protocol.text import counted
+
+HOW_TO_ACKNOWLEDGE = "To accept that, run `swb storage acknowledge`."
+HOW_TO_MEND = "That is a bug, and agentd's log has the details. Upgrade swb, or restart agentd."
 
 
 class MakeInvite(Request):
@@ -80,3 +84,31 @@ class HostList(Answer):
         for one, other in self.broken_links:
             yield Line(f"No link between {one} and {other}: their traffic is relayed.", "yellow")
         yield from (Line(f"{h.name}: {h.problem}", "yellow") for h in self.hosts if h.problem)
+
+
+class ReadStorage(Request):
+    pass
+
+
+class AcknowledgeLoss(Request):
+    pass
+
+
+class StorageReport(Answer):
+    failures: Annotated[list[str], doc("Parts of swb that failed, and were left out.")]
+    unreadable: Annotated[int, doc("Events that this version stores but can't read.")]
+    loss: Annotated[str | None, doc("What damage has cost, until it is acknowledged.")] = None
+
+    def view(self) -> Iterable[Block]:
+        yield (
+            Line(f"{self.loss} {HOW_TO_ACKNOWLEDGE}", "red") if self.loss else "No loss to report."
+        )
+        yield from (Line(f"{failure}. {HOW_TO_MEND}", "red") for failure in self.failures)
+        if self.unreadable:
+            yield Line(self.unreadable_in_words(), "yellow")
+
+    def unreadable_in_words(self) -> str:
+        return (
+            f"This host can't read {counted(self.unreadable, 'event')}: of a newer swb, or nested "
+            "too deep. If `swb hosts` shows a newer version, upgrade this one."
+        )

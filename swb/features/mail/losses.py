@@ -77,10 +77,11 @@ class MailLosses(Feature):
             if host in members.removed or members.is_out:
                 gone = members.name(host if host in members.removed else self.node.host)
                 what = f"had not been confirmed as shown when {gone} was removed from the mesh"
-            elif expired_by_ms and expires_ms <= expired_by_ms and not self.node.reaches(host):
-                what = (
-                    f"expired with no word that it was shown: {members.name(host)} is out of reach"
-                )
+            elif expired_by_ms and expires_ms <= expired_by_ms:
+                # A host that is back may never get it, if the others pruned it first.
+                what = "expired with no word that it was shown"
+                if not self.node.reaches(host):
+                    what += f": {members.name(host)} is out of reach"
             else:
                 continue
             found.append((local_id, mailbox, what))
