@@ -40,7 +40,7 @@ def why_unfit(
     Commands and people's sessions are never unfit: swb makes no model call for them.
     """
     if RESTING in tags:
-        return "takes no more work today, because of its --daily-cost"
+        return _why_resting(tags)
     if not (limits or in_limited_plan):
         return None
     cost, tokens, priced = limits or SpendingLimits()
@@ -60,3 +60,17 @@ def why_unfit(
                 f"give one with --price {model}=INPUT,OUTPUT"
             )
     return None
+
+
+def _why_resting(tags: Collection[str]) -> str:
+    if model := min(values_of(tags, UNPRICED), default=None):
+        return (
+            f"can't keep to its --daily-cost, since {model} has no known price; "
+            f"restart it with --price {model}=INPUT,OUTPUT, or without --daily-cost"
+        )
+    if MONITORED not in tags:
+        return (
+            "can't keep to its --daily-cost, since its harness reports no usage; "
+            "restart it without --daily-cost"
+        )
+    return "takes no more work today, because of its --daily-cost"

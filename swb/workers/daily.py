@@ -25,6 +25,7 @@ SAVE_EVERY_S = 0.2
 class _Day(msgspec.Struct):
     day: date
     spent_usd: float = 0
+    ran_short: bool = False  # A job needed more than was left.
 
 
 class DailyLimit:
@@ -32,6 +33,7 @@ class DailyLimit:
         self.max_usd, self._path, self._concurrency = max_usd, path, concurrency
         self._shares = concurrency  # How many parts what is left is divided into.
         self._too_little = False  # All that is left has proved too little for a job.
+        self._alone = False  # The day began with one share, and no job has completed yet.
         self._unspent: dict[int, float] = {}  # Of each running job's share.
         self._released = asyncio.Event()
         self._today = _Day(date.today())
@@ -51,10 +53,12 @@ class DailyLimit:
     @asynccontextmanager
     async def share(self, job: Job) -> AsyncIterator[float]:
         """Wait until there is room for a job. Gives what it may spend, and counts what it does."""
+        left_usd = self.left_usd  # Read first, since a new day changes the number of shares.
         while len(self._unspent) >= self._shares:
             self._released.clear()
             await self._released.wait()
-        free_usd = max(self.left_usd - sum(self._unspent.values()), 0)
+            left_usd = self.left_usd
+        free_usd = max(left_usd - sum(self._unspent.values()), 0)
         share_usd = self._unspent[id(job)] = free_usd / (self._shares - len(self._unspent))
         counted_usd = 0.0
 
@@ -73,6 +77,8 @@ class DailyLimit:
         counting = asyncio.create_task(keep_counting())
         try:
             yield share_usd
+            if self._alone:
+                self._shares, self._alone = self._concurrency, False
         finally:
             counting.cancel()
             count()
@@ -81,18 +87,25 @@ class DailyLimit:
 
     def share_was_too_small(self, share_usd: float) -> None:
         """Run fewer jobs at once, or none if no larger share is left."""
-        self._too_little = self.left_usd <= share_usd
+        self._too_little = self._today.ran_short = self.left_usd <= share_usd
         self._shares = max(self._shares // 2, 1)
+        self._save()
 
     def _turn_day(self) -> None:
         if (today := date.today()) > self._today.day:
-            self._today, self._shares, self._too_little = _Day(today), self._concurrency, False
+            # With the same shares as yesterday, the same job would be cut off every day.
+            self._alone = self._today.ran_short
+            self._shares = 1 if self._alone else self._concurrency
+            self._today, self._too_little = _Day(today), False
         # After the clock is set back, the count goes on, and ends at the next midnight.
         self._today.day = today
 
     def _add(self, usd: float) -> None:
         self._turn_day()
         self._today.spent_usd += usd
+        self._save()
+
+    def _save(self) -> None:
         try:
             files.write_atomically(self._path, msgspec.json.encode(self._today))
         except OSError as error:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from swb.protocol.spending import MONITORED, RESTING, unpriced_tag
+from swb.protocol.spending import MONITORED, RESTING, unpriced_tag, why_unfit
 from swb.protocol.usage import Usage, cost_in_dollars, total_tokens
 from swb.workers.backend import (
     MAX_RESULT_BYTES,
@@ -140,9 +140,8 @@ class JobRunner:
         job.options = replace(job.options, prices=dict(self.prices))
         try:
             async with self.daily.share(job) as share_usd:
-                if self.is_resting:
-                    why = "is spent until midnight" if not self.daily.left_usd else "can't be kept"
-                    raise Unavailable(f"Not started: {limit} {why}.")
+                if why := why_unfit(self.spending_tags(), None):
+                    raise Unavailable(f"Not started: its worker {why}.")
                 own_usd = job.options.max_cost_usd
                 is_tighter = own_usd is None or share_usd < own_usd
                 if is_tighter:

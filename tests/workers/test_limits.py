@@ -47,6 +47,10 @@ class Spender(Backend):
         return json.dumps(list(job.options.prices))
 
 
+class Tomorrow(date):
+    today = staticmethod(lambda: date.today() + timedelta(days=1))
+
+
 def runner_with(tmp_path, daily_usd, concurrency=1):
     folder = WorkerFolder(tmp_path, "w")
     folder.path.mkdir(parents=True, exist_ok=True)
@@ -72,17 +76,41 @@ async def test_jobs_that_run_at_once_keep_to_the_day_together(tmp_path, monkeypa
     assert 0.8 <= sum(each.cost_usd for job in jobs for each in job.usage) <= 1 + 1e-9
     assert {each.status for each in outcomes} == {"completed", "pending"}
     assert runner.is_resting
-
-    class Tomorrow(date):
-        today = staticmethod(lambda: date.today() + timedelta(days=1))
-
     monkeypatch.setattr(daily, "date", Tomorrow)
     assert (await runner.start(Job("0.2"), PEER)).status == "completed"
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("needs", "status"), [("4", "completed"), ("50", "failed")])
+async def test_a_job_too_large_for_a_share_ends_the_next_day(
+    tmp_path, monkeypatch, needs, status, restarts
+):
+    runner = runner_with(tmp_path, 10, concurrency=4)
+    while not runner.is_resting:
+        assert (await runner.start(Job(needs), PEER)).status == "pending"
+    monkeypatch.setattr(daily, "date", Tomorrow)
+    if restarts:
+        runner = runner_with(tmp_path, 10, concurrency=4)
+    assert (await runner.start(Job(needs), PEER)).status == status
+    async with runner.daily.share(Job("")) as share_usd:
+        assert share_usd == runner.daily.left_usd / 4
 
 
 async def test_a_job_that_no_day_could_pay_for_fails(tmp_path):
     outcome = await runner_with(tmp_path, 1).start(Job("2"), PEER)
     assert outcome.status == "failed" and "--daily-cost of $1" in outcome.note
+
+
+@pytest.mark.parametrize(
+    ("found", "remedy"),
+    [({"unpriced": {"m"}}, "--price m="), ({"monitored": False}, "without --daily-cost")],
+)
+async def test_a_daily_limit_that_turns_out_impossible_gives_the_cause(tmp_path, found, remedy):
+    runner = runner_with(tmp_path, 1)
+    vars(runner.backend).update(found)
+    refusal = (await runner.start(Job("0.1"), PEER)).note
+    for why in (why_unfit(runner.spending_tags(), None), refusal):
+        assert remedy in why and "today" not in why
 
 
 async def test_a_task_cannot_price_its_way_round_the_daily_limit(tmp_path):
