@@ -45,6 +45,10 @@ class Unavailable(JobFailed):
     """Nothing is wrong with the job, but this worker can't do it now. Another one may."""
 
 
+class Withdrawn(Exception):
+    """From a job's `on_start`: it is no longer wanted, so it has no outcome."""
+
+
 class Price(msgspec.Struct, frozen=True):
     """US dollars for a million tokens."""
 
@@ -87,11 +91,13 @@ class Job:
     """The back end stores its history here, and gets it back with a follow-up job."""
     usage: list[Usage] = field(default_factory=list)
     """Appended to as it is spent, so that a failed or cancelled job reports it too."""
+    remarks: list[str] = field(default_factory=list)
+    """Sentences that whoever reads the answer should see with it."""
 
     on_start: Callable[[], Awaitable[object]] | None = None
     """Called when the job's turn has come, just before the back end gets it."""
     follow_up: Callable[[], Awaitable[str]] | None = None
-    """Gives any more that the back end should hear before its answer counts."""
+    """Called after each answer. Gives any more that the back end should hear."""
 
     @property
     def identity(self) -> dict[str, str]:

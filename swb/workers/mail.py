@@ -15,7 +15,7 @@ from swb.protocol.errors import SwbError
 from swb.protocol.limits import BODY_BYTES, WAIT_SECONDS
 from swb.protocol.tags import FROM, takes_work_from
 from swb.protocol.text import duration, one_line, without_controls
-from swb.workers.backend import Job
+from swb.workers.backend import Job, Withdrawn
 from swb.workers.runner import JobRunner, cost_in_words
 from swb.workers.session import HARNESS, RetryingSession
 
@@ -49,14 +49,16 @@ class MailLoop:
                 limit=1, after=after, wait_seconds=WAIT_SECONDS, peek=True
             )
             for message in inbox.messages:
-                handling = self._handle(message, inbox.ages.get(message.msg_id))
+                handling = self._handle(message, inbox.next_after)
                 try:
                     await asyncio.shield(self.runner.track(handling))
+                except Withdrawn:
+                    log.info("Dropped %s, which left the inbox while it waited.", message.msg_id)
                 except SwbError as error:
                     log.warning("Can't answer %s: %s", message.msg_id, error)
                     after = inbox.next_after
 
-    async def _handle(self, message: Envelope, age_s: int | None) -> None:
+    async def _handle(self, message: Envelope, position: int) -> None:
         """Mail that is not answered stays in the inbox, for this worker's next start."""
         sender, host = message.from_, message.from_.split(":")[1]
         if sender.startswith(f"{NOTICES}:"):
@@ -66,9 +68,7 @@ class MailLoop:
             return
         if takes_work_from([FROM + name for name in self.from_hosts], host):
             job = Job(message.body, agent_id=self.session.agent_id)
-            if age_s and not self.runner.backend.is_program:
-                job.prompt = f"[This was sent {duration(age_s)} ago.]\n{job.prompt}"
-            job.on_start = partial(self.session.shown, message.msg_id)
+            job.on_start = partial(self._show, job, message.msg_id, position)
             outcome = await self.runner.start(job, sender)
             log.info("Mail from %s: %s%s", sender, outcome.status, cost_in_words(job.usage))
             remark = f"[{outcome.note}]" if outcome.note else ""
@@ -83,6 +83,15 @@ class MailLoop:
             await self.session.send(
                 sender, part, message.ticket, in_reply_to=message.msg_id, msg_id=str(ULID())
             )
+
+    async def _show(self, job: Job, msg_id: str, position: int) -> None:
+        """Look again, since mail can expire while it waits, and its sender is told to resend it."""
+        inbox = await self.session.inbox(limit=1, after=position - 1, peek=True)
+        if msg_id not in (message.msg_id for message in inbox.messages):
+            raise Withdrawn
+        if (age_s := inbox.ages.get(msg_id)) and not self.runner.backend.is_program:
+            job.prompt = f"[This was sent {duration(age_s)} ago.]\n{job.prompt}"
+        await self.session.shown(msg_id)
 
     def _asks_for_an_answer(self, message: Envelope) -> bool:
         harness = message.from_.partition(":")[0]

@@ -20,6 +20,7 @@ INSTRUCTIONS = (
     "You are a worker in a team of agents, and nobody can answer a question from you. "
     "Do what the brief asks. Your final message is the result: make it complete in itself."
 )
+_FORGOT = "The conversation no longer fitted the model, so at least its older half was dropped."
 
 
 def _is_hosted(name: str, client: Model) -> bool:
@@ -92,6 +93,8 @@ class ModelBackend(Backend):
             if not history:
                 raise
             # Drop the older half, or every later job of this conversation would fail too.
+            if _FORGOT not in job.remarks:
+                job.remarks.append(_FORGOT)
             jobs = list(dict.fromkeys(message.run_id for message in history))
             later = jobs[(len(jobs) + 1) // 2 :]
             return await self._converse(job, [m for m in history if m.run_id in later])

@@ -26,6 +26,7 @@ class TaskNotes:
         self._session, self._task = session, task
         self._sources = [FROM + host for host in from_hosts]
         self._handled = list(task.notes)
+        self._unanswered: list[Note] = []  # Those in the latest prompt.
         self._taken_at = time.monotonic()
 
     def earlier(self) -> str:
@@ -34,10 +35,10 @@ class TaskNotes:
         return text and f"\n\nThe task has these notes, oldest first.\n{text}"
 
     async def follow_up(self) -> str:
-        """A prompt with the notes that have come since the last one, if any have."""
-        notes = [note for note in await self._new() if self._is_allowed(note)]
-        self._handled += notes
-        text = _quoted(notes)
+        """Call this after each answer. Gives a prompt with the notes that are new, if any are."""
+        self._handled += self._unanswered
+        self._unanswered = [note for note in await self._new() if self._is_allowed(note)]
+        text = _quoted(self._unanswered)
         return text and (
             "These notes were added to the task while you worked. Take them into account, then "
             f"give the whole result again: it replaces your last answer.\n{text}"
@@ -46,9 +47,9 @@ class TaskNotes:
     async def tell_of_unread(self) -> None:
         """Call this once the task has ended, when no more notes can come in time."""
         text = (
-            f"Your note on task {self._task.task_id} was not read: it came too late, or this "
-            "worker can't use notes or takes no work from your host. If it matters, post a task "
-            "that has it in its description."
+            f"Your note on task {self._task.task_id} was not read: it came too late, the turn for "
+            "it failed, or this worker can't use notes or takes no work from your host. If it "
+            "matters, post a task that has it in its description."
         )
         for author in {note.by for note in await self._new()}:
             if not author.startswith(f"{HARNESS}:"):  # A worker would take it for a request.

@@ -19,6 +19,7 @@ from swb.workers.backend import (
     JobFailed,
     Price,
     Unavailable,
+    Withdrawn,
 )
 from swb.workers.daily import DailyLimit
 from swb.workers.folder import WorkerFolder
@@ -109,7 +110,10 @@ class JobRunner:
             if self.conversation or job.task is None:
                 job.conversation = self.folder.conversation(key)
             try:
-                outcome = JobOutcome("completed", await self._answer_within_day(job))
+                answer = await self._answer_within_day(job)
+                outcome = JobOutcome("completed", answer, self._note(" ".join(job.remarks)))
+            except Withdrawn:
+                raise
             except Unavailable as error:
                 over_cost = isinstance(error, _DailyShareSpent)
                 return JobOutcome("pending", note=self._note(error), over_cost=over_cost)
@@ -160,27 +164,29 @@ class JobRunner:
             raise JobFailed(self.backend.mail_refusal)
         if job.on_start:
             await job.on_start()
+        started_at = asyncio.get_running_loop().time()
+        answer = await self._turn(job, started_at)
+        while job.conversation and job.follow_up and (more := await job.follow_up()):
+            job.prompt = more
+            try:
+                answer = await self._turn(job, started_at)
+            except JobFailed as error:
+                # Anyone may add a note, which must not cost the task an answer that is paid for.
+                job.remarks.append(f"This answer is from before the latest notes. {error}")
+                break
+        return answer
+
+    async def _turn(self, job: Job, started_at: float) -> str:
         timeout_s = self.timeout_s or self.backend.timeout_s
         try:
-            async with asyncio.timeout(timeout_s) as limit:
-                return await self._converse(job)
+            async with asyncio.timeout_at(started_at + timeout_s) as limit:
+                return await self.backend.run(job)
         except TimeoutError:
             if not limit.expired():
                 raise
             raise JobFailed(
                 f"No answer in {timeout_s:g} s, the worker's limit. Its owner can raise --timeout."
             ) from None
-
-    async def _converse(self, job: Job) -> str:
-        answer = await self.backend.run(job)
-        while job.conversation and job.follow_up and (more := await job.follow_up()):
-            job.prompt = more
-            try:
-                answer = await self.backend.run(job)
-            except JobFailed as error:
-                error.partial = error.partial or answer
-                raise
-        return answer
 
     def _note(self, reason: object) -> str:
         note = self._redact.error(str(reason)).encode(errors="replace").decode()

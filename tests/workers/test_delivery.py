@@ -3,8 +3,10 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import pytest
+
 from swb.client import Client
-from swb.workers.backend import Backend
+from swb.workers.backend import Backend, CostLimit, Unavailable
 from swb.workers.notes import QUICK_JOB_S
 from swb.workers.worker import Worker
 from tests.workers.helpers import eventually, peer, post, reaches, task
@@ -31,7 +33,7 @@ async def working(host, backend):
         running = asyncio.create_task(worker.run())
         await worker.ready.wait()
         try:
-            yield
+            yield worker
         finally:
             running.cancel()
             await asyncio.wait([running])
@@ -51,6 +53,21 @@ async def test_mail_to_a_busy_worker_is_shown_only_when_its_model_gets_it(solo):
         await eventually(lambda: model.prompts[1:] == ["then this"] and state() == "shown")
 
 
+async def test_mail_that_leaves_the_inbox_while_it_waits_is_not_answered(solo):
+    sender = solo.register("sender")
+    async with working(solo, model := Held("late")) as worker:
+        post(solo, "first", required_all=["late"])
+        await eventually(lambda: model.prompts)
+        sent = [solo.call("send", from_=sender, to="late", body=b) for b in ("stale", "fresh")]
+        await asyncio.sleep(0.1)  # For the worker to peek.
+        # To the worker this looks the same as expiry, which takes far longer.
+        await worker.session.ack(sent[0]["msg_id"])
+        model.go.release()
+        model.go.release()
+        [reply] = await eventually(lambda: solo.call("inbox", me=sender)["messages"], 10)
+    assert model.prompts[1:] == ["fresh"] and reply["in_reply_to"] == sent[1]["msg_id"]
+
+
 async def test_notes_from_before_and_during_a_task_reach_the_model(solo):
     task_id = post(solo, "port it", required_all=["noted"])
     solo.call("task_update", me="operator", task_id=task_id, note="use v2")
@@ -64,6 +81,31 @@ async def test_notes_from_before_and_during_a_task_reach_the_model(solo):
         assert "| and add tests" in model.prompts[-1] and "use v2" not in model.prompts[-1]
         model.go.release()
         assert (await asyncio.to_thread(reaches, solo, task_id))["result"] == "answer 2"
+
+
+@pytest.mark.parametrize("error", [Unavailable("503"), CostLimit("no more.", "half"), None])
+async def test_an_answer_outlasts_a_failed_turn_for_a_note(solo, error):
+    name = type(error).__name__.lower()
+    author = solo.register(f"author-{name}")
+
+    class Failing(Backend):
+        timeout_s = 60 if error else 0.5
+
+        async def run(self, job):
+            if job.conversation:
+                raise error or await asyncio.Event().wait()
+            solo.call("task_update", me=author, task_id=job.task.task_id, note="one more thing")
+            await asyncio.sleep(QUICK_JOB_S)
+            job.conversation = "so far"
+            return "the answer"
+
+    Failing.name = name
+    async with working(solo, Failing()):
+        task_id = post(solo, "port it", required_all=[name])
+        [mail] = await eventually(lambda: solo.call("inbox", me=author)["messages"], 3)
+    ended = task(solo, task_id)
+    assert (ended["status"], ended["result"]) == ("completed", "the answer")
+    assert "was not read" in mail["body"] and "before the latest notes" in str(ended)
 
 
 async def test_the_author_of_a_note_that_a_worker_cannot_use_is_told(solo):

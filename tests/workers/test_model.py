@@ -198,6 +198,7 @@ async def test_a_conversation_that_outgrows_the_model_loses_its_older_half(model
         "second",
         "third",
     ]
+    assert "older half" in job.remarks[0]
 
 
 def test_a_local_model_with_a_hosted_fallback_does_not_pass_for_local(models):
