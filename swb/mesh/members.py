@@ -121,7 +121,7 @@ class Members(Projection):
             if (host, remover) not in logged and not {remover, self.me} & self.removed.keys()
         ]
         self._cuts: Heads = dict(db.execute("SELECT stream, seq FROM cuts"))
-        beyond = {host_of(s) for s, seq in self._log.heads.items() if not self.counts(s, seq)}
+        beyond = {host_of(s) for s, seq in self._log.heads.items() if seq > self._cuts.get(s, 0)}
         self._uncut = [host for host in self.removed if host in beyond and host != self.me]
         self.revision += 1
 

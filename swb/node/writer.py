@@ -19,6 +19,7 @@ MANY_WRITERS = 4
 GATHER_S = 0.001
 # A transaction stops taking writes here, so that nothing else waits long for the loop.
 BATCH_EVENTS = 128
+SETTLE_PASSES = 20
 BATCH_WRITES = 64
 BATCH_BYTES = 512 * 1024
 LOCK_TIMEOUT_MS = 5000
@@ -150,16 +151,22 @@ class Writer:
                 # which spares every other write the cost of a savepoint.
                 _answer(write, None, error)
                 return self._abandon(batch)
-        # What one feature's `settle` logs may give another something to settle.
-        settled = -1
-        while settled != len(events):
-            settled = len(events)
-            try:
-                log.failures.settle()
-            except RunAgain:
-                return self._abandon(batch)
+        try:
+            self._settle()
+        except RunAgain:
+            return self._abandon(batch)
         log.seal()
         return True
+
+    def _settle(self) -> None:
+        """What one feature's `settle` logs may give another something to settle."""
+        failures, events = self._log.failures, self._log.changes.events
+        for _ in range(SETTLE_PASSES):
+            settled = len(events)
+            failures.settle()
+            if settled == len(events):
+                return
+        failures.note("settle", RuntimeError(f"it keeps logging {type(events[-1][0]).__name__}"))
 
     def _abandon(self, batch: list[tuple[Write, Any, Exception | None]]) -> Literal[False]:
         """Undo the transaction, and put its writes back at the front of the queue."""

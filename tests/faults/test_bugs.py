@@ -8,6 +8,7 @@ import pytest
 
 from swb.features.documents import Versions
 from swb.features.documents.feature import Documents
+from swb.mesh.members import Cut
 from swb.node import Node
 from swb.protocol.limits import DAY_MS
 from tests.simulator.scripts import bodies, play
@@ -133,3 +134,14 @@ def test_a_tick_that_keeps_failing_is_logged_once_and_reported_until_it_works():
 
     with mock.patch.object(Documents, "tick", tick):
         play(script)
+
+
+def test_a_settle_that_never_stops_logging_is_reported_and_hangs_nothing():
+    async def script(sim, alpha, _):
+        log = alpha.node.log
+        with mock.patch.object(log.failures, "settle", lambda: log.append(Cut(alpha.id, {}))):
+            await alpha.call("send", from_="a", to="b@h0", body="hello")
+        assert "keeps logging" in await failures(alpha)
+        assert "keeps logging" in str(sim.failures.pop())
+
+    play(script)

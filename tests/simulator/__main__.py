@@ -1,4 +1,5 @@
 import argparse
+import signal
 import sys
 import time
 import traceback
@@ -18,7 +19,10 @@ def main():
     parser.add_argument("--stop", action="store_true", help="stop at the first failure")
     args = parser.parse_args()
     started, fired, failed = time.monotonic(), Counter(), []
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"Seed {seed} hangs."))
     for seed in range(args.first, args.first + args.seeds):
+        if not args.hosts:
+            signal.alarm(120)  # So that a seed that hangs fails.
         try:
             sim = simulate(seed, size=args.hosts, only=args.only, trace=args.trace)
             fired += sim.fired

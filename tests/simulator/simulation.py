@@ -13,7 +13,7 @@ from random import Random
 from unittest import mock
 
 from swb.features.hosts import Hosts
-from swb.features.mail.losses import PATIENCE_MS
+from swb.features.mail.expiry import PATIENCE_MS
 from swb.log import keys, pruning, records
 from swb.mesh.handshake import Hello, Invite, Refused
 from swb.mesh.members import Profile

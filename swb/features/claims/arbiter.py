@@ -90,12 +90,19 @@ class ClaimArbiter(Feature):
         for rival in self._ledger.rivals(request):
             self._leases.bring_up_to_date(rival)
         rivals = self._ledger.rivals(request)
-        if holders := self._ledger.held(rivals) or self._being_decided(rivals, before=request):
+        unreached = {*self.node.barrier.unheard(barrier)}
+        # A host that has just answered logs its own lapses, so its word beats our calendar.
+        held = [
+            rival
+            for rival in rivals
+            if self._ledger.is_held(rival)
+            or (rival.state == "held" and rival.host not in unreached)
+        ]
+        if holders := held or self._being_decided(rivals, before=request):
             return Verdict("refused", self._ledger.save(request, state="void"), holders)
         stronger = [rival for rival in rivals if rival.beats(request)]
         # If the host slept through the barrier, a rival's request may have been pruned since.
         is_stale = self._ledger.now_for(request) >= request.expires_ms
-        unreached = {*self.node.barrier.unheard(barrier)}
         unreached.update(rival.host for rival in stronger if not self.node.reaches(rival.host))
         verdict = self._grant(
             replace(

@@ -7,7 +7,10 @@ from functools import partial
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, Step
 from swb.features.sessions import Directory, Mailbox
 from swb.node import Feature, Node
+from swb.protocol.limits import MINUTE_MS
 
+# How long a host that has just woken or been restored gets to collect the receipts that it missed.
+PATIENCE_MS = MINUTE_MS
 # Messages dealt with in one transaction, so that one session's backlog holds nobody up.
 AT_ONCE = 50
 SCAN_ROWS = 500
@@ -21,7 +24,7 @@ class MailExpiry(Feature):
         self._inboxes = node.feature(Inboxes)
         self._directory.on_change.append(self._mailbox_changed)
         self._inboxes.on_added.append(self._added)
-        self._rest_until_ms = 0
+        self._rest_until_ms = self._first_pass_ms = 0
         # Called inside the write in which a message expires unshown, with its mailbox.
         self.on_lost: list[Callable[[Sent, str], None]] = []
 
@@ -74,8 +77,18 @@ class MailExpiry(Feature):
 
     # Expiry
 
+    async def start(self) -> None:
+        query = "SELECT 1 FROM local_inbox WHERE expires_ms <= ? AND NOT shown"
+        overdue = self.db.execute(query, (self.node.log.calendar_ms(),)).fetchone()
+        if overdue and self.node.members.others():
+            self._first_pass_ms = PATIENCE_MS
+
     async def tick(self) -> None:
-        if self.node.log.calendar_ms() >= max(self._next_expiry_ms, self._rest_until_ms):
+        log = self.node.log
+        # After damage or a restore, acked mail looks unshown until peers send its receipts back.
+        if log.missing or self.node.awake_ms() < self._first_pass_ms:
+            return
+        if log.calendar_ms() >= max(self._next_expiry_ms, self._rest_until_ms):
             self._next_expiry_ms = float("inf")
             self.node.spawn(self._expire())
 

@@ -7,17 +7,14 @@ notices, this host's operator is told, and there the chain ends.
 
 from functools import partial
 
-from swb.features.mail.expiry import AT_ONCE, MailExpiry
+from swb.features.mail.expiry import AT_ONCE, PATIENCE_MS, MailExpiry
 from swb.features.mail.feature import Mail
 from swb.features.mail.inboxes import Receipt, Sent, Step, Undelivered
 from swb.node import Feature, Node, Origin, folds
 from swb.protocol.ids import host_of
-from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, MINUTE_MS
+from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS
 from swb.protocol.text import one_line
 
-# Mail is given up only after this host has been awake this long past its expiry. A laptop that
-# has just woken first needs time to collect the receipts that it missed.
-PATIENCE_MS = MINUTE_MS
 _SETTLED = (Step.SHOWN, Step.EXPIRED, Step.ACKED)
 
 
@@ -69,6 +66,8 @@ class MailLosses(Feature):
 
     def _overdue(self, expired_by_ms: int | None) -> list[tuple[int, str, str]]:
         """Some mail to give up: its local id, its recipient, and what became of it."""
+        if self.node.log.missing:  # A receipt may be among what was damaged.
+            return []
         members, found = self.node.members, []
         for mailbox, local_id, expires_ms in self.db.execute(
             "SELECT mailbox, local_id, expires_ms FROM local_outbox"

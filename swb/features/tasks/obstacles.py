@@ -12,7 +12,7 @@ from swb.features.tasks.views import Views
 from swb.node import Node
 from swb.protocol.ids import host_of
 from swb.protocol.limits import HOUR_MS, MINUTE_MS
-from swb.protocol.text import counted, first_few
+from swb.protocol.text import counted, first_few, one_line
 
 # How long each may last before the task's creator is told.
 ASSIGNEE_GONE_MS = MINUTE_MS  # Enough for a session to be restarted.
@@ -20,6 +20,7 @@ CANNOT_START_MS = 10 * MINUTE_MS
 UNTAKEN_MS = HOUR_MS
 HOLDER_AWAY_MS = HOUR_MS
 HELD_MS = 4 * HOUR_MS
+OFTEN = 3  # Times given back.
 
 _REASSIGN = "`swb task update ID --to NAME`"
 _MOVE = "`swb task cancel ID` and then `swb task retry ID` free it for another session."
@@ -41,6 +42,11 @@ class Obstacles:
             return self._of_held(attempt)
         if task.status == "blocked":
             return self._of_blocked(task)
+        returned = [each for each in task.attempts if each.outcome == "returned"]
+        if len(returned) >= OFTEN and task.latest is returned[-1]:
+            why = f"it keeps being given back: {one_line(returned[-1].reason or 'no reason given')}"
+            remedy = f"Mend its worker, or give it to another with {_REASSIGN}."
+            return Stall("returned", UNTAKEN_MS, why.rstrip("."), remedy)
         queue = (task.spec.home, task.audience)
         if queue not in self._of_queues:
             self._of_queues[queue] = self._of_home(task) or self._of_ready(task)
@@ -50,9 +56,11 @@ class Obstacles:
         holder = self._label(attempt)
         if self._node.reaches(host_of(attempt.holder)):
             why = f"{holder} has held it for {HELD_MS // HOUR_MS} hours"
-            return Stall("held", HELD_MS, why, f"Ask how it is going. If it has stopped, {_MOVE}")
+            remedy = f"Ask how it is going. If it has stopped, {_MOVE}"
+            return Stall(f"held:{attempt.id}", HELD_MS, why, remedy)
         why = f"{holder} holds it, and its host is unreachable"
-        return Stall("holder", HOLDER_AWAY_MS, why, f"Wait for that host, or else {_MOVE}")
+        remedy = f"Wait for that host, or else {_MOVE}"
+        return Stall(f"holder:{attempt.id}", HOLDER_AWAY_MS, why, remedy)
 
     def _of_blocked(self, task: Task) -> Stall | None:
         board = self._board
@@ -158,6 +166,8 @@ class TaskWatch(StallWatch):
         board, obstacles = self.node.feature(Board), Obstacles(self.node)
         for task in list(board.open.values()):
             if task.status in OPEN and board.answers_for(task):
-                state = f"{task.id}/{task.round}/{len(task.attempts)}/{task.amended_stamp}"
+                # To be taken and given back is no progress.
+                spent = sum(each.outcome not in (None, "returned") for each in task.attempts)
+                state = f"{task.id}/{task.round}/{spent}/{task.amended_stamp}"
                 spec = task.spec
                 yield OpenWork(state, short(task.id), spec.title, spec.creator, obstacles.of(task))

@@ -76,3 +76,16 @@ def test_a_receiver_that_waits_for_a_lost_giver_is_told(how):
         assert sum("claim it yourself" in body for body in await bodies(alpha, "a")) == 1
 
     play(script)
+
+
+def test_a_clock_that_was_set_while_agentd_was_off_grants_no_held_claim():
+    async def script(sim, alpha, bravo):
+        await take(alpha)
+        await sim.settle()
+        await bravo.stop()
+        bravo.clock_error_ms = 5 * HOUR_MS
+        await bravo.start()
+        await sim.settle()
+        assert (await take(bravo)).outcome == "refused"
+
+    play(script)

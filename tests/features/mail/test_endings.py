@@ -7,6 +7,7 @@ import pytest
 from swb.node import Node
 from swb.protocol.errors import Conflict, NotFound, UnknownRecipient
 from swb.protocol.limits import DAY_MS, HOUR_MS
+from tests.simulator.hosts import PAGE_BYTES
 from tests.simulator.scripts import bodies, cut_off, play
 
 
@@ -191,5 +192,31 @@ def test_an_unread_mention_is_reported_and_an_unread_post_is_not():
         await asyncio.sleep(3)
         (notice,) = await bodies(alpha, "a")
         assert mention in notice and "b@h0" in notice
+
+    play(script)
+
+
+@pytest.mark.parametrize("loss", ["damage", "restore"])
+def test_a_host_that_has_lost_an_ack_does_not_call_the_mail_unshown(loss):
+    async def script(sim, alpha, bravo):
+        msg_id = await send(bravo, "b@h0", ttl_hours=1)
+        for _ in range(4):  # So that the message and its ack are on different pages.
+            await send(bravo, "b@h1", "p" * 1500)
+        await sim.settle()
+        alpha.back_up()
+        await alpha.call("ack", me="b", msg_id=msg_id)
+        await sim.settle()
+        sim.skip_ahead(2 * HOUR_MS)
+        with cut_off(sim, alpha):
+            await alpha.stop()
+            if loss == "damage":
+                alpha.damage(alpha.path.read_bytes().rfind(b'"mail.receipt"') // PAGE_BYTES + 1)
+            else:
+                assert await alpha.restore()
+            await alpha.start()
+            await asyncio.sleep(5)
+        await sim.settle()
+        await asyncio.sleep(70)
+        assert await bodies(bravo, "a") == []
 
     play(script)

@@ -190,3 +190,15 @@ def test_when_two_hosts_stand_in_for_one_home_the_holder_that_loses_is_told():
         assert f"Stop work on task {task_id}" in await notices(loser, "a")
 
     play(script, size=3)
+
+
+def test_a_task_that_keeps_being_given_back_is_told_of_once_with_the_reason():
+    async def script(sim, alpha, _):
+        task_id = await post(alpha, "Work", me="a")
+        for _ in range(15):
+            await alpha.call("task_take", me="b")
+            await alpha.call("task_update", me="b", task_id=task_id, status="pending", note="401")
+            await minutes_pass(sim, 10)
+        assert (await notices(alpha, "a")).count("keeps being given back: 401") == 1
+
+    play(script)
