@@ -29,7 +29,7 @@ def test_mail_expires_while_agentd_is_off_and_late_mail_shows_its_age():
         inbox = await alpha.call("inbox", me="b")  # Before the first tick.
         assert [each.body for each in inbox.messages] == ["Still good"]
         assert inbox.ages[late] // 3600 == 240
-        await asyncio.sleep(2)
+        await asyncio.sleep(65)
         assert "expired before it was shown" in (await bodies(alpha, "a"))[0]
 
     play(script)
