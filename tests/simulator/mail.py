@@ -192,7 +192,9 @@ class Mail(Workload):
         assert sent, f"{message} was answered and never committed"
         # Its receipt may come a tick later. `check_ended` sees that the sender is told.
         expired = self.sim.now_ms() - message.begun_ms > sent[0][0].lifetime_ms
-        expired |= any(event.step == Step.EXPIRED for event, _ in receipts)
+        expired |= not self.sim.ages_are_exact or any(
+            event.step == Step.EXPIRED for event, _ in receipts
+        )
         abandoned = self.sim.now_ms() - message.begun_ms > KEEP_ABANDONED_DAYS * DAY_MS
         discarded = all(self.sim.was_discarded(origin) for _, origin in sent)
         # Its session was pruned or lost in a restore, and has no successor. It waits to expire.
