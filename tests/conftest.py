@@ -18,6 +18,14 @@ SLOW_FILES = [
     "tests/mesh/",
     "tests/faults/",
 ]
+# The whole matrix of harnesses, upgrades from the release, and loads: `./dev test -m long`.
+LONG = (
+    "tests/harnesses/test_real_harnesses.py",
+    "tests/workers/test_harnesses.py",
+    "tests/test_release",
+    "tests/faults/test_real_faults.py",
+    "tests/planner/test_runs.py::test_a_thousand_tasks",
+)
 
 
 def pytest_addoption(parser):
@@ -33,11 +41,15 @@ def pytest_configure(config):
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` looks at the marks.
 def pytest_collection_modifyitems(items):
     def rank(item):
         return next(n for n, start in enumerate([*SLOW_FILES, ""]) if item.nodeid.startswith(start))
 
     items.sort(key=rank)
+    for item in items:
+        if item.nodeid.startswith(LONG):
+            item.add_marker("long")
 
 
 def _fail_if_skipped(report, config):

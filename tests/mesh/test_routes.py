@@ -96,10 +96,13 @@ def test_a_removed_host_can_neither_connect_nor_get_records_in_by_relay(site):
     # The removed host brings in a relay of its own, which the others must not believe.
     delta = site.add("delta", "10.0.0.4").start()
     delta.call("join", code=unused)
-    charlie.call("send", from_=three, to=one, body="after removal")
+    with pytest.raises(Conflict, match="no longer in its mesh"):
+        charlie.call("send", from_=three, to=one, body="after removal")
+    charlie.call("doc_put", me=three, name="smuggled", text="after removal")
     wait_until(lambda: "doesn't know delta" in row(delta, "alpha").get("problem", ""))
     deliver(bravo, two, alpha, one, "still a member")
     assert bodies(alpha, one) == ["while a member", "still a member"]
+    assert alpha.call("docs", all=True)["docs"] == []
     assert [host["name"] for host in alpha.call("hosts")["hosts"]] == ["alpha", "bravo"]
 
 
