@@ -19,10 +19,10 @@ def main():
     parser.add_argument("--stop", action="store_true", help="stop at the first failure")
     args = parser.parse_args()
     started, fired, failed = time.monotonic(), Counter(), []
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"Seed {seed} hangs."))
+    signal.signal(signal.SIGVTALRM, lambda *_: sys.exit(f"Seed {seed} hangs."))
     for seed in range(args.first, args.first + args.seeds):
         if not args.hosts:
-            signal.alarm(120)  # So that a seed that hangs fails.
+            signal.setitimer(signal.ITIMER_VIRTUAL, 60)  # So that a seed that hangs fails.
         try:
             sim = simulate(seed, size=args.hosts, only=args.only, trace=args.trace)
             fired += sim.fired
