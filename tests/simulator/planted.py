@@ -51,8 +51,8 @@ BUGS = [
     (
         "a member that hears of a removal logs no cut",
         "swb/mesh/members.py",
-        "for host in list(self._uncut):",
-        "for host in ():",
+        "self._log.append(Cut(host, heads))",
+        "pass",
     ),
 ]
 for name in workloads():
