@@ -15,7 +15,8 @@ from tests.simulator.simulation import workloads
 ROOT = Path(__file__).parents[2]
 SEEDS = 300
 
-# What the bug is, the file, the right code, and the wrong code. Workloads add theirs in PLANTED.
+# What the bug is, the file, the right code, the wrong code, and for a rare one the workloads to
+# run alone. Workloads add theirs in PLANTED.
 BUGS = [
     (
         "a write is answered before its commit",
@@ -59,7 +60,7 @@ for name in workloads():
     BUGS += getattr(import_module(f"tests.simulator.{name}"), "PLANTED", [])
 
 
-def first_failure(path, right, wrong):
+def first_failure(path, right, wrong, *only):
     with tempfile.TemporaryDirectory(prefix="swb-planted-") as copy:
         for folder in ("swb", "tests"):
             ignored = shutil.ignore_patterns("node_modules", "__pycache__")
@@ -68,6 +69,7 @@ def first_failure(path, right, wrong):
         assert source.count(right) == 1, f"{path} has changed; update this bug"
         Path(copy, path).write_text(source.replace(right, wrong))
         command = [sys.executable, "-m", "tests.simulator", f"--seeds={SEEDS}", "--stop"]
+        command += [f"--only={name}" for name in only]
         run = subprocess.run(command, cwd=copy, capture_output=True, text=True)
     if not run.returncode:
         return None

@@ -122,5 +122,7 @@ PLANTED = [
         "swb/features/teams/launcher.py",
         "await asyncio.sleep(RETRY_S)",
         "return",
+        "teams",
+        "faults",
     ),
 ]
