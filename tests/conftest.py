@@ -21,6 +21,9 @@ SLOW_FILES = [
 # The whole matrix of harnesses, upgrades from the release, and loads: `./dev test -m long`.
 LONG = (
     "tests/harnesses/test_real_harnesses.py",
+    "tests/harnesses/test_real_codex.py",
+    "tests/features/claims/test_real_harnesses.py",
+    "tests/planner/test_mesh.py",
     "tests/workers/test_harnesses.py",
     "tests/test_release",
     "tests/faults/test_real_faults.py",

@@ -8,7 +8,7 @@ from swb.features.sessions import Directory
 from swb.features.teams import FEATURES
 from swb.features.teams.launcher import Launcher
 from swb.features.teams.roster import Outcome, TeamRoster
-from swb.protocol.errors import InvalidArgument
+from swb.protocol.errors import InvalidArgument, StorageFull
 from swb.protocol.limits import MINUTE_MS
 from tests.simulator.tasks import let_stalls_last, succeed, told_the_living
 from tests.simulator.workload import Workload
@@ -70,6 +70,9 @@ class Teams(Workload):
             await at.call(operation, me="boss", name=name, **fields)
         except InvalidArgument:
             self.refused.add(name)
+        except StorageFull:
+            if not at.disk_full:  # Then it was the worker's host's, and is the order's outcome.
+                self.refused.add(name)
         self.sim.fired["team order"] += 1
 
     async def kill(self):

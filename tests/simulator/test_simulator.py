@@ -9,16 +9,17 @@ import pytest
 from tests.simulator.faults import EXPECTED
 from tests.simulator.simulation import simulate
 
-SEEDS = int(os.environ.get("SWB_TEST_SEEDS", "100"))
 PER_TEST = 50
+FIRST_SEEDS = [0, *(pytest.param(first, marks=pytest.mark.long) for first in (50, 100, 150))]
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, PER_TEST))
+@pytest.mark.parametrize("first", FIRST_SEEDS)
 def test_seeds_heal_with_every_promise_kept_and_every_fault_fired(first):
     fired = sum((simulate(seed).fired for seed in range(first, first + PER_TEST)), Counter())
     assert [fault for fault in EXPECTED if not fired[fault]] == []
 
 
+@pytest.mark.long
 def test_twenty_hosts():
     assert len(simulate(1, size=20).members) >= 19
 
