@@ -19,6 +19,11 @@ def test_seeds_heal_with_every_promise_kept_and_every_fault_fired(first):
     assert [fault for fault in EXPECTED if not fired[fault]] == []
 
 
+@pytest.mark.parametrize("seed", [1112, 5262])
+def test_a_host_copes_with_a_damaged_record_of_a_member_or_a_session(seed):
+    assert simulate(seed).fired["damaged page"]
+
+
 @pytest.mark.long
 def test_twenty_hosts():
     assert len(simulate(1, size=20).members) >= 19

@@ -80,6 +80,8 @@ class Leases(Feature):
             return None
         now_ms = self._ledger.now_for(claim)
         holder = self._directory.mailboxes.get(claim.holder)
+        if holder is None and self.node.log.missing:
+            return None  # Its record may be among those that peers have yet to send back.
         ended = holder.ended if holder else "crashed"
         if claim.id in self._ledger.forced:
             return replace(claim, state="forced")
