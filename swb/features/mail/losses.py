@@ -159,7 +159,8 @@ class MailLosses(Feature):
     def forget(self, topic: str) -> None:
         query = "DELETE FROM local_outbox WHERE topic = ? RETURNING mailbox, local_id"
         for mailbox, local_id in self.db.execute(query, (topic,)).fetchall():
-            # Anything younger was pruned because it had been acked.
-            if self.node.log.age_ms(local_id) >= KEEP_ABANDONED_DAYS * DAY_MS:
+            # Anything younger was pruned because it had been acked. The margin is for a clock that
+            # was set back while agentd was off.
+            if self.node.log.age_ms(local_id) >= KEEP_ABANDONED_DAYS * DAY_MS / 2:
                 what = "was pruned before this host heard whether it was shown"
                 self._pruned.append((self._inboxes.read(local_id), mailbox, what))
