@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from swb.harnesses.install.entries import TOOLS, VERBS, File, Launch, channel_hook, hook_lists
+from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
 from swb.harnesses.install.files import Keys, SharedFile
+from swb.harnesses.shared.approved import TOOLS, VERBS
 from swb.harnesses.shared.delivery import SessionDelivery
 from swb.harnesses.shared.harness import Harness, command_words
 from swb.harnesses.shared.headless import (

@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from swb.harnesses.codex_server import CodexUnavailable, Thread, app_server, terminal_on
-from swb.harnesses.install.entries import TOOLS, VERBS, File, Launch, channel_hook, hook_lists
+from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
 from swb.harnesses.install.files import MARK, SharedFile, WholeFile
+from swb.harnesses.shared.approved import TOOLS, VERBS
 from swb.harnesses.shared.delivery import Delivery, SessionDelivery
 from swb.harnesses.shared.greeting import Greeting
 from swb.harnesses.shared.harness import Harness, Process, command_words

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from swb.harnesses.install.entries import HOOK_TIMEOUT_S, TOOLS, File, Launch, hook_lists
+from swb.harnesses.install.entries import HOOK_TIMEOUT_S, File, Launch, hook_lists
 from swb.harnesses.install.files import MARK, SharedFile, WholeFile
+from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import (
     Acp,

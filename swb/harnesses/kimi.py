@@ -7,8 +7,9 @@ start of that result, so swb adds mail only to one that is short enough to be se
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from swb.harnesses.install.entries import HOOK_TIMEOUT_S, TOOLS, File, Launch
+from swb.harnesses.install.entries import HOOK_TIMEOUT_S, File, Launch
 from swb.harnesses.install.files import SharedFile
+from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
 from swb.harnesses.shared.payload import MOMENTS, Moment, Payload

@@ -14,7 +14,7 @@ from swb.system import assets
 from swb.system.environment import for_agentd
 from tests.harnesses.fakes import send
 
-DOCS = Path(__file__).parents[2] / "docs/harnesses.md"
+DOCS = Path(__file__).parents[2] / "docs/new-harness.md"
 
 
 def test_the_harness_in_the_docs_needs_only_its_module(mesh, tmp_path):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from swb.catalog import OPERATIONS
-from swb.harnesses.install.entries import TOOLS, VERBS
+from swb.harnesses.shared.approved import TOOLS, VERBS
 from swb.harnesses.shared.greeting import PRIMER
 from swb.thin.channel import INSTRUCTIONS
 from tests.harnesses.fakes import Hooks

@@ -12,12 +12,6 @@ from swb.harnesses.install.files import MARK, Keys, SharedFile, WholeFile
 from swb.system import assets
 from swb.thin import hook
 
-# Only these run without asking. None of them starts a process or changes the mesh.
-_MAIL = ("peers", "heartbeat", "send", "reply", "inbox", "ack", "status", "thread")
-_CLAIMS = ("claim", "release", "handoff", "claims")
-VERBS = ("whoami", *_MAIL, *_CLAIMS)
-TOOLS = (*_MAIL, *_CLAIMS)
-
 HOOK_TIMEOUT_S = 5
 
 File = SharedFile | WholeFile
