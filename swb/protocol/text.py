@@ -1,6 +1,7 @@
 """Cleaning and shortening text that came from a user or a peer."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -25,6 +26,15 @@ def printable(text: str) -> str:
 def one_line(text: str, limit: int = 200) -> str:
     line = " ".join(without_controls(text).split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def as_name(text: str) -> str:
+    """In the characters that the name of a session or host may have. It may come out empty."""
+    if not text.isascii():
+        from anyascii import anyascii
+
+        text = anyascii(unicodedata.normalize("NFC", text))
+    return re.sub(r"[^a-z0-9._-]+", "-", text.lower()).strip("-.")
 
 
 def first_few(words: list[str], limit: int = 3) -> str:

@@ -75,6 +75,15 @@ class Edits(Feature):
         # By editor and path: how each file was when the editor set out to change it.
         self._intended: OrderedDict[Editor, dict[str, object]] = OrderedDict()
 
+    async def before_edit(self, editor: Editor, paths: list[str], viewer: str | None) -> EditAdvice:
+        advice = self.advise(self._directory.mailboxes[editor.mailbox], paths, viewer)
+        if not advice.block:
+            self.intend(editor, paths)
+        return advice
+
+    async def report(self, editor: Editor) -> None:
+        self.report_made(editor)
+
     def advise(self, me: Mailbox, paths: list[str], viewer: str | None) -> EditAdvice:
         """What to tell a session, or its subagent `viewer`, that is about to edit some files."""
         found = (file_subject(posixpath.join(me.cwd or "", path)) for path in paths)

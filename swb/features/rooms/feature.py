@@ -129,6 +129,10 @@ class Rooms(Feature):
             )
         return Room(project, scoped.name)
 
+    def ids(self, room: Room) -> list[str]:
+        """The ids that its posts are addressed to: one for each address of its repository."""
+        return [room.id]
+
     def label(self, room: Room, here: str) -> str:
         owners = self.register.owners(room.name, here)
         if room.is_projects_own and owners <= {room.project}:

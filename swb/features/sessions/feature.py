@@ -63,6 +63,18 @@ class Sessions(Feature):
                 f"`host` is {request.host!r} and this is {self.node.name!r}. "
                 "Leave it out, or register with that host's agentd."
             )
+        return await self.bind(request)
+
+    async def look_at(self, folder: str | None) -> None:
+        """Find a folder's checkout ahead of `bind` or a post, for as long as a hook can wait."""
+
+    def follow(self, mailbox: Mailbox, folder: str | None, model: str | None) -> None:
+        """Note where a session's harness says that it is, and which model it uses."""
+        if mailbox.cwd and (checkout := find_checkout(mailbox.cwd)) != mailbox.checkout:
+            self.node.write_soon(partial(self.move, mailbox, checkout))
+
+    async def bind(self, request: shapes.Register) -> shapes.Registered:
+        """Register a session without waiting for its folder."""
         mailbox = await self.node.write(lambda: self._bind(request))
         self.liveness.touch(mailbox)
         return self.registered(mailbox)

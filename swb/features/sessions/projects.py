@@ -35,6 +35,12 @@ def caller_of(sessions: Sessions, me: str | None, cwd: str | None) -> tuple[Mail
     return mailbox, project_of(mailbox, cwd)
 
 
+async def find_caller(
+    sessions: Sessions, me: str | None, cwd: str | None
+) -> tuple[Mailbox | None, str]:
+    return caller_of(sessions, me, cwd)
+
+
 def project_of(mailbox: Mailbox | None, cwd: str | None = None) -> str:
     if mailbox and mailbox.repo:
         return mailbox.repo
