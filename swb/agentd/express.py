@@ -11,6 +11,7 @@ from http import HTTPStatus
 
 from swb.api.server import Agentd, encode
 from swb.node.operations import Operation
+from swb.protocol.limits import REQUEST_BYTES
 
 # It must arrive in one read, with only headers that don't affect how it is read or answered.
 _PLAIN_POST = re.compile(
@@ -20,6 +21,7 @@ _PLAIN_POST = re.compile(
     rb"(?i:(?:host|user-agent|accept[\w-]*|content-type): [ -~]*\r\n|connection: keep-alive\r\n)*+"
     rb"\r\n"
 )
+_MAX_PIPELINED_BYTES = 2 * REQUEST_BYTES
 _HEAD = b"HTTP/1.1 %d %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
 
@@ -32,7 +34,7 @@ class Express(asyncio.Protocol):
         self._aiohttp = aiohttp
         self._connections = connections
         self.answering: asyncio.Task[None] | None = None
-        self._pipelined = b""
+        self._pipelined = bytearray()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
@@ -46,8 +48,10 @@ class Express(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.answering:
+            # Reading goes on, since a paused transport would not notice the client hanging up.
             self._pipelined += data
-            self.transport.pause_reading()
+            if len(self._pipelined) > _MAX_PIPELINED_BYTES:
+                self.transport.abort()
             return
         plain = _PLAIN_POST.match(data)
         found = plain and self._agentd.node.operations.get(plain[1].decode())
@@ -71,8 +75,7 @@ class Express(asyncio.Protocol):
         self.answering = None
         self.transport.write(_HEAD % (status, _REASONS[status], len(body), body))
         if self._pipelined:
-            pipelined, self._pipelined = self._pipelined, b""
-            self.transport.resume_reading()
+            pipelined, self._pipelined = bytes(self._pipelined), bytearray()
             self.data_received(pipelined)
 
 

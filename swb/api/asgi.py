@@ -8,18 +8,12 @@ from aiohttp import web
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
-App = Callable[[Message, Receive, Callable[[Message], Awaitable[None]]], Awaitable[None]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 
 async def bridge(app: App, request: web.Request) -> web.StreamResponse:
-    unread = [await request.read()]
     response = web.StreamResponse()
-
-    async def receive() -> Message:
-        if not unread:
-            # Apps wait here for a disconnect, which aiohttp reports by cancelling the handler.
-            await asyncio.Future()
-        return {"type": "http.request", "body": unread.pop(), "more_body": False}
 
     async def send(message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -29,6 +23,30 @@ async def bridge(app: App, request: web.Request) -> web.StreamResponse:
             await response.prepare(request)
         elif body := message.get("body"):
             await response.write(body)
+
+    await _run(app, request, await request.read(), send)
+    return response
+
+
+async def call(app: App, request: web.Request, body: bytes) -> tuple[int, bytes]:
+    """The status and the body with which the app answers `request`, if given another body."""
+    sent: list[Message] = []
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    await _run(app, request, body, send)
+    return sent[0]["status"], b"".join(message.get("body", b"") for message in sent)
+
+
+async def _run(app: App, request: web.Request, body: bytes, send: Send) -> None:
+    unread = [body]
+
+    async def receive() -> Message:
+        if not unread:
+            # Apps wait here for a disconnect, which aiohttp reports by cancelling the handler.
+            await asyncio.Future()
+        return {"type": "http.request", "body": unread.pop(), "more_body": False}
 
     scope = {
         "type": "http",
@@ -42,4 +60,3 @@ async def bridge(app: App, request: web.Request) -> web.StreamResponse:
         "headers": [(name.lower(), value) for name, value in request.raw_headers],
     }
     await app(scope, receive, send)
-    return response

@@ -25,8 +25,8 @@ from swb.harnesses.shared.identity import UNNAMED, Identity, is_contained, state
 from swb.harnesses.shared.waking import Waking, channel_event
 from swb.node.operations import Operation
 from swb.protocol.caller import Caller, ThinRequest
-from swb.protocol.errors import InvalidArgument, NotFound, SwbError, Unregistered
-from swb.protocol.text import one_line, suggestion
+from swb.protocol.errors import InvalidArgument, SwbError, Unregistered
+from swb.thin.jsonrpc import INVALID_PARAMS
 
 # How long a new channel waits for its harness's hook, which knows the session's id best.
 GRACE_S = 3
@@ -84,12 +84,15 @@ class _Handlers:
         thin, me = ThinRequest.parse(await request.read()), None
         try:
             call = _decode(thin, ToolCall)
+            if (op := self._every_tool.get(call.name)) is None:
+                problem = tools.unknown(call.name, self._every_tool)
+                return json_response({"error": problem, "code": INVALID_PARAMS})
             channel, arguments = _Channel.of(thin), call.arguments or {}
             # Where one channel serves many sessions, the harness or its plugin names the caller.
             named = arguments.pop("swb_session", None) or call.meta.get("sessionId")
             channel.session_id = str(named or channel.session_id or call.meta.get("threadId", ""))
             me = await self._find_session(channel) or await self._register(channel)
-            op, fields = self._completed(call.name, arguments, me)
+            fields = _completed(op, arguments, me)
             answer, failed = await self._agentd.call(op.name, op.from_fields(fields)), False
             output = to_builtins(answer)
         except SwbError as error:
@@ -98,15 +101,6 @@ class _Handlers:
             output["mail_waiting"] = waiting
         content = [{"type": "text", "text": present.as_json(output)}]
         return json_response({"content": content, "isError": failed})
-
-    def _completed(
-        self, name: str, arguments: dict[str, Any], me: Mailbox
-    ) -> tuple[Operation, dict[str, Any]]:
-        if (op := self._every_tool.get(name)) is None:
-            raise NotFound(f"No tool {one_line(name)!r}.{suggestion(name, self._every_tool)}")
-        known = {"me": me.agent_id, "from": me.agent_id, "cwd": me.cwd or ""}
-        fields = arguments | {key: value for key, value in known.items() if key in op.fields}
-        return op, present.within_call_timeout(fields)
 
     async def _find_session(self, channel: _Channel) -> Mailbox | None:
         identity, caller, harness = self._identity, channel.caller, channel.harness
@@ -190,6 +184,12 @@ class _Handlers:
         orders, session.orders, entries = session.orders, [], unpushed()
         orders += [channel_event(e, self._delivery.framed([e], sys.maxsize)[0]) for e in entries]
         return orders, entries[-1].local_id if entries else cursor
+
+
+def _completed(op: Operation, arguments: dict[str, Any], me: Mailbox) -> dict[str, Any]:
+    known = {"me": me.agent_id, "from": me.agent_id, "cwd": me.cwd or ""}
+    fields = arguments | {key: value for key, value in known.items() if key in op.fields}
+    return present.within_call_timeout(fields)
 
 
 def _decode(thin: ThinRequest, kind: type[T]) -> T:

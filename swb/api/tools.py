@@ -7,7 +7,7 @@ from msgspec import Struct, json
 
 from swb.node.operations import Operation
 from swb.protocol.errors import InvalidArgument
-from swb.protocol.text import suggestion
+from swb.protocol.text import one_line, suggestion
 from swb.settings import Settings
 
 Schema = dict[str, Any]
@@ -30,6 +30,11 @@ def offered(operations: Iterable[Operation], settings: Settings) -> dict[str, Op
             + suggestion(group, groups)
         )
     return {name: op for name, op in tools.items() if op.tools in chosen or "all" in chosen}
+
+
+def unknown(name: str, known: Iterable[str]) -> str:
+    name = one_line(name, 100)
+    return f"There is no tool {name!r}.{suggestion(name, known)} `tools/list` gives them all."
 
 
 def definitions(operations: dict[str, Operation]) -> list[Schema]:

@@ -16,7 +16,7 @@ if __name__ == "__main__":  # Harnesses run this file with `python -I -S`, which
     sys.path.append(__file__.rsplit("/", 3)[0])
 
 from swb import __version__
-from swb.thin import hook
+from swb.thin import hook, jsonrpc
 from swb.thin.connection import Connection, NoDaemon, connect_or_start, describe
 
 TYPE_CHECKING = False
@@ -45,31 +45,37 @@ class Channel:
         self._environ = {**os.environ, "SWB_HARNESS_PID": str(self._parent)}
         # Described once, since reading the whole environment would slow every call.
         self._caller = describe([], self._environ, None).removesuffix(b"\0")
-        self._writing = threading.Lock()
+        self._rpc = jsonrpc.Server(self._on_request, self._on_notification)
         self._idle_connections: list[Connection] = []
         self._running: dict[object, Connection | None] = {}
         self._listening = False
 
     def serve(self) -> None:
         for line in sys.stdin.buffer:
-            if not line.strip():
-                continue
-            try:
-                message = json.loads(line)
-                self._receive(message["method"], message.get("params") or {}, message.get("id"))
-            except (ValueError, RecursionError):
-                self._fail(None, -32700, "Send one JSON-RPC message on each line.")
-            except (KeyError, TypeError, AttributeError):
-                self._fail(None, -32600, "That is not a JSON-RPC request.")
-        # A client that pipes its requests in still wants their answers. A harness that has gone
-        # doesn't, and a wait that it left running would take mail that nobody sees.
+            if line.strip():
+                self._rpc.receive(line)
+        self._drain()
+
+    def _drain(self) -> None:
+        """A client that pipes its requests in still wants their answers.
+
+        One that has gone doesn't, and a wait that it left running would take what nobody sees.
+        """
+        output = select.poll()
+        output.register(sys.stdout, select.POLLHUP)
         deadline = time.monotonic() + DRAIN_S
-        while self._running and os.getppid() == self._parent and time.monotonic() < deadline:
+        while self._rpc.owes_answers() and time.monotonic() < deadline:
+            hung_up = any(
+                events & (select.POLLHUP | select.POLLERR) for _, events in output.poll(0)
+            )
+            if hung_up or os.getppid() != self._parent:
+                return
             time.sleep(0.005)
 
-    def _receive(self, method: str, params: "Json", call_id: object) -> None:
-        if method == "notifications/cancelled":
-            if connection := self._running.pop(params.get("requestId"), None):
+    def _on_notification(self, method: str, params: "Json") -> None:
+        if method == "notifications/cancelled" and jsonrpc.is_id(params.get("requestId")):
+            self._rpc.abandon(params["requestId"])
+            if connection := self._running.pop(params["requestId"], None):
                 try:
                     connection.socket.shutdown(_socket.SHUT_RDWR)
                 except OSError:
@@ -77,32 +83,23 @@ class Channel:
         elif method == "notifications/initialized" and not self._listening:
             self._listening = True
             threading.Thread(target=self._listen, daemon=True).start()
-        elif call_id is None:
-            return
+
+    def _on_request(self, call_id: object, method: str, params: "Json") -> None:
+        if problem := _problem_with(method, params):
+            self._rpc.fail(call_id, jsonrpc.INVALID_PARAMS, problem)
         elif method == "initialize":
             self._client = str((params.get("clientInfo") or {}).get("name", ""))
-            self._answer(call_id, _initialize_result(params.get("protocolVersion")))
+            self._rpc.answer(call_id, _initialize_result(params.get("protocolVersion")))
         elif method == "ping":
-            self._answer(call_id, {})
-        elif method == "tools/call" and params.get("name") == "hook":
+            self._rpc.answer(call_id, {})
+        elif method == "tools/call" and params["name"] == "hook":
             self._hook(call_id, params)
         elif method in ("tools/list", "tools/call"):
             self._running[call_id] = None
             arguments = (call_id, method, params)
             threading.Thread(target=self._forward, args=arguments, daemon=True).start()
         else:
-            self._fail(call_id, -32601, f"No method {method}.")
-
-    def _write(self, message: "Json") -> None:
-        with self._writing:
-            sys.stdout.buffer.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-            sys.stdout.buffer.flush()
-
-    def _answer(self, call_id: object, result: "Json") -> None:
-        self._write({"id": call_id, "result": result})
-
-    def _fail(self, call_id: object, code: int, message: str) -> None:
-        self._write({"id": call_id, "error": {"code": code, "message": message}})
+            self._rpc.fail(call_id, jsonrpc.METHOD_NOT_FOUND, f"No method {method}.")
 
     # Talking to agentd
 
@@ -141,12 +138,13 @@ class Channel:
             self._idle_connections.append(connection)
         except NoDaemon as error:
             result = _tools_without_agentd() if listing else _text(str(error), isError=True)
-        if call_id in self._running:
-            if "error" in result:
-                self._fail(call_id, -32603, result["error"])
-            else:
-                self._answer(call_id, result)
-            self._running.pop(call_id, None)
+        except RecursionError:
+            result = {"error": "The call is nested too deeply.", "code": jsonrpc.INVALID_PARAMS}
+        self._running.pop(call_id, None)
+        if "error" in result:
+            self._rpc.fail(call_id, result.get("code", jsonrpc.INTERNAL_ERROR), result["error"])
+        else:
+            self._rpc.answer(call_id, result)
 
     def _hook(self, call_id: object, params: "Json") -> None:
         """A hook that started no process. It is never an error, and never takes long."""
@@ -159,18 +157,15 @@ class Channel:
         # Codex's payloads can't name a subagent, but the call comes from the subagent's thread.
         if (thread := (params.get("_meta") or {}).get("threadId", self._session)) != self._session:
             payload["agent_id"] = thread
-        answered = False
         try:
             connection = self._connection(hook.DEADLINE_S, start=False)
             receipt, output = hook.ask(connection, self._body(args, payload))
-            self._answer(call_id, _text(output.decode()))
-            answered = True
+            self._rpc.answer(call_id, _text(output.decode()))
             hook.confirm(connection, receipt)
             self._idle_connections.append(connection)
-        except (NoDaemon, ValueError) as error:
+        except (NoDaemon, ValueError, RecursionError) as error:
             hook.record_failure(self._environ, args, error)
-            if not answered:
-                self._answer(call_id, _text(""))
+            self._rpc.answer(call_id, _text(""))  # Ignored, if it was only the receipt that failed.
 
     # Waking
 
@@ -190,7 +185,7 @@ class Channel:
                 if "knock" in order:
                     self._post_wake_notice(order)
                 else:
-                    self._write(order)
+                    self._rpc.notify(order)
         os._exit(0)  # The harness was killed, and something else holds our input open.
 
     def _post_wake_notice(self, order: "Json") -> None:
@@ -204,6 +199,18 @@ class Channel:
                 knock.claude_from_its_child(order["notice"])
         except OSError as error:
             hook.record_failure(self._environ, [order["knock"], "wake"], error)
+
+
+def _problem_with(method: str, params: "Json") -> str:
+    """How a request breaks MCP's schema, if it does. A tool's arguments are agentd's to judge."""
+    for name in ("arguments", "clientInfo", "_meta"):
+        if not isinstance(params.get(name), dict | None):
+            return f"`{name}` must be an object."
+    if method == "tools/call" and not isinstance(params.get("name"), str):
+        return "`name` must be the name of a tool. `tools/list` gives them."
+    if method == "tools/list" and params.get("cursor"):
+        return "The tools come in one page. Leave `cursor` out."
+    return ""
 
 
 def _initialize_result(revision: object) -> "Json":

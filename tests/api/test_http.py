@@ -7,6 +7,7 @@ import time
 import httpx2
 import pytest
 from mcp import Client as McpClient
+from mcp import MCPError
 from mcp.client.streamable_http import streamable_http_client
 
 from swb.bench.measure import Caller
@@ -94,7 +95,8 @@ async def test_the_official_mcp_client_registers_sends_reads_and_acks(solo, mode
         assert [m["body"] for m in (await call("inbox", me=me))["messages"]] == ["to myself"]
         assert (await call("ack", me=me, msg_id=sent["msg_id"]))["state"] == "acked"
         assert (await call("inbox", me=me, limit=0))["code"] == "invalid_argument"
-        assert (await call("invite"))["code"] == "not_found"
+        with pytest.raises(MCPError, match="no tool 'invite'"):
+            await call("invite")
 
 
 async def test_the_event_stream_resumes_across_a_restart_without_gaps_or_repeats(mesh):

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
-from mcp import Client, StdioServerParameters, stdio_client
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
 
 from swb.machine.scratch import SWB
 from tests.harnesses.fakes import Hooks, send, state, wait_for_state
@@ -71,7 +71,8 @@ async def test_the_tools_are_bound_to_the_session(solo):
             assert not {"me", "from"} & set(tool.input_schema["properties"])
         assert (await call(client, "send", to=other, body="x", **{"from": other}))["from"] == me
         for name in ("invite", "join", "register"):
-            assert (await call(client, name))["code"] == "not_found"
+            with pytest.raises(MCPError, match="no tool"):
+                await call(client, name)
         assert "Closest match" in (await call(client, "send", to="victin", body="x"))["error"]
 
 
@@ -119,7 +120,10 @@ async def test_the_context_stays_inside_its_budget(solo):
 
 def test_bad_lines_get_errors_and_the_next_still_works(solo):
     lines = ["nonsense", "[]", '{"id": 1, "method": "server/discover"}', "[" * 100_000]
-    lines += ['{"id": 2, "method": "tools/call", "params": {}}', '{"id": 3, "method": "ping"}']
+    lines += [
+        '{"id": 2, "method": "tools/call", "params": {"name": "ack"}}',
+        '{"id": 3, "method": "ping"}',
+    ]
     done = subprocess.run(
         [*SWB, "channel"], env=solo.env, input="\r\n".join(lines), capture_output=True, text=True
     )
