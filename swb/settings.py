@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
-from swb.protocol.text import suggestion
+from swb.protocol.text import as_name, suggestion
 from swb.system.environment import state_dir
 
 S = TypeVar("S", bound=Struct)
@@ -69,7 +69,7 @@ def _host_name(folder: Path) -> str:
     stored = folder / "name"
     if stored.exists():
         return stored.read_text().strip()
-    return re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0], flags=re.ASCII).lower()
+    return as_name(socket.gethostname().partition(".")[0])[:64] or "host"
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -24,3 +24,8 @@ def test_a_table_is_known_if_a_feature_declares_it(tmp_path):
     (tmp_path / "config.toml").write_text("[claim]")
     with pytest.raises(InvalidArgument, match=r"no table `\[claim\]`. Closest match: 'claims'"):
         load_settings(state_dir=tmp_path)
+
+
+def test_a_hostname_in_another_script_gives_a_readable_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "時計.local")
+    assert settings.load({"SWB_STATE_DIR": str(tmp_path)}).host == "shiji"
