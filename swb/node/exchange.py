@@ -49,6 +49,7 @@ class Exchange:
         self._connections: dict[str, _Connection] = {}
         self._members_revision = -1
         self._flush_due = False
+        self._ran_ms = node.world.steady_ms()
         self.read: Callable[[Heads, int], tuple[str, int, list[Record]]] = node.log.read
         self.is_member: Callable[[str], bool] = node.members.is_member
         self.counts: Callable[[str, int], bool] = node.members.counts
@@ -72,9 +73,10 @@ class Exchange:
     async def serve(self, peer: str, channel: Channel) -> str:
         """Exchange the log with a neighbour until the link ends. Gives the reason that it did."""
         self.close(peer, "a newer link replaced it")
+        now_ms = self._close_links_if_slept()
         connection = _Connection(channel, asyncio.get_running_loop().create_future())
         self._connections[peer] = connection
-        self.sync.connect(peer, self._log.world.steady_ms())
+        self.sync.connect(peer, now_ms)
         self.flush()
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -109,8 +111,16 @@ class Exchange:
                 self.close(peer, "it was removed from the mesh")
         self.flush()
 
+    def _close_links_if_slept(self) -> float:
+        """Gives the time. Records that lay in a socket during a sleep would pass for fresh ones."""
+        before_ms, self._ran_ms = self._ran_ms, self._log.world.steady_ms()
+        if self._ran_ms - before_ms > SILENCE_MS:
+            for connection in self._connections.values():
+                connection.end("this host slept")
+        return self._ran_ms
+
     def tick(self) -> None:
-        now_ms = self._log.world.steady_ms()
+        now_ms = self._close_links_if_slept()
         for peer, connection in self._connections.items():
             # On a slow link one large frame can take longer than the silence that ends a link.
             if connection.channel.bytes_received != connection.bytes_at_tick:
@@ -153,15 +163,15 @@ class Exchange:
                 await asyncio.sleep(0)
 
     async def _receive_forever(self, peer: str, connection: _Connection) -> None:
-        world = self._log.world
         unstored_bytes = 0
         while True:
             data = await connection.channel.receive()
+            now_ms = self._close_links_if_slept()
             if connection.ended.done():
                 return
             frame = frames.decode(data)
             writes: list[Callable[[], None]] = []
-            match self.sync.receive(peer, frame, world.steady_ms(), world.wall_ms()):
+            match self.sync.receive(peer, frame, now_ms, self._log.world.wall_ms()):
                 case frames.Records(records):
                     self.records_received += len(records)
                     writes = [partial(self._accept, r, read_header(r.header)) for r in records]

@@ -220,3 +220,17 @@ def test_a_host_that_has_lost_an_ack_does_not_call_the_mail_unshown(loss):
         assert await bodies(bravo, "a") == []
 
     play(script)
+
+
+def test_mail_that_waited_in_a_sleeping_hosts_socket_is_not_fresh():
+    async def script(sim, alpha, bravo):
+        with cut_off(sim, bravo):
+            await send(alpha, "b@h1", ttl_hours=1)
+            late = await send(alpha, "b@h1", "Still good")
+            await asyncio.sleep(0.1)
+            sim.skip_ahead(8 * HOUR_MS)
+        inbox = await bravo.call("inbox", me="b", wait_seconds=20)
+        assert [each.body for each in inbox.messages] == ["Still good"]
+        assert inbox.ages[late] // 3600 == 8
+
+    play(script)
