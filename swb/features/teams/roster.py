@@ -157,8 +157,10 @@ class TeamRoster(Feature):
                 self._outcomes[outcome.member, host] = outcome
 
     def kept_days(self, topic: str) -> int | None:
-        team = self.teams.get(topic.removeprefix("team:"))
-        if team and not team.deleted and self.node.members.is_member(host_of(team.id)):
+        team_id = topic.removeprefix("team:")
+        # An outcome can arrive ahead of its team. If it were pruned, its order would run again.
+        is_deleted = team_id in self.teams and self.teams[team_id].deleted
+        if not is_deleted and self.node.members.is_member(host_of(team_id)):
             return None
         waiting = any(
             topic == f"team:{m.team}"

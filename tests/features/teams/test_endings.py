@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from swb.features.teams.roster import Acted, Outcome
 from swb.node.node import Node
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.limits import DAY_MS
@@ -101,6 +102,7 @@ def test_a_team_follows_its_leads_name_after_the_first_lead_is_pruned():
         successor = await session(alpha, "lead")
         sim.skip_ahead(31 * DAY_MS)
         await alpha.run(Node.prune)
+        await sim.settle()
         team = await alpha.call("team_remove", me=successor, name="kid")
         assert (team.lead, team.members[0].state) == ("lead@h0", "removed")
 
@@ -123,5 +125,17 @@ def test_the_operator_is_told_of_a_worker_stopped_because_its_leads_host_was_rem
         await loses_its_host(sim, alpha, bravo)
         await asyncio.sleep(3)
         assert "kid was stopped" in await notices(alpha, "operator")
+
+    play(script)
+
+
+def test_an_outcome_is_kept_while_its_team_has_yet_to_arrive():
+    async def script(sim, alpha, bravo):
+        # As when a restore, or a link that broke half-way, leaves a host with only this event.
+        outcome = Acted(f"{bravo.id}.team", Outcome("0" * 26, 1))
+        await alpha.run(lambda node: node.write(lambda: node.emit(outcome)))
+        sim.skip_ahead(40 * DAY_MS)
+        await alpha.run(Node.prune)
+        assert alpha.node.log.events_of(outcome.topic)
 
     play(script)
