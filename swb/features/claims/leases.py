@@ -41,14 +41,19 @@ class Leases(Feature):
             self._due |= dict.fromkeys(claim.id for claim in self._ledger.of_holder(mailbox.id))
 
     async def tick(self) -> None:
+        self._find_lapsed()
+        if self._due:
+            self.node.write_soon(self.settle)
+
+    def _find_lapsed(self) -> None:
         if self.node.log.calendar_ms() >= self._next_lapse_ms:
             own = [claim for claim in self._ledger.of_this_host() if claim.state == "held"]
             self._due |= {claim.id: None for claim in own if self._next_version(claim)}
             self._next_lapse_ms = min(map(self._lapses_ms, own), default=math.inf)
-        if self._due:
-            self.node.write_soon(self.settle)
 
     def settle(self) -> None:
+        # Other hosts take our word for a lapse, and may hear from us before our first tick.
+        self._find_lapsed()
         if not self._due or self._settled_in is self.node.log.changes:
             return
         for claim_id in list(islice(self._due, CLAIMS_PER_WRITE)):

@@ -19,6 +19,8 @@ from swb.protocol.text import one_line
 
 # Woken by every commit that changes a claim or a handoff.
 CHANGED = "claims"
+# How far a reachable host's word outweighs our calendar. Any later, it may have pruned the claim.
+_TRUST_HOLDER_MS = (KEEP_ABANDONED_DAYS - 1) * DAY_MS
 
 _decode_claim = json.Decoder(events.Claim).decode
 _decode_handoff = json.Decoder(events.Handoff).decode
@@ -78,9 +80,18 @@ class Ledger(Feature):
 
     def is_held(self, claim: events.Claim) -> bool:
         """Whether it stands, and its time has not run out."""
-        # Only the holder's host knows whether a crashed holder has resumed in its grace period.
-        until_ms = claim.lapses_ms if claim.host == self.node.host else claim.expires_ms
+        until_ms = claim.expires_ms
+        if claim.host == self.node.host:
+            # Only the holder's host knows whether a crashed holder has resumed in its grace period.
+            until_ms = claim.lapses_ms
+        elif self._logs_lapses_at_once(claim.host):
+            # Its word counts, since our clock may have been set forward while we were off.
+            until_ms += _TRUST_HOLDER_MS
         return claim.state == "held" and self.now_for(claim) < until_ms and self.stands(claim)
+
+    def _logs_lapses_at_once(self, host: str) -> bool:
+        member = self.node.members.all.get(host)
+        return member is not None and member.profile.protocol > 1 and self.node.reaches(host)
 
     def is_on_offer(self, offer: events.Handoff) -> bool:
         """Whether the giver still holds the claim."""
@@ -135,7 +146,11 @@ class Ledger(Feature):
             "SELECT claim FROM claims WHERE NOT open AND local_changed_ms > ?", since
         )
         finished = [_decode_claim(claim) for (claim,) in rows]
-        unfinished = [c for c in self.open.values() if c.expires_ms > self.now_for(c) - week_ms]
+        unfinished = [
+            claim
+            for claim in self.open.values()
+            if self.is_held(claim) or claim.expires_ms > self.now_for(claim) - week_ms
+        ]
         rows = self.db.execute(
             "SELECT handoff FROM handoffs WHERE local_changed_ms > ? OR open", since
         )

@@ -38,6 +38,7 @@ def test_setting_the_holders_clock_neither_ends_nor_stretches_its_lease(step_hou
         for host in (alpha, bravo):
             assert [each.certainty for each in (await host.call("claims")).claims] == ["confirmed"]
         sim.skip_ahead(4.1 * HOUR_MS)
+        await sim.settle()
         for host in (alpha, bravo):
             assert (await host.call("claims")).claims == []
 
@@ -78,14 +79,20 @@ def test_a_receiver_that_waits_for_a_lost_giver_is_told(how):
     play(script)
 
 
-def test_a_clock_that_was_set_while_agentd_was_off_grants_no_held_claim():
+@pytest.mark.parametrize("step_hours", [5, 500])
+def test_a_clock_that_was_set_while_agentd_was_off_hides_no_held_claim(step_hours):
     async def script(sim, alpha, bravo):
         await take(alpha)
         await sim.settle()
         await bravo.stop()
-        bravo.clock_error_ms = 5 * HOUR_MS
+        bravo.clock_error_ms = step_hours * HOUR_MS
         await bravo.start()
         await sim.settle()
         assert (await take(bravo)).outcome == "refused"
+        assert [each.state for each in (await bravo.call("claims")).claims] == ["active"]
+        assert (await bravo.call("claim", me="b", subject="ENG-1")).overlaps
+        sim.skip_ahead(4.1 * HOUR_MS)
+        await sim.settle()
+        assert "active" not in str(await bravo.call("claims", all=True))
 
     play(script)
