@@ -1,7 +1,6 @@
 """Tells someone alive, once, about open work that has been unable to go on for a while.
 
-Only time that this host was awake counts. A restart starts the timers again, but what was told is
-kept on disk.
+Only time that this host was awake counts. The timers, and what was told, outlast a restart.
 """
 
 import asyncio
@@ -15,6 +14,7 @@ from swb.node import Feature, Node
 from swb.protocol.text import first_few, one_line
 
 LOOK_EVERY_MS = 10_000
+SAVE_EVERY_MS = 120_000  # The most that a restart takes off a timer.
 AT_ONCE = 500
 MAX_LINES = MAX_NAMES = 20
 READ_NO_NOTICES = ("worker", "gateway")  # Harnesses. The second is the A2A server's.
@@ -49,7 +49,12 @@ class StallWatch(Feature):
     def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._looked_ms: float | None = None
-        self._stalled_ms: dict[str, dict[str, float]] = {}  # By state and kind.
+        self._unsaved_ms = 0.0
+
+    async def start(self) -> None:
+        # By state and kind.
+        saved = self.node.log.local(f"stalled:{self.noun}", dict[str, dict[str, float]])
+        self._stalled_ms = saved or {}
 
     def reload(self) -> None:
         # By state: the kinds that were told.
@@ -62,18 +67,20 @@ class StallWatch(Feature):
 
     async def tick(self) -> None:
         now_ms = self.node.awake_ms()
-        passed_ms = LOOK_EVERY_MS if self._looked_ms is None else now_ms - self._looked_ms
-        if passed_ms < LOOK_EVERY_MS:
+        passed_ms = now_ms - (self._looked_ms or 0)
+        if self._looked_ms is not None and passed_ms < LOOK_EVERY_MS:
             return
         self._looked_ms = now_ms
         closed = {*self._told, *self._stalled_ms}
-        due = []
+        due, is_counting = [], False
         for count, work in enumerate(self.open_work(), 1):
             closed.discard(work.state)
             if stall := work.stall:
                 times = self._stalled_ms.setdefault(work.state, {})
                 times[stall.kind] = times[stall.kind] + passed_ms if stall.kind in times else 0
-                if times[stall.kind] >= stall.after_ms and self._untold(work, stall):
+                if times[stall.kind] < stall.after_ms:
+                    is_counting = True
+                elif self._untold(work, stall):
                     due.append((work, stall))
             if count % AT_ONCE == 0:
                 await asyncio.sleep(0)
@@ -81,6 +88,12 @@ class StallWatch(Feature):
             self._stalled_ms.pop(state, None)
         if due:
             self.node.write_soon(partial(self._tell, due, closed))
+        # Not once all have run out, so that an idle host writes nothing.
+        self._unsaved_ms += passed_ms if is_counting else 0
+        if due or self._unsaved_ms >= SAVE_EVERY_MS:
+            self._unsaved_ms = 0
+            save = partial(self.node.log.set_local, f"stalled:{self.noun}", self._stalled_ms)
+            self.node.write_soon(save)
 
     def _untold(self, work: OpenWork, stall: Stall) -> tuple[Mailbox, str] | None:
         """Whom to tell, and the mark of having done so. None if it has been done.

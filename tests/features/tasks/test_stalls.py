@@ -202,3 +202,16 @@ def test_a_task_that_keeps_being_given_back_is_told_of_once_with_the_reason():
         assert (await notices(alpha, "a")).count("keeps being given back: 401") == 1
 
     play(script)
+
+
+def test_a_host_that_is_never_on_for_a_whole_hour_still_tells():
+    async def script(sim, alpha, bravo):
+        await untaken(sim, alpha, bravo)
+        for _ in range(3):
+            assert await notices(alpha, "a") == ""
+            await minutes_pass(sim, 25)
+            await alpha.stop()
+            await alpha.start()
+        assert "nobody has taken it" in await notices(alpha, "a")
+
+    play(script)
