@@ -17,7 +17,7 @@ from typing import Any, ClassVar, TypeVar, Union, get_type_hints
 from msgspec import DecodeError, Struct, json
 
 from swb.log.database import LOG_TABLES
-from swb.protocol.depth import EVENT_DEPTH, is_deeper
+from swb.protocol.depth import flattened
 from swb.protocol.ids import host_of
 
 # Every fold uses code and types from these packages, so a change to them forces a refold too.
@@ -186,7 +186,7 @@ def decoder_of(kinds: tuple[type[Struct], ...]) -> Callable[[bytes], Any]:
 
     def decode_known(body: bytes) -> Any:
         try:
-            return None if is_deeper(body, EVENT_DEPTH) else decode(body)
+            return decode(flattened(body))
         except (DecodeError, UnicodeDecodeError, RecursionError):
             return None
 

@@ -13,7 +13,7 @@ def nested(depth):
     return json.decode('{"a":' * depth + '"[[{\\"\\\\"' + "}" * depth)
 
 
-def test_options_have_a_depth_limit_and_a_deeper_event_stops_nothing():
+def test_options_have_a_depth_limit_and_a_deeper_task_is_kept_whole():
     async def script(sim, alpha, bravo):
         await alpha.call("task_create", me="a", title="deep", options=nested(64))
         with pytest.raises(TooLarge, match="64 levels"):
@@ -21,13 +21,18 @@ def test_options_have_a_depth_limit_and_a_deeper_event_stops_nothing():
 
         # As a host without the limit would log it.
         opened = next(event for event, _ in sim.logged if isinstance(event, Opened))
-        bad = structs.replace(opened, task="0" * 26, options=nested(500))
+        spec = structs.replace(opened.spec, title="deeper")
+        bad = structs.replace(opened, task="0" * 26, spec=spec, options=nested(500))
         await alpha.node.write(lambda: alpha.node.emit(bad))
         await alpha.call("task_create", me="a", title="later")
         await sim.settle()
         listed = (await bravo.call("tasks", full=True)).tasks
-        assert {task.title: task.options for task in listed} == {"deep": nested(64), "later": {}}
-        assert len(listed) == 2
+        deep, deeper, later = sorted(listed, key=lambda task: task.title)
+        assert (deep.options, later.options) == (nested(64), {})
+        part, levels = deeper.options, 0
+        while isinstance(part, dict):
+            part, levels = part["a"], levels + 1
+        assert levels < 100 and json.decode(part) == nested(500 - levels)
         await alpha.node.write(alpha.node.log.refold)
 
     play(script)

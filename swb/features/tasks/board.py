@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 
-from msgspec import msgpack
+from msgspec import Raw, json, msgpack
 from msgspec.structs import replace
 
 from swb.features.tasks import events, model
 from swb.features.tasks.queues import Queues
 from swb.features.tasks.restore import RestoreGuard
 from swb.node import Feature, Node, Origin, folds
+from swb.protocol.depth import flattened
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.ids import host_of
 from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
@@ -123,6 +124,11 @@ class Board(Feature):
 
     def children(self, task_id: str) -> list[model.Task]:
         return self.select("parent = ? AND status != 'deleted'", task_id)
+
+    def opened(self, task: model.Task) -> events.Opened:
+        """The event that has its description and options."""
+        stored = self.node.log.event(task.local_opened_id, Raw)
+        return json.decode(flattened(bytes(stored)), type=events.Opened)
 
     def result(self, attempt: model.Attempt | None) -> str | None:
         if attempt is None or attempt.local_result_id is None:

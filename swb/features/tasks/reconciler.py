@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from swb.features.sessions import Directory, Mailbox
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.events import DependencySnapshot, Opened, Reported, Stopped, StopStatus
+from swb.features.tasks.events import DependencySnapshot, Reported, Stopped, StopStatus
 from swb.features.tasks.model import BROKEN, IN_WORDS, OPEN, WAITING, Attempt, Task
 from swb.features.tasks.restore import RestoreGuard
 from swb.node import Feature, Node, Origin, folds
@@ -39,7 +39,7 @@ class TaskReconciler(Feature):
 
     def reopen(self, task: Task, options: dict[str, Any] | None = None) -> None:
         """Inside a write: start a task's next round."""
-        opened = self.node.log.event(task.local_opened_id, Opened)
+        opened = self._board.opened(task)
         revised = options is not None
         opened.options = opened.options if options is None else options
         self.node.emit(replace(opened, round=task.round + 1, revised=revised))

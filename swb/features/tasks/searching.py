@@ -3,7 +3,7 @@
 from swb.features.mail import Mail
 from swb.features.sessions.projects import project_of
 from swb.features.tasks.board import Board
-from swb.features.tasks.events import TOPIC, Noted, Opened, TaskEvent
+from swb.features.tasks.events import TOPIC, Noted, TaskEvent
 from swb.node import Event, Feature, Searchable
 
 
@@ -18,7 +18,7 @@ class TaskSearch(Feature):
         spec, authors = task.spec, [task.spec.creator]
         texts: list[str | None] = [spec.title]  # For a snippet when nothing else matches.
         if task.has_details:
-            texts.append(log.event(task.local_opened_id, Opened).description)
+            texts.append(board.opened(task).description)
         texts += [log.event(note_id, Noted).text for note_id in task.local_note_ids]
         if attempt := task.deciding:
             texts += (attempt.summary, attempt.reason, board.result(attempt))
