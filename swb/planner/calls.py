@@ -14,6 +14,7 @@ from swb.planner.shapes import Role
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.text import one_line
 from swb.workers.backend import Dollars, Tokens, Usage
+from swb.workers.session import HARNESS
 
 INFO_KEY = "call"
 """Where a subtask's options hold its `CallInfo`."""
@@ -70,6 +71,8 @@ class Call:
     started: bool = False
     lost: bool = False
     """Its worker died."""
+    dropped: bool = False
+    """Someone other than the planner stopped it, and left the run going."""
     unreported: bool = False
     """A worker had it and has not said what it spent."""
     given_back_by: Sequence[str] = ()
@@ -94,6 +97,7 @@ class Call:
             task.usage,
             started=bool(attempts),
             lost=bool(attempts) and attempts[-1].outcome == "lost",
+            dropped=bool(task.stopped_by) and not str(task.stopped_by).startswith(f"{HARNESS}:"),
             unreported=any(each.outcome in (None, "lost") and not each.usage for each in attempts),
             given_back_by=[attempt.agent_id for attempt in returned],
             quoted_bytes=len(json.encode(result)) + 2 * result.count("\n") + _HEADING_BYTES,
@@ -110,7 +114,7 @@ class Call:
 
     @property
     def was_interrupted(self) -> bool:
-        return self.lost or self.status == "cancelled"
+        return not self.dropped and (self.lost or self.status == "cancelled")
 
     @property
     def why_failed(self) -> str:
@@ -142,7 +146,10 @@ class CallFeed:
                 with suppress(msgspec.ValidationError):
                     changed[task.task_id] = Call.of(task)
             for call in filter(None, map(self._seen.get, page.deleted)):
-                changed[call.id] = replace(call, status="cancelled", unreported=call.is_open)
+                was_open = call.is_open
+                changed[call.id] = replace(
+                    call, status="cancelled", dropped=call.dropped or was_open, unreported=was_open
+                )
             # A short page is not always the last: one also ends when its results are large.
             if not (page.tasks or page.deleted):
                 self._after = after

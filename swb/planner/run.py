@@ -140,7 +140,7 @@ class Run:
 
     def _refresh(self, step: Step) -> None:
         state = self._progress(step)
-        if step.skipped and state.status != "done":
+        if (step.skipped or self._was_dropped(step)) and state.status != "done":
             state = StepState("skipped")
         if old := self.states.get(step.id):
             self.counts[old.status] -= 1
@@ -150,6 +150,11 @@ class Run:
             self.waiting[step.id] = state.next
         else:
             self.waiting.pop(step.id, None)
+
+    def _was_dropped(self, step: Step) -> bool:
+        """The planner can't retry a step that a person has stopped."""
+        drafts = (self.call_for(Purpose("worker", step.id, n)) for n in range(step.retries + 1))
+        return self.mode == "plan" and any(draft and draft.dropped for draft in drafts)
 
     def _progress(self, step: Step) -> StepState:
         """A draft, then perhaps a review, then perhaps one revision."""

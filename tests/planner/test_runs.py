@@ -297,3 +297,25 @@ async def test_a_subtask_that_only_looks_like_a_call_is_passed_over(solo):
     async with start("goal", Settings(simulate=True), environ=solo.env) as asking:
         solo.call("task_create", me="operator", title="odd", parent=asking.id, options={"call": 1})
         assert not (await asking.result()).partial
+
+
+@pytest.mark.parametrize("verb", ["task_cancel", "task_skip", "task_delete"])
+async def test_a_step_that_a_person_stopped_is_not_made_again(run, team, solo, verb):
+    hold = threading.Event()
+
+    def work(name, request):
+        if name == "unwanted":
+            running = solo.call("tasks", status="in_progress")["tasks"]
+            [mine] = [each for each in running if "unwanted" in each["title"]]
+            solo.call(verb, me="operator", task_id=mine["task_id"])
+        return answer(name, hold=hold if name == "unwanted" else None)
+
+    team.work = work
+    team.turns += [{"add": [step("all", steps=[step("a"), step("unwanted")])], "finish": "all"}]
+    try:
+        result = await run()
+    finally:
+        hold.set()
+    assert sorted(team.worked_on()) == ["a", "all", "unwanted"]
+    assert result.answer == "RAW-all-END"
+    assert "Not done, so the answer lacks: unwanted." in result.notes

@@ -225,7 +225,10 @@ class Changes:
             reason += f", with {short(named.id)}"
         if note:
             reason += f": {one_line(note, 300)}"
-        self._node.emit(events.Stopped(task.id, status, reason, task.round, self._me.id))
+        stop = events.Stopped(
+            task.id, status, reason, task.round, self._me.id, named=task.id == named.id
+        )
+        self._node.emit(stop)
 
     def _note(self, task: Task, text: str | None) -> None:
         if text:

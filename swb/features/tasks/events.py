@@ -129,6 +129,7 @@ class Stopped(TaskEvent, tag="task.stopped"):
     round: Count = 0
     by: str | None = None  # A mailbox, if a session decided it.
     cause: tuple[str, Count] | None = None  # Or else the dependency that broke, and its round.
+    named: bool = False  # The session named this task, and not one that it is a part of.
 
 
 class Noted(TaskEvent, tag="task.noted"):

@@ -67,6 +67,7 @@ class TaskRow(Struct, omit_defaults=True, gc=False):
     result_cut: bool = False
     reason: str | None = None  # Why it failed, was skipped or was cancelled.
     caused_by: str | None = None  # The dependency that it ended with.
+    stopped_by: str | None = None  # The agent id that skipped or cancelled this very task.
     waiting_because: str | None = None
     usage: tuple[Usage, ...] = ()  # Of all attempts, by model.
     # Only when it is taken, or asked for by id:

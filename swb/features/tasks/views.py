@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from swb.features.sessions import Directory
 from swb.features.tasks.board import Board, short
-from swb.features.tasks.events import DependencySnapshot, Noted, Opened
+from swb.features.tasks.events import DependencySnapshot, Noted
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import READY, SATISFIED, WAITING, Attempt, Audience, Task
 from swb.features.tasks.restore import RestoreGuard
@@ -68,6 +68,8 @@ class Views:
         elif stop := task.current_stop:
             row.reason, row.finished_at = stop.reason, _time(task.stopped_ms)
             row.caused_by = stop.cause[0] if stop.cause else None
+            if stop.by and stop.named:
+                row.stopped_by = self._session(stop.by, stop.by)[0]
         usage: list[Usage] = []
         for each in task.granted():
             row.attempts += each.outcome != "returned"
@@ -82,7 +84,7 @@ class Views:
             row.plan_max_cost_usd = task.spec.limit.max_cost_usd
             row.share = task.running.share if task.running else None
         if task.has_details:
-            opened = log.event(task.local_opened_id, Opened)
+            opened = self._board.opened(task)
             row.description, row.options = opened.description if inputs else "", opened.options
         if inputs and task.spec.depends_on:
             row.dependencies = self._dependencies(task)
