@@ -20,12 +20,14 @@ from swb.workers.backend import Job
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 0.2
+CUT_OFF_KEPT = 100
 
 
 class _Day(msgspec.Struct):
     day: date
     spent_usd: float = 0
     ran_short: bool = False  # A job needed more than was left.
+    cut_off: list[str] = []  # The latest tasks that did, on any day.
 
 
 class DailyLimit:
@@ -85,18 +87,27 @@ class DailyLimit:
             del self._unspent[id(job)]
             self._released.set()
 
-    def share_was_too_small(self, share_usd: float) -> None:
-        """Run fewer jobs at once, or none if no larger share is left."""
+    def share_was_too_small(self, job: Job, share_usd: float) -> bool:
+        """Run fewer jobs at once, or none if no larger share is left. False if it's time to fail.
+
+        Smaller jobs may always come first, so a task gets the rest of a day only twice.
+        """
         self._too_little = self._today.ran_short = self.left_usd <= share_usd
         self._shares = max(self._shares // 2, 1)
+        is_second_time = False
+        if self._too_little and job.task:
+            this_round = f"{job.task.task_id}/{job.task.retries}"
+            is_second_time = this_round in self._today.cut_off
+            self._today.cut_off = [*self._today.cut_off, this_round][-CUT_OFF_KEPT:]
         self._save()
+        return not is_second_time
 
     def _turn_day(self) -> None:
         if (today := date.today()) > self._today.day:
             # With the same shares as yesterday, the same job would be cut off every day.
             self._alone = self._today.ran_short
             self._shares = 1 if self._alone else self._concurrency
-            self._today, self._too_little = _Day(today), False
+            self._today, self._too_little = _Day(today, cut_off=self._today.cut_off), False
         # After the clock is set back, the count goes on, and ends at the next midnight.
         self._today.day = today
 

@@ -36,6 +36,8 @@ class TaskNotes:
 
     async def follow_up(self) -> str:
         """Call this after each answer. Gives a prompt with the notes that are new, if any are."""
+        if time.monotonic() - self._taken_at < QUICK_JOB_S:
+            return ""
         self._handled += self._unanswered
         self._unanswered = [note for note in await self._new() if self._is_allowed(note)]
         text = _quoted(self._unanswered)
@@ -44,8 +46,10 @@ class TaskNotes:
             f"give the whole result again: it replaces your last answer.\n{text}"
         )
 
-    async def tell_of_unread(self) -> None:
-        """Call this once the task has ended, when no more notes can come in time."""
+    async def tell_of_unread(self, note_count: int) -> None:
+        """Call this once the task has ended, with how many notes it had by then."""
+        if note_count == len(self._handled):
+            return
         text = (
             f"Your note on task {self._task.task_id} was not read: it came too late, the turn for "
             "it failed, or this worker can't use notes or takes no work from your host. If it "
@@ -59,8 +63,6 @@ class TaskNotes:
                     log.warning("Can't tell %s that its note was not read: %s", author, error)
 
     async def _new(self) -> list[Note]:
-        if time.monotonic() - self._taken_at < QUICK_JOB_S:
-            return []
         try:
             notes = (await self._session.task_show(self._task.task_id)).task.notes
         except SwbError:  # It was deleted, or this worker is stopping.

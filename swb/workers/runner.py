@@ -156,7 +156,8 @@ class JobRunner:
                 raise
             if share_usd >= self.daily.max_usd:  # It would fare no better on any other day.
                 raise CutOff(f"it needs more than all of {limit}.", error.partial) from None
-            self.daily.share_was_too_small(share_usd)
+            if not self.daily.share_was_too_small(job, share_usd):
+                raise CutOff(f"it has twice used up the rest of {limit}.", error.partial) from None
             raise _DailyShareSpent(f"It needs more than its share of {limit}.") from None
 
     async def _answer(self, job: Job) -> str:

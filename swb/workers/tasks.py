@@ -101,24 +101,10 @@ class TaskLoop:
 
     async def _do(self, task: TaskRow) -> None:
         log.info("Took %s: %s", task.task_id, one_line(task.title, 80))
-        if time.monotonic() < self._paused_until:
-            return await self._report(task, JobOutcome("pending", note="Its worker is resting."))
-        # A home that runs an older swb gives out tasks without this check.
-        tags = [WORKER, *self._runner.backend.tags, *self._runner.spending_tags()]
-        if why := why_unfit(tags, limits_in(task.options), in_limited_plan=bool(task.share)):
-            self._pause()
-            return await self._report(task, JobOutcome("pending", note=f"Its worker {why}."))
-        if task.plan_max_cost_usd is not None and not task.share and self._runner.backend.monitored:
-            note = (
-                f"{task.home} is too old to keep to a plan's limit. Upgrade swb there, and retry."
-            )
-            return await self._report(task, JobOutcome("failed", note=note))
-        try:
-            job = await self._job_for(task)
-        except TRANSIENT:
-            return await self._report(task, _STOPPED)
-        except (SwbError, msgspec.ValidationError) as error:
-            return await self._report(task, JobOutcome("failed", note=f"Can't start it: {error}"))
+        job = self._refusal(task) or await self._prepare(task)
+        if isinstance(job, JobOutcome):
+            await self._report(task, job)
+            return
         notes = TaskNotes(self._session, task, self._from_hosts)
         if not self._runner.backend.is_program:
             job.prompt += notes.earlier()
@@ -129,10 +115,32 @@ class TaskLoop:
         if task.share and not (outcome or job.usage):
             # Without a report, its plan would count the whole share as spent.
             job.usage.append(Usage(self._runner.backend.name, calls=0))
-        await self._report(task, outcome, job.usage)
-        if outcome and outcome.status != "pending":
-            await notes.tell_of_unread()
+        ended = await self._report(task, outcome, job.usage)
+        if ended and outcome and outcome.status != "pending":
+            await notes.tell_of_unread(ended.note_count)
+
+    def _refusal(self, task: TaskRow) -> JobOutcome | None:
+        if time.monotonic() < self._paused_until:
+            return JobOutcome("pending", note="Its worker is resting.")
+        # A home that runs an older swb gives out tasks without this check.
+        tags = [WORKER, *self._runner.backend.tags, *self._runner.spending_tags()]
+        if why := why_unfit(tags, limits_in(task.options), in_limited_plan=bool(task.share)):
+            self._pause()
+            return JobOutcome("pending", note=f"Its worker {why}.")
+        if task.plan_max_cost_usd is not None and not task.share and self._runner.backend.monitored:
+            note = (
+                f"{task.home} is too old to keep to a plan's limit. Upgrade swb there, and retry."
+            )
+            return JobOutcome("failed", note=note)
         return None
+
+    async def _prepare(self, task: TaskRow) -> Job | JobOutcome:
+        try:
+            return await self._job_for(task)
+        except TRANSIENT:
+            return _STOPPED
+        except (SwbError, msgspec.ValidationError) as error:
+            return JobOutcome("failed", note=f"Can't start it: {error}")
 
     async def _job_for(self, task: TaskRow) -> Job:
         options, is_program = _remaining_limits(task), self._runner.backend.is_program
@@ -208,17 +216,18 @@ class TaskLoop:
 
     async def _report(
         self, task: TaskRow, outcome: JobOutcome | None, usage: Sequence[Usage] = ()
-    ) -> None:
+    ) -> shapes.TaskState | None:
         change = shapes.Change(task.task_id, attempt=task.attempt, usage=list(by_model(usage)))
         if outcome:
             change.status = outcome.status
             change.result, change.note = outcome.result or None, outcome.note or None
         status = outcome.status.replace("pending", "given back") if outcome else "cancelled"
         log.info("%s %s%s. %s", task.task_id, status, cost_in_words(usage), change.note or "")
-        if outcome or usage:
-            await self._send(change)
+        return await self._send(change) if outcome or usage else None
 
-    async def _send(self, change: shapes.Change, kept: Path | None = None) -> None:
+    async def _send(
+        self, change: shapes.Change, kept: Path | None = None
+    ) -> shapes.TaskState | None:
         """A result goes to disk if agentd does not take it at once."""
 
         def keep() -> None:
@@ -230,7 +239,9 @@ class TaskLoop:
         fields = {name: value for name, value in asdict(change).items() if value}
         fields["me"] = self._session.agent_id
         try:
-            await self._session.perform("task_update", fields, shapes.TaskState, on_retry=keep)
+            state = await self._session.perform(
+                "task_update", fields, shapes.TaskState, on_retry=keep
+            )
         except asyncio.CancelledError:
             keep()
             raise
@@ -247,6 +258,8 @@ class TaskLoop:
         else:
             if kept:
                 kept.unlink()
+            return state
+        return None
 
     async def _report_refusal(self, refused: shapes.Change, error: SwbError) -> None:
         """What was spent still counts, and a task that is still ours must not hang."""

@@ -108,13 +108,13 @@ async def test_an_answer_outlasts_a_failed_turn_for_a_note(solo, error):
     assert "was not read" in mail["body"] and "before the latest notes" in str(ended)
 
 
-async def test_the_author_of_a_note_that_a_worker_cannot_use_is_told(solo):
+async def test_the_author_of_a_note_that_a_worker_cannot_use_is_told(solo, monkeypatch):
+    monkeypatch.setattr("swb.workers.notes.QUICK_JOB_S", 60)  # However quick the job was.
     author = solo.register("author")
     async with working(solo, command := Held("deaf", remembers=False, is_program=True)):
         task_id = post(solo, "count", required_all=["deaf"])
         await eventually(lambda: command.prompts)
         solo.call("task_update", me=author, task_id=task_id, note="skip the comments")
-        await asyncio.sleep(QUICK_JOB_S)
         command.go.release()
         [mail] = await eventually(lambda: solo.call("inbox", me=author)["messages"], 10)
     assert task_id in mail["body"] and "was not read" in mail["body"]

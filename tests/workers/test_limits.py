@@ -96,6 +96,15 @@ async def test_a_job_too_large_for_a_share_ends_the_next_day(
         assert share_usd == runner.daily.left_usd / 4
 
 
+async def test_a_task_that_is_cut_off_on_two_days_fails(tmp_path, monkeypatch):
+    for today, status in [(date, "pending"), (Tomorrow, "failed")]:
+        monkeypatch.setattr(daily, "date", today)
+        runner = runner_with(tmp_path, 10)
+        assert (await runner.start(Job("2"), PEER)).status == "completed"
+        outcome = await runner.start(Job("50", task=task_row()), PEER)
+        assert outcome.status == status and "--daily-cost of $10" in outcome.note
+
+
 async def test_a_job_that_no_day_could_pay_for_fails(tmp_path):
     outcome = await runner_with(tmp_path, 1).start(Job("2"), PEER)
     assert outcome.status == "failed" and "--daily-cost of $1" in outcome.note

@@ -245,7 +245,8 @@ class Tasks(Feature):
     def _state(self, task_id: str) -> shapes.TaskState:
         task = self.board.get(task_id)
         assert task and task.status != "unknown"
-        return shapes.TaskState(task.id, task.status, Views(self.node).waiting_because(task))
+        why = Views(self.node).waiting_because(task)
+        return shapes.TaskState(task.id, task.status, why, len(task.local_note_ids))
 
     async def _act(self, request: shapes.Act, act: Callable[[Task], list[str]]) -> shapes.Affected:
         def decide() -> shapes.Affected:

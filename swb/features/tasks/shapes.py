@@ -157,6 +157,7 @@ class TaskState(Answer):
     task_id: str
     status: Status
     waiting_because: str | None = None
+    note_count: int = 0
 
     def view(self) -> Iterable[Block]:
         yield f"{self.task_id}: {self.status}"
