@@ -20,3 +20,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self):
         return self._clock.now
+
+    def call_at(self, when, callback, *args, context=None):
+        # asyncio fires a timer up to a nanosecond early. A real clock would then catch up by
+        # itself, but a loop that waits for the rest of its time would spin on this one for ever.
+        def fire():
+            self._clock.now = max(self._clock.now, when)
+            callback(*args)
+
+        return super().call_at(when, fire, context=context)

@@ -79,6 +79,18 @@ class Data(Workload):
                 words = [word for (word,) in host.node.log.db.execute("SELECT word FROM novelties")]
                 assert UNFOLDABLE not in "".join(words), f"{host} kept half of a failed fold"
 
+    async def heal(self):
+        """A joiner that died half-way is a member that never says what it holds."""
+        host = self.damaged
+        if not (host and host.node.log.missing):
+            return
+        await asyncio.sleep(20)
+        never_joined = set(host.node.refill.unheard()) - {each.id for each in self.sim.hosts}
+        if never_joined and host.node.log.missing:
+            assert host.node.members.name(min(never_joined)) in (await host.call("storage")).loss
+            await host.call("storage_acknowledge")
+            self.lost = []
+
     async def check_healed(self):
         for host in self.sim.members:
             assert not host.node.feature(Storage).report().failures

@@ -247,6 +247,8 @@ class Simulation:
                 await host.stop()
                 host.upgraded = True
             await host.start()
+        for workload in self.workloads:
+            await workload.heal()
         await self.settle()
 
     async def settle(self):

@@ -21,6 +21,9 @@ class Workload:
     def check_always(self):
         """Runs after every step."""
 
+    async def heal(self):
+        """Runs once every host is up again: what an operator would be told to do."""
+
     async def check_healed(self):
         """Runs once the faults have stopped, and `sim.members` are up and agree."""
 
