@@ -6,11 +6,16 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
+from typing import TypeVar
 
 from ulid import ULID, base32
+
+from swb.system import threads
+
+T = TypeVar("T")
 
 # Timers must count through suspend. macOS has no CLOCK_BOOTTIME, but its CLOCK_MONOTONIC does.
 _STEADY_CLOCK: int = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -46,6 +51,10 @@ class World:
             self._ulid_ms, self._ulid_stem = now_ms, str(ULID(now_ms.to_bytes(6) + os.urandom(10)))
             self._ulid_endings = iter(_ULID_ENDINGS)
         return self._ulid_stem[:-2] + ending
+
+    def in_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+        """For a call that may block for ever, such as a look at someone's folder."""
+        return threads.start(work)
 
     async def commit(self, db: sqlite3.Connection) -> None:
         failure: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()

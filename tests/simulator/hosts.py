@@ -65,6 +65,14 @@ class SimulatedWorld(World):
     def ulid(self):
         return str(ULID(self.wall_ms().to_bytes(6) + self.random_bytes(10)))
 
+    def in_thread(self, work):
+        outcome = asyncio.get_running_loop().create_future()
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        return outcome
+
     async def commit(self, db):
         await self._sync_or_crash("before a commit")
         # Other programs free and take space too, so some commits get through.
