@@ -53,7 +53,7 @@ export const Swb = async ({ client, directory }) => {
       if (agent_id) return;
       lastPrompt.set(session, { agent: message.agent, model: message.model, variant });
       const prompt = parts.map((part) => part.text ?? "").join("\n");
-      await session.tell("UserPromptSubmit", { prompt }, (text) => {
+      await session.tell("UserPromptSubmit", { prompt, model: message.model?.modelID }, (text) => {
         const id = `${parts.at(-1).id}swb`; // Parts are kept in the order of their ids.
         parts.push({ id, sessionID, messageID: message.id, type: "text", text, synthetic: true });
       });

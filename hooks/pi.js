@@ -16,10 +16,10 @@ export default function swb(pi) {
     rest(ctx);
   });
 
-  pi.on("before_agent_start", async ({ messageType, prompt }) => {
+  pi.on("before_agent_start", async ({ messageType, prompt }, ctx) => {
     if (messageType !== "user") return;
     let result;
-    await session.tell("UserPromptSubmit", { prompt }, (text) => {
+    await session.tell("UserPromptSubmit", { prompt, model: ctx.model?.id }, (text) => {
       result = { message: message(text) };
     });
     return result;

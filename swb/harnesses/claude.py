@@ -171,8 +171,8 @@ def hooks(launch: Launch, server: str = "swb") -> dict[Keys, list[Any]]:
         "SessionStart": [launch.hook("claude", "SessionStart"), waiter],
         "UserPromptSubmit": [call("UserPromptSubmit", "prompt")],
         "PreToolUse": [call("PreToolUse", "tool_input.file_path", "tool_input.notebook_path")],
-        "PostToolBatch": [call("PostToolBatch")],
-        "Stop": [call("Stop"), waiter],
+        "PostToolBatch": [call("PostToolBatch", "model")],
+        "Stop": [call("Stop", "model"), waiter],
         "StopFailure": [launch.hook("claude", "StopFailure")],
         "SessionEnd": [launch.hook("claude", "SessionEnd")],
     }

@@ -131,7 +131,7 @@ class Codex(Harness):
         yield SharedFile(folder / "config.toml", {}, ("mcp_servers",), server)
         hooks = {
             "SessionStart": [launch.hook("codex", "SessionStart")],
-            "UserPromptSubmit": [channel_hook("UserPromptSubmit", "prompt")],
+            "UserPromptSubmit": [channel_hook("UserPromptSubmit", "prompt", "model")],
             "PreToolUse": [channel_hook("PreToolUse", "tool_name", "tool_input.command")],
             "PostToolUse": [channel_hook("PostToolUse")],
             "Stop": [channel_hook("Stop")],

@@ -78,6 +78,8 @@ class Mail(Feature):
         """Send a message to another session, and optionally wait for its reply."""
         sender = self.sessions.caller(request.from_)
         _normalize(request)
+        if request.to[0] in self.audiences and not sender.repo:
+            await self.sessions.look_at(request.cwd)
         posted = await self.node.write(lambda: self.post(sender, request))
         if request.wait_seconds:
             await self._wait_for_reply(sender, posted, request)

@@ -1,7 +1,7 @@
 """Reading back through everyone's mail. Nothing here counts as showing it to a session."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Literal, NamedTuple
 
 from swb.features.sessions import NOTICES, OPERATOR
@@ -35,24 +35,32 @@ class History:
         ).fetchall()
 
     def page(
-        self, kind: Literal["thread", "room"], key: str, anchor: str, *, before: int, after: int
+        self,
+        kind: Literal["thread", "room"],
+        keys: str | Sequence[str],
+        anchor: str,
+        *,
+        before: int,
+        after: int,
     ) -> Page:
         """`before` messages that end with the id `anchor` (or the latest), then `after` more."""
         db, (named_by, order) = self._log.db, _COLUMNS[kind]
-        rows = f"SELECT {order}, topic, local_id FROM messages WHERE {named_by} = ?"
+        keys = [keys] if isinstance(keys, str) else keys
+        among = f"{named_by} IN ({', '.join('?' * len(keys))})"
+        rows = f"SELECT {order}, topic, local_id FROM messages WHERE {among}"
         # The unary plus makes SQLite look the message up by its topic.
-        found = f"SELECT {order}, topic FROM messages WHERE +{named_by} = ?"
+        found = f"SELECT {order}, topic FROM messages WHERE +{among}"
         bound = db.execute(
             f"{found} AND topic > ? AND topic < ?",
-            (key, f"mail:{anchor}:", f"mail:{anchor};"),
+            (*keys, f"mail:{anchor}:", f"mail:{anchor};"),
         ).fetchone()
         later = []
         if bound:
             query = f"{rows} AND ({order}, topic) > (?, ?) ORDER BY 1, 2 LIMIT ?"
-            later = db.execute(query, (key, *bound, after + 1)).fetchall()
+            later = db.execute(query, (*keys, *bound, after + 1)).fetchall()
             rows += f" AND ({order}, topic) <= (?, ?)"
         query = f"{rows} ORDER BY 1 DESC, 2 DESC LIMIT ?"
-        earlier = db.execute(query, (key, *(bound or ()), before + 1)).fetchall()
+        earlier = db.execute(query, (*keys, *(bound or ()), before + 1)).fetchall()
         return Page(
             [local_id for _, _, local_id in (*reversed(earlier[:before]), *later[:after])],
             earlier[-1][1].split(":")[1] if len(earlier) > before else None,

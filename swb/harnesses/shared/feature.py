@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 
 from msgspec import field, json
 
@@ -24,7 +24,6 @@ from swb.protocol.caller import Caller
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, suggestion
-from swb.repos.checkouts import find_checkout
 
 PROMPTED = "prompted"  # Channels wait on this key, since a prompt may name their session.
 # What marks a prompt as some program's and not a person's. Only a person refills the wake budget.
@@ -107,9 +106,11 @@ class Harnesses(Feature):
         self._sessions.liveness.touch(mailbox)
         session = self._delivery.to(mailbox)
         call = _HookCall(event, moment, payload, kind, session, borrowed=mailbox.harness != harness)
-        self._follow_edits(call)
+        if not (payload.subagent or call.borrowed or moment is Moment.END):
+            self._sessions.follow(mailbox, payload.folder, payload.model_name)
+        await self._follow_edits(call)
         if moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL):
-            return self._around_tool(call)
+            return await self._around_tool(call)
         if payload.subagent or call.borrowed:
             return HookAnswer()
         self._waking.find_route(session, caller)
@@ -153,18 +154,18 @@ class Harnesses(Feature):
             harness,
             session_id,
             cwd=payload.folder,
-            model=payload.model if isinstance(payload.model, str) else None,
+            model=payload.model_name,
             source=payload.source or "startup",
         )
         if mailbox and moment is not Moment.START:
             self._greeting.greet(mailbox)
         return mailbox
 
-    def _follow_edits(self, call: _HookCall) -> None:
+    async def _follow_edits(self, call: _HookCall) -> None:
         # A refusal may end the turn with no hook. What has changed by the next prompt is then
         # more likely its user's own work.
         if call.moment not in (Moment.PROMPT, Moment.START):
-            self._edits.report_made(call.editor)
+            await self._edits.report(call.editor)
         amid_tools = call.moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL)
         if not amid_tools or call.event == call.harness.after_all_tools:
             self._edits.forget_intended(call.editor)
@@ -190,17 +191,16 @@ class Harnesses(Feature):
         session.changed()
         return answer
 
-    def _around_tool(self, call: _HookCall) -> HookAnswer:
+    async def _around_tool(self, call: _HookCall) -> HookAnswer:
         session, payload, before = call.session, call.payload, call.moment is Moment.BEFORE_TOOL
         if payload.tool_name and payload.tool_name == call.harness.subagent_tool:
             session.open_subagents = max(0, session.open_subagents + (1 if before else -1))
         subagent = payload.subagent or ("subagent" if session.open_subagents else None)
         warning = ""
         if before and (paths := call.harness.edited_paths(payload)):
-            advice = self._edits.advise(call.session.mailbox, paths, subagent)
+            advice = await self._edits.before_edit(call.editor, paths, subagent)
             if advice.block:
                 return _json(call.harness.refusal(call.event, advice.text))
-            self._edits.intend(call.editor, paths)
             warning = advice.text
         if subagent or call.borrowed:
             # The mail and the notes are its parent's, or its worker's.
@@ -215,7 +215,6 @@ class Harnesses(Feature):
 
     def _stop(self, call: _HookCall) -> HookAnswer:
         session = call.session
-        self._follow_branch(session.mailbox)
         session.open_subagents = 0
         if (
             call.moment is Moment.STOP
@@ -249,10 +248,6 @@ class Harnesses(Feature):
         if offer is None:
             return HookAnswer()
         return _json(call.harness.context(call.event, offer.text, call.payload), offer)
-
-    def _follow_branch(self, mailbox: Mailbox) -> None:
-        if mailbox.cwd and (checkout := find_checkout(mailbox.cwd)) != mailbox.checkout:
-            self.node.write_soon(partial(self._sessions.move, mailbox, checkout))
 
 
 @cache

@@ -192,6 +192,7 @@ class Identity(Feature):
             "cwd": cwd or caller.cwd or None,
             "model": model,
         }
+        await self._sessions.look_at(cwd or caller.cwd or None)
         async with self._registering:
             # Hooks that are tried by hand share a pid, so a plain startup ends nothing.
             others = [
@@ -207,7 +208,7 @@ class Identity(Feature):
                 )
             except msgspec.ValidationError as error:
                 raise InvalidArgument(f"This session can't be registered: {error}.") from None
-            mailbox = self._directory.own((await self._sessions.register(request)).agent_id)
+            mailbox = self._directory.own((await self._sessions.bind(request)).agent_id)
             if before and before.id != mailbox.id:
                 await self._sessions.close(before)
         return mailbox

@@ -65,6 +65,10 @@ class Payload(msgspec.Struct):
         return None if self.agent_id in ("", "main") else self.agent_id
 
     @property
+    def model_name(self) -> str | None:
+        return self.model if self.model and isinstance(self.model, str) else None
+
+    @property
     def prompt_text(self) -> str:
         return self.prompt if isinstance(self.prompt, str) else ""
 
