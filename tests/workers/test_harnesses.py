@@ -12,6 +12,7 @@ import pytest
 
 from tests.harnesses.programs import PROGRAMS, is_aside
 from tests.harnesses.sandbox import Account, Sandbox, until, why_unavailable
+from tests.harnesses.test_real_harnesses import SPAWNS, is_parent
 from tests.mock_models import Call, Failure, MockModels, Reply
 
 # 41,000 tokens, which at these prices is $0.05.
@@ -158,6 +159,37 @@ def test_a_token_limit_stops_it(rig, harness):
     task = do_task(account, harness, *granted(harness), max_tokens=100_000)
     assert task["status"] == "failed" and "100,000 tokens" in task["reason"]
     assert tokens(task) == 123_000
+
+
+@on("codex", "gemini", but=("pi",))
+def test_a_subagents_tokens_count(rig, harness):
+    account, models = rig
+
+    spawn, work = SPAWNS.get(harness, SPAWNS["claude"]), PROGRAMS[harness].shell
+    if harness == "gemini":  # With nobody to ask, it runs only a subagent that can't write.
+        spawn = Call(spawn.name, spawn.arguments | {"agent_name": "codebase_investigator"})
+
+    def respond(request):
+        if is_parent(request) or len(models.requests) > 6:
+            return Reply(hold=threading.Event())
+        look = Call("list_directory", {"dir_path": "."})
+        call = look if harness == "gemini" else work(f"echo {len(models.requests)}")
+        return Reply(calls=[call], **COSTLY)
+
+    models.script(Reply(calls=[spawn]))
+    models.respond = respond
+    task = do_task(account, harness, *granted(harness), max_tokens=100_000)
+    assert task["status"] == "failed" and "100,000 tokens" in task["reason"]
+
+
+@on("codex")
+def test_a_daily_limit_stops_it_and_the_next_task_waits(rig, harness):
+    account, models = rig
+    keep_working(models, harness, 3)
+    prices = [f"--price={model}=1,10" for model in MODELS]
+    task = do_task(account, harness, *granted(harness), "--daily-cost=0.12", *prices)
+    assert task["status"] == "failed" and "--daily-cost of $0.12" in task["reason"]
+    assert "--daily-cost" in swb(account, "task", "show", post(account))["task"]["waiting_because"]
 
 
 @on("pi")

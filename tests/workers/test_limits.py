@@ -185,6 +185,26 @@ def test_a_plans_limit_holds_with_parallel_tasks_and_retries(solo, start_model, 
     assert {row["status"] for row in run_plan([4000, 100, 100, 100])} == {"completed"}
 
 
+def test_a_plans_limit_holds_over_hosts(mesh):
+    alpha, bravo = mesh.joined("alpha", "bravo")
+    tags = ["worker", "monitored"]
+    takers = [(host, host.register("w", capabilities=tags)) for host in (alpha, bravo)]
+    wait_until(lambda: len(alpha.call("peers")["peers"]) == 2)
+    drafts = [{"title": str(n)} for n in range(6)]
+    plan = alpha.call("task_graph", me="operator", tasks=drafts, max_cost_usd=1)["plan"]
+    spent_usd = 0
+    for _ in range(3):
+        held = [(h, me, h.call("task_take", me=me, wait_seconds=30)["task"]) for h, me in takers]
+        spent_usd += sum(taken["share"]["usd"] for _, _, taken in held)
+        assert spent_usd <= 1 + 1e-9
+        for host, me, taken in held:
+            usage = [{"model": "m", "cost_usd": taken["share"]["usd"]}]
+            ids = {"task_id": taken["task_id"], "attempt": taken["attempt"]}
+            host.call("task_update", me=me, status="completed", usage=usage, **ids)
+    wait_until(lambda: len(alpha.call("tasks", plan=plan, status="completed")["tasks"]) == 6)
+    assert spent_usd == pytest.approx(1)
+
+
 def test_a_lost_attempt_counts_as_its_whole_share(solo):
     tags = ["worker", "monitored"]
     first, second = (solo.register(name, capabilities=tags) for name in ("one", "two"))
