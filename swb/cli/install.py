@@ -1,16 +1,18 @@
 """`swb install`, `uninstall`, `hook` and `channel`."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from msgspec import Struct
 
 from swb import harnesses
-from swb.api.verbs import Commands, JsonFlag
+from swb.api.verbs import Commands, JsonFlag, flag
 from swb.catalog import load_settings
 from swb.cli import calls
 from swb.harnesses.install.installer import Installer
+from swb.harnesses.shared.harness import Harness
 from swb.node import Answer, Block, Line
 from swb.settings import Settings
 from swb.system.environment import harness_names
@@ -51,31 +53,57 @@ class Report(Answer):
 def apply(
     chosen: Settings, names: Sequence[str], *, remove: bool = False, dry_run: bool = False
 ) -> Report:
-    installer, report = Installer(chosen.state_dir), Report([])
-    for harness in installer.choose(names):
-        changes, problems = installer.plan(harness, remove=remove)
-        entry = HarnessReport(harness.name, "", [], problems)
+    installer = Installer(chosen.state_dir)
+    return Report([apply_to(installer, h, remove, dry_run) for h in installer.choose(names)])
+
+
+def apply_to(installer: Installer, harness: Harness, remove: bool, dry_run: bool) -> HarnessReport:
+    changes, problems = installer.plan(harness, remove=remove)
+    entry = HarnessReport(harness.name, "", [], problems)
+    by_hand = [_by_hand(harness, each.path, remove) for each in changes if each.is_read_only]
+    if not dry_run:
+        problems += by_hand
+        # A partial install would fail inside the harness, so one bad file stops all of it.
+        changes = [each for each in changes if not each.is_read_only and (remove or not problems)]
+    try:
         for change in changes:
-            try:
-                if not dry_run:
-                    installer.apply(change, remove=remove)
-            except OSError as error:
-                problems.append(f"{change.path} can't be written ({error}). Correct that.")
-                break
+            if not dry_run:
+                installer.apply(change, remove=remove)
             entry.changed.append(str(change.path))
-        done = "unwired" if remove else "wired"
-        if problems:
-            entry.outcome = f"not {done}"
-        elif not changes:
-            entry.outcome = "nothing to remove" if remove else "wired already"
-        else:
-            entry.outcome = f"would be {done}" if dry_run else done
-        if dry_run:
-            entry.diff = "\n".join(change.diff() for change in changes)
-        if not (remove or problems):
-            entry.still_to_do = harness.still_to_do
-        report.harnesses.append(entry)
-    return report
+        if not (dry_run or problems):
+            (installer.note_unwired if remove else installer.note_wired)(harness)
+    except OSError as error:
+        problems.append(f"{error.filename} can't be written ({error.strerror}). Correct that.")
+    done = "unwired" if remove else "wired"
+    if problems:
+        entry.outcome = f"not {done}"
+    elif not changes:
+        entry.outcome = "nothing to remove" if remove else "wired already"
+    else:
+        entry.outcome = f"would be {done}" if dry_run else done
+    if dry_run:
+        entry.diff = "\n".join(change.diff() for change in changes)
+    if not problems:
+        entry.still_to_do = " ".join([*by_hand, "" if remove else harness.still_to_do]).strip()
+    return entry
+
+
+def _by_hand(harness: Harness, path: Path, remove: bool) -> str:
+    if remove:
+        how = f"take out what `swb uninstall {harness.name} --dry-run` shows"
+    else:
+        how = f"put in what `swb install {harness.name} --print` gives for it"
+    return f"{path} is read-only. Make it writable, or {how}. Then run this again."
+
+
+def _print_entries(chosen: Settings, names: Sequence[str], as_json: bool) -> None:
+    installer = Installer(chosen.state_dir)
+    found = [installer.entries(harness) for harness in installer.choose(names)]
+    files = {str(path): text for each in found for path, text in each.items()}
+    if not files or not calls.screen(as_json).columns:
+        calls.report({"files": files}, Report([]).view(), as_json)
+    else:  # Not by `calls.say`, which would wrap lines that are to be copied.
+        print("\n".join(f"==> {path} <==\n{text}" for path, text in files.items()))
 
 
 def wire(chosen: Settings) -> None:
@@ -97,9 +125,17 @@ def wire(chosen: Settings) -> None:
 
 def add(commands: Commands) -> None:
     @commands.add("install", "swb install claude codex --dry-run")
-    def install(names: Names = None, dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
+    def install(
+        names: Names = None,
+        dry_run: DryRun = False,
+        print_only: bool = flag("--print", "Print swb's entries for each file, to add by hand."),
+        as_json: JsonFlag = False,
+    ) -> None:
         """Wire hooks, the MCP server and a skill into coding harnesses."""
-        calls.show(apply(load_settings(), names or [], dry_run=dry_run), as_json)
+        if print_only:
+            _print_entries(load_settings(), names or [], as_json)
+        else:
+            calls.show(apply(load_settings(), names or [], dry_run=dry_run), as_json)
 
     @commands.add("uninstall", "swb uninstall codex")
     def uninstall(names: Names = None, dry_run: DryRun = False, as_json: JsonFlag = False) -> None:

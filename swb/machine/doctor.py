@@ -89,7 +89,13 @@ def _harnesses(chosen: Settings, diagnosis: Diagnosis | None) -> Iterator[Check]
         changes, problems = installer.plan(harness)
         inside = diagnosis is not None and diagnosis.session.harness == name
         # A hook that ran before the files last changed says nothing of what they hold now.
-        hooks_run = name in hook_at and hook_at[name].timestamp() > installer.changed_at(harness)
+        hooks_run = (
+            name in hook_at
+            and hook_at[name].timestamp()
+            > max(f.path.stat().st_mtime for f in installer.files(harness) if f.path.exists())
+            if harness in wired
+            else name in hook_at
+        )
         if problems:
             yield Check("FAIL", name, "not wired, or not wholly", problems[0])
         elif harness not in wired and name not in by_plugin:

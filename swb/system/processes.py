@@ -36,10 +36,15 @@ def watchdog(script: str, *arguments: str) -> subprocess.Popen[bytes]:
 
 
 def end(pid: int, timeout_s: int) -> None:
-    """Ask a process to end, and kill it if it hasn't within the timeout."""
+    """Ask a process to end, and kill it if it hasn't within the timeout.
+
+    A stored pid may be another machine's, or from before a reboot. So first prove that the process
+    is swb's, with `has_open` or `has_argument`.
+    """
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         process.terminate()
+        process.resume()  # A stopped process can't act on the request.
         for _ in range(timeout_s * 50):
             # A container's init often reaps nothing, so an ended process may stay as a zombie.
             if process.status() == psutil.STATUS_ZOMBIE:
@@ -49,6 +54,21 @@ def end(pid: int, timeout_s: int) -> None:
                 return
         process.kill()
         psutil.wait_procs([process], 1)
+
+
+def has_open(pid: int, path: Path) -> bool:
+    with suppress(psutil.Error, ValueError, OverflowError):
+        for file in psutil.Process(pid).open_files():
+            with suppress(OSError):
+                if path.samefile(file.path):
+                    return True
+    return False
+
+
+def has_argument(pid: int, word: str) -> bool:
+    with suppress(psutil.Error):
+        return word in psutil.Process(pid).cmdline()
+    return False
 
 
 def started(pid: int) -> Started | None:

@@ -2,17 +2,17 @@
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Mapping
 
+from swb.system import installation
 from swb.system.environment import SESSION_VARIABLES, harness_prefixes, state_dir
 from swb.thin.connection import Connection, NoDaemon, NotRunning
 
 # Long enough to rebuild a large store's tables after an upgrade.
 START_S = 120
 # agentd's exit code when another one holds the lock is 0 only with this flag.
-SERVE = [sys.executable, "-P", "-m", "swb", "serve", "--unless-running"]
+SERVE = ("serve", "--unless-running")
 # agentd outlives the session that happened to start it, so it must not get that session's
 # identity, its choice of tools, or its harness's tokens and logins.
 NOT_INHERITED = (*SESSION_VARIABLES, "SWB_CHANNEL", *harness_prefixes())
@@ -34,7 +34,7 @@ def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Pop
         os.makedirs(folder, mode=0o700, exist_ok=True)
         with open(f"{folder}/agentd.log", "ab") as log:
             return subprocess.Popen(
-                SERVE,
+                [*installation.command(), *SERVE],
                 env={**kept, "SWB_STATE_DIR": folder},
                 cwd="/",
                 stdin=subprocess.DEVNULL,

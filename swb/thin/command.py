@@ -3,6 +3,7 @@
 import os
 import sys
 
+from swb.system.environment import state_dir
 from swb.thin.connection import MAX_STDIN_BYTES, Connection, NoDaemon, connect_or_start, describe
 
 # The verbs declared with `thin=True`. A test keeps the two in step.
@@ -19,10 +20,22 @@ def run() -> int | None:
         from swb.thin import hook
 
         return hook.main(rest)
+    if [verb, *rest] == ["channel", "--list-tools"]:  # For a channel that finds agentd down.
+        import runpy
+
+        runpy.run_module("swb.api.channel", run_name="__main__")
+        return 0
     if verb == "channel" and "--help" not in rest:
-        from swb.thin import channel
+        # A channel outlives upgrades that delete this folder, and may then have to start agentd.
+        from swb.thin import autostart, channel  # noqa: F401
 
         return channel.main(rest)
+    if verb == "locate":  # For `installation.find_program`.
+        from swb.system.installation import PACKAGES
+
+        return _print_path(PACKAGES)
+    if verb == "wired-to":  # For plugins. The launcher has set the state folder of their harness.
+        return _print_path(state_dir(os.environ))
     if verb in THIN_VERBS and "--help" not in rest:
         try:
             return forward(sys.argv[1:])
@@ -32,6 +45,11 @@ def run() -> int | None:
         except KeyboardInterrupt:
             return 130
     return None
+
+
+def _print_path(path: str) -> int:
+    os.write(1, os.fsencode(path) + b"\n")
+    return 0
 
 
 def forward(args: list[str]) -> int | None:

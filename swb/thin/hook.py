@@ -7,7 +7,7 @@ import _signal  # type: ignore[import-not-found]
 import posix
 import sys
 
-if __name__ == "__main__":  # Harnesses run this file with `python -I -S`, which finds no packages.
+if __name__ == "__main__":  # Version 0.2's wiring runs this with `-I -S`: no packages are found.
     sys.path.append(__file__.rsplit("/", 3)[0])
 
 from swb.system.environment import state_dir
@@ -111,6 +111,10 @@ def record_failure(environ: dict[str, str], args: list[str], error: BaseExceptio
         pass
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:])
+def main_and_exit(args: list[str]) -> None:
+    main(args)
     posix._exit(0)  # Everything is written, and shutting Python down takes a tenth of the time.
+
+
+if __name__ == "__main__":
+    main_and_exit(sys.argv[1:])

@@ -2,14 +2,17 @@
 
 import json
 import re
+import shutil
 import subprocess
 import tomllib
+from importlib import import_module
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swb import harnesses
+from swb.cli.install import apply_to
 from swb.harnesses import claude
 from swb.harnesses.install import jsonc
 from swb.harnesses.install.entries import Launch
@@ -59,14 +62,10 @@ def snapshot(home):
     }
 
 
-def visit(home, *names, remove=False, state="state"):
-    installer, problems = Installer(home.parent / state, {"PATH": ""}), []
-    for harness in installer.choose(names or harnesses.known()):
-        changes, found = installer.plan(harness, remove=remove)
-        problems += found
-        for change in changes:
-            installer.apply(change, remove=remove)
-    return problems
+def visit(home, *names, remove=False, state="state", **environ):
+    installer = Installer(home.parent / state, {"PATH": "", **environ})
+    chosen = installer.choose(names or harnesses.known())
+    return [p for each in chosen for p in apply_to(installer, each, remove, False).problems]
 
 
 @pytest.mark.parametrize("files", [{}, USERS_FILES], ids=["empty home", "user's files"])
@@ -88,7 +87,7 @@ def test_links_and_modes_stay(home):
     (home / ".claude/settings.json").symlink_to("../dotfiles/claude.json")
     before = snapshot(home)
     visit(home, "claude")
-    assert "hook.py" in (home / "dotfiles/claude.json").read_text()
+    assert "swb hook claude" in (home / "dotfiles/claude.json").read_text()
     assert {name: snapshot(home)[name][1] for name in before} == {n: before[n][1] for n in before}
     visit(home, "claude", remove=True)
     assert snapshot(home) == before
@@ -166,7 +165,7 @@ def test_every_way_of_writing_a_toml_table(home, text):
     write(home, {".codex/config.toml": text})
     assert visit(home, "codex") == []
     installed = tomllib.loads(path.read_text())
-    assert installed["mcp_servers"].pop("swb")["args"][-1] == "codex"
+    assert installed["mcp_servers"].pop("swb")["args"][-1].endswith("channel codex")
     assert installed == {"mcp_servers": {}} | tomllib.loads(text)
     assert visit(home, "codex", remove=True) == []
     assert tomllib.loads(path.read_text()) == tomllib.loads(text)
@@ -232,16 +231,121 @@ def test_the_command_line(tmp_path):
 
 def test_the_plugin_holds_the_hooks_that_install_writes():
     plugin = json.loads((assets.folder("hooks") / ".claude-plugin/plugin.json").read_text())
-    hooks = claude.hooks(Launch({}, on_path=True), "plugin:swb:swb")
+    hooks = claude.hooks(Launch(on_path=True), "plugin:swb:swb")
     assert plugin["hooks"] == {event: groups for (_, event), groups in hooks.items()}
 
 
-def test_a_folder_with_odd_characters_stays_one_word(tmp_path):
-    folder = tmp_path / "it's $(here)"
-    folder.mkdir()
-    command = Launch({"SWB_STATE_DIR": str(folder)}).command("claude", "Stop")
-    subprocess.run(command, shell=True, env={}, input=b"{}", check=True)
-    assert (folder / "hook-failure").exists()
+def run_hook(home, name="claude", **env):
+    """The wired hook, with no agentd to answer it. It notes that in its state folder."""
+    command = Launch().command(name, "Stop")
+    subprocess.run(command, shell=True, env={"HOME": str(home), **env}, input=b"{}", check=True)
+
+
+def test_a_folder_with_odd_characters_stays_one_word(home):
+    state = home.parent / "it's $(here)\n`now`"
+    visit(home, "claude", state=state)
+    run_hook(home)
+    assert (state / "hook-failure").exists()
+
+
+def test_each_settings_folder_keeps_its_own_mesh(home):
+    moved = {"CLAUDE_CONFIG_DIR": str(home / "work's")}
+    visit(home, "claude", state="work", **moved)
+    visit(home, "claude", state="private")
+    run_hook(home, **moved)
+    assert [path.parent.name for path in home.parent.glob("*/hook-failure")] == ["work"]
+    run_hook(home)
+    assert (home.parent / "private/hook-failure").exists()
+
+
+APPROVALS = {
+    ".claude/settings.json": r'\s*"(mcp__swb__send|Bash\(swb send \*\))",',
+    ".codex/config.toml": r"\[mcp_servers.swb.tools.send\]\n.*\n",
+    ".codex/rules/swb.rules": r'prefix_rule.*"send".*\n',
+    ".gemini/policies/swb.toml": r'\[\[rule\]\]\ntoolName = "mcp_swb_send"\n.*\n.*\n',
+    ".kimi-code/config.toml": r'\[\[permission.rules\]\]\n.*\n.*"mcp__swb__send"\n.*\n',
+}
+
+
+def delete_approvals_of_send(home):
+    for name, pattern in APPROVALS.items():
+        text, found = re.subn(pattern, "", (home / name).read_text())
+        assert found, name
+        (home / name).write_text(text)
+
+
+def approves(home, tool):
+    return [name for name in APPROVALS if re.search(rf'[_."]{tool}\b', (home / name).read_text())]
+
+
+@pytest.mark.parametrize("machine", ["the same", "another"])
+def test_an_approval_that_the_user_deleted_stays_deleted(home, machine):
+    visit(home)
+    delete_approvals_of_send(home)
+    if machine == "another":
+        shutil.rmtree(home / ".local")
+    assert visit(home) == [] and approves(home, "send") == []
+    visit(home, remove=True)
+    visit(home)
+    assert approves(home, "send") == list(APPROVALS)
+
+
+def test_an_approval_that_the_user_tightened_or_a_file_that_they_deleted_stays_so(home):
+    visit(home)
+    for name in (".kimi-code/config.toml", ".gemini/policies/swb.toml"):
+        (home / name).write_text((home / name).read_text().replace('"allow"', '"deny"', 1))
+    (home / ".codex/rules/swb.rules").unlink()
+    before = snapshot(home)
+    assert visit(home) == [] and snapshot(home) == before
+
+
+def test_a_later_version_adds_its_new_approvals_and_takes_back_its_old(home, monkeypatch):
+    visit(home)
+    delete_approvals_of_send(home)
+    for name in ("claude", "codex", "gemini", "kimi"):
+        module = import_module(f"swb.harnesses.{name}")
+        for constant in {"TOOLS", "VERBS"} & vars(module).keys():
+            later = [tool.replace("peers", "wave") for tool in getattr(module, constant)]
+            monkeypatch.setattr(module, constant, later)
+    assert visit(home) == []
+    assert approves(home, "wave") == list(APPROVALS)
+    assert approves(home, "send") == approves(home, "peers") == []
+
+
+def test_renewed_hooks_keep_their_places_by_which_codex_trusts_them(home):
+    old = {"type": "command", "command": "/old/python -I -S /old/swb/thin/hook.py codex X"}
+    mine = {"type": "command", "command": "mine"}
+    hooks = {"SessionStart": [{"hooks": [old]}, {"hooks": [mine]}]}
+    hooks["SessionEnd"] = [{"hooks": [old, mine]}]
+    write(home, {".codex/hooks.json": json.dumps({"hooks": hooks})})
+    for _ in range(2):
+        visit(home, "codex")
+        hooks = json.loads((home / ".codex/hooks.json").read_text())["hooks"]
+        (start, after_start), (end,) = hooks["SessionStart"], hooks["SessionEnd"]
+        assert "swb hook codex SessionStart" in str(start) and after_start == {"hooks": [mine]}
+        assert "swb hook codex SessionEnd" in str(end["hooks"][0]) and end["hooks"][1:] == [mine]
+
+
+def test_the_entries_for_a_read_only_file_can_be_printed_and_added_by_hand(tmp_path):
+    host = Host("box", tmp_path)
+    write(host.home, {"store/settings.json": "{}\n"})
+    (stored := host.home / "store/settings.json").chmod(0o444)
+    (host.home / ".claude").mkdir()
+    (link := host.home / ".claude/settings.json").symlink_to(stored)
+    before = snapshot(host.home)
+
+    dry = host.swb("install", "claude", "--dry-run")
+    assert dry.returncode == 0 and "SessionStart" in json.loads(dry.stdout)["harnesses"][0]["diff"]
+    refused = host.swb("install", "claude")
+    assert refused.returncode == 3 and "swb install claude --print" in refused.stdout
+    entries = json.loads(host.swb("install", "claude", "--print").stdout)["files"][str(link)]
+    assert snapshot(host.home) == before
+
+    stored.unlink()
+    stored.write_text(json.dumps(json.loads(entries) | {"model": "opus"}))
+    stored.chmod(0o444)
+    assert host.swb("install", "claude").returncode == 0
+    assert "swb channel" in (host.home / ".claude.json").read_text()
 
 
 VALUES = st.recursive(

@@ -30,11 +30,12 @@ def test_the_harness_in_the_docs_needs_only_its_module(mesh, tmp_path):
 
     host.swb("install", "acme")
     installed = json.loads(Path(host.env["HOME"], ".acme/settings.json").read_text())
-    assert installed["mcpServers"]["swb"]["command"] == sys.executable
-    assert str(package) in installed["hooks"]["Stop"][0]["hooks"][0]["command"]
+    assert installed["mcpServers"]["swb"]["args"][-1].endswith("swb channel acme")
 
     def hook(event):
-        return host.swb("hook", "acme", event, stdin='{"session_id": "one"}').stdout
+        (handler,) = installed["hooks"][event][0]["hooks"]
+        options = {"env": host.env | {"SWB_SESSION_PID": "0"}, "shell": True, "text": True}
+        return subprocess.check_output(handler["command"], input='{"session_id": "one"}', **options)
 
     assert "You are" in hook("SessionStart")
     me = json.loads(host.swb("whoami", ACME_SESSION_ID="one").stdout)["agent_id"]

@@ -14,7 +14,7 @@ from swb.machine import agentd_service, host_checks, state
 from swb.machine.scratch import wait_until
 from swb.machine.service import systemd_unit
 from swb.protocol.errors import RateLimited
-from swb.system import assets
+from swb.system import assets, launcher
 from tests.mesh.conftest import deliver, sessions
 from tests.netns import install_tailscale, require
 
@@ -160,8 +160,8 @@ def test_up_for_a_second_mesh_leaves_the_harnesses_on_the_first(fresh):
     private, team = fresh("private"), fresh("team")
     (private.home / ".claude").mkdir()
     swb(private, "install")
-    wired = (private.home / ".claude/settings.json").read_text()
+    wired = launcher.path(private.home).read_text()
     assert "swb install claude" in swb(team, "up", HOME=str(private.home))
-    assert (private.home / ".claude/settings.json").read_text() == wired
+    assert launcher.path(private.home).read_text() == wired
     swb(team, "install", "claude", HOME=str(private.home))
-    assert str(team.state_dir) in (private.home / ".claude/settings.json").read_text()
+    assert f"mesh in {team.state_dir}" in swb(private, "up")

@@ -2,41 +2,50 @@
 
 import json
 import shlex
-import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swb.harnesses.install.files import MARK, Keys, SharedFile, WholeFile
+from swb.harnesses.install.files import MARK, Keys, RuleFile, SharedFile, WholeFile
 from swb.system import assets
+from swb.system.launcher import FIND_SWB
 from swb.thin import hook
 
 HOOK_TIMEOUT_S = 5
 
-File = SharedFile | WholeFile
+# How a plugin learns its state folder, which differs between machines.
+_ASK_LAUNCHER = """\
+import { spawnSync as askLauncher } from "node:child_process";
+
+const INSTALLED_ENV = (([program, ...args]) => {
+  const answer = askLauncher(program, args, { encoding: "utf8", timeout: 10000 });
+  return answer.status === 0 ? { SWB_STATE_DIR: answer.stdout.slice(0, -1) } : {};
+})(COMMAND);
+"""
+
+File = SharedFile | WholeFile | RuleFile
 Handler = dict[str, Any]
 
 
 @dataclass
 class Launch:
-    """How a harness starts swb's programs."""
+    """How a harness starts swb's programs: by the launcher, in words that suit every machine."""
 
-    env: dict[str, str]
-    on_path: bool = False  # For the plugin, which can't know where swb is installed.
+    env: dict[str, str] = field(default_factory=dict)  # Unused, and about to go.
+    on_path: bool = False  # For the plugin, which works with nothing installed.
 
     def words(self, program: str, *arguments: str) -> list[str]:
-        if self.on_path:
-            return ["swb", program, *arguments]
-        script = Path(hook.__file__).with_name(f"{program}.py")
-        return [sys.executable, "-I", "-S", str(script), *arguments]
+        """For a harness that runs a command with no shell, and so wouldn't expand `~`."""
+        words = ["swb", program, *arguments]
+        return words if self.on_path else ["/bin/sh", "-c", f"{FIND_SWB}; exec {shlex.join(words)}"]
 
     def server(self, harness: str) -> dict[str, Any]:
         command, *arguments = self.words("channel", harness)
-        return {"command": command, "args": arguments} | ({"env": self.env} if self.env else {})
+        return {"command": command, "args": arguments}
 
     def command(self, harness: str, event: str) -> str:
-        # Python exits 2 if the script has gone, and harnesses take 2 to mean "block".
+        # swb may have been uninstalled, and harnesses show a failure or take it to mean "block".
         return f"{self._line(harness, event)} 2>/dev/null || true"
 
     def hook(self, harness: str, event: str, timeout: int = HOOK_TIMEOUT_S) -> Handler:
@@ -49,9 +58,8 @@ class Launch:
         return f'mail=$({line} 2>/dev/null) && [ -n "$mail" ] && {wake}; true'
 
     def _line(self, harness: str, event: str) -> str:
-        variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
-        variables.append("SWB_HARNESS_PID=$PPID")
-        return " ".join([*variables, shlex.join(self.words("hook", harness, event))])
+        line = f"SWB_HARNESS_PID=$PPID {shlex.join(['swb', 'hook', harness, event])}"
+        return line if self.on_path else f"{FIND_SWB} {line}"
 
 
 def channel_hook(event: str, *fields: str, server: str = "swb") -> Handler:
@@ -80,5 +88,7 @@ def skills(folder: Path) -> Iterator[File]:
 def plugin(path: Path, name: str, launch: Launch) -> File:
     """The script `name` from `hooks/`, joined to the client that all the scripts share."""
     parts = [(assets.folder("hooks") / part).read_text() for part in ("agentd.js", name)]
-    env = f"const INSTALLED_ENV = {json.dumps(launch.env)};\n"
-    return WholeFile(path, "\n".join([f"// {MARK}\n{env}", *parts]))
+    prelude = _ASK_LAUNCHER.replace(
+        "COMMAND", json.dumps(launch.words("wired-to", Path(name).stem))
+    )
+    return WholeFile(path, "\n".join([f"// {MARK}\n{prelude}", *parts]))

@@ -1,16 +1,26 @@
-"""swb's entries in a harness's files: how to put them in, and how to take exactly those out."""
+"""swb's entries in a harness's files: how to put them in, and how to take exactly those out.
+
+An approval is offered once. `offered` names the entries that an earlier install put in a file, and
+one of those that is missing was deleted by the user, so it isn't put back.
+"""
 
 import json
 import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from swb.harnesses.install import jsonc, toml
+from swb.system.installation import LAUNCHER_FOLDER
 
 MARK = "Written by `swb install`, which replaces it; `swb uninstall` removes it."
-# Finds our entries whichever copy of swb wrote them, so that a moved swb replaces them.
-_OURS = re.compile(r'swb/thin/\w+\.py|"server": "swb"[^{}]*"tool": "hook"|by `swb install`')
+# Version 0.2 named its interpreter, and these files of its own folder.
+_PINNED = re.compile(r"swb/thin/\w+\.py")
+_OURS = re.compile(
+    rf"{re.escape(LAUNCHER_FOLDER)}|{_PINNED.pattern}|by `swb install`"
+    r'|"server": "swb"[^{}]*"tool": "hook"'
+)
 _STATE_DIR = "SWB_STATE_DIR"
 
 Keys = tuple[str, ...]
@@ -27,16 +37,43 @@ class WholeFile:
     path: Path
     text: str
 
+    def entries(self) -> list[str]:
+        return []
+
+    def ours(self, text: str) -> str:
+        return text if MARK in text else ""
+
     def preexisting(self, text: str) -> list[str]:
         return []
 
-    def installed(self, text: str) -> str:
+    def installed(self, text: str, offered: Collection[str] = ()) -> str:
         if text and MARK not in text:
             raise Untouchable("swb did not write it. Move it away")
         return self.text
 
-    def uninstalled(self, text: str, kept: list[str]) -> str | None:
+    def uninstalled(self, text: str, kept: list[str], offered: Collection[str] = ()) -> str | None:
         return None if MARK in text else text
+
+
+class RuleFile(WholeFile):
+    """A file of swb's approvals, in which the user may delete or change any."""
+
+    def __init__(self, path: Path, header: str, rules: Sequence[str]) -> None:
+        """Each rule ends in a line break."""
+        super().__init__(path, header + "".join(rules))
+        self._rules = list(rules)
+
+    def entries(self) -> list[str]:
+        return [rule.strip() for rule in self._rules]
+
+    def installed(self, text: str, offered: Collection[str] = ()) -> str:
+        fresh = super().installed(text)
+        if not text:
+            return "" if offered else fresh
+        for withdrawn in set(offered) - set(self.entries()):
+            text = text.replace(f"{withdrawn}\n", "")
+        new = [r for r in self._rules if r.strip() not in offered and r.strip() not in text]
+        return text + "\n" * (bool(new) and not text.endswith("\n")) + "".join(new)
 
 
 @dataclass
@@ -48,6 +85,20 @@ class SharedFile:
     server_at: Keys = ()
     server: dict[str, Any] = field(default_factory=dict)
 
+    def entries(self) -> list[str]:
+        """A name for each event's hooks, and for each approval."""
+        names = [_name(keys) for keys in self.lists if _holds_hooks(keys)]
+        names += [_rule_name(rule) for rules in self._rule_lists().values() for rule in rules]
+        return names + list(self.server.get("tools", ()))
+
+    def ours(self, text: str) -> str:
+        """Our server and hooks, as text to search. Empty if there are none."""
+        try:
+            held = [self.held_server(text), *self.held_hooks(text).values()]
+        except Untouchable:
+            return text if has_our_entries(text) else ""
+        return str(held) if any(held) else ""
+
     def preexisting(self, text: str) -> list[str]:
         """What the user already has of the things that `uninstalled` would otherwise remove."""
         document = self._parse(text)
@@ -57,30 +108,35 @@ class SharedFile:
             found += [item for item in items if isinstance(item, str) and item in held]
         return found
 
-    def installed(self, text: str) -> str:
+    def installed(self, text: str, offered: Collection[str] = ()) -> str:
         document = self._parse(text)
         for keys, items in self.lists.items():
-            held = _ensure_table(document, keys[:-1]).setdefault(keys[-1], [])
-            # Current items keep their place, since Codex trusts a hook by its position.
-            _remove_ours(held, spare=items)
-            held += [item for item in items if item not in held]
+            if _holds_hooks(keys):
+                _replace_ours(_ensure_list(document, keys), items)
+        withdrawn = set(offered) - set(self.entries())
+        for keys, rules in self._rule_lists().items():
+            held = _at(document, keys) or []
+            held[:] = [rule for rule in held if _rule_name(rule) not in withdrawn]
+            if new := [r for r in rules if r not in held and _rule_name(r) not in offered]:
+                _ensure_list(document, keys).extend(new)
         if self.server:
             servers = _ensure_table(document, self.server_at)
             if "swb" not in servers:
                 servers["swb"] = self.server
             elif isinstance(servers["swb"], dict) and _is_ours(servers["swb"]):
-                _update(servers["swb"], self.server)
+                _update(servers["swb"], self.server, offered)
             else:
                 raise Untouchable("it has another MCP server named swb. Rename or remove that")
         return self._render(text, document)
 
-    def uninstalled(self, text: str, kept: list[str]) -> str | None:
+    def uninstalled(self, text: str, kept: list[str], offered: Collection[str] = ()) -> str | None:
         document = self._parse(text)
         if not (kept or _is_ours(document)):
             return text  # No sign of an install, so a rule that looks like ours is the user's.
         for keys, items in self.lists.items():
             held = _at(document, keys) or []
-            _remove_ours(held, also=[item for item in items if item not in kept])
+            rules = [*items, *(item for item in held if _rule_name(item) in offered)]
+            _remove_ours(held, also=[item for item in rules if item not in kept])
         if self.server and _is_ours(_at(document, (*self.server_at, "swb"))):
             del _at(document, self.server_at)["swb"]
         if document == self._parse(text):
@@ -92,12 +148,29 @@ class SharedFile:
         existed = str(self.path) in kept or self.path.is_symlink()
         return None if text.strip() in ("", "{}") and not existed else text
 
-    def state_dir(self, text: str) -> str | None:
-        """The state folder that our server entry names: empty for the usual, None if no entry."""
-        server = _at(self._parse(text), (*self.server_at, "swb")) if self.server else None
-        if not (isinstance(server, dict) and _is_ours(server)):
+    def pinned_state_dir(self, text: str) -> str | None:
+        """The state folder in a server entry of version 0.2's: empty for the usual one."""
+        server = self.held_server(text)
+        if not (server and is_pinned(str(server))):
             return None
         return str(_at(server, (_variables_key(server), _STATE_DIR)) or "")
+
+    def held_server(self, text: str) -> dict[str, Any] | None:
+        """Our server entry, as the harness reads it."""
+        server = _at(self._parse(text), (*self.server_at, "swb")) if self.server else None
+        return server if isinstance(server, dict) and _is_ours(server) else None
+
+    def held_hooks(self, text: str) -> dict[str, list[Any]]:
+        """Our hooks as the harness reads them, by the names that `entries` gives."""
+        document = self._parse(text)
+        return {
+            _name(keys): list(_our_handlers(_at(document, keys) or []))
+            for keys in self.lists
+            if _holds_hooks(keys)
+        }
+
+    def _rule_lists(self) -> dict[Keys, list[Any]]:
+        return {keys: items for keys, items in self.lists.items() if not _holds_hooks(keys)}
 
     def _containers(self) -> set[Keys]:
         paths = [*self.lists, self.server_at]
@@ -130,6 +203,27 @@ class SharedFile:
             raise Untouchable(f"it can't be edited safely ({error}). {remedy}") from None
 
 
+def has_our_entries(text: str) -> bool:
+    return bool(_OURS.search(text))
+
+
+def is_pinned(text: str) -> bool:
+    """Whether it has entries of version 0.2's, which work only while that installation stays."""
+    return bool(_PINNED.search(text))
+
+
+def _holds_hooks(keys: Keys) -> bool:
+    return keys[0] == "hooks"
+
+
+def _rule_name(rule: Any) -> str:
+    return rule if isinstance(rule, str) else json.dumps(rule, default=str, sort_keys=True)
+
+
+def _ensure_list(document: Any, keys: Keys) -> Any:
+    return _ensure_table(document, keys[:-1]).setdefault(keys[-1], [])
+
+
 def _ensure_table(document: Any, keys: Keys) -> Any:
     for key in keys:
         document = document.setdefault(key, {})
@@ -150,6 +244,29 @@ def _is_ours(value: Any) -> bool:
     return bool(_OURS.search(json.dumps(value, default=str, sort_keys=True)))
 
 
+def _our_handlers(held: list[Any]) -> Iterator[Any]:
+    for item in filter(_is_ours, held):
+        group = item.get("hooks") if isinstance(item, dict) else None
+        yield from _our_handlers(group) if isinstance(group, list) else [item]
+
+
+def _replace_ours(held: list[Any], items: list[Any]) -> None:
+    """A new hook takes the place of an old one, since Codex trusts each hook by its position."""
+    new = [item for item in items if item not in held]
+    for place, item in enumerate(held):
+        if new and item not in items and isinstance(item, dict) and _is_ours(item):
+            group, ours = item.get("hooks"), new[0].get("hooks")
+            if not isinstance(group, list) or all(map(_is_ours, group)):
+                held[place] = new.pop(0)
+            elif ours and item.get("matcher") == new[0].get("matcher"):
+                # The user has added a handler of their own to our group.
+                _replace_ours(group, ours)
+                items = [*items, item]
+                del new[0]
+    _remove_ours(held, spare=items)
+    held += new
+
+
 def _remove_ours(held: list[Any], *, spare: Any = (), also: Any = ()) -> None:
     for index, item in reversed(list(enumerate(held))):
         if item in spare or not (item in also or _is_ours(item)):
@@ -166,19 +283,23 @@ def _variables_key(server: Any) -> str:
     return "environment" if "environment" in server else "env"
 
 
-def _update(held: dict[str, Any], wanted: dict[str, Any]) -> None:
+def _update(held: dict[str, Any], wanted: dict[str, Any], offered: Collection[str]) -> None:
     """Set how our server starts. For the rest, such as approvals, the user's choices win."""
     variables = _variables_key(held)
-    if _at(held, (variables, _STATE_DIR)) and variables not in wanted:
-        del held[variables][_STATE_DIR]
+    if is_pinned(str(held)) and _at(held, (variables, _STATE_DIR)):
+        del held[variables][_STATE_DIR]  # The launcher has it now.
         if not held[variables]:
             del held[variables]
     for key, value in wanted.items():
         theirs: Any = held.get(key)
-        if key in ("command", "args") or type(theirs) is not type(value):
+        if key == "tools":
+            theirs = theirs if isinstance(theirs, dict) else {}
+            for withdrawn in set(offered) - value.keys():
+                theirs.pop(withdrawn, None)
+            if new := {tool: rule for tool, rule in value.items() if tool not in offered}:
+                held[key] = new | theirs
+        elif key in ("command", "args") or type(theirs) is not type(value):
             held[key] = value
-        elif key == variables:
-            theirs.update(value)
         elif isinstance(theirs, dict):
             held[key] = value | theirs
         elif isinstance(theirs, list):

@@ -4,23 +4,36 @@ import codecs
 import difflib
 import json
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from swb import harnesses
 from swb.harnesses.install.entries import File, Launch, skills
-from swb.harnesses.install.files import SharedFile, Untouchable
+from swb.harnesses.install.files import (
+    RuleFile,
+    SharedFile,
+    Untouchable,
+    is_pinned,
+)
 from swb.harnesses.shared.harness import Harness
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import suggestion
+from swb.system import installation, launcher
 from swb.system.environment import state_dir
 from swb.system.files import write_atomically
 
 _BOM = codecs.BOM_UTF8.decode()
+# Version 0.2 kept no note of the approvals that it had offered. They were for these.
+_FIRST_OFFERED = re.compile(
+    r"(^|swb[\W_]+)(whoami|peers|heartbeat|send|reply|inbox|ack|status|thread"
+    r"|claim|release|handoff|claims)\b"
+)
 
 
 @dataclass
@@ -29,6 +42,14 @@ class Change:
     before: str | None  # None: there is no such file.
     after: str | None
     kept: list[str]  # What was there before the first install, and so stays after an uninstall.
+
+    @property
+    def is_read_only(self) -> bool:
+        target = self.path.resolve()
+        if target.exists() and not target.stat().st_mode & stat.S_IWUSR:
+            return True
+        # A file is replaced by renaming a new one over it, which takes a writable folder.
+        return not os.access(next(each for each in target.parents if each.exists()), os.W_OK)
 
     def diff(self) -> str:
         # No lines of context: a neighbouring line may hold an API key.
@@ -41,7 +62,7 @@ class Installer:
     def __init__(self, folder: Path, environ: Mapping[str, str] = os.environ) -> None:
         self.environ = environ
         self._folder, self._default = folder, Path(state_dir({"HOME": str(Path.home())}))
-        self._launch = Launch({} if folder == self._default else {"SWB_STATE_DIR": str(folder)})
+        self._launcher = launcher.load()
         self._kept_path = folder / "installed.json"
         self._kept: dict[str, list[str]] = {}
         with suppress(FileNotFoundError, ValueError):
@@ -63,39 +84,100 @@ class Installer:
         ]
 
     def plan(self, harness: Harness, *, remove: bool = False) -> tuple[list[Change], list[str]]:
-        """The changes to make, and a sentence for each file that has to be left alone.
-
-        A partial install would fail inside the harness, so one such file stops all of it.
-        """
+        """The changes to make, and a sentence for each file that can't be understood."""
         changes, problems = [], []
-        for file in self._files(harness):
+        for file in self.files(harness):
             try:
-                change = self._change(file, remove)
+                change = self._change(harness, file, remove)
             except Untouchable as error:
                 problems.append(f"{file.path} was left untouched: {error} and run this again.")
             else:
                 changes += [change] if change.after != change.before else []
-        return (changes if remove or not problems else []), problems
+        return changes, problems
+
+    def entries(self, harness: Harness) -> dict[Path, str]:
+        """What each of its files would hold if it had nothing but swb's entries."""
+        return {file.path: file.installed("") for file in self.files(harness)}
 
     def is_wired(self, harness: Harness) -> bool:
         """Whether any of swb's entries are there, current or not."""
-        return bool(self.plan(harness, remove=True)[0])
+        return any(file.ours(text_of(file)) for file in self.files(harness))
 
-    def changed_at(self, harness: Harness) -> float:
-        """When the last of a harness's files was written, by anyone."""
-        paths = [file.path for file in self._files(harness)]
-        return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
+    def is_pinned(self, harness: Harness) -> bool:
+        return any(is_pinned(file.ours(text_of(file))) for file in self.files(harness))
 
     def other_mesh(self, harness: Harness) -> Path | None:
         """The state folder that a harness is wired to, if that exists and is not this one."""
-        for file in self._files(harness):
-            with suppress(Untouchable, OSError):
-                text = (_read(file.path) or "").removeprefix(_BOM)
-                if isinstance(file, SharedFile) and (named := file.state_dir(text)) is not None:
-                    folder = Path(named or self._default)
-                    is_other = folder.is_dir() and folder.resolve() != self._folder.resolve()
-                    return folder if is_other else None
-        return None
+        wiring = self._wiring(harness)
+        named = wiring.state_dir if wiring and self.is_wired(harness) else None
+        for file in self.files(harness):
+            with suppress(Untouchable):
+                if isinstance(file, SharedFile) and file.server:
+                    pinned = file.pinned_state_dir(text_of(file))
+                    named = named if pinned is None else pinned
+        folder = Path(named or self._default)
+        is_other = folder.is_dir() and folder.resolve() != self._folder.resolve()
+        return folder if is_other and named is not None else None
+
+    def moved_folders(self) -> list[tuple[Harness, "Installer"]]:
+        """Each harness that was wired while a variable moved its folder, with its installer."""
+        found = []
+        for wiring in self._launcher.wirings:
+            if harness := harnesses.known().get(wiring.harness):
+                variable, below = harness.folder_variable
+                value = wiring.folder.removesuffix(below) if wiring.moved_by else ""
+                found.append((harness, Installer(self._folder, {**self.environ, variable: value})))
+        return found
+
+    def offered(self, harness: Harness, file: File) -> list[str]:
+        """The entries that an earlier install put in a file, whether or not they are there now."""
+        wiring, text = self._wiring(harness), text_of(file)
+        noted = wiring.offered.get(str(file.path)) if wiring else None
+        if isinstance(file, RuleFile) and not text:
+            # Deleting the file deletes every rule, unless the rest of the wiring went with it.
+            was_written = noted is not None or str(file.path) in self._kept
+            if not (was_written and self.is_wired(harness)):
+                return []
+        elif not file.ours(text):
+            return []
+        if noted is not None:
+            return noted
+        if self.is_pinned(harness):
+            return [entry for entry in file.entries() if _FIRST_OFFERED.search(entry)]
+        return file.entries()  # Another machine wrote the file, or a person did.
+
+    def note_wired(self, harness: Harness) -> None:
+        """Point the launcher at this swb, and the harness at this state folder."""
+        folder, (variable, below) = harness.folder(self.environ), harness.folder_variable
+        wiring = launcher.Wiring(
+            harness.name,
+            str(folder),
+            moved_by="" if folder == harness.folder({}) else f"${variable}/{below}",
+            state_dir="" if self._folder == self._default else str(self._folder),
+            offered={str(f.path): f.entries() for f in self.files(harness) if f.entries()},
+        )
+        self._forget(harness)
+        self._launcher.wirings.append(wiring)
+        self._launcher.prefer(self._this_swb)
+        launcher.save(self._launcher)
+
+    def note_unwired(self, harness: Harness) -> None:
+        if self._forget(harness):
+            launcher.save(self._launcher)
+            launcher.remove_if_unused()
+
+    def _forget(self, harness: Harness) -> bool:
+        self._launcher = launcher.load()
+        if wiring := self._wiring(harness):
+            self._launcher.wirings.remove(wiring)
+        return bool(wiring)
+
+    def _wiring(self, harness: Harness) -> launcher.Wiring | None:
+        return self._launcher.wiring(harness.name, harness.folder(self.environ))
+
+    @cached_property
+    def _this_swb(self) -> launcher.Installation:
+        return launcher.Installation.of_this_process(installation.find_program())
 
     def apply(self, change: Change, *, remove: bool = False) -> None:
         if not remove:
@@ -116,31 +198,36 @@ class Installer:
         if remove and self._kept.pop(str(change.path), None) is not None:
             self._save_kept()
 
-    def _files(self, harness: Harness) -> list[File]:
+    def files(self, harness: Harness) -> list[File]:
         folder = harness.folder(self.environ)
-        return [*harness.files(folder, self._launch), *skills(folder)]
+        return [*harness.files(folder, Launch()), *skills(folder)]
 
-    def _change(self, file: File, remove: bool) -> Change:
+    def _change(self, harness: Harness, file: File, remove: bool) -> Change:
         before = _read(file.path)
         text = (before or "").removeprefix(_BOM)
-        kept = self._kept.get(str(file.path))
+        kept, offered = self._kept.get(str(file.path)), self.offered(harness, file)
         if remove:
             kept = kept or []
-            after = None if before is None else file.uninstalled(text, kept)
+            after = None if before is None else file.uninstalled(text, kept, offered)
         else:
-            after = file.installed(text)
+            after = file.installed(text, offered) or before
             if kept is None:
                 nearest = next(path for path in (file.path, *file.path.parents) if path.exists())
                 kept = [str(nearest), *file.preexisting(text)]
         if after is not None and (before or "").startswith(_BOM):
-            after = _BOM + after
-        if after != before and before is not None and not file.path.stat().st_mode & 0o200:
-            raise Untouchable("it is read-only. Make it writable")
+            after = _BOM + after.removeprefix(_BOM)
         return Change(file.path, before, after, kept)
 
     def _save_kept(self) -> None:
         self._kept_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(self._kept_path, json.dumps(self._kept, indent=2).encode())
+
+
+def text_of(file: File) -> str:
+    """Empty if the file is missing or can't be read."""
+    with suppress(Untouchable):
+        return (_read(file.path) or "").removeprefix(_BOM)
+    return ""
 
 
 def _read(path: Path) -> str | None:
