@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 
-if __name__ == "__main__":  # Harnesses run this file with `python -I -S`, which finds no packages.
+if __name__ == "__main__":  # Version 0.2's wiring runs this with `-I -S`: no packages are found.
     sys.path.append(__file__.rsplit("/", 3)[0])
 
 from swb import __version__
@@ -231,7 +231,9 @@ def _tools_without_agentd() -> "Json":
     """A harness asks once, so it needs the list even if the tools can't work yet."""
     import subprocess
 
-    listing = [sys.executable, "-P", "-m", "swb.api.channel"]
+    from swb.system import installation
+
+    listing = [*installation.command(), "channel", "--list-tools"]
     done = subprocess.run(listing, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         return {"error": done.stderr.decode(errors="replace").strip().rpartition("\n")[2]}
