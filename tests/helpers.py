@@ -1,7 +1,8 @@
 import http.client
 import json
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from swb.log.projection import folded_tables
@@ -44,6 +45,21 @@ def shared_tables(host):
 
 def wait_to_agree(*hosts):
     wait_until(lambda: all(shared_tables(h) == shared_tables(hosts[0]) for h in hosts), "agreement")
+
+
+def files_holding(folder, marker):
+    """The files under `folder` whose raw bytes hold `marker`, as relative paths.
+
+    Case is ignored, because the search index keeps its words in lower case.
+    """
+    assert Path(folder).is_dir()
+    wanted = (marker.encode() if isinstance(marker, str) else marker).lower()
+    found = []
+    for path in Path(folder).rglob("*"):
+        with suppress(FileNotFoundError):  # A running agentd's files come and go.
+            if path.is_file() and wanted in path.read_bytes().lower():
+                found.append(str(path.relative_to(folder)))
+    return sorted(found)
 
 
 def over_tcp(host, method, path, body=None, **headers):
