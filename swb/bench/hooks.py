@@ -10,10 +10,8 @@ import psutil
 from msgspec import json
 
 from swb.bench.measure import UNLIMITED, Row, Scale, against_bare_python, latency, timed_ms
-from swb.harnesses.install.entries import Launch
 from swb.machine.scratch import Host, Mesh
-
-_LAUNCH = Launch({})
+from swb.system import launcher
 
 
 class Channel:
@@ -21,7 +19,7 @@ class Channel:
 
     def __init__(self, host: Host, me: str, **env: str) -> None:
         self.process = subprocess.Popen(
-            _LAUNCH.words("channel", "claude"),
+            [launcher.install(host.home), "channel", "claude"],
             env={**host.env, "SWB_AGENT_ID": me, **env},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -77,9 +75,10 @@ def _hooks(host: Host, me: str, channel: Channel, scale: Scale) -> Iterator[Row]
     for with_mail, name in ((False, "no mail"), (True, "one message")):
         samples = [after_tool(with_mail) for _ in range(scale.of(300, 10))]
         yield latency(f"hook with no process start, {name}", samples)
+    script = str(launcher.install(host.home))
     yield against_bare_python(
         "command hook, whole process",
-        lambda: _LAUNCH.words("hook", "claude", "PostToolUse"),
+        lambda: [script, "hook", "claude", "PostToolUse"],
         {**host.env, "SWB_AGENT_ID": me},
         scale.of(60, 3),
         b"{}",

@@ -20,7 +20,8 @@ import { spawnSync as askLauncher } from "node:child_process";
 
 const INSTALLED_ENV = (([program, ...args]) => {
   const answer = askLauncher(program, args, { encoding: "utf8", timeout: 10000 });
-  return answer.status === 0 ? { SWB_STATE_DIR: answer.stdout.slice(0, -1) } : {};
+  const [SWB_STATE_DIR, SWB_BROKER_URL] = answer.stdout?.split("\\0") ?? [];
+  return { ...(SWB_STATE_DIR && { SWB_STATE_DIR }), ...(SWB_BROKER_URL && { SWB_BROKER_URL }) };
 })(COMMAND);
 """
 
@@ -34,6 +35,7 @@ class Launch:
 
     env: dict[str, str] = field(default_factory=dict)  # Unused, and about to go.
     on_path: bool = False  # For the plugin, which works with nothing installed.
+    environ: Mapping[str, str] = field(default_factory=dict)  # Its variables may move a file.
 
     def words(self, program: str, *arguments: str) -> list[str]:
         """For a harness that runs a command with no shell, and so wouldn't expand `~`."""

@@ -84,6 +84,12 @@ class SharedFile:
     lists: dict[Keys, list[Any]] = field(default_factory=dict)
     server_at: Keys = ()
     server: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)  # Top-level values that it must have.
+
+    @property
+    def has_only_rules(self) -> bool:
+        """Then nothing in it shows whether swb or the user wrote them."""
+        return not self.server and self.lists == self._rule_lists()
 
     def entries(self) -> list[str]:
         """A name for each event's hooks, and for each approval."""
@@ -103,13 +109,14 @@ class SharedFile:
         """What the user already has of the things that `uninstalled` would otherwise remove."""
         document = self._parse(text)
         found = [_name(keys) for keys in self._containers() if _at(document, keys) is not None]
+        found += [key for key in self.defaults if key in document]
         for keys, items in () if _is_ours(document) else self.lists.items():
             held = _at(document, keys) or []
             found += [item for item in items if isinstance(item, str) and item in held]
         return found
 
     def installed(self, text: str, offered: Collection[str] = ()) -> str:
-        document = self._parse(text)
+        document = self.defaults | self._parse(text)
         for keys, items in self.lists.items():
             if _holds_hooks(keys):
                 _replace_ours(_ensure_list(document, keys), items)
@@ -131,7 +138,7 @@ class SharedFile:
 
     def uninstalled(self, text: str, kept: list[str], offered: Collection[str] = ()) -> str | None:
         document = self._parse(text)
-        if not (kept or _is_ours(document)):
+        if not (kept or offered or _is_ours(document)):
             return text  # No sign of an install, so a rule that looks like ours is the user's.
         for keys, items in self.lists.items():
             held = _at(document, keys) or []
@@ -144,6 +151,8 @@ class SharedFile:
         for keys in sorted(self._containers(), key=len, reverse=True):
             if _at(document, keys) in ({}, []) and _name(keys) not in kept:
                 del _at(document, keys[:-1])[keys[-1]]
+        if document == self.defaults:  # With anything else in it, the file still needs them.
+            document = {key: value for key, value in document.items() if key in kept}
         text = self._render(text, document)
         existed = str(self.path) in kept or self.path.is_symlink()
         return None if text.strip() in ("", "{}") and not existed else text

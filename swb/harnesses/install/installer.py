@@ -16,7 +16,6 @@ from pathlib import Path
 from swb import harnesses
 from swb.harnesses.install.entries import File, Launch, skills
 from swb.harnesses.install.files import (
-    RuleFile,
     SharedFile,
     Untouchable,
     is_pinned,
@@ -61,12 +60,10 @@ class Change:
 class Installer:
     def __init__(self, folder: Path, environ: Mapping[str, str] = os.environ) -> None:
         self.environ = environ
-        self._folder, self._default = folder, Path(state_dir({"HOME": str(Path.home())}))
+        self.state_dir, self._default = folder, Path(state_dir({"HOME": str(Path.home())}))
         self._launcher = launcher.load()
         self._kept_path = folder / "installed.json"
-        self._kept: dict[str, list[str]] = {}
-        with suppress(FileNotFoundError, ValueError):
-            self._kept = json.loads(self._kept_path.read_bytes())
+        self._load_kept()
 
     def choose(self, names: Iterable[str]) -> list[Harness]:
         """The harnesses that are named, or else those that are on this machine."""
@@ -80,7 +77,9 @@ class Installer:
             harness
             for harness in known.values()
             if harness.folder(self.environ).is_dir()
-            or shutil.which(harness.name, path=self.environ.get("PATH"))
+            or shutil.which(
+                getattr(harness, "program", "") or harness.name, path=self.environ.get("PATH")
+            )
         ]
 
     def plan(self, harness: Harness, *, remove: bool = False) -> tuple[list[Change], list[str]]:
@@ -116,27 +115,30 @@ class Installer:
                     pinned = file.pinned_state_dir(text_of(file))
                     named = named if pinned is None else pinned
         folder = Path(named or self._default)
-        is_other = folder.is_dir() and folder.resolve() != self._folder.resolve()
+        is_other = folder.is_dir() and folder.resolve() != self.state_dir.resolve()
         return folder if is_other and named is not None else None
 
-    def moved_folders(self) -> list[tuple[Harness, "Installer"]]:
-        """Each harness that was wired while a variable moved its folder, with its installer."""
+    def wired_folders(self) -> list[tuple[Harness, "Installer"]]:
+        """Each harness that was wired here, with an installer that finds the folder it had."""
         found = []
         for wiring in self._launcher.wirings:
             if harness := harnesses.known().get(wiring.harness):
                 variable, below = harness.folder_variable
                 value = wiring.folder.removesuffix(below) if wiring.moved_by else ""
-                found.append((harness, Installer(self._folder, {**self.environ, variable: value})))
+                found.append(
+                    (harness, Installer(self.state_dir, {**self.environ, variable: value}))
+                )
         return found
 
     def offered(self, harness: Harness, file: File) -> list[str]:
         """The entries that an earlier install put in a file, whether or not they are there now."""
         wiring, text = self._wiring(harness), text_of(file)
         noted = wiring.offered.get(str(file.path)) if wiring else None
-        if isinstance(file, RuleFile) and not text:
-            # Deleting the file deletes every rule, unless the rest of the wiring went with it.
+        if file.has_only_rules if isinstance(file, SharedFile) else not text:
+            # The user may have deleted every rule, unless the rest of the wiring went too.
             was_written = noted is not None or str(file.path) in self._kept
-            if not (was_written and self.is_wired(harness)):
+            has_some = any(entry in text for entry in file.entries())
+            if not ((was_written or has_some) and self.is_wired(harness)):
                 return []
         elif not file.ours(text):
             return []
@@ -153,7 +155,7 @@ class Installer:
             harness.name,
             str(folder),
             moved_by="" if folder == harness.folder({}) else f"${variable}/{below}",
-            state_dir="" if self._folder == self._default else str(self._folder),
+            state_dir="" if self.state_dir == self._default else str(self.state_dir),
             offered={str(f.path): f.entries() for f in self.files(harness) if f.entries()},
         )
         self._forget(harness)
@@ -180,6 +182,7 @@ class Installer:
         return launcher.Installation.of_this_process(installation.find_program())
 
     def apply(self, change: Change, *, remove: bool = False) -> None:
+        self._load_kept()  # Another installer may have changed it.
         if not remove:
             self._kept[str(change.path)] = change.kept
             self._save_kept()
@@ -200,7 +203,7 @@ class Installer:
 
     def files(self, harness: Harness) -> list[File]:
         folder = harness.folder(self.environ)
-        return [*harness.files(folder, Launch()), *skills(folder)]
+        return [*harness.files(folder, Launch(environ=self.environ)), *skills(folder)]
 
     def _change(self, harness: Harness, file: File, remove: bool) -> Change:
         before = _read(file.path)
@@ -213,10 +216,15 @@ class Installer:
             after = file.installed(text, offered) or before
             if kept is None:
                 nearest = next(path for path in (file.path, *file.path.parents) if path.exists())
-                kept = [str(nearest), *file.preexisting(text)]
+                kept = [str(nearest), *(e for e in file.preexisting(text) if e not in offered)]
         if after is not None and (before or "").startswith(_BOM):
             after = _BOM + after.removeprefix(_BOM)
         return Change(file.path, before, after, kept)
+
+    def _load_kept(self) -> None:
+        self._kept: dict[str, list[str]] = {}
+        with suppress(FileNotFoundError, ValueError):
+            self._kept = json.loads(self._kept_path.read_bytes())
 
     def _save_kept(self) -> None:
         self._kept_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
