@@ -17,6 +17,12 @@ class InvalidJson(SwbError):
     code, status = "invalid_json", 400
 
 
+class HoldsSecret(SwbError):
+    """A text that would be logged has a credential in it."""
+
+    code, status = "holds_secret", 400
+
+
 class Unauthorized(SwbError):
     code, status = "unauthorized", 401
 
