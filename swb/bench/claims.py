@@ -9,9 +9,10 @@ from msgspec import json
 
 from swb.bench import measure
 from swb.bench.mail import deliveries
-from swb.harnesses.install.entries import Launch
 from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
+from swb.repos import git
+from swb.system import launcher
 from swb.thin.connection import describe
 
 # Files, folders and globs, including globs that an index by prefix can't narrow down.
@@ -47,8 +48,7 @@ def _exclusive_claims(host: Host, scale: measure.Scale) -> list[float]:
 
 def _with_many_claims(host: Host, scale: measure.Scale) -> Iterator[measure.Row]:
     root = host.home / "api"
-    (root / ".git").mkdir(parents=True)
-    (root / ".git/HEAD").write_text("ref: refs/heads/main\n")
+    git.run(host.home, "init", "--quiet", "api")
     holder, editor = (host.register(name, cwd=str(root)) for name in ("holder", "editor"))
     call, numbers, runs = measure.Caller(host), count(), scale.of(60, 3)
     env = {**host.env, "SWB_AGENT_ID": editor}
@@ -67,7 +67,7 @@ def _with_many_claims(host: Host, scale: measure.Scale) -> Iterator[measure.Row]
     yield measure.latency(
         f"edit hook in agentd, {claims:,} claims", _edit_hooks(call, editor, root, scale)
     )
-    command = Launch({}).words("hook", "claude", "PreToolUse")
+    command = [str(launcher.install(host.home)), "hook", "claude", "PreToolUse"]
     name = f"edit hook, whole process, {claims:,} claims"
     yield measure.against_bare_python(name, lambda: command, env, runs, _payload(editor, root, 0))
 

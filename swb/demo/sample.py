@@ -5,6 +5,7 @@ from typing import Any
 
 from swb.demo.context import Demo
 from swb.machine.scratch import Host, wait_until
+from swb.repos import git
 
 # Each session's host, harness, model, branch and summary.
 SESSIONS = {
@@ -71,12 +72,12 @@ class SampleWork(Demo):
         known = {p["name"]: p["agent_id"] for p in self.alpha.call("peers")["peers"]}
         for name, (_, harness, model, branch, summary) in SESSIONS.items():
             host = self.hosts[name]
-            git = host.home / name / ".git"
-            git.mkdir(parents=True, exist_ok=True)
-            (git / "HEAD").write_text(f"ref: refs/heads/{branch}\n")
-            (git / "config").write_text('[remote "origin"]\nurl = git@example.com:acme/shop.git\n')
+            root = host.home / name
+            root.mkdir(exist_ok=True)
+            git.run(root, "init", f"--initial-branch={branch}")
+            git.run(root, "config", "remote.origin.url", "git@example.com:acme/shop.git")
             session_id = known.get(name, name).rpartition(":")[2]
-            facts = {"cwd": str(git.parent), "model": model, "summary": summary}
+            facts = {"cwd": str(root), "model": model, "summary": summary}
             host.register(name, harness, session_id=session_id, **facts)
 
         def all_are_listed() -> bool:

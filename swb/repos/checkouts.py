@@ -1,169 +1,220 @@
-"""Which repository a folder belongs to, in terms that every host agrees on.
+"""Which checkout a path is in. `Disk` asks git and may block for ever; `Memory` does neither."""
 
-Hooks call this on the daemon's loop, so it reads git's files and never starts git.
-"""
+# Paths are plain text here, because pathlib is too slow for what runs before every edit.
+# ruff: noqa: PTH110, PTH112, PTH118, PTH119, PTH120
 
-import functools
 import os
-import re
-import time
-from collections.abc import Iterator
-from pathlib import Path
-from urllib.parse import unquote
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol
 
-import msgspec
+from msgspec import Struct
 
-# A clone of a local clone takes that one's identity. The bound ends a cycle of such remotes.
-_MAX_LOCAL_HOPS = 4
-# An identity takes five files to work out, and a patch or a commit asks for it once for each path.
-_IDENTITY_KEPT_S = 1
+from swb.protocol.errors import InvalidArgument
+from swb.repos import folders, git
+from swb.repos.addresses import repo_name
+from swb.repos.cache import FileCache, Watch, file_version
+from swb.repos.clones import Clone, read_clone
 
-_SECTION = re.compile(r'\s*\[\s*([\w.-]+)\s*(?:"(.*?)")?\s*\]')
-_ENTRY = re.compile(r'\s*([\w-]+)\s*=((?:"[^"]*"|[^#;"])*)')
-_URL = re.compile(r"[\w+.-]+://(?:.*@)?(?P<host>\[.*?\]|[^/:]*)(?::\d*)?(?P<path>[^?#]*)")
-_SCP_STYLE = re.compile(r"(?:[^/]*@)?(?P<host>\[.*?\]|[^/:]+):(?P<path>.*)")
-
-# What hosting services put in one of their SSH and HTTPS addresses and not in the other:
-# ssh.github.com, Azure's /v3/ and /_git/, and Bitbucket Data Center's /scm/.
-_TRANSPORT_HOST_PREFIX = re.compile(r"^(?:www|ssh|altssh)\.(?=.+\.)")
-_TRANSPORT_PATH_PART = re.compile(r"^(?:v3|scm|~)/(?=.+/)|^~/|(?<=/)_git/")
+_ALLOW_ACCESS = (
+    "Allow it in System Settings, under Privacy & Security, Files and Folders."
+    if sys.platform == "darwin"
+    else "Check the folder's permissions and its disk."
+)
 
 
-class Checkout(msgspec.Struct, frozen=True):
+class Checkout(Struct, frozen=True):
+    """What is logged of a session's working tree."""
+
     root: str
-    """The top folder of the working tree, with symbolic links resolved."""
+    """The top folder, with symbolic links resolved."""
     repo: str
-    """Equal for all clones and worktrees: `github.com/acme/api`, or a path if there's no remote."""
+    """One address of its repository: `github.com/acme/api`, or a path if there's no remote."""
     name: str
     """The last part of `repo`, as in `api:src/**`."""
     branch: str
-    """The branch, the short commit id if HEAD is detached, or empty if neither can be read."""
+    """The branch, the short commit id if HEAD is detached, or empty in a jj workspace."""
 
 
-def find_checkout(cwd: str) -> Checkout | None:
-    """The innermost checkout that holds `cwd`, an absolute path that need not exist yet."""
-    if not cwd.startswith("/") or "\0" in cwd:
+class Location(NamedTuple):
+    checkout: Checkout
+    inside: str  # The path from the checkout's root. Empty for the root itself.
+    ignores_case: bool = False
+    outer: "Location | None" = None  # For a submodule: where its root is in the superproject.
+
+
+class Unreadable(InvalidArgument):
+    def __init__(self, folder: str, cause: str) -> None:
+        super().__init__(f"agentd can't read {folders.as_text(folder)}: {cause}")
+        self.folder = folder
+
+    @classmethod
+    def blocked(cls, folder: str) -> "Unreadable":
+        return cls(folder, f"the folder or git doesn't answer. {_ALLOW_ACCESS}")
+
+
+class Files(Protocol):
+    def locate(self, path: str) -> Location | None:
+        """In the innermost checkout that holds an absolute path, which need not exist yet."""
+
+    def exists(self, path: str) -> bool: ...
+
+    def is_folder(self, path: str) -> bool: ...
+
+    def version(self, path: str) -> object:
+        """Differs after any write to a file."""
+
+
+class _Tree(NamedTuple):
+    root: str
+    common: str
+    branch: str
+    ignores_case: bool
+    is_submodule: bool
+
+
+class Disk:
+    """Any thread may use it. For a checkout that it knows, it starts no process."""
+
+    def __init__(self, recall: Callable[[str], Clone | None] = lambda _folder: None) -> None:
+        """`recall` gives what was last logged of the clone in a git folder."""
+        self._recall = recall
+        self._trees = FileCache(_read_tree)
+        self._clones = FileCache(self._read_clone)
+        self._lock = threading.Lock()
+        self._stored_repos: dict[str, str] = {}  # By root, and then by git folder.
+        self.unlogged: dict[str, Clone] = {}  # By git folder.
+        self.roots: dict[str, Location] = {}  # The last that was seen of each working tree.
+
+    def recall_checkouts(self, checkouts: Iterable[Checkout]) -> None:
+        """Those that were in use when agentd stopped. Their clones may never have been logged."""
+        for checkout in checkouts:
+            self.roots[checkout.root] = Location(checkout, "")
+            self._stored_repos[checkout.root] = checkout.repo
+
+    def mark_logged(self, clones: Iterable[Clone]) -> None:
+        with self._lock:
+            for clone in clones:
+                if self.unlogged.get(clone.folder) == clone:
+                    del self.unlogged[clone.folder]
+
+    def locate(self, path: str, max_age_s: float | None = None) -> Location | None:
+        """`max_age_s` catches up with what isn't watched, such as ssh's included files."""
+        if not path.startswith("/") or "\0" in path:
+            return None
+        path = os.path.realpath(path)
+        root = os.path.dirname(path)
+        try:
+            if not (found := _root_above(path)):
+                return None
+            root = found
+            tree = self._trees.get(root, max_age_s)
+            if stored := self._stored_repos.pop(root, None):
+                self._stored_repos[tree.common] = stored
+            repo = self._clones.get(tree.common, max_age_s).repo
+        except OSError as error:
+            folder = os.path.dirname(error.filename or "") or root
+            raise Unreadable(_denied(folder), f"{error.strerror}. {_ALLOW_ACCESS}") from None
+        except git.GitFailed as error:
+            raise Unreadable(root, str(error)) from None
+        outer = self.locate(os.path.dirname(tree.root)) if tree.is_submodule else None
+        if outer:
+            outer = outer._replace(inside=os.path.join(outer.inside, os.path.basename(tree.root)))
+        checkout = Checkout(tree.root, repo, repo_name(repo), tree.branch)
+        self.roots[root] = Location(checkout, "", tree.ignores_case, outer)
+        return Location(checkout, folders.as_text(path[len(root) + 1 :]), tree.ignores_case, outer)
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(path)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def version(self, path: str) -> object:
+        return file_version(path)
+
+    def _read_clone(self, folder: str, watch: Watch) -> Clone:
+        key = folders.as_text(folder)
+        before = self.unlogged.get(key) or self._recall(key)
+        if before is None and folder in self._stored_repos:
+            before = Clone(key, self._stored_repos[folder])
+        if (clone := read_clone(folder, before, watch)) != self._recall(
+            key
+        ) or key in self.unlogged:
+            with self._lock:
+                self.unlogged[key] = clone
+        return clone
+
+
+class Memory:
+    """Stands in for a disk that can't be read, with the checkouts that were seen on it before."""
+
+    def __init__(self, roots: Mapping[str, Location], trouble: Unreadable) -> None:
+        self._roots, self._trouble = roots, trouble
+
+    def locate(self, path: str) -> Location | None:
+        root = path = os.path.normpath(path)
+        while root not in self._roots:
+            if not (root := root.rpartition("/")[0]):
+                raise self._trouble
+        return self._roots[root]._replace(inside=path[len(root) + 1 :])
+
+    def exists(self, path: str) -> bool:
+        return False
+
+    def is_folder(self, path: str) -> bool:
+        return False
+
+    def version(self, path: str) -> object:
         return None
-    root = os.path.realpath(cwd)
-    while root != "/":
-        if os.access(f"{root}/.git", os.F_OK) and (found := _git_folder(Path(root))):
-            git_folder, head = found
-            repo = _recent_identity(git_folder, time.monotonic() // _IDENTITY_KEPT_S)
-            return Checkout(root, repo, repo_name(repo), _branch(head))
-        root = root.rpartition("/")[0] or "/"
+
+
+def _root_above(path: str) -> str | None:
+    while path not in ("", "/"):
+        if folders.git_folder_of(path):
+            return path
+        path = path.rpartition("/")[0]
     return None
 
 
-def repo_name(repo: str) -> str:
-    """The short name of a repository, from its identity."""
-    return re.sub(r"[^\w.-]+", "-", repo.rpartition("/")[2]).lower() or "repo"
+def _denied(path: str) -> str:
+    """The folder at which a path stops being readable, which all the files in it have in common."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig", "replace")
-    except (OSError, ValueError):
-        return ""
+def _read_tree(root: str, watch: Watch) -> _Tree:
+    if not (git_folder := folders.git_folder_of(root)):
+        raise git.GitFailed("its repository has just been removed.")
+    watch(f"{git_folder}/HEAD" if os.path.isdir(git_folder) else git_folder)
+    own = folders.own_folder(git_folder)
+    # A jj workspace is on no branch. The HEAD of its git folder is another workspace's.
+    branch = _branch(own, watch) if git_folder == f"{root}/.git" else ""
+    root = folders.true_path(root)
+    common, ignores_case = folders.common_folder(own), folders.ignores_case(root)
+    return _Tree(folders.as_text(root), common, branch, ignores_case, _is_submodule(root, watch))
 
 
-def _git_folder(root: Path) -> tuple[Path, str] | None:
-    """The git folder of the working tree at `root`, and the text of its HEAD."""
-    git_folder = root / ".git"
-    if head := _read(git_folder / "HEAD"):
-        return git_folder, head
-    # In a worktree or submodule, .git is a file that points to the real folder.
-    pointer = _read(git_folder)
-    if pointer.startswith("gitdir:"):
-        git_folder = root / pointer.removeprefix("gitdir:").strip()
-        if head := _read(git_folder / "HEAD"):
-            return git_folder, head
-    return None
+def _branch(git_folder: str, watch: Watch) -> str:
+    watch(f"{git_folder}/HEAD")
+    if os.path.isdir(f"{git_folder}/reftable"):  # Then the file HEAD never changes.
+        watch(f"{git_folder}/reftable/tables.list")
+    if ref := git.ask(git_folder, "symbolic-ref", "--quiet", "HEAD"):
+        return folders.as_text(ref.strip().removeprefix("refs/heads/"))
+    return git.ask(git_folder, "rev-parse", "--quiet", "--verify", "HEAD")[:7]
 
 
-def _branch(head: str) -> str:
-    if not head.startswith("ref:"):
-        return head.strip()[:7]
-    branch = head.removeprefix("ref:").strip().removeprefix("refs/heads/")
-    # A reftable repository keeps this placeholder in HEAD, and the branch in a binary file.
-    return "" if branch == ".invalid" else branch
-
-
-@functools.lru_cache(maxsize=256)
-def _recent_identity(git_folder: Path, _period: float) -> str:
-    return _identity(git_folder, _MAX_LOCAL_HOPS)
-
-
-def _identity(git_folder: Path, hops_left: int) -> str:
-    common = Path(os.path.realpath(git_folder / _read(git_folder / "commondir").strip()))
-    top = common.parent if common.name in (".git", ".bare") else common
-    url = _remote_url(common)
-    if url is None:
-        return str(top).removesuffix(".git")
-    address = _URL.match(url) or _SCP_STYLE.match(url)
-    if address and not url.startswith("file://"):
-        return _network_identity(address["host"], address["path"])
-    source = Path(os.path.realpath(top / (unquote(address["path"]) if address else url)))
-    if hops_left:
-        if found := _git_folder(source):
-            return _identity(found[0], hops_left - 1)
-        if _read(source / "HEAD"):
-            return _identity(source, hops_left - 1)
-    return str(source).removesuffix(".git").rstrip("/")
-
-
-def _network_identity(host: str, path: str) -> str:
-    host = _TRANSPORT_HOST_PREFIX.sub("", _behind_ssh_alias(host.lower()))
-    path = unquote(path).lower().strip("/").removesuffix(".git").rstrip("/")
-    return f"{host}/{_TRANSPORT_PATH_PART.sub('', path)}"
-
-
-def _behind_ssh_alias(host: str) -> str:
-    """People with two accounts on one service reach it through aliases such as `github-work`."""
-    applies = False
-    for line in _read(Path.home() / ".ssh" / "config").lower().splitlines():
-        keyword, *values = line.replace("=", " ").split() or [""]
-        if keyword in ("host", "match"):
-            applies = keyword == "host" and host in values
-        elif applies and keyword == "hostname" and values:
-            # A bare address says less about a server than its alias does.
-            return values[0] if re.fullmatch(r"[\w.-]+\.[a-z]+", values[0]) else host
-    return host
-
-
-def _remote_url(git_folder: Path) -> str | None:
-    """The address of `origin`, or else of the first remote, after git's `insteadOf` rewriting."""
-    home = Path.home()
-    files = (home / ".config/git/config", home / ".gitconfig", git_folder / "config")
-    entries = [entry for file in files for entry in _config_entries(_read(file))]
-    urls: dict[str, str] = {}
-    rewrites: dict[str, str] = {}
-    for section, subsection, key, value in entries:
-        if (section, key) == ("remote", "url") and value:
-            urls.setdefault(subsection, value)
-        elif (section, key) == ("url", "insteadof"):
-            rewrites[value] = subsection
-    url = urls.get("origin") or next(iter(urls.values()), None)
-    if url is None:
-        return None
-    # Shorthands such as `gh:` are expanded. A full URL is kept, since rewriting one usually
-    # sends it to a mirror that only this host uses.
-    prefixes = [prefix for prefix in rewrites if url.startswith(prefix) and "." not in prefix]
-    if prefix := max(prefixes, key=len, default=""):
-        return rewrites[prefix] + url.removeprefix(prefix)
-    return url
-
-
-@functools.lru_cache(maxsize=64)
-def _config_entries(text: str) -> tuple[tuple[str, str, str, str], ...]:
-    return tuple(_parse_config(text))
-
-
-def _parse_config(text: str) -> Iterator[tuple[str, str, str, str]]:
-    """Yield (section, subsection, key, value). configparser refuses git's repeated keys."""
-    section = subsection = ""
-    for line in text.splitlines():
-        if header := _SECTION.match(line):
-            section, subsection = header[1].lower(), header[2] or ""
-            line = line[header.end() :]
-        if entry := _ENTRY.match(line):
-            yield section, subsection, entry[1].lower(), entry[2].strip().replace('"', "")
+def _is_submodule(root: str, watch: Watch) -> bool:
+    """A checkout may also merely lie in another, as in a home folder that is kept in git."""
+    if not (outer := _root_above(os.path.dirname(root))):
+        return False
+    watch(f"{outer}/.gitmodules")
+    if not (
+        os.path.exists(f"{outer}/.gitmodules") and (git_folder := folders.git_folder_of(outer))
+    ):
+        return False
+    inside = root[len(outer) + 1 :]
+    listed = git.ask(git_folder, "ls-files", "--stage", "-z", f":(literal){inside}", tree=outer)
+    return listed.startswith("160000 ")

@@ -5,7 +5,6 @@ from pathlib import Path
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line
 from swb.repos import git
-from swb.repos.checkouts import find_checkout
 
 # Folders that a tool can make again. Others say so with one of the files in CACHE_MARKS.
 CACHES = {"__pycache__", "node_modules"}
@@ -14,10 +13,13 @@ CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
 
 def create(folder: Path, label: str) -> tuple[Path, str]:
     """Gives the worktree and its branch. A label that was used before gets back the same ones."""
-    checkout = find_checkout(str(folder))
-    if checkout is None:
-        raise InvalidArgument(f"{folder} is in no git repository, so it can have no worktree.")
-    root, branch = Path(checkout.root), f"swb/{label}"
+    try:
+        root = Path(git.run(folder, "rev-parse", "--show-toplevel").removesuffix("\n"))
+    except git.GitFailed as error:
+        raise InvalidArgument(
+            f"{folder} is in no git repository that swb can make a worktree of. {error}"
+        ) from None
+    branch = f"swb/{label}"
     worktree = Path(f"{root}.worktrees", label)
     if not worktree.exists():
         is_old = git.succeeds(root, "rev-parse", "--verify", f"refs/heads/{branch}")
@@ -50,6 +52,8 @@ def _unsaved(worktree: Path) -> list[str]:
         "--no-renames",
         "--untracked-files=normal",
         "--ignored=matching",
+        # Looking inside one would run its filters. git removes no worktree that has one.
+        "--ignore-submodules=dirty",
     )
     lines = git.run(worktree, "status", *options).split("\0")[:-1]
     return [line[3:] for line in lines if line[:2] != "!!" or not _is_cache(worktree, line[3:])]

@@ -1,6 +1,6 @@
 import pytest
 
-from swb.repos.checkouts import Checkout, find_checkout
+from swb.repos.checkouts import Checkout, Disk
 from tests.repos.repositories import git, make_repo
 
 
@@ -11,6 +11,11 @@ def home(tmp_path, monkeypatch):
     (home / ".ssh/config").write_text("Host other work\n  User git\n  HostName example.com\n")
     (home / ".gitconfig").write_text('[url "git@example.com:"]\n\tinsteadOf = ex:\n')
     monkeypatch.setenv("HOME", str(home))
+
+
+def find_checkout(path):
+    location = Disk().locate(path)
+    return location and location.checkout
 
 
 def repo_of(folder):

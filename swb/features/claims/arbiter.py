@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from swb.features.claims.events import Claim
 from swb.features.claims.leases import CLAIMS_PER_WRITE, Leases
 from swb.features.claims.ledger import CHANGED, Ledger
+from swb.features.sessions import Repositories
 from swb.node import Feature, Node
 from swb.node.barrier import BARRIER_S, Barrier
 
@@ -28,6 +29,7 @@ class ClaimArbiter(Feature):
         self._ledger = node.feature(Ledger)
         self._leases = node.feature(Leases)
         self._ledger.on_claim.append(self._claim_changed)
+        node.feature(Repositories).on_change.append(self._repositories_changed)
         self._deciding: set[str] = set()
         self._review: asyncio.Task[None] | None = None
 
@@ -146,6 +148,12 @@ class ClaimArbiter(Feature):
         if claim.state == "held":
             is_new = before is None or before.state != "held" or before.holder != claim.holder
             self._to_compare[claim.id] = is_new or self._to_compare.get(claim.id, False)
+
+    def _repositories_changed(self) -> None:
+        """Claims that were made in two repositories may now be in one."""
+        for claim in self._ledger.of_this_host():
+            if claim.exclusive:
+                self._to_compare.setdefault(claim.id, False)
 
     def settle(self) -> None:
         for request in self._open(self._abandoned()):

@@ -8,26 +8,37 @@ import posixpath
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from swb.features.claims.events import Claim
 from swb.features.claims.ledger import Ledger
-from swb.features.claims.subjects import Subject, file_subject, same_repo
-from swb.features.sessions import Directory, Mailbox
+from swb.features.claims.parsing import file_subject
+from swb.features.claims.patterns import fold_case
+from swb.features.claims.subjects import Subject
+from swb.features.sessions import HOOK_WAIT_S, Checkouts, Directory, Mailbox
 from swb.node import Feature, Node, PeerReply, PeerRequest, on_request
 from swb.protocol.framing import quote
 from swb.protocol.ids import host_of
-from swb.protocol.limits import MINUTE_MS
+from swb.protocol.limits import HOUR_MS, MINUTE_MS
 from swb.protocol.text import first_few, one_line
+from swb.repos.cache import file_version
+from swb.repos.checkouts import Files, Unreadable
 
 RECENT_MS = 5 * MINUTE_MS
 MAX_RECENT_FILES = 10_000
 MAX_EDITORS = 1_000
 # One edit's advice stays far below the size at which harnesses cut a hook's context.
 MAX_LISTED = 3
+# With HOOK_WAIT_S for the next edit, it stays within a hook's deadline.
+REPORT_WAIT_S = 0.4
+WARN_EVERY_MS = HOUR_MS
+
+_UNCHECKED = "Until then, edits there are not checked against other sessions' claims and edits."
+_PARTLY_CHECKED = (
+    "Until then, edits there are checked against claims, but other sessions aren't told of them."
+)
 
 
 class ClaimSettings(Struct):
@@ -53,9 +64,13 @@ class Edited(PeerRequest[PeerReply], tag="claim.edited"):
     files: list[Subject]
 
 
+class _Intention(NamedTuple):
+    file: Subject
+    version: object  # How the file was when an editor set out to change it.
+
+
 @dataclass(slots=True)
 class _Edit:
-    repo: str
     at_ms: float
     known_to: set[str] = field(default_factory=set)  # The mailboxes that have been told of it.
 
@@ -66,28 +81,52 @@ class Edits(Feature):
     def setup(self, node: Node) -> None:
         self._ledger = node.feature(Ledger)
         self._directory = node.feature(Directory)
+        self._checkouts = node.feature(Checkouts)
         self._blocks = node.settings.section("claims", ClaimSettings).block_edits
         self._ledger.on_claim.append(self._claim_changed)
         # By claim: the agents and subagents that have been told of it.
         self._told: dict[str, set[tuple[str, str | None]]] = {}
-        # By file, least recently edited first: each editor's last edit.
-        self._recent: OrderedDict[str, dict[str, _Edit]] = OrderedDict()
-        # By editor and path: how each file was when the editor set out to change it.
-        self._intended: OrderedDict[Editor, dict[str, object]] = OrderedDict()
+        # By path in lower case, least recently edited first: each editor's last edit of each file.
+        self._recent: OrderedDict[str, dict[tuple[str, Subject], _Edit]] = OrderedDict()
+        self._intended: OrderedDict[Editor, dict[str, _Intention]] = OrderedDict()  # By path.
+        # By mailbox and folder: when it was told that the folder can't be read.
+        self._warned: dict[tuple[str, str], float] = {}
 
     async def before_edit(self, editor: Editor, paths: list[str], viewer: str | None) -> EditAdvice:
-        advice = self.advise(self._directory.mailboxes[editor.mailbox], paths, viewer)
+        """What to tell a session, or its subagent `viewer`, that is about to edit some files."""
+        me = self._directory.mailboxes[editor.mailbox]
+        whole = [posixpath.normpath(posixpath.join(me.cwd or "", path)) for path in paths]
+        try:
+            intended, trouble = await self._checkouts.look(
+                _folder_of(me, whole), partial(_intentions, whole), HOOK_WAIT_S
+            )
+        except Unreadable as error:
+            return EditAdvice(self._warn_once(me, error, _UNCHECKED), block=False)
+        advice = self._advise(me, [each.file for each in intended.values()], viewer)
+        if trouble and not advice.block:
+            warning = self._warn_once(me, trouble, _PARTLY_CHECKED)
+            return advice._replace(text=f"{warning}\n{advice.text}".strip())
         if not advice.block:
-            self.intend(editor, paths)
+            self._intended.setdefault(editor, {}).update(intended)
+            if len(self._intended) > MAX_EDITORS:
+                self._intended.popitem(last=False)
         return advice
 
-    async def report(self, editor: Editor) -> None:
-        self.report_made(editor)
+    def _warn_once(self, me: Mailbox, trouble: Unreadable, effect: str) -> str:
+        """The model is told, and so is the person, who alone can mend it."""
+        now_ms, key = self.node.world.steady_ms(), (me.id, trouble.folder)
+        self._warned = {key: at for key, at in self._warned.items() if now_ms - at < WARN_EVERY_MS}
+        if key in self._warned:
+            return ""
+        text = f"{one_line(str(trouble), 600)} {effect}"
+        if not any(folder == trouble.folder for _, folder in self._warned):
+            operator = self._directory.operator.id
+            self.node.write_soon(partial(self._ledger.tell, operator, text, wakes=False))
+        self._warned[key] = now_ms
+        # The cause may quote git, and git may quote a file of the checkout.
+        return f"[swb] Please tell your user of this:\n{quote(text)}"
 
-    def advise(self, me: Mailbox, paths: list[str], viewer: str | None) -> EditAdvice:
-        """What to tell a session, or its subagent `viewer`, that is about to edit some files."""
-        found = (file_subject(posixpath.join(me.cwd or "", path)) for path in paths)
-        files = [file for file in found if file]
+    def _advise(self, me: Mailbox, files: list[Subject], viewer: str | None) -> EditAdvice:
         claims = {
             claim.id: claim
             for file in files
@@ -113,26 +152,26 @@ class Edits(Feature):
             parts.append(_advice(heading, lines))
         return EditAdvice("\n".join(parts), block=False)
 
-    def intend(self, editor: Editor, paths: list[str]) -> None:
-        """Note that a tool is about to change some files."""
-        folder = self._directory.mailboxes[editor.mailbox].cwd or ""
-        whole = (posixpath.normpath(posixpath.join(folder, path)) for path in paths)
-        self._intended.setdefault(editor, {}).update((path, _version(path)) for path in whole)
-        if len(self._intended) > MAX_EDITORS:
-            self._intended.popitem(last=False)
-
-    def report_made(self, editor: Editor) -> None:
+    async def report(self, editor: Editor) -> None:
         """Tell the mesh of the intended edits that have been made."""
-        intended = self._intended.get(editor, {})
+        me = self._directory.mailboxes.get(editor.mailbox)
+        if not (me and (intended := self._intended.get(editor))):
+            return
+        paths = list(intended)
+        try:
+            versions = await self._checkouts.on_disk(
+                _folder_of(me, paths), lambda: list(map(file_version, paths)), REPORT_WAIT_S
+            )
+        except Unreadable:
+            return
         files: list[Subject] = []
-        for path, before in list(intended.items()):
-            if (now := _version(path)) != before:
-                del intended[path]
-                files += filter(None, [file_subject(path)])
+        for path, now in zip(paths, versions, strict=True):
+            if path in intended and intended[path].version != now:
+                files.append(intended.pop(path).file)
                 # This change must not count again for a session whose edit awaits permission.
                 for others in self._intended.values():
                     if path in others:
-                        others[path] = now
+                        others[path] = others[path]._replace(version=now)
         if files:
             self._note_edits(editor.mailbox, files)
             for member in self.node.members.others():
@@ -161,11 +200,12 @@ class Edits(Feature):
         now_ms = self.node.world.steady_ms()
         readers: dict[str, list[Subject]] = {}
         for file in files:
-            edits = self._recent[str(file)] = self._recent_edits(file)
-            self._recent.move_to_end(str(file))
-            edits.setdefault(editor, _Edit(file.repo, now_ms)).at_ms = now_ms
-            for reader, edit in edits.items():
-                if same_repo(file.repo, edit.repo):
+            path = fold_case(file.pattern)
+            edits = self._recent[path] = self._recent_edits(file)
+            self._recent.move_to_end(path)
+            edits.setdefault((editor, file), _Edit(now_ms)).at_ms = now_ms
+            for reader, edited in edits:
+                if file.is_same(edited, self._ledger.relatives):
                     readers.setdefault(reader, []).append(file)
         while len(self._recent) > MAX_RECENT_FILES:
             self._recent.popitem(last=False)
@@ -180,17 +220,19 @@ class Edits(Feature):
                 )
                 self.node.write_soon(partial(self._ledger.tell, reader, text, wakes=False))
 
-    def _recent_edits(self, file: Subject) -> dict[str, _Edit]:
+    def _recent_edits(self, file: Subject) -> dict[tuple[str, Subject], _Edit]:
+        """Of any file that has its path, in any repository and letter case."""
         since_ms = self.node.world.steady_ms() - RECENT_MS
-        return {who: e for who, e in self._recent.get(str(file), {}).items() if e.at_ms > since_ms}
+        edits = self._recent.get(fold_case(file.pattern), {})
+        return {key: edit for key, edit in edits.items() if edit.at_ms > since_ms}
 
     def _untold_edits(self, reader: str, files: list[Subject]) -> dict[str, str]:
         """The other editors that `reader` has yet to hear of, with their files. It now has."""
         untold: dict[str, list[str]] = {}
         for file in files:
-            for other, edit in self._recent_edits(file).items():
-                clashes = same_repo(file.repo, edit.repo) and self._could_clash(reader, other)
-                if clashes and reader not in edit.known_to:
+            for (other, edited), edit in self._recent_edits(file).items():
+                is_untold = reader not in edit.known_to and self._could_clash(reader, other)
+                if is_untold and file.is_same(edited, self._ledger.relatives):
                     edit.known_to.add(reader)
                     untold.setdefault(other, []).append(str(file))
         return {other: first_few(names) for other, names in untold.items()}
@@ -203,13 +245,15 @@ class Edits(Feature):
         return not (other.ended and (one.host, one.place) == (other.host, other.place))
 
 
-def _version(path: str) -> object:
-    """Differs after any write to a file, and after it is made, moved or deleted."""
-    try:
-        found = Path(path).stat()
-    except (OSError, ValueError):
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns
+def _intentions(paths: list[str], files: Files) -> dict[str, _Intention]:
+    found = {path: file_subject(path, files) for path in paths}
+    return {path: _Intention(file, files.version(path)) for path, file in found.items() if file}
+
+
+def _folder_of(me: Mailbox, paths: list[str]) -> str:
+    """Which folder to blame if a look at some files blocks."""
+    outside = (path for path in paths if not (me.cwd and path.startswith(f"{me.cwd}/")))
+    return next(map(posixpath.dirname, outside), me.cwd or "")
 
 
 def _advice(heading: str, lines: list[str]) -> str:

@@ -1,6 +1,5 @@
 """The claim operations, and what the roster and recaps learn from claims."""
 
-import asyncio
 import posixpath
 import re
 from collections.abc import Callable
@@ -15,19 +14,22 @@ from swb.features.claims.events import Claim, Forced, Handoff
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.index import SubjectIndex
 from swb.features.claims.ledger import Ledger
-from swb.features.claims.subjects import Subject, file_subject, parse_subject
+from swb.features.claims.parsing import file_subject, parse_subject, same_everywhere
+from swb.features.claims.subjects import Subject
 from swb.features.sessions import Mailbox, Sessions
 from swb.features.sessions.shapes import Peer
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound
 from swb.protocol.limits import HOUR_MS
 from swb.protocol.text import one_line, without_controls
-from swb.repos.checkouts import find_checkout
+from swb.repos.checkouts import Files
 
 T = TypeVar("T")
 
 # Rosters and recaps are read by models, which pay for every line.
 MAX_OWN = 10
+# A commit may stage thousands. Hooks get a turn between two batches, and each has its own deadline.
+FILES_AT_ONCE = 100
 
 _CLAIM_ID = re.compile(r"[0-7][0-9A-Za-z]{25}")
 
@@ -61,7 +63,7 @@ class Claims(Feature):
         wanted = Claim(
             self.node.world.ulid(),
             me.id,
-            _subject(request.subject, me, request.cwd),
+            await self._subject(request.subject, me, request.cwd),
             "held",
             lease_ms=max(1, round(request.lease_hours * HOUR_MS)) if request.lease_hours else 0,
             note=without_controls(request.note),
@@ -134,14 +136,14 @@ class Claims(Feature):
     async def claims(self, request: shapes.ListClaims) -> shapes.Listing:
         """List who has claimed what, newest first, and the open offers."""
         me = self._sessions.caller(request.me) if request.me else None
-        subject = _subject(request.subject, me, request.cwd) if request.subject else None
+        subject = await self._subject(request.subject, me, request.cwd) if request.subject else None
         holder = self._directory.recipient(request.holder, near=me) if request.holder else None
         offers = list(self.ledger.offers.values())
         if request.files is not None:
             claims = await self._on_files(request.files, me, request.cwd)
         elif request.all:
             claims, offers = self.ledger.recent()
-            claims = _overlapping(claims, subject) if subject else claims
+            claims = self._overlapping(claims, subject) if subject else claims
         else:
             found = self.ledger.overlapping(subject) if subject else self.ledger.open.values()
             claims = self.ledger.held(found)
@@ -201,14 +203,21 @@ class Claims(Feature):
     async def _named(
         self, text: str, me: Mailbox, cwd: str | None, *, anyones: bool = False
     ) -> list[Claim]:
+        def by_id() -> Claim | None:
+            return self.ledger.claim(text.upper()) if _CLAIM_ID.fullmatch(text) else None
+
+        subject = Subject() if by_id() else await self._subject(text, me, cwd)
+        relatives = self.ledger.relatives
+
         def look() -> list[Claim]:
-            if _CLAIM_ID.fullmatch(text) and (claim := self.ledger.claim(text.upper())):
+            if claim := by_id():
                 return [] if claim.state in ("requested", "void") else [claim]
-            subject = _subject(text, me, cwd)
             near = self.ledger.overlapping(subject)
             held = self.ledger.held(c for c in near if anyones or c.holder == me.id)
-            same = [claim for claim in held if claim.subject.is_same(subject)]
-            return same or [claim for claim in held if claim.subject.is_typed_alike(subject)]
+            same = [claim for claim in held if claim.subject.is_same(subject, relatives)]
+            return same or [
+                claim for claim in held if claim.subject.is_typed_alike(subject, relatives)
+            ]
 
         if claims := await self._find(look):
             return claims
@@ -227,14 +236,39 @@ class Claims(Feature):
     async def _on_files(self, paths: list[str], me: Mailbox | None, cwd: str | None) -> list[Claim]:
         folder = cwd or (me and me.cwd) or ""
         claims: list[Claim] = []
-        for path in paths:
-            whole = posixpath.join(folder, path)
-            if posixpath.isdir(whole) and find_checkout(whole):
-                claims += self.ledger.held(self.ledger.overlapping(parse_subject(whole, None)))
-            elif file := file_subject(whole):
-                claims += self.ledger.covering(file)
-            await asyncio.sleep(0)  # A commit may stage thousands, and hooks must not wait.
+        for start in range(0, len(paths), FILES_AT_ONCE):
+            whole = [posixpath.join(folder, path) for path in paths[start : start + FILES_AT_ONCE]]
+            (folders, files), _ = await self._sessions.checkouts.look(
+                folder, partial(_folders_and_files, whole)
+            )
+            for subject in folders:
+                claims += self.ledger.held(self.ledger.overlapping(subject))
+            for subject in files:
+                claims += self.ledger.covering(subject)
         return [claim for claim in claims if not me or claim.holder != me.id]
+
+    async def _subject(self, text: str, me: Mailbox | None, shell_cwd: str | None) -> Subject:
+        """Plain paths start from the caller's shell, unless it's outside the session's project."""
+        if subject := same_everywhere(text):
+            return subject
+        checkouts, cwd = self._sessions.checkouts, shell_cwd or (me and me.cwd) or None
+        may_have_left = (
+            me and me.repo and cwd != me.cwd and text.partition("/")[0] not in (".", "..")
+        )
+        if me and cwd and may_have_left:
+            there, _ = await checkouts.look(cwd, lambda files: files.locate(shell_cwd or ""))
+            while there and not self.ledger.relatives.are_one(there.checkout.repo, me.repo):
+                there = there.outer
+            cwd = cwd if there else me.cwd
+        about = text if text.startswith(("/", "~/")) else cwd or ""
+        return (await checkouts.look(about, partial(parse_subject, text, cwd))).found
+
+    def _overlapping(self, claims: list[Claim], subject: Subject) -> list[Claim]:
+        index = SubjectIndex(self.ledger.relatives)
+        for claim in claims:
+            index.add(claim.id, claim.subject)
+        found = index.overlapping(subject)
+        return [claim for claim in claims if claim.id in found]
 
     # Releasing and accepting
 
@@ -269,20 +303,10 @@ class Claims(Feature):
         return taken
 
 
-def _subject(text: str, me: Mailbox | None, shell_cwd: str | None) -> Subject:
-    """Plain paths start from the caller's shell, unless that has left the session's repository."""
-    if me and me.checkout and shell_cwd and text.partition("/")[0] not in (".", ".."):
-        here = find_checkout(shell_cwd)
-        shell_cwd = shell_cwd if here and here.repo == me.checkout.repo else None
-    return parse_subject(text, shell_cwd or (me.cwd if me else None))
-
-
-def _overlapping(claims: list[Claim], subject: Subject) -> list[Claim]:
-    index = SubjectIndex()
-    for claim in claims:
-        index.add(claim.id, claim.subject)
-    found = index.overlapping(subject)
-    return [claim for claim in claims if claim.id in found]
+def _folders_and_files(paths: list[str], files: Files) -> tuple[list[Subject], list[Subject]]:
+    folders = {path for path in paths if files.is_folder(path) and files.locate(path)}
+    others = (file_subject(path, files) for path in paths if path not in folders)
+    return [parse_subject(path, None, files) for path in folders], list(filter(None, others))
 
 
 def _brief(claim: Claim) -> str:

@@ -45,6 +45,7 @@ class Ledger(Feature):
     def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._mail = node.feature(Mail)
+        self.relatives = self._directory.relatives
         # Called from the fold: with a claim's last open version and its new one, and a handoff.
         self.on_claim: list[Callable[[events.Claim | None, events.Claim], None]] = []
         self.on_handoff: list[Callable[[events.Handoff], None]] = []
@@ -52,7 +53,7 @@ class Ledger(Feature):
     def reload(self) -> None:
         self.open: dict[str, events.Claim] = {}
         self._by_holder: dict[str, dict[str, events.Claim]] = {}
-        self._index = SubjectIndex()
+        self._index = SubjectIndex(self.relatives)
         self.forced: dict[str, str] = dict(self.db.execute("SELECT * FROM forced_claims"))
         self._clocks_ms: dict[str, int] = {}
         for claim, clock_ms in self.db.execute(
@@ -110,7 +111,9 @@ class Ledger(Feature):
     def held_on(self, mailbox: str, subject: Subject) -> list[events.Claim]:
         """A session's claims on just this subject. A handoff can leave it more than one."""
         near = self.overlapping(subject)
-        return self.held(c for c in near if c.holder == mailbox and c.subject.is_same(subject))
+        return self.held(
+            c for c in near if c.holder == mailbox and c.subject.is_same(subject, self.relatives)
+        )
 
     def overlapping(self, subject: Subject) -> list[events.Claim]:
         """The standing claims and requests that overlap a subject, the strongest first."""
@@ -219,7 +222,8 @@ class Ledger(Feature):
 
     def _fold_claim(self, claim: events.Claim, origin: Origin) -> None:
         try:
-            parse_pattern(claim.subject.pattern)
+            for place in claim.subject.places:
+                parse_pattern(place.pattern)
         except InvalidArgument:
             return
         if not claim.rank:

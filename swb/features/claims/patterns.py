@@ -55,6 +55,21 @@ def has_wildcards(text: str) -> bool:
     return bool(_WILDCARD.search(text) or _BRACES.search(text))
 
 
+def escaped(path: str) -> str:
+    """The pattern that matches only `path`."""
+    return re.sub(r"[*?\[\\{]", r"\\\g<0>", path)
+
+
+def fold_case(text: str) -> str:
+    """One character for one, so that a `?` still stands for as much and no limit is passed."""
+    if text.isascii():
+        return text.lower()
+    return "".join(
+        next((each for each in (char.casefold(), char.lower()) if len(each) == 1), char)
+        for char in text
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def parse_pattern(pattern: str) -> tuple[Glob, ...]:
     """The readings of a relative path or glob. It matches what any of them matches."""

@@ -9,7 +9,7 @@ from swb.features.documents.reads import Reads
 from swb.features.documents.versions import Pinned, Version, Versions, topic_of
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox, Sessions, projects
-from swb.features.sessions.projects import SHARED, ScopedName, project_of
+from swb.features.sessions.projects import SHARED, Scope, ScopedName, find_project, project_of
 from swb.log.keys import base32
 from swb.node import Event, Feature, Node, Searchable, Verb, operation
 from swb.protocol.envelope import time_at
@@ -39,7 +39,7 @@ class Documents(Feature):
     async def doc_put(self, request: shapes.PutDoc) -> shapes.Document:
         """Pin or edit a shared document."""
         me = self._sessions.caller(request.me)
-        here, scoped = project_of(me, request.cwd), _parse(request.name)
+        here, scoped = await find_project(self._sessions, me, request.cwd), _parse(request.name)
         if not 0 < len(scoped.name) <= MAX_NAME_LENGTH or not scoped.name.isprintable():
             raise InvalidArgument(f"`name` takes 1 to {MAX_NAME_LENGTH} printable characters.")
         if len(request.text.encode()) > MAX_BYTES:
@@ -80,7 +80,7 @@ class Documents(Feature):
     )
     async def doc_get(self, request: shapes.GetDoc) -> shapes.Document:
         """Read a shared document."""
-        me, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        me, here = await projects.find_caller(self._sessions, request.me, request.cwd)
         if request.version:
             topic = self.find(request.name, here, deleted_too=True)
             shown = [self._one_version(topic, request.version)]
@@ -101,12 +101,12 @@ class Documents(Feature):
     )
     async def docs(self, request: shapes.ListDocs) -> shapes.DocList:
         """List shared documents."""
-        _, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
         newest = {version.topic: version for version in reversed(self.versions.all_current())}
         found = [
             version
             for version in sorted(newest.values(), key=lambda each: -each.wall_ms)
-            if request.all or here == SHARED or version.project in (here, SHARED)
+            if request.all or self._scope(here).sees(version.project)
         ]
         page = [self._describe(version, here) for version in found[: request.limit]]
         return shapes.DocList(page, len(found) - len(page))
@@ -114,7 +114,7 @@ class Documents(Feature):
     @operation(verb=Verb("doc history NAME", "plan"), read_only=True, changed_by=["doc"])
     async def doc_history(self, request: shapes.ListVersions) -> shapes.VersionList:
         """List a document's versions, newest first."""
-        _, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
         topic = self.find(request.name, here, deleted_too=True)
         versions = self.versions.history(topic, request.limit)
         current = [version.id for version in self.versions.current(topic)]
@@ -126,7 +126,7 @@ class Documents(Feature):
     async def doc_delete(self, request: shapes.DeleteDoc) -> shapes.Document:
         """Delete a document. Its versions can still be read for 7 days."""
         me = self._sessions.caller(request.me)
-        here = project_of(me, request.cwd)
+        here = await find_project(self._sessions, me, request.cwd)
 
         def delete() -> shapes.Document:
             current = self.versions.current(self.find(request.name, here, anywhere=False))
@@ -150,7 +150,7 @@ class Documents(Feature):
         """The topic of the document that someone in project `here` means."""
         scoped = _parse(name)
         owners = self.versions.owners(scoped.name, deleted_too=deleted_too)
-        if (project := scoped.owner(here, owners, anywhere=anywhere)) is None:
+        if (project := self._scope(here).owner(scoped, owners, anywhere=anywhere)) is None:
             known = [self.label(version, here) for version in self.versions.all_current()[:200]]
             raise NotFound(
                 f"There is no document {one_line(name)!r} here."
@@ -164,18 +164,25 @@ class Documents(Feature):
 
     def label(self, version: Version, here: str) -> str:
         owners = self.versions.owners(version.name, deleted_too=True)
-        return projects.label(version.project, version.name, here, owners)
+        return self._scope(here).label(version.project, version.name, owners)
+
+    def _scope(self, here: str) -> Scope:
+        return Scope(here, self._directory.relatives)
 
     def _project_to_write(self, me: Mailbox, scoped: ScopedName, here: str) -> str:
-        owners = self.versions.owners(scoped.name)
+        scope, owners = self._scope(here), self.versions.owners(scoped.name)
         if scoped.project is None:
             # A bare name means another project's document only if the session has read that.
             seen = self._reads.of(me.id)
-            owners = {p for p in owners if p in (here, SHARED) or topic_of(p, scoped.name) in seen}
-        if (project := scoped.owner(here, owners)) is not None:
+            owners = {
+                p
+                for p in owners
+                if p == SHARED or scope.is_ours(p) or topic_of(p, scoped.name) in seen
+            }
+        if (project := scope.owner(scoped, owners)) is not None:
             return project
         known = {mailbox.repo for mailbox in self._directory.mailboxes.values() if mailbox.repo}
-        return scoped.project_to_create_in(here, known)
+        return scope.project_to_create_in(scoped, known)
 
     def _one_version(self, topic: str, name: str) -> Version:
         found = self.versions.matching(topic, name)

@@ -99,7 +99,7 @@ class Conversations(Feature):
     @operation(read_only=True, mcp=False, changed_by=MAIL_CHANGES)
     async def overview_thread(self, request: ViewThread) -> Conversation:
         """Read a page of a thread, with each message's delivery state."""
-        page = self._page("thread", request.thread_id.upper(), request)
+        page = self._page("thread", [request.thread_id.upper()], request)
         if not page.entries:
             raise NotFound(f"No thread {request.thread_id} is on this host. It may be pruned.")
         return page
@@ -107,12 +107,14 @@ class Conversations(Feature):
     @operation(read_only=True, mcp=False, changed_by=MAIL_CHANGES)
     async def overview_room(self, request: ViewRoom) -> Conversation:
         """Read a page of a room, with each post's delivery state."""
-        return self._page("room", self._rooms.find(request.room, SHARED).id, request)
+        return self._page("room", self._rooms.ids(self._rooms.find(request.room, SHARED)), request)
 
-    def _page(self, kind: Literal["thread", "room"], key: str, request: ReadPage) -> Conversation:
+    def _page(
+        self, kind: Literal["thread", "room"], keys: list[str], request: ReadPage
+    ) -> Conversation:
         anchor = (request.up_to or request.around or "").upper()
         after = 0 if request.up_to else request.limit // 2
-        page = self._mail.history.page(kind, key, anchor, before=request.limit, after=after)
+        page = self._mail.history.page(kind, keys, anchor, before=request.limit, after=after)
         operator = self._mail.directory.mailboxes[self.operator]
         self._inboxes.mark_shown(self.operator, self._mail.entries_among(operator, page.local_ids))
         return Conversation(list(map(self.entry, page.local_ids)), page.earlier, page.has_later)

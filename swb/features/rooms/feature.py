@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from functools import partial
+from heapq import nlargest
 
 from swb.features.mail import Audience, Mail, Sent
 from swb.features.mail.shapes import Send
@@ -9,7 +11,7 @@ from swb.features.rooms import shapes
 from swb.features.rooms.mentions import mentions
 from swb.features.rooms.register import NAME, Opened, Room, RoomMembershipChanged, RoomRegister
 from swb.features.sessions import Mailbox, Sessions, projects
-from swb.features.sessions.projects import SHARED, ScopedName, project_of, short_name
+from swb.features.sessions.projects import Scope, ScopedName, find_project, project_of, short_name
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import AmbiguousRecipient, Forbidden, InvalidArgument, UnknownRecipient
@@ -36,8 +38,8 @@ class Rooms(Feature):
     async def room_create(self, request: shapes.CreateRoom) -> shapes.RoomState:
         """Create a room and join it."""
         me = self._sessions.caller(request.me)
-        here, scoped = project_of(me, request.cwd), _parse(request.room)
-        project = scoped.project_to_create_in(here, self.register.sessions_by_project())
+        here, scoped = await find_project(self._sessions, me, request.cwd), _parse(request.room)
+        project = self._project_to_create_in(scoped, here)
         if not re.fullmatch(NAME, scoped.name):
             raise InvalidArgument(
                 "`room` takes up to 100 letters, digits, '.', '_' and '-', as in #design."
@@ -51,7 +53,7 @@ class Rooms(Feature):
     async def room_join(self, request: shapes.JoinOrLeave) -> shapes.RoomState:
         """Join a room. Post by sending to #room; @name wakes."""
         me = self._sessions.caller(request.me)
-        here = project_of(me, request.cwd)
+        here = await find_project(self._sessions, me, request.cwd)
         return await self.node.write(lambda: self._join(me, self.find(request.room, here), here))
 
     @operation(
@@ -60,7 +62,7 @@ class Rooms(Feature):
     async def room_leave(self, request: shapes.JoinOrLeave) -> shapes.RoomState:
         """Leave a room."""
         me = self._sessions.caller(request.me)
-        here = project_of(me, request.cwd)
+        here = await find_project(self._sessions, me, request.cwd)
 
         def leave() -> shapes.RoomState:
             room = self.find(request.room, here)
@@ -75,18 +77,20 @@ class Rooms(Feature):
         tools="rooms",
         tool_fields=["me"],
         read_only=True,
-        changed_by=["room", "mail", "mailbox"],
+        changed_by=["room", "mail", "mailbox", "repo"],
     )
     async def rooms(self, request: shapes.ListRooms) -> shapes.RoomList:
         """List rooms."""
-        me, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        me, here = await projects.find_caller(self._sessions, request.me, request.cwd)
+        scope = self._scope(here)
+        # One room may be listed under several addresses. The caller's own comes first.
+        distinct: dict[tuple[Room, ...], Room] = {}
+        for room in sorted(self.register.all(here), key=lambda r: (r.project != here, r)):
+            distinct.setdefault(tuple(self.register.parts(room)), room)
         found = [
             self._describe(room, me, here)
-            for room in sorted(self.register.all(here), key=lambda r: (r.project != here, r))
-            if request.all
-            or here == SHARED
-            or room.project in (here, SHARED)
-            or (me and self.register.is_member(room, me))
+            for room in sorted(distinct.values(), key=lambda r: not scope.is_ours(r.project))
+            if request.all or scope.sees(room.project) or (me and self.register.is_member(room, me))
         ]
         return shapes.RoomList([r for r in found if request.all or r.members or r.last_post_at])
 
@@ -98,9 +102,9 @@ class Rooms(Feature):
     )
     async def room_history(self, request: shapes.ReadHistory) -> shapes.History:
         """Read a room's posts."""
-        me, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        me, here = await projects.find_caller(self._sessions, request.me, request.cwd)
         room = self.find(request.room, here)
-        posts = self._mail.history.posts(room.id, before=request.before, limit=request.limit + 1)
+        posts = self._posts(room, request.before, request.limit + 1)
         page = [local_id for _, local_id in reversed(posts[: request.limit])]
         if me and self._mail.is_own_read(me, request):
             self._mail.inboxes.mark_shown(me.id, self._mail.entries_among(me, page))
@@ -114,12 +118,12 @@ class Rooms(Feature):
     def find(self, text: str, here: str) -> Room:
         """The room that someone in project `here` means."""
         scoped = _parse(text)
-        owners = self.register.owners(scoped.name, here)
-        project = scoped.owner(here, owners)
+        scope, owners = self._scope(here), self._owners(scoped.name, here)
+        project = scope.owner(scoped, owners)
         if project is None:
             # A project's own room needs no qualifying: its name says whose it is.
             own = [each for each in owners if Room(each, scoped.name).is_projects_own]
-            project = scoped.owner(here, own, anywhere=True)
+            project = scope.owner(scoped, own, anywhere=True)
         if project is None:
             known = [self.label(room, here) for room in self.register.all(here)]
             typed = "#" + one_line(text).lstrip("#")
@@ -131,16 +135,34 @@ class Rooms(Feature):
 
     def ids(self, room: Room) -> list[str]:
         """The ids that its posts are addressed to: one for each address of its repository."""
-        return [room.id]
+        return [part.id for part in self.register.parts(room)]
 
     def label(self, room: Room, here: str) -> str:
-        owners = self.register.owners(room.name, here)
-        if room.is_projects_own and owners <= {room.project}:
+        others = self._owners(room.name, here) - self._directory.relatives.of(room.project)
+        if room.is_projects_own and not others:
             return f"#{room.name}"
-        return "#" + projects.label(*room, here, owners)
+        return "#" + self._scope(here).label(*room, {room.project, *others})
+
+    def _scope(self, here: str) -> Scope:
+        return Scope(here, self._directory.relatives)
+
+    def _owners(self, name: str, here: str) -> set[str]:
+        return self._scope(here).distinct(self.register.owners(name, here))
+
+    def _project_to_create_in(self, scoped: ScopedName, here: str) -> str:
+        project = self._scope(here).project_to_create_in(
+            scoped, self.register.sessions_by_project()
+        )
+        # The repository may have the room already, under another of its addresses.
+        existing = self._owners(scoped.name, project) & self._directory.relatives.of(project)
+        return min(existing, default=project)
+
+    def _posts(self, room: Room, before: str | None, limit: int) -> list[tuple[str, int]]:
+        posts = partial(self._mail.history.posts, before=before, limit=limit)
+        return nlargest(limit, (post for each in self.ids(room) for post in posts(each)))
 
     def _describe(self, room: Room, me: Mailbox | None, here: str) -> shapes.RoomState:
-        last = self._mail.history.posts(room.id, before=None, limit=1)
+        last = self._posts(room, None, 1)
         return shapes.RoomState(
             room=self.label(room, here),
             name=room.name,
@@ -163,7 +185,8 @@ class Rooms(Feature):
     # Posting
 
     def _audience(self, sender: Mailbox, request: Send) -> Audience:
-        here = project_of(sender, request.cwd)
+        checkout = sender.checkout or self._sessions.checkouts.last_found(request.cwd or "")
+        here = checkout.repo if checkout else projects.SHARED
         room = self.find(request.to, here)
         if not self.register.is_member(room, sender):
             name = self.label(room, here)

@@ -11,6 +11,7 @@ from swb.features.sessions.projects import short_name
 from swb.log.keys import base32
 from swb.node import Event, Feature, Node, Origin, folds, keep_highest, keep_lowest
 from swb.protocol.ids import agent_id, host_of, whole
+from swb.repos.addresses import repo_name
 
 NAME = r"[\w.-]{1,100}"
 
@@ -91,9 +92,17 @@ class RoomRegister(Feature):
     def project_of(self, room_id: str) -> str | None:
         return room.project if (room := self.by_id(room_id)) else None
 
+    def parts(self, room: Room) -> list[Room]:
+        """A room is stored under the address of whoever opened it, so it may be under several."""
+        return [
+            Room(each, repo_name(each) if room.is_projects_own else room.name)
+            for each in sorted(self._directory.relatives.of(room.project))
+        ]
+
     def about(self, room: Room) -> str | None:
-        row = self.db.execute("SELECT about FROM rooms WHERE id = ?", (room.id,)).fetchone()
-        return row[0] if row else None
+        query = "SELECT stamp, about FROM rooms WHERE id = ?"
+        rows = [row for part in self.parts(room) for row in self.db.execute(query, (part.id,))]
+        return min(rows)[1] if rows else None
 
     def all(self, here: str) -> set[Room]:
         """Every room. Each project has one from the start, as does `here` even with no sessions."""
@@ -103,7 +112,8 @@ class RoomRegister(Feature):
     def owners(self, name: str, here: str) -> set[str]:
         """The projects that have a room of this name."""
         rows = self.db.execute("SELECT project FROM rooms WHERE name = ?", (name,))
-        own = {project for project in self._projects(here) if short_name(project) == name}
+        addresses = {a for each in self._projects(here) for a in self._directory.relatives.of(each)}
+        own = {project for project in addresses if short_name(project) == name}
         return own | {project for (project,) in rows}
 
     def _projects(self, here: str) -> list[str]:
@@ -120,11 +130,12 @@ class RoomRegister(Feature):
 
     def members(self, room: Room) -> list[Mailbox]:
         """One that joined stays a member after it ends, until another session takes its name."""
-        automatic = self.sessions_by_project().get(room.project, []) if room.is_projects_own else []
-        memberships = dict.fromkeys(automatic, True)
-        memberships.update(
-            self.db.execute("SELECT mailbox, joined FROM room_members WHERE room = ?", (room.id,))
-        )
+        memberships = {
+            mailbox: True
+            for part in (self.parts(room) if room.is_projects_own else ())
+            for mailbox in self.sessions_by_project().get(part.project, [])
+        }
+        memberships.update(self._choices(room))
         found = (
             self._directory.mailboxes.get(each) for each, joined in memberships.items() if joined
         )
@@ -133,12 +144,20 @@ class RoomRegister(Feature):
         ]
 
     def is_member(self, room: Room, mailbox: Mailbox) -> bool:
-        membership = self.db.execute(
-            "SELECT joined FROM room_members WHERE room = ? AND mailbox = ?", (room.id, mailbox.id)
-        ).fetchone()
-        if membership:
-            return bool(membership[0])
-        return room.is_projects_own and mailbox.repo == room.project
+        if choices := self._choices(room, mailbox.id):
+            return choices[mailbox.id]
+        return room.is_projects_own and self._directory.relatives.are_one(
+            mailbox.repo, room.project
+        )
+
+    def _choices(self, room: Room, only: str | None = None) -> dict[str, bool]:
+        """By mailbox: whether it last joined, or left."""
+        query = "SELECT stamp, mailbox, joined FROM room_members WHERE room = ?"
+        query, more = (f"{query} AND mailbox = ?", [only]) if only else (query, [])
+        rows = [
+            row for part in self.parts(room) for row in self.db.execute(query, (part.id, *more))
+        ]
+        return {mailbox: bool(joined) for _, mailbox, joined in sorted(rows)}
 
     # The fold
 

@@ -36,7 +36,7 @@ class Search(Feature):
     )
     async def search(self, request: Find) -> Hits:
         """Search mail, rooms, documents and tasks."""
-        _, here = projects.caller_of(self._sessions, request.me, request.cwd)
+        _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
         query = Query(
             request.query,
             self._facets(request, here),
@@ -66,9 +66,13 @@ class Search(Feature):
         if request.sender:
             facets.append([facet("by", each) for each in self._mailboxes_called(request.sender)])
         if request.room:
-            facets.append([facet("room", self._rooms.find(request.room, here).id)])
+            room = self._rooms.find(request.room, here)
+            facets.append([facet("room", each) for each in self._rooms.ids(room)])
         if request.project:
-            facets.append([facet("project", request.project.strip().lower())])
+            typed = request.project.strip().lower()
+            relatives = self._sessions.directory.relatives
+            called = {typed, *relatives.other_names(typed), *relatives.of(typed)}
+            facets.append([facet("project", each.lower()) for each in sorted(called)])
         return facets
 
     def _mailboxes_called(self, who: str) -> list[str]:

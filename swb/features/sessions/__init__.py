@@ -1,14 +1,17 @@
 """Sessions, and the mailboxes that outlive them."""
 
 from swb.features.sessions import projects, shapes
+from swb.features.sessions.checkouts import HOOK_WAIT_S, Checkouts
 from swb.features.sessions.directory import NOTICES, OPERATOR, Directory, Mailbox
 from swb.features.sessions.feature import Sessions
 from swb.features.sessions.liveness import Liveness
+from swb.features.sessions.repositories import Repositories
 from swb.features.sessions.shapes import Me
+from swb.features.sessions.tracker import Tracker
 
-FEATURES = (Directory, Liveness, Sessions)
+FEATURES = (Repositories, Directory, Liveness, Checkouts, Tracker, Sessions)
 
 __all__ = [
-    "FEATURES", "NOTICES", "OPERATOR", "Directory", "Liveness", "Mailbox", "Me", "Sessions",
-    "projects", "shapes",
+    "FEATURES", "HOOK_WAIT_S", "NOTICES", "OPERATOR", "Checkouts", "Directory", "Liveness",
+    "Mailbox", "Me", "Repositories", "Sessions", "projects", "shapes",
 ]  # fmt: skip

@@ -5,19 +5,22 @@ from typing import Literal
 
 from msgspec import Struct, field, json
 
+from swb.features.sessions.repositories import Repositories
 from swb.node import Event, Feature, Node, Origin, folds, keep_highest
 from swb.protocol import ids
 from swb.protocol.errors import AmbiguousRecipient, Forbidden, UnknownRecipient, Unregistered
 from swb.protocol.ids import AgentId, Name, host_of
 from swb.protocol.limits import KEEP_ABANDONED_DAYS
 from swb.protocol.tags import tags_of
-from swb.protocol.text import one_line, suggestion
+from swb.protocol.text import as_name, one_line, suggestion
 from swb.repos.checkouts import Checkout
 from swb.system.processes import Started
 
 OPERATOR = "operator"
 # The sender of notices, such as "your message expired". It has no mailbox.
 NOTICES = "swb"
+# Of a name that comes from a folder. It leaves room for a number.
+MAX_FOLDER_NAME = 48
 
 
 class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -98,6 +101,7 @@ class Directory(Feature):
     )
 
     def setup(self, node: Node) -> None:
+        self.relatives = node.feature(Repositories).relatives
         # Called from the fold with the old state and the new, for any host's mailbox.
         self.on_change: list[Callable[[Mailbox | None, Mailbox], None]] = []
         # Each gives the days for which its feature needs an ended mailbox to be kept.
@@ -106,7 +110,7 @@ class Directory(Feature):
     def reload(self) -> None:
         self.mailboxes: dict[str, Mailbox] = {}
         self.stamps: dict[str, str] = {}
-        self._rosters: dict[tuple[str | None, bool], list[tuple[str, Mailbox]]] = {}
+        self._rosters: dict[tuple[frozenset[str], bool], list[tuple[str, Mailbox]]] = {}
         self._by_name: dict[str, dict[str, None]] = {}
         # Every agent id that was ever bound, with its latest stamp and mailbox on each host.
         self._by_agent_id: dict[str, dict[str, tuple[str, str]]] = {}
@@ -130,13 +134,14 @@ class Directory(Feature):
 
     def roster(self, repo: str | None, *, ended: bool) -> list[tuple[str, Mailbox]]:
         """(sort key, mailbox) pairs in order: those of `repo` first, and then by name."""
-        if (repo, ended) not in self._rosters:
-            self._rosters[repo, ended] = sorted(
-                (f"{int(not repo or mailbox.repo != repo)}/{mailbox.name}/{mailbox.id}", mailbox)
+        ours = self.relatives.of(repo) if repo else frozenset()
+        if (ours, ended) not in self._rosters:
+            self._rosters[ours, ended] = sorted(
+                (f"{int(mailbox.repo not in ours)}/{mailbox.name}/{mailbox.id}", mailbox)
                 for mailbox in self.mailboxes.values()
                 if ended or not mailbox.ended
             )
-        return self._rosters[repo, ended]
+        return self._rosters[ours, ended]
 
     def by_agent_id(self, agent_id: str) -> Mailbox | None:
         if not (by_host := self._by_agent_id.get(agent_id)):
@@ -225,6 +230,8 @@ class Directory(Feature):
         if ":" in who:
             return self.by_agent_id(who.removeprefix("ag:") if who.count(":") == 4 else who)
         name, _, host_name = who.removeprefix("@").partition("@")
+        if not who.isascii():  # Such as the folder that a session is named after.
+            name, host_name = as_name(name)[:MAX_FOLDER_NAME], as_name(host_name)
         members = self.node.members
         if host_name:
             hosts = [member.id for member in members.named(host_name)]
@@ -234,7 +241,7 @@ class Directory(Feature):
             hosts = [h for h in {m.host: None for m in self._named(name)} if members.is_member(h)]
         found = [mailbox for host in hosts if (mailbox := self.holder_of(name, host))]
         if near and near.repo:
-            found = [mailbox for mailbox in found if mailbox.repo == near.repo] or found
+            found = [m for m in found if self.relatives.are_one(m.repo, near.repo)] or found
         found = [mailbox for mailbox in found if not mailbox.ended] or found
         if len(found) > 1:
             labels = sorted(self.label(mailbox) for mailbox in found)

@@ -1,8 +1,8 @@
 """Binding sessions to mailboxes, naming them, and listing them."""
 
-import re
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from itertools import count, islice
@@ -12,15 +12,24 @@ from pathlib import PurePath
 from msgspec.structs import replace
 
 from swb.features.sessions import shapes
-from swb.features.sessions.directory import NOTICES, OPERATOR, Directory, Mailbox, MailboxUpdated
+from swb.features.sessions.checkouts import HOOK_WAIT_S, WAIT_S, Checkouts
+from swb.features.sessions.directory import (
+    MAX_FOLDER_NAME,
+    NOTICES,
+    OPERATOR,
+    Directory,
+    Mailbox,
+    MailboxUpdated,
+)
 from swb.features.sessions.liveness import LIVE_MS, Liveness
+from swb.features.sessions.tracker import Tracker
 from swb.log.keys import base32
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import Forbidden, InvalidArgument, Unregistered
 from swb.protocol.ids import agent_id
-from swb.protocol.text import one_line
-from swb.repos.checkouts import Checkout, find_checkout
+from swb.protocol.text import as_name, one_line
+from swb.repos.checkouts import Unreadable
 from swb.system import processes
 
 
@@ -28,6 +37,8 @@ class Sessions(Feature):
     def setup(self, node: Node) -> None:
         self.directory = node.feature(Directory)
         self.liveness = node.feature(Liveness)
+        self.checkouts = node.feature(Checkouts)
+        self._tracker = node.feature(Tracker)
         # Later features add what they know of a session to its roster entry.
         self.on_describe: list[Callable[[Mailbox, shapes.Peer], None]] = []
 
@@ -63,15 +74,18 @@ class Sessions(Feature):
                 f"`host` is {request.host!r} and this is {self.node.name!r}. "
                 "Leave it out, or register with that host's agentd."
             )
+        await self.look_at(request.cwd, WAIT_S)
         return await self.bind(request)
 
-    async def look_at(self, folder: str | None) -> None:
-        """Find a folder's checkout ahead of `bind` or a post, for as long as a hook can wait."""
+    async def look_at(self, folder: str | None, wait_s: float = HOOK_WAIT_S) -> None:
+        """Find a folder's checkout, ahead of a write that needs it, such as `bind`."""
+        if folder:
+            with suppress(Unreadable):  # The tracker goes on trying.
+                await self.checkouts.find(folder, wait_s, afresh=True)
 
     def follow(self, mailbox: Mailbox, folder: str | None, model: str | None) -> None:
         """Note where a session's harness says that it is, and which model it uses."""
-        if mailbox.cwd and (checkout := find_checkout(mailbox.cwd)) != mailbox.checkout:
-            self.node.write_soon(partial(self.move, mailbox, checkout))
+        self._tracker.follow(mailbox, folder, model)
 
     async def bind(self, request: shapes.Register) -> shapes.Registered:
         """Register a session without waiting for its folder."""
@@ -122,11 +136,10 @@ class Sessions(Feature):
         project, tags = (request.project or "").lower(), {tag.lower() for tag in request.tags or ()}
 
         def is_wanted(mailbox: Mailbox) -> bool:
-            names = (mailbox.checkout.name.lower(), mailbox.repo) if mailbox.checkout else ()
             return (
                 (request.all or not (self.directory.is_gone(mailbox) or mailbox.is_operator))
                 and (not request.host or mailbox.host in hosts)
-                and (not project or project in names)
+                and (not project or self.directory.relatives.is_called(mailbox.repo, project))
                 and (not tags or tags <= mailbox.tags)
             )
 
@@ -139,10 +152,6 @@ class Sessions(Feature):
 
     async def close(self, mailbox: Mailbox) -> None:
         await self.end(shapes.End(mailbox.agent_id))
-
-    def move(self, mailbox: Mailbox, checkout: Checkout | None) -> None:
-        """Inside a write: note that a session's folder is on another branch, or repository."""
-        self.save(replace(self.directory.mailboxes[mailbox.id], checkout=checkout))
 
     def registered(self, mailbox: Mailbox) -> shapes.Registered:
         return shapes.Registered(mailbox.agent_id, mailbox.name, self.node.name, LIVE_MS // 1000)
@@ -185,7 +194,9 @@ class Sessions(Feature):
             successor=None,
         )
         if request.cwd:
-            mailbox = replace(mailbox, cwd=request.cwd, checkout=find_checkout(request.cwd))
+            mailbox = replace(
+                mailbox, cwd=request.cwd, checkout=self.checkouts.last_found(request.cwd)
+            )
         mailbox = _updated(mailbox, request)
         if request.name:
             return self.save(self._take_name(mailbox, request.name))
@@ -214,8 +225,8 @@ class Sessions(Feature):
         return bool(mailbox.ended) or self.liveness.has_died(mailbox)
 
     def _default_name(self, mailbox: Mailbox) -> str:
-        folder = mailbox.checkout.name if mailbox.checkout else PurePath(mailbox.cwd or "").name
-        base = re.sub(r"[^a-z0-9._-]+", "-", folder.lower()).strip("-.")[:48] or mailbox.harness
+        folder = PurePath(mailbox.repo or mailbox.cwd or "").name
+        base = as_name(folder)[:MAX_FOLDER_NAME] or mailbox.harness
         # A worker's name is its own, and a person's next session shouldn't get a worker's mail.
         vacated = [
             other

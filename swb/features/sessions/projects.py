@@ -1,11 +1,11 @@
 """Names that belong to a project, as those of rooms and documents do.
 
 `plan` is the caller's own project's, `api:plan` is project api's, and `:plan` is the shared one,
-made outside any repository. A project is a repository, known by its `Checkout.repo`.
+made outside any repository. A project is a repository. What is made in it is stored under the
+maker's `Checkout.repo`, and found under any address that is related to that one.
 """
 
 from collections.abc import Collection
-from functools import lru_cache
 from typing import Annotated, NamedTuple
 
 from swb.features.sessions.directory import Mailbox
@@ -14,7 +14,8 @@ from swb.node import Request, doc
 from swb.protocol.errors import AmbiguousRecipient, NotFound
 from swb.protocol.ids import PathText, Who
 from swb.protocol.text import one_line
-from swb.repos.checkouts import find_checkout, repo_name
+from swb.repos.addresses import repo_name
+from swb.repos.relatives import Relatives
 
 SHARED = ""
 Cwd = Annotated[PathText | None, doc("A folder that tells the project, for a caller in none.")]
@@ -29,26 +30,26 @@ class FromProject(Request, kw_only=True):
 Reader = Annotated[Who | None, doc("You, so that names mean your own project's.")]
 
 
-def caller_of(sessions: Sessions, me: str | None, cwd: str | None) -> tuple[Mailbox | None, str]:
-    """The caller's mailbox, if it named itself, and its project."""
-    mailbox = sessions.caller(me) if me else None
-    return mailbox, project_of(mailbox, cwd)
-
-
 async def find_caller(
     sessions: Sessions, me: str | None, cwd: str | None
 ) -> tuple[Mailbox | None, str]:
-    return caller_of(sessions, me, cwd)
+    """The caller's mailbox, if it named itself, and its project."""
+    mailbox = sessions.caller(me) if me else None
+    return mailbox, await find_project(sessions, mailbox, cwd)
 
 
-def project_of(mailbox: Mailbox | None, cwd: str | None = None) -> str:
+async def find_project(sessions: Sessions, mailbox: Mailbox | None, cwd: str | None) -> str:
+    """A folder that can't be read is an error: taking it for none would share what isn't meant."""
     if mailbox and mailbox.repo:
         return mailbox.repo
-    checkout = find_checkout(cwd) if cwd else None
+    checkout = await sessions.checkouts.find(cwd) if cwd else None
     return checkout.repo if checkout else SHARED
 
 
-@lru_cache(1024)
+def project_of(mailbox: Mailbox | None) -> str:
+    return (mailbox and mailbox.repo) or SHARED
+
+
 def short_name(project: str) -> str | None:
     return repo_name(project) if project else None
 
@@ -64,34 +65,65 @@ class ScopedName(NamedTuple):
         project, colon, name = text.rpartition(":")
         return cls(project.strip() if colon else None, name.strip())
 
-    def owner(self, here: str, owners: Collection[str], *, anywhere: bool = False) -> str | None:
-        """Which of the projects that have this name is meant, by someone in project `here`.
 
-        A bare name is looked for in other projects only with `anywhere`, or if `here` is SHARED.
-        """
-        if self.project is not None:
-            typed = self.project.lower()
-            found = [each for each in owners if typed in (each.lower(), short_name(each))]
-        elif here in owners or SHARED in owners:
-            found = [each for each in owners if each in (here, SHARED)]
+class Scope(NamedTuple):
+    """How names read to someone in project `here`. `owners` are the projects that have a name."""
+
+    here: str
+    relatives: Relatives
+
+    def is_ours(self, project: str) -> bool:
+        return project in self.relatives.of(self.here)
+
+    def sees(self, project: str) -> bool:
+        """Whether listings show what belongs to a project."""
+        return SHARED in (self.here, project) or self.is_ours(project)
+
+    def owner(
+        self, scoped: ScopedName, owners: Collection[str], *, anywhere: bool = False
+    ) -> str | None:
+        """A bare name is looked for in other projects only with `anywhere`, or from SHARED."""
+        if scoped.project is not None:
+            found = self._called(scoped.project.lower(), owners)
         else:
-            found = list(owners) if anywhere or here == SHARED else []
-        if here in found:
-            return here
+            found = [each for each in owners if each == SHARED or self.is_ours(each)]
+            found = found or (list(owners) if anywhere or self.here == SHARED else [])
+        if ours := self._nearest(found):
+            return ours[0]
         if len(found) > 1:
-            options = " or ".join(sorted(qualified(each, self.name, owners) for each in found))
-            raise AmbiguousRecipient(f"{self.name!r} could be {options}. Say which.")
+            options = " or ".join(sorted(qualified(each, scoped.name, owners) for each in found))
+            raise AmbiguousRecipient(f"{scoped.name!r} could be {options}. Say which.")
         return found[0] if found else None
 
-    def project_to_create_in(self, here: str, known: Collection[str]) -> str:
-        if self.project is None:
-            return here
-        if (found := self.owner(here, {here, SHARED, *known})) is None:
+    def _called(self, typed: str, projects: Collection[str]) -> list[str]:
+        exact = [each for each in projects if typed in (each.lower(), short_name(each))]
+        return exact or [p for p in projects if self.relatives.is_called(p, typed)]
+
+    def _nearest(self, projects: Collection[str]) -> list[str]:
+        return sorted(filter(self.is_ours, projects), key=lambda each: (each != self.here, each))
+
+    def distinct(self, projects: Collection[str]) -> set[str]:
+        """With one address for each repository."""
+        kept: set[str] = set()
+        for each in sorted(projects, key=lambda each: (each != self.here, each)):
+            if kept.isdisjoint(self.relatives.of(each)):
+                kept.add(each)
+        return kept
+
+    def project_to_create_in(self, scoped: ScopedName, known: Collection[str]) -> str:
+        if scoped.project is None:
+            return self.here
+        if (found := self.owner(scoped, self.distinct({self.here, SHARED, *known}))) is None:
             raise NotFound(
-                f"No session works in a project called {one_line(self.project)!r}. "
+                f"No session works in a project called {one_line(scoped.project)!r}. "
                 "A name can't have a ':' other than the one after its project."
             )
         return found
+
+    def label(self, project: str, name: str, owners: Collection[str]) -> str:
+        """The shortest form that someone in this project can pass back."""
+        is_bare = project == next(iter(self._nearest({project, *owners})), SHARED)
+        return name if is_bare else qualified(project, name, owners)
 
 
 def qualified(project: str, name: str, owners: Collection[str]) -> str:
@@ -99,9 +131,3 @@ def qualified(project: str, name: str, owners: Collection[str]) -> str:
     short = short_name(project) or SHARED
     clash = any(other != project and short_name(other) == short for other in owners)
     return f"{project if clash else short}:{name}"
-
-
-def label(project: str, name: str, here: str, owners: Collection[str]) -> str:
-    """The shortest form that someone in project `here` can pass back."""
-    bare = project == here or (project == SHARED and here not in owners)
-    return name if bare else qualified(project, name, owners)

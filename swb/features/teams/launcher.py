@@ -3,8 +3,8 @@
 import asyncio
 import os
 import subprocess
-import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -21,7 +21,7 @@ from swb.protocol.ids import host_of
 from swb.protocol.tags import TEAM
 from swb.protocol.text import one_line, suggestion
 from swb.repos import worktrees
-from swb.system import processes
+from swb.system import installation, processes
 
 START_TIMEOUT_S = 120
 STOP_TIMEOUT_S = 25
@@ -172,14 +172,16 @@ class Launcher(Feature):
         if profile.worktree:
             # With the id, a later member of the same name starts from HEAD and not from old work.
             label = f"{member.team_name}-{member.name}-{member.id[-4:]}".lower()
-            folder, branch = await asyncio.to_thread(worktrees.create, folder, label)
+            folder, branch = await self.node.world.in_thread(
+                partial(worktrees.create, folder, label)
+            )
             note = f"It works on the branch {branch}."
         try:
             if not self._running(member):
                 await self._launch(member, folder)
         except SwbError:
             if profile.worktree:
-                await asyncio.to_thread(worktrees.remove_if_clean, folder)
+                await self.node.world.in_thread(partial(worktrees.remove_if_clean, folder))
             raise
         return Outcome(
             member.id, member.order, folder=str(folder), is_worktree=profile.worktree, note=note
@@ -206,7 +208,7 @@ class Launcher(Feature):
         log.parent.mkdir(exist_ok=True)
         log.write_bytes(b"")
         child = processes.start(
-            [sys.executable, "-P", "-m", "swb", "worker", *self._arguments(member, folder)],
+            [*installation.command(), "worker", *self._arguments(member, folder)],
             log,
             cwd=Path.home(),
             env={**os.environ, "SWB_STATE_DIR": str(state_dir), "SWB_BROKER_URL": ""},
@@ -225,10 +227,14 @@ class Launcher(Feature):
         raise InvalidArgument(f"{member.name} did not start on {self.node.name}: {said}")
 
     async def _stop(self, member: Member) -> Outcome:
-        if worker := self._running(member):
+        worker = self._running(member)
+        # Any session may register a pid with the member's tag, and pids return after a reboot.
+        if worker and processes.has_argument(worker.pid, f"--conversation={member.id}"):
             await asyncio.to_thread(processes.end, worker.pid, STOP_TIMEOUT_S)
         note = None
         before = self._roster.last_outcome(member)
         if before and before.folder and before.is_worktree:
-            note = await asyncio.to_thread(worktrees.remove_if_clean, Path(before.folder))
+            note = await self.node.world.in_thread(
+                partial(worktrees.remove_if_clean, Path(before.folder))
+            )
         return Outcome(member.id, member.order, note=note)

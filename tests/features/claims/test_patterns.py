@@ -12,6 +12,7 @@ from swb.features.claims.index import SubjectIndex
 from swb.features.claims.patterns import globs_overlap, parse_pattern, plain_path
 from swb.features.claims.subjects import Subject
 from swb.protocol.errors import InvalidArgument
+from swb.repos.relatives import Relatives
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
@@ -145,7 +146,7 @@ def test_the_index_finds_what_comparing_every_pair_finds():
 
     names = ["a", "b", "ab", "[a]"]
     globs = [*names, "**", "**", "*", "*b", "a*", "{a,b}", "?"]
-    index, held = SubjectIndex(), {}
+    index, held = SubjectIndex(Relatives()), {}
     for _ in range(600):
         key = str(dice.randrange(120))
         if dice.random() < 0.3:

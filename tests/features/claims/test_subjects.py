@@ -1,9 +1,16 @@
+from functools import partial
+
 import pytest
 
+from swb.features.claims import parsing
 from swb.features.claims.index import SubjectIndex
-from swb.features.claims.subjects import file_subject, parse_subject
 from swb.protocol.errors import InvalidArgument
+from swb.repos.checkouts import Disk
+from swb.repos.relatives import Relatives
 from tests.repos.repositories import make_repo
+
+parse_subject = partial(parsing.parse_subject, files=Disk())
+file_subject = partial(parsing.file_subject, files=Disk())
 
 
 @pytest.fixture
@@ -16,7 +23,7 @@ def api(tmp_path):
 
 
 def conflict(a, b):
-    index = SubjectIndex()
+    index = SubjectIndex(Relatives())
     index.add("a", a)
     return index.overlapping(b) == {"a"}
 

@@ -2,6 +2,8 @@ from itertools import count
 
 import pytest
 
+from tests.repos.repositories import make_repo
+
 _numbers = count(1)
 
 
@@ -30,11 +32,7 @@ class Project:
         number = next(_numbers)
         self.name = name or f"project{number}"
         self.repo = f"git.example/team{number}/{self.name}"
-        self.root = folder / f"checkout{number}"
-        git = self.root / ".git"
-        git.mkdir(parents=True)
-        (git / "HEAD").write_text("ref: refs/heads/main\n")
-        (git / "config").write_text(f'[remote "origin"]\nurl = https://{self.repo}.git\n')
+        self.root = make_repo(folder / f"checkout{number}", f"https://{self.repo}.git")
 
     def session(self, host, name=None):
         return Session(host, name or unique("s"), str(self.root))

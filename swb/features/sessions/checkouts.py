@@ -1,0 +1,115 @@
+"""agentd's only way into people's folders: on a thread, and with a deadline.
+
+A folder may block for ever (a dead network disk, macOS's privacy prompt) or be denied. The question
+is then answered from the checkouts that were seen there before.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from swb.features.sessions.directory import Directory
+from swb.features.sessions.repositories import CloneSeen, Repositories
+from swb.node import Feature, Node
+from swb.protocol.errors import DaemonFailed, StorageFull
+from swb.repos.checkouts import Checkout, Disk, Files, Location, Memory, Unreadable
+from swb.repos.clones import Clone
+
+T = TypeVar("T")
+
+# A hook gives up on agentd after 1.6 s.
+HOOK_WAIT_S = 1
+WAIT_S = 5
+# A session that starts has its checkout read afresh, unless that was done this recently.
+FRESH_S = 60
+MAX_FOUND = 4096
+
+
+class Looked(NamedTuple, Generic[T]):
+    found: T
+    trouble: Unreadable | None  # If set, `found` is from memory.
+
+
+class Checkouts(Feature):
+    def setup(self, node: Node) -> None:
+        self._repositories = node.feature(Repositories)
+        self._directory = node.feature(Directory)
+        self._disk = Disk(self._repositories.own_clone)
+        # By folder: the looks that are under way, oldest first, each with when it began.
+        self._pending: dict[str, dict[object, float]] = {}
+        # By folder as it was given: what `find` last answered.
+        self._found: dict[str, Checkout | None] = {}
+
+    async def start(self) -> None:
+        running = [mailbox for mailbox in self._directory.local() if not mailbox.ended]
+        self._disk.recall_checkouts([m.checkout for m in running if m.checkout])
+
+    async def look(
+        self, folder: str, work: Callable[[Files], T], wait_s: float = WAIT_S
+    ) -> Looked[T]:
+        """Do `work`, which is about `folder`. It raises `Unreadable` if memory has no answer."""
+        try:
+            return Looked(await self.on_disk(folder, partial(work, self._disk), wait_s), None)
+        except Unreadable as trouble:
+            return Looked(work(Memory(self._disk.roots.copy(), trouble)), trouble)
+
+    async def on_disk(self, folder: str, work: Callable[[], T], wait_s: float) -> T:
+        """Raises `Unreadable` once any look at the same folder has taken `wait_s`."""
+        now_s = self.node.world.steady_ms() / 1000
+        pending = self._pending.setdefault(folder, {})
+        left_s = wait_s - (now_s - next(iter(pending.values()), now_s))
+        if left_s <= 0:
+            raise Unreadable.blocked(folder)
+        outcome = self.node.world.in_thread(work)
+        pending[outcome] = now_s
+        outcome.add_done_callback(partial(self._finished, folder))
+        await asyncio.wait([outcome], timeout=left_s)
+        if not outcome.done():
+            raise Unreadable.blocked(folder)
+        if self._disk.unlogged:
+            await self._log_clones()
+        return outcome.result()
+
+    def _finished(self, folder: str, outcome: "asyncio.Future[T]") -> None:
+        outcome.exception()  # Its caller may have stopped waiting.
+        del self._pending[folder][outcome]
+        if not self._pending[folder]:
+            del self._pending[folder]
+
+    async def _log_clones(self) -> None:
+        """Before whatever names their addresses, so that no host holds that without these."""
+
+        def is_news(clone: Clone) -> bool:
+            return clone != self._repositories.own_clone(clone.folder)
+
+        def log() -> list[Clone]:
+            clones = list(self._disk.unlogged.copy().values())
+            for clone in filter(is_news, clones):
+                self.node.emit(CloneSeen(clone))
+            return clones
+
+        with suppress(StorageFull, DaemonFailed):  # Reading must work while writing doesn't.
+            self._disk.mark_logged(await self.node.write(log))
+
+    async def find(
+        self, folder: str, wait_s: float = WAIT_S, *, afresh: bool = False
+    ) -> Checkout | None:
+        """A folder's checkout. Raises `Unreadable` if there is no telling."""
+
+        def locate(files: Files) -> Location | None:
+            if afresh and isinstance(files, Disk):
+                return files.locate(folder, FRESH_S)
+            return files.locate(folder)
+
+        location, _ = await self.look(folder, locate, wait_s)
+        self._found.pop(folder, None)
+        self._found[folder] = location.checkout if location else None
+        if len(self._found) > MAX_FOUND:
+            del self._found[next(iter(self._found))]
+        return self._found[folder]
+
+    def last_found(self, folder: str) -> Checkout | None:
+        """What `find` gave, for use inside a write."""
+        return self._found.get(folder)
