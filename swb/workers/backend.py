@@ -98,6 +98,8 @@ class Job:
     """Called when the job's turn has come, just before the back end gets it."""
     follow_up: Callable[[], Awaitable[str]] | None = None
     """Called after each answer. Gives any more that the back end should hear."""
+    ask: Callable[[str], Awaitable[str]] | None = None
+    """Called with each answer. If that is a question, it waits for the reply and gives it."""
 
     @property
     def identity(self) -> dict[str, str]:

@@ -95,8 +95,9 @@ class MailLoop:
 
     def _asks_for_an_answer(self, message: Envelope) -> bool:
         harness = message.from_.partition(":")[0]
-        # Two workers would answer each other's answers for ever.
-        if harness == NOTICES or (harness == HARNESS and message.in_reply_to):
+        # Two workers would answer each other's answers for ever. A gateway's reply is for the job
+        # that asked.
+        if harness == NOTICES or (harness in (HARNESS, "gateway") and message.in_reply_to):
             return False
         mention = rf"(?<!\w)@{re.escape(self.runner.folder.name)}(?![\w-])"
         return not message.room or bool(re.search(mention, message.body, re.IGNORECASE))

@@ -9,6 +9,7 @@ from ulid import ULID
 from swb.features.tasks import Note, TaskRow
 from swb.protocol.errors import SwbError
 from swb.protocol.framing import quote
+from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.tags import FROM, takes_work_from
 from swb.workers.session import HARNESS, RetryingSession
 
@@ -17,6 +18,10 @@ log = logging.getLogger(__name__)
 NOTES_CHARACTERS = 32_000
 QUICK_JOB_S = 0.05
 """A job that ends sooner than this is not worth a request to see what happened meanwhile."""
+QUESTION = "QUESTION:"
+HOW_TO_ASK = (
+    f"\n\nIf you can't do this without knowing more, answer only `{QUESTION}` and your question."
+)
 
 
 class TaskNotes:
@@ -45,6 +50,24 @@ class TaskNotes:
             "These notes were added to the task while you worked. Take them into account, then "
             f"give the whole result again: it replaces your last answer.\n{text}"
         )
+
+    async def ask(self, answer: str) -> str:
+        """If `answer` is a question, mail it to the task's creator, whose reply is also a note."""
+        before, _, question = answer.partition(QUESTION)
+        if before.strip() or not question.strip():
+            return ""
+        self._handled += self._unanswered
+        task, after = self._task, None
+        # A note that came meanwhile may be the answer already.
+        while not (new := [note for note in await self._new() if self._is_allowed(note)]):
+            if after is None:
+                await self._session.send(
+                    task.created_by, question.strip(), msg_id=str(ULID()), artifacts=[task.task_id]
+                )
+            changes = self._session.tasks(task.task_id, after=after or 0, wait_seconds=WAIT_SECONDS)
+            after = (await changes).next_after
+        self._unanswered = new
+        return f"These notes were added to the task. Go on with it.\n{_quoted(new)}"
 
     async def tell_of_unread(self, note_count: int) -> None:
         """Call this once the task has ended, with how many notes it had by then."""

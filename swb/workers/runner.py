@@ -181,7 +181,11 @@ class JobRunner:
         timeout_s = self.timeout_s or self.backend.timeout_s
         try:
             async with asyncio.timeout_at(started_at + timeout_s) as limit:
-                return await self.backend.run(job)
+                answer = await self.backend.run(job)
+                while job.conversation and job.ask and (reply := await job.ask(answer)):
+                    job.prompt = reply
+                    answer = await self.backend.run(job)
+                return answer
         except TimeoutError:
             if not limit.expired():
                 raise

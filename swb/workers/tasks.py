@@ -19,7 +19,7 @@ from swb.protocol.text import one_line
 from swb.protocol.usage import Usage, by_model, total_tokens, total_usd
 from swb.workers import prompt
 from swb.workers.backend import WORKER, Job, Options
-from swb.workers.notes import QUICK_JOB_S, TaskNotes
+from swb.workers.notes import HOW_TO_ASK, QUICK_JOB_S, TaskNotes
 from swb.workers.runner import JobOutcome, JobRunner, cost_in_words
 from swb.workers.session import TRANSIENT, RetryingSession
 
@@ -109,6 +109,9 @@ class TaskLoop:
         if not self._runner.backend.is_program:
             job.prompt += notes.earlier()
             job.follow_up = notes.follow_up
+            if task.created_by.startswith("gateway:"):  # An A2A caller can answer questions.
+                job.prompt += HOW_TO_ASK
+                job.ask = notes.ask
         outcome = await self._run_job(job, task)
         if outcome and outcome.status == "failed" and outcome.over_cost:
             outcome = _after_cost_limit(task, outcome)
