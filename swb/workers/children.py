@@ -95,6 +95,8 @@ class Child(SubprocessStreamProtocol):
     def process_exited(self) -> None:
         self._signal_group(signal.SIGKILL)
         self.exited.set()
+        _running_groups.discard(self.transport.get_pid())
+        _tell_watchdog()
         super().process_exited()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -121,6 +123,8 @@ class Child(SubprocessStreamProtocol):
         await self.exited.wait()
 
     def _signal_group(self, number: int) -> None:
+        if self.exited.is_set():
+            return  # Its id may by now be another group's.
         # macOS says EPERM for a group that holds only zombies.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.transport.get_pid(), number)
@@ -143,8 +147,9 @@ async def started(
         )
     except OSError as error:
         raise Unavailable(f"Can't start {command[0]}: {error}") from None
-    _running_groups.add(transport.get_pid())
-    _tell_watchdog()
+    if not child.exited.is_set():
+        _running_groups.add(transport.get_pid())
+        _tell_watchdog()
     try:
         yield child
     finally:
