@@ -5,6 +5,7 @@ from importlib import import_module
 
 from swb import settings
 from swb.harnesses.shared import feature as harnesses
+from swb.harnesses.shared.overrides import Overrides
 from swb.log.projection import Event, marked
 from swb.mesh.members import Members
 from swb.node.feature import Feature
@@ -20,6 +21,7 @@ def _features(*folders: str) -> list[type[Feature]]:
 # These touch nothing outside the log, so the simulator runs them too.
 REPLICATED = _features("hosts", "sessions", "mail", "claims", "rooms", "documents", "tasks")
 FEATURES = [*REPLICATED, *_features("search", "teams", "overview"), *harnesses.FEATURES]
+FEATURES += [Overrides]
 
 OPERATIONS = operations_of(FEATURES)
 EVENTS: dict[str, type[Event]] = {

@@ -57,6 +57,13 @@ class Feature(Projection):
         """Lines on a session's open work, for when it starts or is compacted. Takes a `Mailbox`."""
         return []
 
+    def already_logged(self, request: object) -> object:
+        """What is stored of the thing that a request repeats or edits: texts, lists or structs.
+
+        A secret that is already there is no reason to refuse the request.
+        """
+        return None
+
     def searchable(self, topic: str, event: Event | None) -> Searchable | None:
         """What to index for a topic that `event` changed. `event` is None after pruning."""
         return None

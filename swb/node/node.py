@@ -25,6 +25,7 @@ from swb.node.feature import Feature
 from swb.node.operations import Answer, Operation, Request
 from swb.node.refill import Refill
 from swb.node.requests import Requests
+from swb.node.secret_check import Handler, SecretCheck
 from swb.node.writer import Writer
 from swb.protocol.errors import DaemonFailed, StorageFull, SwbError
 from swb.protocol.limits import HOUR_MS
@@ -32,7 +33,6 @@ from swb.settings import Settings
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Feature)
-Handler = Callable[[Any], Coroutine[Any, Any, Answer]]
 
 TICK_S = 1.0
 # Ticks that are further apart than this mean that the host slept, or that agentd was frozen.
@@ -72,8 +72,11 @@ class Node:
         for kind in features:
             self._features[kind] = kind(self)
         built = self.features = list(self._features.values())
+        self.secret_check = SecretCheck(world)
         self.operations: dict[str, tuple[Operation, Handler]] = {
-            op.name: (op, method) for each in built for method, op in marked(each, "operation")
+            op.name: (op, self.secret_check.before(op, each, method))
+            for each in built
+            for method, op in marked(each, "operation")
         }
         self.barrier = PeerBarrier(self)
         self.requests = Requests(self, [self.barrier, *built])

@@ -242,6 +242,11 @@ class Tasks(Feature):
             lines.append(f"Tasks that you posted and that are still open: {posted}")
         return lines
 
+    def already_logged(self, request: object) -> object:
+        parts = getattr(request, "tasks", None) or getattr(request, "updates", [request])
+        ids = {self.board.full_id(each.task_id) for each in parts if getattr(each, "task_id", None)}
+        return [Views(self.node).full(task) for task in filter(None, map(self.board.known, ids))]
+
     def _state(self, task_id: str) -> shapes.TaskState:
         task = self.board.get(task_id)
         assert task and task.status != "unknown"
