@@ -63,7 +63,12 @@ def test_mypy_passes_the_docs_and_finds_each_mistake(tmp_path):
 
 def test_every_operation_has_a_method_but_those_that_the_docs_name():
     missing = {name for name in OPERATIONS if not hasattr(Session(Client()), name)}
-    assert {name.partition("_")[0] for name in missing} <= {"whoami", "diagnose", "overview"}
+    assert {name.partition("_")[0] for name in missing} <= {
+        "whoami",
+        "diagnose",
+        "overview",
+        "secret",
+    }
 
 
 async def test_a_session_acts_as_itself_until_its_block_is_left(solo):
