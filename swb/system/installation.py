@@ -73,4 +73,4 @@ def _packages_of(program: Path) -> str:
         )
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return os.fsdecode(done.stdout).removesuffix("\n")
+    return os.fsdecode(done.stdout)

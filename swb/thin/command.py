@@ -48,7 +48,7 @@ def run() -> int | None:
 
 
 def _print_path(path: str) -> int:
-    os.write(1, os.fsencode(path) + b"\n")
+    os.write(1, os.fsencode(path))
     return 0
 
 
