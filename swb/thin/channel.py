@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 
-if __name__ == "__main__":  # Version 0.2's wiring runs this with `-I -S`: no packages are found.
+if __name__ == "__main__":  # Version 0.1's wiring runs this with `-I -S`: no packages are found.
     sys.path.append(__file__.rsplit("/", 3)[0])
 
 from swb import __version__
