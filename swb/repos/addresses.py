@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from swb.protocol import secrets
 from swb.repos import git
 
 _URL = re.compile(r"[\w+.-]+://(?:.*@)?(?P<host>\[.*?\]|[^/:]*)(?::\d*)?(?P<path>[^?#]*)")
 _SCP_STYLE = re.compile(r"(?:[^/]*@)?(?P<host>\[.*?\]|[^/:]+):(?P<path>.*)")
+_REMOTE_HELPER = re.compile(r"^[\w+.-]+::(?=[\w+.-]+://)")  # As in hg::https://...
 
 # What hosting services put in one of their SSH and HTTPS addresses and not in the other:
 # ssh.github.com, Azure's /v3/ and /_git/, and Bitbucket Data Center's /scm/.
@@ -29,9 +31,11 @@ class Url(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Url":
+        text = _REMOTE_HELPER.sub("", text)
         if not (found := _URL.match(text) or _SCP_STYLE.match(text)):
-            return cls("", text)
-        return cls("" if text.startswith("file://") else found["host"], unquote(found["path"]))
+            return cls("", secrets.mask(text))
+        host = "" if text.startswith("file://") else found["host"]
+        return cls(host, secrets.mask(unquote(found["path"])))
 
     @property
     def address(self) -> str:

@@ -69,7 +69,8 @@ class FileCache(Generic[T]):
     def _renew(self, key: str, entry: _Entry[T]) -> None:
         def watch(*paths: str) -> None:
             for path in paths:
-                entry.versions.setdefault(path, file_version(path))
+                if path not in entry.versions:
+                    entry.versions[path] = file_version(path)
 
         entry.answer, entry.versions = None, {}
         try:

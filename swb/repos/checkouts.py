@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
+from swb.protocol import secrets
 from swb.protocol.errors import InvalidArgument
 from swb.repos import folders, git
 from swb.repos.addresses import repo_name
@@ -46,7 +47,7 @@ class Location(NamedTuple):
 
 class Unreadable(InvalidArgument):
     def __init__(self, folder: str, cause: str) -> None:
-        super().__init__(f"agentd can't read {folders.as_text(folder)}: {cause}")
+        super().__init__(f"agentd can't read {folders.loggable(folder)}: {secrets.mask(cause)}")
         self.folder = folder
 
     @classmethod
@@ -87,10 +88,10 @@ class Disk:
         self.unlogged: dict[str, Clone] = {}  # By git folder.
         self.roots: dict[str, Location] = {}  # The last that was seen of each working tree.
 
-    def recall_checkouts(self, checkouts: Iterable[Checkout]) -> None:
-        """Those that were in use when agentd stopped. Their clones may never have been logged."""
-        for checkout in checkouts:
-            self.roots[checkout.root] = Location(checkout, "")
+    def recall_checkout(self, checkout: Checkout, *, is_in_use: bool) -> None:
+        """One from before agentd started. Its clone may never have been logged."""
+        self.roots[checkout.root] = Location(checkout, "")
+        if is_in_use:  # Otherwise its folder may hold another repository by now.
             self._stored_repos[checkout.root] = checkout.repo
 
     def mark_logged(self, clones: Iterable[Clone]) -> None:
@@ -123,7 +124,7 @@ class Disk:
             outer = outer._replace(inside=os.path.join(outer.inside, os.path.basename(tree.root)))
         checkout = Checkout(tree.root, repo, repo_name(repo), tree.branch)
         self.roots[root] = Location(checkout, "", tree.ignores_case, outer)
-        return Location(checkout, folders.as_text(path[len(root) + 1 :]), tree.ignores_case, outer)
+        return Location(checkout, folders.loggable(path[len(root) + 1 :]), tree.ignores_case, outer)
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(path)
@@ -135,7 +136,7 @@ class Disk:
         return file_version(path)
 
     def _read_clone(self, folder: str, watch: Watch) -> Clone:
-        key = folders.as_text(folder)
+        key = folders.loggable(folder)
         before = self.unlogged.get(key) or self._recall(key)
         if before is None and folder in self._stored_repos:
             before = Clone(key, self._stored_repos[folder])
@@ -194,7 +195,7 @@ def _read_tree(root: str, watch: Watch) -> _Tree:
     branch = _branch(own, watch) if git_folder == f"{root}/.git" else ""
     root = folders.true_path(root)
     common, ignores_case = folders.common_folder(own), folders.ignores_case(root)
-    return _Tree(folders.as_text(root), common, branch, ignores_case, _is_submodule(root, watch))
+    return _Tree(folders.loggable(root), common, branch, ignores_case, _is_submodule(root, watch))
 
 
 def _branch(git_folder: str, watch: Watch) -> str:
@@ -202,13 +203,17 @@ def _branch(git_folder: str, watch: Watch) -> str:
     if os.path.isdir(f"{git_folder}/reftable"):  # Then the file HEAD never changes.
         watch(f"{git_folder}/reftable/tables.list")
     if ref := git.ask(git_folder, "symbolic-ref", "--quiet", "HEAD"):
-        return folders.as_text(ref.strip().removeprefix("refs/heads/"))
+        return folders.loggable(ref.strip().removeprefix("refs/heads/"))
     return git.ask(git_folder, "rev-parse", "--quiet", "--verify", "HEAD")[:7]
 
 
 def _is_submodule(root: str, watch: Watch) -> bool:
     """A checkout may also merely lie in another, as in a home folder that is kept in git."""
-    if not (outer := _root_above(os.path.dirname(root))):
+    try:
+        outer = _root_above(os.path.dirname(root))
+    except PermissionError:  # Such as another user's.
+        return False
+    if not outer:
         return False
     watch(f"{outer}/.gitmodules")
     if not (

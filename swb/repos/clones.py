@@ -1,7 +1,7 @@
 """What one clone says of the repository that it belongs to. adr/repository-identity.md has why."""
 
 # Paths are plain text here, because pathlib is too slow for what runs before every edit.
-# ruff: noqa: PTH110, PTH111, PTH118
+# ruff: noqa: PTH110, PTH111, PTH118, PTH120
 
 import os
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from swb.repos import git
 from swb.repos.addresses import Url, repo_name, ssh_config
 from swb.repos.cache import Watch
-from swb.repos.folders import as_text, common_folder, git_folder_of, true_path, worktree_of
+from swb.repos.folders import common_folder, git_folder_of, loggable, true_path, worktree_of
 
 # A clone of a local clone takes that one's addresses. The bound ends a cycle of such remotes.
 MAX_LOCAL_HOPS = 4
@@ -46,7 +46,7 @@ class _Remotes(NamedTuple):
 def read_clone(folder: str, before: Clone | None, watch: Watch) -> Clone:
     """`before` is what was last known of the same folder."""
     own, upstream = _remotes(folder, watch, MAX_LOCAL_HOPS)
-    own, upstream = list(map(as_text, own)), list(map(as_text, upstream))
+    own, upstream = list(map(loggable, own)), list(map(loggable, upstream))
     if before and before.commit and not _holds(folder, before.commit):
         before = None
     commit = (before and before.commit) or _some_commit(folder, watch)
@@ -55,7 +55,7 @@ def read_clone(folder: str, before: Clone | None, watch: Watch) -> Clone:
     if before and before.repo != repo:
         former = (before.repo, *before.same, *former)
     return Clone(
-        as_text(folder),
+        loggable(folder),
         repo,
         _distinct(own, without=[repo]),
         _distinct(upstream, without=own),
@@ -82,7 +82,11 @@ def _some_commit(folder: str, watch: Watch) -> str:
 def _remotes(folder: str, watch: Watch, hops_left: int) -> _Remotes:
     watch(f"{folder}/config", f"{Path.home()}/.gitconfig", str(ssh_config()))
     settings = git.settings_in(git.ask(folder, "config", "--list", "--show-origin", "-z"))
-    watch(*{source[5:] for source, _, _ in settings if source.startswith("file:/")})
+    for source, key, value in settings:
+        if source.startswith("file:/"):
+            watch(file := source.removeprefix("file:"))
+            if key.startswith("include") and key.endswith(".path"):  # It may be empty so far.
+                watch(os.path.join(os.path.dirname(file), os.path.expanduser(value)))
     urls = [
         (key.removeprefix("remote.").rpartition(".")[0], value)
         for kind in (".url", ".pushurl")

@@ -3,10 +3,12 @@
 # Paths are plain text here, because pathlib is too slow for what runs before every edit.
 # ruff: noqa: PTH113, PTH116, PTH118, PTH123, PTH208
 
+import errno
 import os
 import stat
 import unicodedata
 
+from swb.protocol import secrets
 from swb.repos import git
 
 # Where a working tree keeps its repository: git's usual place, a bare layout's, and jj's.
@@ -14,7 +16,7 @@ _HIDDEN_FOLDERS = ("/.git", "/.bare", "/.jj/repo/store/git")
 
 
 def git_folder_of(root: str) -> str | None:
-    """What `--git-dir` takes, if `root` is the top of a working tree. Raises if it is denied."""
+    """What `--git-dir` takes, if `root` is the top of a working tree. Raises if that is unknown."""
     dot_git = f"{root}/.git"
     # Sandboxes leave empty folders and devices of this name.
     if (mode := _mode(dot_git)) and (stat.S_ISREG(mode) or _mode(f"{dot_git}/HEAD")):
@@ -25,10 +27,10 @@ def git_folder_of(root: str) -> str | None:
 def _mode(path: str) -> int:
     try:
         return os.stat(path).st_mode
-    except PermissionError:
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+            return 0
         raise
-    except (OSError, ValueError):
-        return 0
 
 
 def _behind_jj(root: str) -> str | None:
@@ -100,6 +102,6 @@ def _loose(name: str) -> str:
     return unicodedata.normalize("NFD", name.casefold())
 
 
-def as_text(path: str) -> str:
-    """A name may hold bytes that aren't UTF-8, which JSON can't carry."""
-    return path if path.isascii() else os.fsencode(path).decode(errors="replace")
+def loggable(name: str) -> str:
+    """A name may hold a secret, or bytes that aren't UTF-8, which JSON can't carry."""
+    return secrets.mask(name if name.isascii() else os.fsencode(name).decode(errors="replace"))

@@ -44,7 +44,8 @@ def program(name: str) -> str | None:
 def run(folder: Path, *arguments: str) -> str:
     """Run a command in a working tree. git refuses one that `safe.directory` doesn't allow."""
     where = ["-C", str(folder)]
-    return _run([*where, *arguments], _environment() | _without_own_filters(where), TIMEOUT_S)
+    env = _environment() | _without_own_programs(where)
+    return _run([*where, *arguments], env, TIMEOUT_S).decode(errors="replace")
 
 
 def succeeds(folder: Path, *arguments: str) -> bool:
@@ -62,14 +63,14 @@ def ask(git_folder: str, *arguments: str, tree: str | None = None) -> str:
     running that user's commands, which these can't do.
     """
     where = ["-C", tree or "/", f"--git-dir={git_folder}", *(["--work-tree=."] if tree else [])]
-    return _run([*where, *arguments], _environment(), QUESTION_TIMEOUT_S, ok=(0, 1))
+    return os.fsdecode(_run([*where, *arguments], _environment(), QUESTION_TIMEOUT_S, ok=(0, 1)))
 
 
 def staged_files(folder: Path) -> list[Path]:
     """In a pre-commit hook, git's variables name the index that is being committed."""
 
     def run_here(*arguments: str) -> str:
-        return _run(["-C", str(folder), *arguments], os.environ, TIMEOUT_S)
+        return _run(["-C", str(folder), *arguments], os.environ, TIMEOUT_S).decode(errors="replace")
 
     root = Path(run_here("rev-parse", "--show-toplevel").removesuffix("\n"))
     # Without renames, a moved file is listed under both its names.
@@ -91,23 +92,27 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _OF_ONE_REPOSITORY}
 
 
-def _without_own_filters(where: Sequence[str]) -> dict[str, str]:
-    """Variables that undo the filters in a checkout's config. The user's, such as LFS, stay."""
-    command = [*where, "config", "-z", "--show-scope", "--get-regexp", r"^filter\."]
-    filters = settings_in(_run(command, _environment(), QUESTION_TIMEOUT_S, ok=(0, 1)))
-    users = {key: value for scope, key, value in filters if scope not in ("local", "worktree")}
-    keys = {key for scope, key, _ in filters if scope in ("local", "worktree")}
+def _without_own_programs(where: Sequence[str]) -> dict[str, str]:
+    """Variables that turn off configured hooks, and all filters but the user's, such as LFS."""
+    command = [*where, "config", "-z", "--show-scope", "--get-regexp", r"^(filter|hook)\..+\."]
+    found = settings_in(os.fsdecode(_run(command, _environment(), QUESTION_TIMEOUT_S, (0, 1))))
+    users = {key: value for scope, key, value in found if scope not in ("local", "worktree")}
+    overrides = {}
+    for scope, key, _ in found:
+        if key.startswith("hook."):
+            overrides[f"{key.rpartition('.')[0]}.enabled"] = "false"
+        elif scope in ("local", "worktree"):
+            overrides[key] = users.get(key, "")
     first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
-    variables = {"GIT_CONFIG_COUNT": str(first + len(keys))}
-    for number, key in enumerate(keys, first):
-        variables[f"GIT_CONFIG_KEY_{number}"] = key
-        variables[f"GIT_CONFIG_VALUE_{number}"] = users.get(key, "")
+    variables = {"GIT_CONFIG_COUNT": str(first + len(overrides))}
+    for number, (key, value) in enumerate(overrides.items(), first):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     return variables
 
 
 def _run(
     arguments: Sequence[str], env: Mapping[str, str], timeout_s: int, ok: Sequence[int] = (0,)
-) -> str:
+) -> bytes:
     if not (git := program("git")):
         raise GitFailed("git isn't installed, or isn't on the PATH. Install it.")
     try:
@@ -124,4 +129,4 @@ def _run(
         raise GitFailed(f"git can't be run: {error}.") from None
     if done.returncode not in ok:
         raise GitFailed(f"git says: {done.stderr.decode(errors='replace').strip().rstrip('.')}.")
-    return os.fsdecode(done.stdout)
+    return done.stdout

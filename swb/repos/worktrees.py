@@ -24,7 +24,13 @@ def create(folder: Path, label: str) -> tuple[Path, str]:
     if not worktree.exists():
         is_old = git.succeeds(root, "rev-parse", "--verify", f"refs/heads/{branch}")
         where = ["-f", str(worktree), branch] if is_old else ["-b", branch, str(worktree), "HEAD"]
-        git.run(root, "worktree", "add", *where)
+        # Files are written from inside it, since its config may name filters that apply only there.
+        git.run(root, "worktree", "add", "--no-checkout", *where)
+        try:
+            git.run(worktree, "reset", "--hard", "--no-recurse-submodules")
+        except git.GitFailed:
+            git.succeeds(root, "worktree", "remove", "--force", str(worktree))
+            raise
     return worktree, branch
 
 
@@ -37,7 +43,7 @@ def remove_if_clean(worktree: Path) -> str:
     if worktree.exists() and (files := _unsaved(worktree)):
         some = one_line(", ".join(files), 200)
         return f"Its worktree has files that are not committed ({some}), so it is kept: {worktree}"
-    if worktree.exists() and not git.succeeds(root, "worktree", "remove", str(worktree)):
+    if worktree.exists() and not git.succeeds(worktree, "worktree", "remove", str(worktree)):
         return f"git would not remove its worktree, so it is kept: {worktree}"
     if git.succeeds(root, "branch", "--delete", branch):
         return "It left no commits to merge."

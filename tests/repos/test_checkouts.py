@@ -96,3 +96,38 @@ def test_remotes_that_point_at_each_other_end(tmp_path):
 @pytest.mark.parametrize("cwd", ["", "relative", "/no/such/folder", "/nul\0", "/" + "x" * 5000])
 def test_other_folders_have_no_checkout(cwd):
     assert find_checkout(cwd) is None
+
+
+def test_a_known_checkout_starts_no_process_until_it_changes(tmp_path, monkeypatch):
+    root, disk = make_repo(tmp_path / "api", None), Disk()
+    git(root, "commit", "--allow-empty", "-m", "first")
+    git(root, "config", "include.path", "more")
+    (root / ".git/more").touch()
+    known = disk.locate(str(root)).checkout
+    (root / "a.py").touch()
+    git(root, "add", "a.py")
+    git(root, "commit", "-m", "second")
+    with monkeypatch.context() as patch:
+        patch.delattr("subprocess.run")
+        assert disk.locate(str(root / "a.py")).checkout == known
+    git(root, "switch", "-c", "login")
+    (root / ".git/more").write_text('[remote "origin"]\nurl = ex:acme/shop\n')
+    moved = Checkout(str(root), "example.com/acme/shop", "shop", "login")
+    assert disk.locate(str(root)).checkout == moved
+
+
+def test_a_mirror_is_another_address_of_the_same_repository(tmp_path):
+    root, disk = make_repo(tmp_path / "api", "hg::https://me:s3cr3t@example.com/acme/api"), Disk()
+    git(root, "remote", "add", "plain", "https://example.com/acme/api")
+    git(root, "remote", "add", "subtree", "https://example.com/acme/lib")
+    git(root, "config", "url.https://mirror.example/gh/.insteadOf", "https://example.com/")
+    disk.locate(str(root))
+    (clone,) = disk.unlogged.values()
+    assert (clone.repo, *clone.same) == ("example.com/acme/api", "mirror.example/gh/acme/api")
+    assert clone.upstream == clone.former == ()
+
+
+def test_an_empty_git_folder_is_passed_over(tmp_path):
+    root = make_repo(tmp_path / "api")
+    (root / "sandboxed/.git").mkdir(parents=True)
+    assert find_checkout(str(root / "sandboxed")).root == str(root)

@@ -74,8 +74,11 @@ def test_a_denied_folder_is_reported_and_warnings_go_on(mesh, tmp_path):
         said = edit(known, "a.py")
         assert holder.label in said and "Permission denied" in said
         assert "Permission denied" in edit(at(host, unknown), "a.py")
-        (notice,) = told_the_operator(host)
+        (notice,) = wait_until(lambda: told_the_operator(host))
         assert f"can't read {tmp_path}/Documents: Permission denied" in notice
+        assert host.call("docs", cwd=str(unknown))["docs"] == []
+        with pytest.raises(SwbError, match="name the project"):
+            host.call("room_create", me="operator", room="design", cwd=str(unknown))
     finally:
         (tmp_path / "Documents").chmod(0o700)
 

@@ -198,6 +198,8 @@ class ClaimArbiter(Feature):
         )
 
     def _start_review(self) -> None:
+        if self.node.log.missing:
+            return  # The record of a holder, who must be told, may be among what was damaged.
         if self._review is None or self._review.done():
             self._review = self.node.spawn(self._review_claims())
 
@@ -226,8 +228,8 @@ class ClaimArbiter(Feature):
             if winners := self._ledger.held(stronger):
                 self._ledger.save(claim, state="lost")
                 text = (
-                    f"You lost your exclusive claim on {claim.subject}: while your hosts were "
-                    f"apart, {self._ledger.summary(winners[0])}. Stop, and agree with them."
+                    f"You lost your exclusive claim on {claim.subject}, as it turns out that "
+                    f"{self._ledger.summary(winners[0])}. Stop, and agree with them."
                 )
                 self._ledger.tell(claim.holder, text, wakes=True)
             elif claim.certainty == "provisional" and is_known_to_all and not stronger:

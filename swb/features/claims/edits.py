@@ -6,6 +6,8 @@ has changed by one of the session's next hooks.
 
 import posixpath
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +19,7 @@ from swb.features.claims.ledger import Ledger
 from swb.features.claims.parsing import file_subject
 from swb.features.claims.patterns import fold_case
 from swb.features.claims.subjects import Subject
-from swb.features.sessions import HOOK_WAIT_S, Checkouts, Directory, Mailbox
+from swb.features.sessions import HOOK_WAIT_S, Checkouts, Directory, Looked, Mailbox
 from swb.node import Feature, Node, PeerReply, PeerRequest, on_request
 from swb.protocol.framing import quote
 from swb.protocol.ids import host_of
@@ -69,6 +71,9 @@ class _Intention(NamedTuple):
     version: object  # How the file was when an editor set out to change it.
 
 
+_Look = Callable[..., Awaitable[Looked[dict[str, _Intention]]]]
+
+
 @dataclass(slots=True)
 class _Edit:
     at_ms: float
@@ -96,35 +101,41 @@ class Edits(Feature):
         """What to tell a session, or its subagent `viewer`, that is about to edit some files."""
         me = self._directory.mailboxes[editor.mailbox]
         whole = [posixpath.normpath(posixpath.join(me.cwd or "", path)) for path in paths]
+        look = partial(self._checkouts.look, _folder_of(me, whole), partial(_intentions, whole))
         try:
-            intended, trouble = await self._checkouts.look(
-                _folder_of(me, whole), partial(_intentions, whole), HOOK_WAIT_S
-            )
+            intended, trouble = await look(HOOK_WAIT_S)
         except Unreadable as error:
-            return EditAdvice(self._warn_once(me, error, _UNCHECKED), block=False)
+            return EditAdvice(self._warn(me, error, _UNCHECKED, look), block=False)
         advice = self._advise(me, [each.file for each in intended.values()], viewer)
-        if trouble and not advice.block:
-            warning = self._warn_once(me, trouble, _PARTLY_CHECKED)
-            return advice._replace(text=f"{warning}\n{advice.text}".strip())
-        if not advice.block:
-            self._intended.setdefault(editor, {}).update(intended)
-            if len(self._intended) > MAX_EDITORS:
-                self._intended.popitem(last=False)
+        if advice.block:
+            return advice
+        if trouble:
+            warning = self._warn(me, trouble, _PARTLY_CHECKED, look)
+            return EditAdvice(f"{warning}\n{advice.text}".strip(), block=False)
+        self._intended.setdefault(editor, {}).update(intended)
+        if len(self._intended) > MAX_EDITORS:
+            self._intended.popitem(last=False)
         return advice
 
-    def _warn_once(self, me: Mailbox, trouble: Unreadable, effect: str) -> str:
+    def _warn(self, me: Mailbox, trouble: Unreadable, effect: str, look: _Look) -> str:
         """The model is told, and so is the person, who alone can mend it."""
-        now_ms, key = self.node.world.steady_ms(), (me.id, trouble.folder)
+        now_ms = self.node.world.steady_ms()
         self._warned = {key: at for key, at in self._warned.items() if now_ms - at < WARN_EVERY_MS}
-        if key in self._warned:
+        if (me.id, trouble.folder) in self._warned:
             return ""
         text = f"{one_line(str(trouble), 600)} {effect}"
         if not any(folder == trouble.folder for _, folder in self._warned):
-            operator = self._directory.operator.id
-            self.node.write_soon(partial(self._ledger.tell, operator, text, wakes=False))
-        self._warned[key] = now_ms
+            self.node.spawn(self._tell_operator(text, look))
+        self._warned[me.id, trouble.folder] = now_ms
         # The cause may quote git, and git may quote a file of the checkout.
-        return f"[swb] Please tell your user of this:\n{quote(text)}"
+        return f"[swb] Your user may need to know this:\n{quote(text)}"
+
+    async def _tell_operator(self, text: str, look: _Look) -> None:
+        with suppress(Unreadable):
+            if not (await look()).trouble:
+                return  # It only took longer than a hook can wait.
+        operator = self._directory.operator.id
+        await self.node.write(partial(self._ledger.tell, operator, text, wakes=False))
 
     def _advise(self, me: Mailbox, files: list[Subject], viewer: str | None) -> EditAdvice:
         claims = {

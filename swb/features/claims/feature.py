@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from heapq import nlargest
 from typing import TypeVar
@@ -22,7 +23,7 @@ from swb.node import Feature, Node, Verb, operation
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound
 from swb.protocol.limits import HOUR_MS
 from swb.protocol.text import one_line, without_controls
-from swb.repos.checkouts import Files
+from swb.repos.checkouts import Files, Unreadable
 
 T = TypeVar("T")
 
@@ -182,6 +183,9 @@ class Claims(Feature):
             )
         return lines
 
+    def already_logged(self, request: object) -> object:
+        return list(self.ledger.open.values())
+
     def _add_to_roster(self, mailbox: Mailbox, peer: Peer) -> None:
         newest = self.ledger.held(self.ledger.of_holder(mailbox.id)[-MAX_OWN:])
         peer.claims = [str(claim.subject) for claim in newest]
@@ -252,14 +256,13 @@ class Claims(Feature):
         if subject := same_everywhere(text):
             return subject
         checkouts, cwd = self._sessions.checkouts, shell_cwd or (me and me.cwd) or None
-        may_have_left = (
-            me and me.repo and cwd != me.cwd and text.partition("/")[0] not in (".", "..")
-        )
-        if me and cwd and may_have_left:
-            there, _ = await checkouts.look(cwd, lambda files: files.locate(shell_cwd or ""))
-            while there and not self.ledger.relatives.are_one(there.checkout.repo, me.repo):
-                there = there.outer
-            cwd = cwd if there else me.cwd
+        is_plain = text.partition("/")[0] not in (".", "..")
+        if me and me.repo and shell_cwd and shell_cwd != me.cwd and is_plain:
+            with suppress(Unreadable):  # `parse_subject` says so, if the subject needs the folder.
+                there, _ = await checkouts.look(shell_cwd, lambda files: files.locate(shell_cwd))
+                while there and not self.ledger.relatives.are_one(there.checkout.repo, me.repo):
+                    there = there.outer
+                cwd = shell_cwd if there else me.cwd
         about = text if text.startswith(("/", "~/")) else cwd or ""
         return (await checkouts.look(about, partial(parse_subject, text, cwd))).found
 

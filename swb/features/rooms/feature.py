@@ -38,7 +38,8 @@ class Rooms(Feature):
     async def room_create(self, request: shapes.CreateRoom) -> shapes.RoomState:
         """Create a room and join it."""
         me = self._sessions.caller(request.me)
-        here, scoped = await find_project(self._sessions, me, request.cwd), _parse(request.room)
+        scoped = _parse(request.room)
+        here = await find_project(self._sessions, me, request.cwd, making=scoped)
         project = self._project_to_create_in(scoped, here)
         if not re.fullmatch(NAME, scoped.name):
             raise InvalidArgument(

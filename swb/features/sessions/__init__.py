@@ -1,7 +1,7 @@
 """Sessions, and the mailboxes that outlive them."""
 
 from swb.features.sessions import projects, shapes
-from swb.features.sessions.checkouts import HOOK_WAIT_S, Checkouts
+from swb.features.sessions.checkouts import HOOK_WAIT_S, Checkouts, Looked
 from swb.features.sessions.directory import NOTICES, OPERATOR, Directory, Mailbox
 from swb.features.sessions.feature import Sessions
 from swb.features.sessions.liveness import Liveness
@@ -13,5 +13,5 @@ FEATURES = (Repositories, Directory, Liveness, Checkouts, Tracker, Sessions)
 
 __all__ = [
     "FEATURES", "HOOK_WAIT_S", "NOTICES", "OPERATOR", "Checkouts", "Directory", "Liveness",
-    "Mailbox", "Me", "Repositories", "Sessions", "projects", "shapes",
+    "Looked", "Mailbox", "Me", "Repositories", "Sessions", "projects", "shapes",
 ]  # fmt: skip

@@ -43,8 +43,9 @@ class Checkouts(Feature):
         self._found: dict[str, Checkout | None] = {}
 
     async def start(self) -> None:
-        running = [mailbox for mailbox in self._directory.local() if not mailbox.ended]
-        self._disk.recall_checkouts([m.checkout for m in running if m.checkout])
+        for mailbox in sorted(self._directory.local(), key=lambda m: self._directory.stamps[m.id]):
+            if mailbox.checkout:
+                self._disk.recall_checkout(mailbox.checkout, is_in_use=not mailbox.ended)
 
     async def look(
         self, folder: str, work: Callable[[Files], T], wait_s: float = WAIT_S
@@ -74,9 +75,18 @@ class Checkouts(Feature):
 
     def _finished(self, folder: str, outcome: "asyncio.Future[T]") -> None:
         outcome.exception()  # Its caller may have stopped waiting.
-        del self._pending[folder][outcome]
-        if not self._pending[folder]:
-            del self._pending[folder]
+        self._pending.get(folder, {}).pop(outcome, None)
+        if not self._pending.get(folder):
+            self._pending.pop(folder, None)
+
+    async def probe(self, folder: str, work: Callable[[Files], T]) -> T:
+        """A look that is tried even while others are stuck, and ends their hold if it gets through.
+
+        What blocked them may have been something else, such as a mount that a link leads to.
+        """
+        found = await self.on_disk(f"{folder}/.", partial(work, self._disk), HOOK_WAIT_S)
+        self._pending.pop(folder, None)
+        return found
 
     async def _log_clones(self) -> None:
         """Before whatever names their addresses, so that no host holds that without these."""

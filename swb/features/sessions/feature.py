@@ -25,6 +25,7 @@ from swb.features.sessions.liveness import LIVE_MS, Liveness
 from swb.features.sessions.tracker import Tracker
 from swb.log.keys import base32
 from swb.node import Feature, Node, Verb, operation
+from swb.protocol import secrets
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import Forbidden, InvalidArgument, Unregistered
 from swb.protocol.ids import agent_id
@@ -153,6 +154,11 @@ class Sessions(Feature):
     async def close(self, mailbox: Mailbox) -> None:
         await self.end(shapes.End(mailbox.agent_id))
 
+    def already_logged(self, request: object) -> object:
+        if isinstance(request, shapes.Register):
+            return self.directory.by_session(request.harness, request.session_id)
+        return self.directory.own(request.me) if isinstance(request, shapes.Heartbeat) else None
+
     def registered(self, mailbox: Mailbox) -> shapes.Registered:
         return shapes.Registered(mailbox.agent_id, mailbox.name, self.node.name, LIVE_MS // 1000)
 
@@ -194,9 +200,8 @@ class Sessions(Feature):
             successor=None,
         )
         if request.cwd:
-            mailbox = replace(
-                mailbox, cwd=request.cwd, checkout=self.checkouts.last_found(request.cwd)
-            )
+            checkout = self.checkouts.last_found(request.cwd)
+            mailbox = replace(mailbox, cwd=secrets.mask(request.cwd), checkout=checkout)
         mailbox = _updated(mailbox, request)
         if request.name:
             return self.save(self._take_name(mailbox, request.name))
@@ -266,7 +271,7 @@ def _updated(mailbox: Mailbox, request: shapes.Register | shapes.Heartbeat) -> M
     if request.summary is not None:
         mailbox = replace(mailbox, summary=one_line(request.summary, 500) or None)
     if request.model is not None:
-        mailbox = replace(mailbox, model=one_line(request.model) or None)
+        mailbox = replace(mailbox, model=one_line(secrets.mask(request.model)) or None)
     if request.capabilities is not None:
         mailbox = replace(mailbox, capabilities=tuple(dict.fromkeys(request.capabilities)))
     return mailbox

@@ -11,10 +11,11 @@ from typing import Annotated, NamedTuple
 from swb.features.sessions.directory import Mailbox
 from swb.features.sessions.feature import Sessions
 from swb.node import Request, doc
-from swb.protocol.errors import AmbiguousRecipient, NotFound
+from swb.protocol.errors import AmbiguousRecipient, InvalidArgument, NotFound
 from swb.protocol.ids import PathText, Who
 from swb.protocol.text import one_line
 from swb.repos.addresses import repo_name
+from swb.repos.checkouts import Unreadable
 from swb.repos.relatives import Relatives
 
 SHARED = ""
@@ -38,11 +39,20 @@ async def find_caller(
     return mailbox, await find_project(sessions, mailbox, cwd)
 
 
-async def find_project(sessions: Sessions, mailbox: Mailbox | None, cwd: str | None) -> str:
-    """A folder that can't be read is an error: taking it for none would share what isn't meant."""
+async def find_project(
+    sessions: Sessions, mailbox: Mailbox | None, cwd: str | None, making: "ScopedName | None" = None
+) -> str:
+    """`making` is the name of what may be about to be made in it."""
     if mailbox and mailbox.repo:
         return mailbox.repo
-    checkout = await sessions.checkouts.find(cwd) if cwd else None
+    try:
+        checkout = await sessions.checkouts.find(cwd) if cwd else None
+    except Unreadable as error:
+        if making and making.project is None:  # It would be shared with every project.
+            raise InvalidArgument(
+                f"{error} Or name the project, as in api:{making.name}."
+            ) from None
+        return SHARED
     return checkout.repo if checkout else SHARED
 
 
@@ -105,7 +115,7 @@ class Scope(NamedTuple):
     def distinct(self, projects: Collection[str]) -> set[str]:
         """With one address for each repository."""
         kept: set[str] = set()
-        for each in sorted(projects, key=lambda each: (each != self.here, each)):
+        for each in (*self._nearest(projects), *sorted(projects)):
             if kept.isdisjoint(self.relatives.of(each)):
                 kept.add(each)
         return kept

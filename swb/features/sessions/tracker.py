@@ -7,9 +7,10 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from swb.features.sessions.checkouts import HOOK_WAIT_S, Checkouts
+from swb.features.sessions.checkouts import Checkouts
 from swb.features.sessions.directory import Directory, Mailbox, MailboxUpdated
 from swb.node import Feature, Node
+from swb.protocol import secrets
 from swb.protocol.text import one_line
 from swb.repos.checkouts import Files, Location, Unreadable
 
@@ -30,6 +31,7 @@ class Tracker(Feature):
         self._ticks = 0
 
     def follow(self, mailbox: Mailbox, folder: str | None, model: str | None) -> None:
+        folder, model = folder and secrets.mask(folder), model and secrets.mask(model)
         if model and (model := one_line(model)) and model != mailbox.model:
             self.node.write_soon(partial(self._set_model, mailbox.id, model))
         is_new = folder and folder != self._folder_of(mailbox)
@@ -70,7 +72,7 @@ class Tracker(Feature):
             return [new for old in there if (new := _placed(old, folder, location)) != old]
 
         with suppress(Unreadable):
-            (exists, location), _ = await self._checkouts.look(folder, locate, HOOK_WAIT_S)
+            exists, location = await self._checkouts.probe(folder, locate)
             # A folder that is gone, or that only a container has, says nothing of the session.
             if exists and moved():
                 await self.node.write(lambda: [self.node.emit(MailboxUpdated(m)) for m in moved()])

@@ -16,12 +16,13 @@ from swb.features.sessions import Directory, Mailbox
 from swb.features.teams.profile import BaseProfile, profile_key
 from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
 from swb.node import Feature, Node
+from swb.protocol import secrets
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError
 from swb.protocol.ids import host_of
 from swb.protocol.tags import TEAM
 from swb.protocol.text import one_line, suggestion
 from swb.repos import worktrees
-from swb.system import installation, processes
+from swb.system import installation, processes, variables
 
 START_TIMEOUT_S = 120
 STOP_TIMEOUT_S = 25
@@ -78,7 +79,7 @@ class Launcher(Feature):
         except Exception as error:
             # Whatever went wrong, an order with no outcome would hold up all later ones.
             code = error.code if isinstance(error, SwbError) else InvalidArgument.code
-            outcome = Outcome(member.id, member.order, str(error), code)
+            outcome = Outcome(member.id, member.order, secrets.mask(str(error)), code)
         finally:
             self._starting.discard(member.id)
         while True:
@@ -211,7 +212,11 @@ class Launcher(Feature):
             [*installation.command(), "worker", *self._arguments(member, folder)],
             log,
             cwd=Path.home(),
-            env={**os.environ, "SWB_STATE_DIR": str(state_dir), "SWB_BROKER_URL": ""},
+            env={
+                **variables.basics(os.environ),
+                "SWB_STATE_DIR": str(state_dir),
+                "SWB_BROKER_URL": "",
+            },
             umask=0o022,  # Its files are not agentd's secrets.
         )
         self._children.append(child)
@@ -223,7 +228,7 @@ class Launcher(Feature):
                     await asyncio.sleep(POLL_S)
         child.kill()
         last_error = log.read_text(errors="replace").strip().rpartition("\nswb: ")[2]
-        said = one_line(last_error[-500:], 500)
+        said = one_line(secrets.mask(last_error)[-500:], 500)
         raise InvalidArgument(f"{member.name} did not start on {self.node.name}: {said}")
 
     async def _stop(self, member: Member) -> Outcome:
