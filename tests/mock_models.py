@@ -7,6 +7,7 @@
 
 It speaks Anthropic Messages, OpenAI Responses, OpenAI Chat Completions and Gemini, streamed or
 not, and Ollama's own API. Replies come from the script, then from `respond`, or else are "ok".
+A conversation that a strict provider would refuse gets a 400, and the reason goes in `refused`.
 """
 
 import itertools
@@ -16,6 +17,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.provider_rules import objection
 
 _serial = itertools.count(1)
 
@@ -100,6 +103,7 @@ class MockModels:
         self.respond = respond or (lambda request: Reply("ok"))
         self.is_aside = is_aside or (lambda request: False)
         self.requests = []
+        self.refused = []
         self.ollama_version = "0.24.0"
         self._script = deque()
         self._arrived = threading.Condition()
@@ -129,10 +133,14 @@ class MockModels:
             found = self._arrived.wait_for(
                 lambda: next(filter(accepts, self.requests), None), timeout
             )
-        assert found, f"none of {len(self.requests)} model requests matched {wanted!r}"
+        refusals = "".join(f"\nRefused: {reason}" for reason in self.refused)
+        assert found, f"none of {len(self.requests)} model requests matched {wanted!r}{refusals}"
         return found
 
     def answer(self, request):
+        if reason := objection(request.api, request.body):
+            self.refused.append(reason)
+            return Failure(400, reason)
         if self.is_aside(request):
             return Reply("ok")
         with self._arrived:

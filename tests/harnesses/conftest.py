@@ -51,7 +51,7 @@ class Desk:
         self.peer = self.host.register("peer", harness="script")
         return PROGRAMS[harness]
 
-    def open(self, harness, *command):
+    def open(self, harness, *command, ready=None):
         program = PROGRAMS[harness]
         terminal = Terminal(self.account, *(command or program.interactive))
         if harness == "codex" and "trusted_hash" not in self.read(".codex/config.toml"):
@@ -60,8 +60,22 @@ class Desk:
             terminal.press("Down")
             terminal.wait_for("› 2. Trust all")  # noqa: RUF001
             terminal.press("Enter")
-        terminal.wait_for(program.ready)
+        terminal.wait_for(ready or program.ready)
         return terminal
+
+    def prompt(self, terminal, text):
+        """Type a prompt, and wait for its turn to end. Gives the request that had it."""
+        terminal.submit(text)
+        request = self.models.wait_for(text)
+        self.session(activity="idle")
+        return request
+
+    def restart(self, meanwhile=lambda: None):
+        self.account.run("sh", "-c", "kill $(cat ~/.local/state/swb/agentd.lock)")
+        self.host.process.wait()
+        self.host.process = None
+        meanwhile()
+        self.host.start()
 
     def held_command(self, program):
         return HeldCommand(self.account.project, program)
@@ -89,14 +103,23 @@ class Desk:
 
         return until(find, lambda: f"not one session has {wanted}: {json.dumps(self.roster())}")
 
-    def send(self, body, to="project"):
-        return self.host.call("send", from_=self.peer, to=to, body=body)
+    def send(self, body, to="project", **fields):
+        return self.host.call("send", from_=self.peer, to=to, body=body, **fields)
 
     def wait_for_state(self, message, state):
         def current():
             return self.host.call("status", msg_id=message["msg_id"])["state"]
 
         until(lambda: current() == state, lambda: f"the message is {current()}, not {state}")
+
+    def wait_for_warning(self, words):
+        """Until `status` says this of unread mail, as a send would."""
+        probe = self.send("a probe")["msg_id"]
+
+        def reason():
+            return self.host.call("status", msg_id=probe).get("reason") or ""
+
+        until(lambda: words in reason(), lambda: f"the sender is told {reason()!r}")
 
     def peer_inbox(self):
         return self.host.call("inbox", me=self.peer, wait_seconds=55)["messages"]
@@ -117,6 +140,7 @@ def desks():
         logs = [desk.host.log.read_text() for desk in made]
     for desk in made:
         desk.host.process.wait()
+    assert not models.refused
     assert not any("Traceback" in log for log in logs), "\n".join(logs)[-4000:]
 
 

@@ -9,7 +9,8 @@ from tests.mock_models import Call, Reply
 
 def _claude(account, url):
     trusted = {str(account.project): {"hasTrustDialogAccepted": True}}
-    account.write(".claude.json", json.dumps({"hasCompletedOnboarding": True, "projects": trusted}))
+    path = f"{account.env.get('CLAUDE_CONFIG_DIR', account.home)}/.claude.json"
+    account.write(path, json.dumps({"hasCompletedOnboarding": True, "projects": trusted}))
     account.write(".claude/settings.json", "{}\n")
     account.env |= {
         "ANTHROPIC_BASE_URL": url,

@@ -25,7 +25,7 @@ test.recv(1)
 """
 PATIENCE_S = 60
 AS_ROOT = os.geteuid() == 0
-UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+UNSHARE = ["unshare", "--net", "--pid", "--uts", "--fork", "--kill-child", "--mount-proc"]
 UNSHARE += [] if AS_ROOT else ["--map-root-user"]
 
 
@@ -69,7 +69,8 @@ class Sandbox:
         """The command prefix that runs a program inside."""
         spaces = f"/proc/{self._holder.pid}/ns"
         user = [] if AS_ROOT else [f"--user={spaces}/user", "--preserve-credentials"]
-        joined = [f"--net={spaces}/net", f"--pid={spaces}/pid_for_children"]
+        joined = [f"--net={spaces}/net", f"--uts={spaces}/uts"]
+        joined.append(f"--pid={spaces}/pid_for_children")
         return ["nsenter", *user, *joined, f"--mount={spaces}/mnt", "env", "-C", str(cwd)]
 
     def start(self, command, cwd, env, **options):

@@ -1,0 +1,179 @@
+"""The person wins, in each real harness: what they stop stays stopped until they type."""
+
+import json
+import threading
+
+import pytest
+
+from tests.harnesses.programs import PROGRAMS
+from tests.harnesses.sandbox import until
+from tests.mock_models import Reply
+
+pytestmark = pytest.mark.long
+
+STOPPED, NEW = "its user stopped it", "it has had no prompt yet"
+# By harness: a command line under which it asks before `touch`, and the words of that dialog.
+ASKING = {
+    "claude": (["claude", "--permission-mode", "default"], "Do you want to proceed?"),
+    "codex": (["codex"], "Would you like to run"),
+    "opencode": (["opencode"], "Permission required"),
+    "kimi": (["kimi"], "Run this command?"),
+    "gemini": (["gemini"], "Allow execution"),
+}
+
+
+def risky_command(harness):
+    call = PROGRAMS[harness].shell("touch refused")
+    if harness == "codex":
+        call.arguments |= {"sandbox_permissions": "require_escalated", "justification": "May I?"}
+    return Reply(calls=[call])
+
+
+def interrupt(terminal, harness):
+    terminal.press("Escape")
+    if harness == "opencode":
+        terminal.wait_for("again to interrupt")
+        terminal.press("Escape")
+
+
+def assert_held_until_typed(desk, terminal, why, *earlier):
+    """Nobody's mail starts a turn, and all of it comes with the next prompt."""
+    desk.session(activity="idle", not_wakeable_because=why)
+    requests = len(desk.models.requests)
+    desk.host.call("send", from_="operator", to="project", body="from a shell")
+    # Waiting for a reply gives a wake the time to happen.
+    warning = desk.send("from a peer", wait_seconds=0.5)["warning"]
+    assert {STOPPED: "stopped by its user", NEW: "no prompt yet"}[why] in warning
+    assert len(desk.models.requests) == requests
+    terminal.press("C-u")  # A harness may put an interrupted prompt back.
+    text = desk.prompt(terminal, f"typed after {requests} requests").text
+    assert all(f"| {body}" in text for body in earlier)
+    assert not desk.host.call("inbox", me="project", unshown=True, peek=True)["messages"]
+
+
+@pytest.mark.parametrize("harness", ["claude", "codex", "opencode", "pi", "kimi"])
+def test_nothing_wakes_what_its_person_has_not_started_or_has_stopped(desk, harness):
+    desk.install(harness)
+    models, (command, dialog) = desk.models, ASKING.get(harness, ([], None))
+    if harness == "opencode":
+        config = json.loads(desk.read(path := ".config/opencode/opencode.json"))
+        desk.account.write(path, json.dumps(config | {"permission": {"bash": "ask"}}))
+    ended = desk.host.register("project", harness=harness, cwd=str(desk.account.project))
+    desk.host.call("end", me=ended)
+    desk.send("please revert your change")
+    terminal = desk.open(harness, *command)
+    if harness not in ("opencode", "kimi"):  # These have no session before a prompt.
+        assert_held_until_typed(desk, terminal, NEW, "please revert your change")
+
+    thinking = threading.Event()
+    models.script(Reply("too late", hold=thinking))
+    terminal.submit("think hard")
+    models.wait_for("think hard")
+    desk.send("fyi")
+    interrupt(terminal, harness)
+    desk.session(not_wakeable_because=STOPPED)
+    thinking.set()
+    desk.restart()
+    desk.wait_for_warning("stopped by its user")
+    assert_held_until_typed(desk, terminal, STOPPED, "fyi")
+
+    if dialog:
+        models.script(risky_command(harness))
+        terminal.submit("do something risky")
+        terminal.wait_for(dialog)
+        desk.wait_for_warning("asked its user for approval")
+        desk.send("yes, go ahead")
+        terminal.press("Escape")
+        desk.session(not_wakeable_because=STOPPED)
+        assert not any("yes, go ahead" in request.text for request in models.requests)
+        assert_held_until_typed(desk, terminal, STOPPED, "yes, go ahead")
+
+    desk.send("now it wakes")
+    models.wait_for("| now it wakes")
+
+
+@pytest.mark.parametrize("harness", ["claude", "codex"])
+def test_swbs_own_tools_need_no_approval_and_an_esc_counts_while_agentd_is_down(desk, harness):
+    program, models = desk.install(harness), desk.models
+    terminal = desk.open(harness)
+    desk.prompt(terminal, "hello")
+    me = desk.session()["agent_id"]
+    desk.host.call("doc_put", me=me, name="plan", text="the pinned plan")
+    held = desk.held_command(program)
+
+    def finish(request):
+        task_id = desk.host.call("tasks")["tasks"][0]["task_id"]
+        return Reply(calls=[program.tool("task_update", task_id=task_id, status="completed")])
+
+    calls = [program.tool("task_take"), program.tool("doc_get", name="plan")]
+    calls.append(program.shell("swb task list"))
+    models.script(*(Reply(calls=[call]) for call in calls), finish, held.reply)
+    desk.host.call("task_create", me=desk.peer, title="port the parser", assigned_to="project")
+    held.wait_until_running()
+    assert "the pinned plan" in models.requests[-1].text
+    assert "a sandbox" not in models.requests[-1].text.lower().rpartition("swb task list")[2]
+    assert desk.host.call("tasks")["tasks"][0]["status"] == "completed"
+
+    def press_escape():
+        terminal.press("Escape")
+        terminal.wait_for("nterrupted")
+
+    desk.send("fyi")
+    desk.restart(meanwhile=press_escape)
+    assert_held_until_typed(desk, terminal, STOPPED, "fyi")
+
+
+def test_a_sender_learns_that_its_reply_waits_for_approval_in_plan_mode(desk):
+    claude = desk.install("claude")
+    terminal = desk.open("claude", "claude", "--permission-mode", "plan", ready="plan mode on")
+    desk.prompt(terminal, "hello")
+    desk.models.script(claude.replying("it is final"))
+    question = desk.send("is the schema final?")
+    (notice,) = desk.peer_inbox()
+    assert "asked its user for approval" in notice["body"] and question["msg_id"] in notice["body"]
+    terminal.press("Enter")
+    until(lambda: desk.peer_inbox()[-1]["body"] == "it is final", desk.peer_inbox)
+
+
+def test_a_background_job_that_ends_after_an_esc_brings_no_mail(desk):
+    claude, models = desk.install("claude"), desk.models
+    terminal = desk.open("claude")
+    job = desk.held_command(claude)
+    job.reply.calls[0].arguments["run_in_background"] = True
+    thinking = threading.Event()
+    models.script(job.reply, Reply("too late", hold=thinking))
+    terminal.submit("start a job")
+    models.wait_for("running in background")
+    desk.send("fyi")
+    terminal.press("Escape")
+    terminal.wait_for("Interrupted")
+    thinking.set()
+    job.finish()
+    assert "| fyi" not in models.wait_for("<status>completed").text
+    assert_held_until_typed(desk, terminal, STOPPED, "fyi")
+
+
+def test_a_sender_learns_that_gemini_waits_for_approval(desk):
+    desk.install("gemini")
+    command, dialog = ASKING["gemini"]
+    terminal = desk.open("gemini", *command)
+    desk.models.script(risky_command("gemini"))
+    terminal.submit("do something risky")
+    terminal.wait_for(dialog)
+    desk.wait_for_warning("asked its user for approval")
+    terminal.press("Escape")
+    terminal.wait_for("cancelled")
+    assert len(desk.models.requests) == 1
+    assert "| a probe" in desk.prompt(terminal, "something else").text
+
+
+def test_a_wake_leaves_a_codex_thread_that_a_strict_provider_takes(desk):
+    desk.install("codex")
+    terminal = desk.open("codex")
+    desk.prompt(terminal, "hello")
+    desk.wait_for_state(desk.send("wake up"), "shown")
+    until(lambda: desk.models.refused or len(desk.models.requests) == 2, "no request")
+    assert not desk.models.refused
+    desk.session(activity="idle")
+    request = desk.prompt(terminal, "a later prompt")
+    assert [m["role"] for m in request.messages if "| wake up" in str(m)] == ["developer"]
