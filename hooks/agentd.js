@@ -16,13 +16,14 @@ function processSpace() {
   }
 }
 
-function post(path, args, payload, signal) {
+function post(path, args, payload, signal, headless) {
   const env = { ...process.env, ...INSTALLED_ENV };
   const stateDir = env.SWB_STATE_DIR || join(homedir(), ".local/state/swb");
   const fields = [
     `pid=${process.pid}`,
     `space=${processSpace()}`,
     `env=SWB_HARNESS_PID=${process.pid}`,
+    ...(headless ? ["env=SWB_HARNESS_HEADLESS=1"] : []),
     ...Object.keys(env).flatMap((name) => (IDENTITY.test(name) ? `env=${name}=${env[name]}` : [])),
     ...args.map((arg) => `arg=${arg}`),
     "stdin=",
@@ -56,14 +57,16 @@ function post(path, args, payload, signal) {
 class Session {
   #waiting;
 
-  constructor(harness, payload) {
+  constructor(harness, payload, headless) {
+    this.headless = headless; // A script runs it, so it must be free to exit.
     this.harness = harness;
     this.payload = payload;
     this.id = payload.session_id;
   }
 
   #hook(event, fields, signal) {
-    return post("/thin/hook", [this.harness, event], { ...this.payload, ...fields }, signal);
+    const payload = { ...this.payload, ...fields };
+    return post("/thin/hook", [this.harness, event], payload, signal, this.headless);
   }
 
   #confirm(receipt) {
@@ -72,7 +75,7 @@ class Session {
 
   // Calls `show` with any text for the model. Gives the reason, if a tool must not run.
   async tell(event, fields, show) {
-    if (event === "UserPromptSubmit") this.#waiting?.abort();
+    if (event === "UserPromptSubmit" || event === "Interrupt") this.#waiting?.abort();
     try {
       const answer = await this.#hook(event, fields, AbortSignal.timeout(HOOK_TIMEOUT_MS));
       const said = JSON.parse(answer.output || "{}").hookSpecificOutput ?? {};
@@ -88,6 +91,7 @@ class Session {
 
   // Calls `wake` once with the next mail, unless a prompt comes first. Outlasts agentd's restarts.
   async wait(wake) {
+    if (this.headless) return;
     this.#waiting?.abort();
     const { signal } = (this.#waiting = new AbortController());
     while (!signal.aborted) {

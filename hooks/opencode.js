@@ -4,11 +4,13 @@ export const Swb = async ({ client, directory }) => {
   const headless = process.argv.slice(2).some((word) => word === "run" || word === "acp");
   const known = new Map(); // Session id -> promise of { session, agent_id }.
   const lastPrompt = new Map(); // Session -> the agent and model that its user last chose.
+  const stopped = new Set(); // Sessions that their user has interrupted or refused, until they type.
 
   async function meet(id) {
     const info = (await client.session.get({ path: { id } })).data;
     if (info?.parentID) return { session: (await find(info.parentID)).session, agent_id: id };
-    const session = new Session("opencode", { session_id: id, cwd: info?.directory ?? directory });
+    const payload = { session_id: id, cwd: info?.directory ?? directory };
+    const session = new Session("opencode", payload, headless);
     await session.tell("SessionStart", { source: created.delete(id) ? "startup" : "resume" });
     return { session };
   }
@@ -23,13 +25,20 @@ export const Swb = async ({ client, directory }) => {
   async function rest(id) {
     const { session, agent_id } = await find(id);
     if (agent_id) return;
-    await session.tell("Stop");
+    await session.tell(stopped.has(session) ? "Interrupt" : "Stop");
+    if (stopped.has(session)) return;
     // Without the agent, a session in plan mode would take its turn in build mode.
-    if (headless || !lastPrompt.has(session)) return;
+    if (!lastPrompt.has(session)) return;
     session.wait(async (text) => {
       const body = { ...lastPrompt.get(session), parts: [{ type: "text", text }] };
       await client.session.promptAsync({ path: { id }, body, throwOnError: true });
     });
+  }
+
+  async function answered(id, refused) {
+    const { session } = await find(id);
+    if (refused) stopped.add(session);
+    await tell(id, "PermissionResult", { decision: refused ? "rejected" : "approved" });
   }
 
   async function end(id) {
@@ -43,6 +52,13 @@ export const Swb = async ({ client, directory }) => {
       const id = properties?.sessionID;
       if (type === "session.created") created.add(id);
       if (!known.has(id)) return;
+      if (type === "session.error" && properties.error?.name === "MessageAbortedError") {
+        const { session, agent_id } = await find(id);
+        if (!agent_id) stopped.add(session);
+      }
+      if (type === "permission.asked") await tell(id, "PermissionRequest");
+      if (type === "permission.replied") await answered(id, properties.reply === "reject");
+      if (type === "question.rejected") await answered(id, true);
       if (type === "session.idle") await rest(id);
       if (type === "session.compacted") await tell(id, "SessionStart", { source: "compact" });
       if (type === "session.deleted") await end(id);
@@ -51,6 +67,7 @@ export const Swb = async ({ client, directory }) => {
     async "chat.message"({ sessionID, variant }, { message, parts }) {
       const { session, agent_id } = await find(sessionID);
       if (agent_id) return;
+      stopped.delete(session);
       lastPrompt.set(session, { agent: message.agent, model: message.model, variant });
       const prompt = parts.map((part) => part.text ?? "").join("\n");
       await session.tell("UserPromptSubmit", { prompt, model: message.model?.modelID }, (text) => {

@@ -3,17 +3,17 @@ export default function swb(pi) {
   let session;
   const message = (content) => ({ customType: "swb", content, display: true });
 
-  function rest(ctx) {
-    if (ctx.mode !== "tui") return; // A headless run must be free to exit.
+  function rest() {
     session.wait((text) => pi.sendMessage(message(text), { triggerTurn: true, deliverAs: "steer" }));
   }
 
   pi.on("session_start", async ({ reason }, ctx) => {
-    session = new Session("pi", { session_id: ctx.sessionManager.getSessionId(), cwd: ctx.cwd });
+    const payload = { session_id: ctx.sessionManager.getSessionId(), cwd: ctx.cwd };
+    session = new Session("pi", payload, ctx.mode !== "tui");
     const hasHistory = ctx.sessionManager.getEntries().some((entry) => entry.type === "message");
     const source = reason === "new" ? "clear" : hasHistory ? "resume" : "startup";
     await session.tell("SessionStart", { source });
-    rest(ctx);
+    rest();
   });
 
   pi.on("before_agent_start", async ({ messageType, prompt }, ctx) => {
@@ -40,10 +40,14 @@ export default function swb(pi) {
     return result;
   });
 
-  pi.on("agent_settled", async (_event, ctx) => {
-    await session.tell("Stop");
-    rest(ctx);
+  pi.on("agent_settled", async ({ aborted }) => {
+    await session.tell(aborted ? "Interrupt" : "Stop");
+    if (!aborted) rest();
   });
+
+  // Pi has no permission prompts of its own, but an extension may ask.
+  pi.on("ui_prompt_start", () => void session?.tell("PermissionRequest"));
+  pi.on("ui_prompt_end", () => void session?.tell("PermissionResult"));
 
   pi.on("session_compact", () => session.tell("SessionStart", { source: "compact" }));
   pi.on("session_shutdown", ({ reason }) =>

@@ -22,6 +22,7 @@ from swb.harnesses.shared.feature import PROMPTED
 from swb.harnesses.shared.greeting import Greeting
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.identity import UNNAMED, Identity, is_contained, stated_agent
+from swb.harnesses.shared.terminals import Terminals
 from swb.harnesses.shared.waking import Waking, channel_event
 from swb.node.operations import Operation
 from swb.protocol.caller import Caller, ThinRequest
@@ -51,6 +52,7 @@ class _Channel:
     harness: Harness
     session_id: str  # If its harness has named one.
     takes_events: bool
+    is_harness: bool
 
     @classmethod
     def of(cls, thin: ThinRequest) -> "_Channel":
@@ -59,7 +61,7 @@ class _Channel:
         client = harnesses.known().get(client_name.lower().partition("-")[0])
         name = name or thin.caller.env.get("SWB_HARNESS") or (client.name if client else "mcp")
         takes_events = client is None or client.takes_channel_events
-        return cls(thin.caller, harnesses.named(name), session_id, takes_events)
+        return cls(thin.caller, harnesses.named(name), session_id, takes_events, bool(client))
 
 
 class _Handlers:
@@ -68,7 +70,7 @@ class _Handlers:
         node = self._node = agentd.node
         self._mail, self._greeting = node.feature(Mail), node.feature(Greeting)
         self._identity, self._delivery = node.feature(Identity), node.feature(Delivery)
-        self._waking = node.feature(Waking)
+        self._waking, self._terminals = node.feature(Waking), node.feature(Terminals)
         self._every_tool = {name: op for name, op in OPERATIONS.items() if op.tools and op.mcp}
 
     async def tools(self, request: web.Request) -> web.Response:
@@ -142,7 +144,7 @@ class _Handlers:
         elif mailbox is None or mailbox.ended not in (None, "lapsed"):
             mailbox = None
             await self._wait_for_a_session()
-        if mailbox:
+        if mailbox and not self._terminals.is_other(channel.caller, mailbox):
             orders, cursor = await self._orders(channel, mailbox, cursor or 0)
         return json_response({"orders": orders, "cursor": cursor or 0})
 
@@ -175,6 +177,8 @@ class _Handlers:
         def unpushed() -> list[Any]:
             # A client with no other route may be listening for events. We can't tell, so send.
             if session.has_route or not channel.takes_events or mailbox.harness == "worker":
+                return []
+            if session.pause and channel.is_harness:  # An event would start a turn in it.
                 return []
             return self._mail.inboxes.waiting(
                 session.id, unshown=True, waking=True, after=cursor, limit=ENTRIES_AT_ONCE

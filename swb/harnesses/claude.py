@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from swb.harnesses import claude_records as records
 from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
 from swb.harnesses.install.files import Keys, SharedFile
 from swb.harnesses.shared.approved import TOOLS, VERBS
@@ -31,6 +32,9 @@ from swb.protocol.caller import Caller
 from swb.thin import hook, knock
 
 CHANNEL_ANSWER_S = 2
+# How often its records are read while a turn runs, and between turns.
+LOOK_BUSY_S, LOOK_IDLE_S = 0.5, 5
+RECORDS_LAG_S = 0.3  # How far they may be behind its hooks, or ahead.
 _CHANNEL_FLAGS = {"--channels", "--dangerously-load-development-channels"}
 _INBOX = "CLAUDE_CODE_MESSAGING_SOCKET"
 _ATTENDED = "CLAUDE_CODE_SESSION_ATTENDED"
@@ -122,6 +126,7 @@ class Claude(Harness):
     )
     plugin_variable = "CLAUDE_PLUGIN_ROOT"
     notes_session_id = True
+    reports_interrupts = False
     after_all_tools = "PostToolBatch"
     takes_channel_events = True
     headless_words = {"-p", "--print"}
@@ -130,21 +135,17 @@ class Claude(Harness):
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         rules = [f"mcp__swb__{tool}" for tool in TOOLS] + [f"Bash(swb {verb} *)" for verb in VERBS]
         # The server comes first: without it, the hooks that call it would fail in plain sight.
-        beside = folder.parent if folder == Path.home() / ".claude" else folder
+        # With its variable set, it reads the file inside the folder, even if that is the usual one.
+        is_usual = folder == Path.home() / ".claude" and not os.environ.get("CLAUDE_CONFIG_DIR")
+        beside = folder.parent if is_usual else folder
         yield SharedFile(beside / ".claude.json", {}, ("mcpServers",), launch.server("claude"))
         yield SharedFile(
             folder / "settings.json", hooks(launch) | {("permissions", "allow"): rules}
         )
 
-    def noted(self, caller: Caller, field: str) -> str | None:
-        """From the file in which each Claude Code notes its session id and whether it is idle."""
-        path = self.folder(caller.env) / f"sessions/{self.pid(caller)}.json"
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads(path.read_bytes())[field])
-        return None
-
     def noted_session_id(self, caller: Caller) -> str | None:
-        return self.noted(caller, "sessionId")  # The channel's variable is wrong under --continue.
+        # The channel's variable is wrong under --continue.
+        return records.read_status(self.folder(caller.env), self.pid(caller)).session_id or None
 
     def is_headless(self, caller: Caller, pid: int) -> bool:
         if _ATTENDED in caller.env:
@@ -154,7 +155,7 @@ class Claude(Harness):
     def route(self, session: SessionDelivery, caller: Caller) -> Route | None:
         if is_contained(caller):
             return Route(session) if caller.env.get(_INBOX) else None
-        route = _LocalRoute(session, self, caller)
+        route = _LocalRoute(session, self.folder(caller.env), caller)
         return route if route.inbox or route.channel_loaded else None
 
 
@@ -171,6 +172,7 @@ def hooks(launch: Launch, server: str = "swb") -> dict[Keys, list[Any]]:
         "SessionStart": [launch.hook("claude", "SessionStart"), waiter],
         "UserPromptSubmit": [call("UserPromptSubmit", "prompt")],
         "PreToolUse": [call("PreToolUse", "tool_input.file_path", "tool_input.notebook_path")],
+        "PermissionRequest": [call("PermissionRequest")],
         "PostToolBatch": [call("PostToolBatch", "model")],
         "Stop": [call("Stop", "model"), waiter],
         "StopFailure": [launch.hook("claude", "StopFailure")],
@@ -180,22 +182,76 @@ def hooks(launch: Launch, server: str = "swb") -> dict[Keys, list[Any]]:
 
 
 class _LocalRoute(Route):
-    interrupts_go_unreported = True
-
-    def __init__(self, session: SessionDelivery, claude: Claude, caller: Caller) -> None:
+    def __init__(self, session: SessionDelivery, folder: Path, caller: Caller) -> None:
         super().__init__(session)
-        self._status = partial(claude.noted, caller, "status")
+        self._folder = folder
+        self._status = partial(records.read_status, folder, session.mailbox.pid)
+        self._transcript: Path | None = None
         self.inbox = caller.env.get(_INBOX, "")
         self.channel_loaded = bool(_CHANNEL_FLAGS & command_words(session.mailbox.pid))
 
+    async def serve(self) -> None:
+        watching = self.session.node.spawn(self._watch())
+        try:
+            await super().serve()
+        finally:
+            watching.cancel()
+
+    async def _watch(self) -> None:
+        session = self.session
+        while session.is_open:
+            await self._look_for_end_of_turn()
+            is_quiet = session.hooked and not session.busy and session.pause != "approval"
+            await session.wait_for_turn_change(LOOK_IDLE_S if is_quiet else LOOK_BUSY_S)
+            await asyncio.sleep(RECORDS_LAG_S)
+
     async def is_idle(self) -> bool:
-        if self.session.busy is False:
-            return True
-        # A hook may be a moment ahead of the file, so believe the file only if it persists.
-        otherwise = "busy" if self.session.busy else "idle"
-        if (self._status() or otherwise) != "idle" or await self.session.wait_for_turn_change(0.3):
-            return False
-        return (self._status() or otherwise) == "idle"
+        if not self.session.busy:
+            await self._look_for_end_of_turn()
+        return not self.session.busy
+
+    def _read(self, session_id: str) -> tuple[records.Status, records.Ending]:
+        status, path = self._status(), self._transcript
+        if not (path and path.stem == session_id and path.exists()):
+            path = self._transcript = records.find_transcript(self._folder, session_id)
+        return status, records.read_ending(path) if path else records.Ending()
+
+    async def look(self) -> None:
+        await self._look()
+
+    async def _look(self) -> tuple[records.Status, records.Ending]:
+        session = self.session
+        before = (session.turns, session.pause)
+        status, ending = await asyncio.to_thread(self._read, session.mailbox.session_id)
+        if not status.status or (session.turns, session.pause) != before:
+            return records.Status(), ending
+        if not session.hooked and status.prompted_at > session.person_ms:
+            session.note_typed(status.prompted_at)
+            session.set_busy(True)
+        # The records may not have the prompt yet that began a running turn.
+        if ending.interrupted_ms > max(status.prompted_at, session.person_ms * bool(session.busy)):
+            session.note_interrupted(ending.interrupted_ms)
+        if session.busy or status.status != "waiting":  # Between turns, it may be holding a wake.
+            session.note_asking(status.status == "waiting")
+        if not session.hooked and status.status == "busy":
+            session.set_busy(True)
+        return status, ending
+
+    async def _look_for_end_of_turn(self) -> None:
+        """A turn that ends with no Stop hook and no last answer was ended by its user."""
+        session = self.session
+        status, _ = await self._look()
+        if session.busy is False or not status.is_idle:
+            return
+        if status.prompted_at or session.busy or session.pause != "new":
+            if await session.wait_for_turn_change(RECORDS_LAG_S):
+                return
+            status, ending = await self._look()
+            if not status.is_idle:
+                return
+            if ending.answered_ms <= status.prompted_at:
+                session.note_interrupted()
+        session.set_busy(False)
 
     async def post_notice(self, notice: str) -> None:
         await asyncio.to_thread(knock.claude, self.inbox, notice)
@@ -217,7 +273,7 @@ class _LocalRoute(Route):
         session.spend_wake()
         if await session.wait_for_turn_change(CHANNEL_ANSWER_S):
             return True
-        if self._status() == "busy":
+        if self._status().status == "busy":
             session.delivery.confirm(offer.token)
             return True
         session.withdraw(offer)

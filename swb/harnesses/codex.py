@@ -11,9 +11,16 @@ from pathlib import Path
 
 import psutil
 
-from swb.harnesses.codex_server import CodexUnavailable, Thread, app_server, terminal_on
+from swb.harnesses.codex_server import (
+    CodexUnavailable,
+    Status,
+    Thread,
+    Turn,
+    app_server,
+    terminal_on,
+)
 from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
-from swb.harnesses.install.files import MARK, SharedFile, WholeFile
+from swb.harnesses.install.files import MARK, RuleFile, SharedFile
 from swb.harnesses.shared.approved import TOOLS, VERBS
 from swb.harnesses.shared.delivery import Delivery, SessionDelivery
 from swb.harnesses.shared.greeting import Greeting
@@ -133,15 +140,17 @@ class Codex(Harness):
             "SessionStart": [launch.hook("codex", "SessionStart")],
             "UserPromptSubmit": [channel_hook("UserPromptSubmit", "prompt", "model")],
             "PreToolUse": [channel_hook("PreToolUse", "tool_name", "tool_input.command")],
+            "PermissionRequest": [channel_hook("PermissionRequest")],
             "PostToolUse": [channel_hook("PostToolUse")],
             "Stop": [channel_hook("Stop")],
             "Interrupt": [launch.hook("codex", "Interrupt", 3)],
             "SessionEnd": [launch.hook("codex", "SessionEnd", 3)],
         }
         yield SharedFile(folder / "hooks.json", hook_lists(hooks, PreToolUse="^apply_patch$"))
-        rules = [f'prefix_rule(pattern=["swb", "{verb}"], decision="allow")' for verb in VERBS]
+        patterns = [json.dumps(["swb", *verb.split()]) for verb in VERBS]
+        rules = [f'prefix_rule(pattern={each}, decision="allow")\n' for each in patterns]
         why = "# Codex's sandbox denies sockets, so these verbs run outside it."
-        yield WholeFile(folder / "rules/swb.rules", "\n".join([f"# {MARK}", why, *rules, ""]))
+        yield RuleFile(folder / "rules/swb.rules", f"# {MARK}\n{why}\n", rules)
 
     def trusts_hooks(self, folder: Path) -> bool:
         """Codex notes its trust in a hook under the hook's file, event and position."""
@@ -212,9 +221,10 @@ class _ThreadRoster:
                 self._node.feature(Greeting).greet(mailbox)
         if mailbox:
             session = self._delivery.to(mailbox)
-            if not session.hooked:
-                session.set_busy(thread.status.type == "active")
             self._node.feature(Waking).find_route(session, self._caller)
+            if session.route:
+                with suppress(CodexUnavailable):
+                    await session.route.look()
 
     async def _has_own_terminal(self, thread: Thread) -> bool:
         if (process := await self._identity.process(self._caller, "codex", thread.id)) is None:
@@ -229,32 +239,54 @@ class _ThreadRoster:
 
 
 class _AppServerRoute(Route):
-    """The app-server confirms a turn, so the wake carries the mail itself."""
-
     def __init__(self, session: SessionDelivery, home: Path) -> None:
         super().__init__(session)
         self._home = home
+        self._status = ""
+        self._woken_turn = ""
+        self._looking = asyncio.Lock()
+
+    async def look(self) -> None:
+        """Its hooks may not be trusted, or may have run while agentd was down."""
+        session = self.session
+        async with self._looking, app_server(self._home) as server:
+            thread_id, before = session.mailbox.session_id, (session.turns, session.pause)
+            turn = await server.last_turn(thread_id)
+            status = (await server.thread(thread_id)).status
+            is_current = (session.turns, session.pause) == before
+            self._status = status.type if is_current else ""
+            if is_current:
+                self._note(status, turn)
+
+    def _note(self, status: Status, turn: Turn | None) -> None:
+        session = self.session
+        # Its times are in whole seconds.
+        started_ms = turn.started_at * 1000 + 999 if turn and turn.started_at else 0
+        is_ours = turn and turn.id == self._woken_turn
+        if not (session.hooked or is_ours) and started_ms > session.person_ms:
+            session.note_typed(started_ms)
+        session.note_asking("waitingOnApproval" in status.active_flags)
+        if status.type == "notLoaded":
+            session.set_obstacle("Codex has closed its thread")
+        elif status.type == "active":
+            if not session.hooked:
+                session.set_busy(True)
+        elif turn and turn.status == "inProgress":
+            self._status = "active"  # It ended between the two calls, and we don't know how.
+        elif turn or not session.hooked:
+            if turn and turn.status == "interrupted":
+                session.note_interrupted()
+            session.set_busy(False)
 
     async def is_idle(self) -> bool:
-        session = self.session
-        if session.obstacle == _MOVED_ON:
+        if self.session.obstacle == _MOVED_ON:
             return False
-        async with app_server(self._home) as server:
-            status = (await server.thread(session.mailbox.session_id)).status.type
-        if status == "notLoaded":
-            session.set_obstacle("Codex has closed its thread")
-        # A running turn takes the text after its current tool, for a session without hooks.
-        return status in ("idle", "systemError") or (status == "active" and not session.hooked)
+        await self.look()
+        return self._status in ("idle", "systemError") and not self.session.busy
 
-    async def wake(self) -> None:
-        session = self.session
-        async with app_server(self._home) as server:
-            if session.should_wake() and (offer := session.offer()):
-                session.spend_wake()
-                await server.start_turn(session.mailbox.session_id, offer.text)
-                session.delivery.confirm(offer.token)
-                if session.hooked:
-                    session.set_busy(True)
+    async def post_notice(self, notice: str) -> None:
+        async with self._looking, app_server(self._home) as server:
+            self._woken_turn = await server.start_turn(self.session.mailbox.session_id, notice)
 
 
 class _QueueRoute(Route):

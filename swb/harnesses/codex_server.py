@@ -21,8 +21,15 @@ class CodexUnavailable(OSError):
     """No app-server is running, or it refused a call."""
 
 
-class Status(msgspec.Struct):
+class Status(msgspec.Struct, rename="camel"):
     type: str  # notLoaded, idle, active or systemError
+    active_flags: list[str] = []
+
+
+class Turn(msgspec.Struct, rename="camel"):
+    id: str
+    status: str  # inProgress, completed, interrupted or failed
+    started_at: int | None = None  # In seconds.
 
 
 class Thread(msgspec.Struct, rename="camel"):
@@ -83,10 +90,21 @@ class AppServer:
         )
         return next((urlsplit(server.get("httpUrl") or "").port for server in answer["data"]), None)
 
-    async def start_turn(self, thread_id: str, text: str) -> None:
-        """The text arrives as a tool's output. With no overrides, the thread keeps its mode."""
-        output = {"name": "swb_mail", "output": text}
-        await self.call("turn/start", threadId=thread_id, input=[], toolOutput=output)
+    async def last_turn(self, thread_id: str) -> Turn | None:
+        with suppress(CodexUnavailable):  # It refuses this before the thread's first prompt.
+            options = {"limit": 1, "itemsView": "notLoaded"}
+            answer = await self.call("thread/turns/list", threadId=thread_id, **options)
+            return next(iter(msgspec.convert(answer["data"], list[Turn])), None)
+        return None
+
+    async def start_turn(self, thread_id: str, prompt: str) -> str:
+        """Gives the turn's id. With no overrides, the thread keeps its mode.
+
+        Never pass `toolOutput`. That is a result with no call, which most providers refuse, and
+        it stays in the thread and fails every later prompt.
+        """
+        words = [{"type": "text", "text": prompt}]
+        return str((await self.call("turn/start", threadId=thread_id, input=words))["turn"]["id"])
 
 
 @asynccontextmanager

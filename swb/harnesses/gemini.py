@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from swb.harnesses.install.entries import HOOK_TIMEOUT_S, File, Launch, hook_lists
-from swb.harnesses.install.files import MARK, SharedFile, WholeFile
+from swb.harnesses.install.files import MARK, RuleFile, SharedFile
 from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import (
@@ -83,6 +83,7 @@ class Gemini(Harness):
         "BeforeAgent": Moment.PROMPT,
         "BeforeTool": Moment.BEFORE_TOOL,
         "AfterTool": Moment.AFTER_TOOL,
+        "Notification": Moment.ASKING,  # It has one kind, for a tool's dialog.
         "AfterAgent": Moment.STOP,
         "PreCompress": Moment.COMPACTED,
     }
@@ -100,9 +101,8 @@ class Gemini(Harness):
         lists = hook_lists(hooks, BeforeTool=edits, PreCompress="manual")
         yield SharedFile(folder / "settings.json", lists, ("mcpServers",), launch.server("gemini"))
         # Priority 0 lets any rule of the user's own win.
-        rule = '[[rule]]\ntoolName = "mcp_swb_{}"\ndecision = "allow"\npriority = 0\n'
-        policy = "\n".join([f"# {MARK}\n", *map(rule.format, TOOLS)])
-        yield WholeFile(folder / "policies/swb.toml", policy)
+        rule = '\n[[rule]]\ntoolName = "mcp_swb_{}"\ndecision = "allow"\npriority = 0\n'
+        yield RuleFile(folder / "policies/swb.toml", f"# {MARK}\n", [*map(rule.format, TOOLS)])
 
     def can_show(self, moment: Moment, payload: Payload) -> bool:
         # It drops what SessionStart says after /clear.

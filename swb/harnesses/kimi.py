@@ -51,6 +51,7 @@ class Kimi(Harness):
     shows_context_at = {Moment.START, Moment.PROMPT, Moment.AFTER_TOOL}
     longest_wait_s = _LONGEST_HOOK_S - 10
     drops_second_wake = True
+    reports_answers = True  # Its turn goes on after a refusal, and then ends like any other.
     headless_words = {"-p", "--prompt", "acp", "web"}
     headless = _Acp(["acp"], refusals=("denied by permission", "denied by managed rule"))
 
@@ -61,7 +62,7 @@ class Kimi(Harness):
 
         events = ("SessionStart", "UserPromptSubmit", "PostCompact", "StopFailure", "Interrupt")
         hooks = [
-            *map(entry, (*events, "SessionEnd")),
+            *map(entry, (*events, "PermissionRequest", "PermissionResult", "SessionEnd")),
             entry("PreToolUse", matcher="^(Edit|Write)$"),
             # Replacing a result is safe only for the tools whose result is text.
             entry("PostToolUse", matcher="^(Bash|Edit|Write|Read|Grep|Glob)$"),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from swb.harnesses.install.entries import File, Launch, plugin
-from swb.harnesses.install.files import SharedFile
+from swb.harnesses.install.files import SharedFile, has_our_entries
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import (
     Event,
@@ -104,11 +104,9 @@ class OpenCode(Harness):
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         server: dict[str, Any] = {"type": "local", "command": launch.words("channel", "opencode")}
-        if launch.env:
-            server["environment"] = launch.env
         plain, commented = folder / "opencode.json", folder / "opencode.jsonc"
         config = commented if commented.exists() and not plain.exists() else plain
         with suppress(OSError):  # Our entry stays where it is if the other file appears later.
-            config = commented if b"swb/thin/channel.py" in commented.read_bytes() else config
+            config = commented if has_our_entries(commented.read_text(errors="replace")) else config
         yield SharedFile(config, {}, ("mcp",), server)
         yield plugin(folder / "plugins/swb.js", "opencode.js", launch)

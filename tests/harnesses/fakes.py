@@ -48,6 +48,12 @@ class Hooks:
         said = self.output(event, **fields).get("hookSpecificOutput", {})
         return said.get("additionalContext", "")
 
+    def take_first_turn(self):
+        """Nothing wakes a session before this."""
+        self.run("UserPromptSubmit", prompt="hello")
+        self.run("Stop")
+        return self
+
     def entry(self):
         peers = self.host.call("peers", all=True, limit=1000)["peers"]
         return next(peer for peer in peers if peer["agent_id"] == self.id)

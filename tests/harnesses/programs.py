@@ -106,7 +106,7 @@ class Program:
     def shell(self, command):
         return Call(self.shell_tool, {self.shell_argument: command})
 
-    def tool(self, name, **arguments):
+    def tool(self, name, /, **arguments):
         if not self.tool_prefix:
             return Call(name, arguments, namespace="mcp__swb")
         return Call(self.tool_prefix + name, arguments)

@@ -155,7 +155,7 @@ def test_a_late_hook_neither_ends_nor_revives_a_session(solo):
 
 def test_nothing_wakes_or_blocks_when_swb_is_broken(mesh):
     host = mesh.add("broken").start()
-    launch, payload = Launch({}), json.dumps({"session_id": "s"})
+    launch, payload = Launch(), json.dumps({"session_id": "s"})
 
     def run(command, stdin=payload, **env):
         done = subprocess.run(
@@ -169,7 +169,7 @@ def test_nothing_wakes_or_blocks_when_swb_is_broken(mesh):
     for stdin in ("", "not json", "[]", '{"session_id": "a b"}', '{"session_id": 5}', "[" * 99999):
         run("swb hook claude SessionStart", stdin)
     for command in installed:
-        run(command.replace("hook.py", "uninstalled.py"))
+        run(command, PATH="/nowhere")
     host.process.send_signal(signal.SIGSTOP)
     run(installed[0])
     assert "did not answer" in (host.state_dir / "hook-failure").read_text()

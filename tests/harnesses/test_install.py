@@ -200,7 +200,7 @@ def test_a_file_that_cannot_be_edited_is_named_and_nothing_changes(home, name, t
     assert name in problem and snapshot(home) == before
 
 
-def test_no_rule_allows_more_than_mail_and_claims(home):
+def test_no_rule_allows_what_starts_work_or_reads_a_file(home):
     visit(home)
     allowed = json.loads((home / ".claude/settings.json").read_text())["permissions"]["allow"]
     rules = [
@@ -212,7 +212,12 @@ def test_no_rule_allows_more_than_mail_and_claims(home):
     ]
     mail = {"whoami", "peers", "heartbeat", "send", "reply", "inbox", "ack", "status", "thread"}
     claims = {"claim", "release", "handoff", "claims"}
-    assert {re.findall("[a-z]+", rule)[-1] for rule in rules} == mail | claims
+    tools = {"rooms", "room_create", "room_join", "room_leave", "room_history", "team_list"}
+    tools |= {"docs", "doc_get", "doc_put", "tasks", "task_take", "task_update"}
+    verbs = {"room_list", "doc_list", "doc_history", "task_list", "task_show", "task_done"}
+    names = {"_".join(re.findall("[a-z]+", rule.rpartition("swb")[2])) for rule in rules}
+    assert names == mail | claims | tools | verbs
+    assert "Bash(swb doc put *)" not in allowed
     assert "trusted_hash" not in (home / ".codex/config.toml").read_text()
     assert "PermissionRequest" not in (home / ".junie/config.json").read_text()
 

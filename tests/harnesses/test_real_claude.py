@@ -32,27 +32,18 @@ for attempt in range(100):
 def test_the_session_keeps_its_mailbox_through_its_life(desk):
     claude, models = desk.install("claude"), desk.models
     terminal = desk.open("claude")
+    desk.prompt(terminal, "hello")
     first = desk.session(activity="idle", wakeable=True)
     desk.host.call("claim", me=first["agent_id"], subject="ENG-7")
-    desk.wait_for_state(desk.send("before any prompt"), "shown")
-    models.wait_for("| before any prompt")
-
-    # No hook runs at an interrupt, and mail must still wake it.
-    desk.session(activity="idle")
-    held = desk.held_command(claude)
-    models.script(held.reply)
-    terminal.submit("run long")
-    held.wait_until_running()
-    terminal.press("Escape")
-    terminal.wait_for("Interrupted")
-    desk.send("after the interrupt")
-    models.wait_for("| after the interrupt")
+    desk.wait_for_state(desk.send("a first wake"), "shown")
+    models.wait_for("| a first wake")
 
     desk.session(activity="idle")
     terminal.submit("/clear")
     until(lambda: desk.session()["agent_id"] != first["agent_id"], "the id did not change")
     models.script(Reply(calls=[claude.tool("send", to="peer", body="after clear")]))
-    desk.send("to the old id", to=first["agent_id"])
+    assert "no prompt yet" in desk.send("to the old id", to=first["agent_id"])["warning"]
+    terminal.submit("a fresh start")
     assert "ENG-7" in models.wait_for("| to the old id").text
     assert desk.peer_inbox()[0]["from"] == desk.session(name="project")["agent_id"]
 
@@ -68,7 +59,9 @@ def test_the_session_keeps_its_mailbox_through_its_life(desk):
     until((desk.account.project / "reused").exists, "no process got the pid")
     until(lambda: not desk.roster(), desk.roster)
     assert desk.send("while it was dead")["recipient_state"] == "gone"
-    desk.open("claude", *claude.interactive, "--continue")
+    terminal = desk.open("claude", *claude.interactive, "--continue")
+    desk.session(not_wakeable_because="it has had no prompt yet")
+    terminal.submit("carry on")
     assert models.wait_for("| while it was dead").text.count("| while it was dead") == 1
     assert desk.session(name="project")["agent_id"].endswith(killed.rpartition(":")[2])
 
@@ -83,10 +76,11 @@ def test_a_wake_does_not_pass_the_dialog_of_bypass_mode(desk, place):
     command = ["claude", "--dangerously-skip-permissions"]
     terminal = Terminal(desk.account, *(command if place == "host" else contained(desk, *command)))
     terminal.wait_for("bypass permissions on")
+    desk.prompt(terminal, "hello")
     desk.session(activity="idle", wakeable=True)
     message = desk.send("let me in")
     terminal.wait_for("Deliver")
-    assert not desk.models.requests
+    assert len(desk.models.requests) == 1
     desk.wait_for_state(message, "arrived")
 
 
@@ -100,7 +94,7 @@ def test_without_an_inbox_socket_a_waiting_hook_wakes_it(desk):
     server["args"] = ["-u", "CLAUDE_CODE_MESSAGING_SOCKET", server["command"], *server["args"]]
     server["command"] = "env"
     desk.account.write(".claude.json", json.dumps(config))
-    desk.open("claude")
+    desk.prompt(desk.open("claude"), "hello")
     for body in ("first wake", "second wake"):
         desk.session(activity="idle", wakeable=True)
         desk.send(body)
@@ -113,7 +107,7 @@ def test_the_plugin_works_in_place_of_install(desk):
     desk.account.run("swb", "uninstall", "claude")
     # With the flag but no login, channel events vanish, and the inbox socket has to take over.
     flags = ["--plugin-dir", assets.folder("hooks"), "--channels", "server:swb"]
-    desk.open("claude", *PROGRAMS["claude"].interactive, *flags)
+    desk.prompt(desk.open("claude", *PROGRAMS["claude"].interactive, *flags), "hello")
     desk.session(activity="idle", wakeable=True)
     desk.send("by way of the plugin")
     assert desk.models.wait_for("| by way of the plugin").text.count("| by way of") == 1
@@ -125,8 +119,9 @@ def test_it_starts_agentd_and_is_woken_after_a_restart(desk):
     stop_agentd = ["sh", "-c", "kill -9 $(cat ~/.local/state/swb/agentd.lock)"]
     desk.account.run(*stop_agentd)
     desk.host.process.wait()
-    desk.open("claude")
+    terminal = desk.open("claude")
     until(lambda: "ok   agentd" in desk.doctor(), desk.doctor)
+    desk.prompt(terminal, "hello")
     desk.session(wakeable=True)
     desk.account.run(*stop_agentd)
     desk.host.process = None

@@ -8,12 +8,13 @@ def test_the_session_follows_its_terminal_and_ends_with_it(desk):
     codex, models = desk.install("codex"), desk.models
     assert "FAIL codex: wired, but its hooks are not trusted" in desk.doctor()
     terminal = desk.open("codex")
-    first = desk.session(activity="idle", wakeable=True)
+    first = desk.session(activity="idle", wakeable=False)
     assert "ok   codex" in desk.doctor()
 
     # The sandbox lets a plain verb through, and denies the socket to anything else.
     models.script(Reply(calls=[codex.shell('swb send peer -m "$(echo denied)"')]))
     desk.send("before any prompt")
+    terminal.submit("hello")
     assert "You are project@alpha" in models.wait_for("| before any prompt").text
     assert "sandbox_workspace_write.network_access" in models.wait_for("sandbox or a file").text
     assert desk.account.run("pgrep", "-fc", "swb serve").stdout.strip() == "1"
@@ -33,7 +34,10 @@ def test_the_session_follows_its_terminal_and_ends_with_it(desk):
     assert len(models.requests) == requests
     desk.wait_for_state(late, "arrived")
 
-    desk.open("codex", "codex", "resume", "--last")
+    terminal = desk.open("codex", "codex", "resume", "--last")
+    desk.session(not_wakeable_because="it has had no prompt yet")
+    assert len(models.requests) == requests
+    terminal.submit("carry on")
     assert "a fresh start" in models.wait_for("| after quit").text
     desk.session(name="project")
 
@@ -52,8 +56,9 @@ def test_two_terminals_under_one_app_server_are_two_sessions(desk):
     codex = desk.install("codex")
     desk.open("codex")
     desk.session(name="project")
-    desk.open("codex")
-    second = desk.session(name="project-2", wakeable=True)
+    desk.open("codex").submit("hello")
+    desk.models.wait_for("hello")
+    second = desk.session(name="project-2", activity="idle", wakeable=True)
     calls = [codex.shell("swb send peer -m shell"), codex.tool("send", to="peer", body="tool")]
     desk.models.script(*(Reply(calls=[call]) for call in calls))
     desk.send("who are you?", to="project-2")

@@ -99,7 +99,7 @@ def test_codex_asks_an_idle_claude_code_on_another_host(desks):
     alpha, bravo = desks("alpha"), desks("bravo")
     claude, codex, models = alpha.install("claude"), bravo.install("codex"), alpha.models
     join(alpha.host, bravo.host)
-    alpha.open("claude")
+    alpha.prompt(alpha.open("claude"), "hello")
     terminal = bravo.open("codex")
     bravo.session(harness="claude", host="alpha", activity="idle", wakeable=True)
 

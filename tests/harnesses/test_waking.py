@@ -17,10 +17,12 @@ from tests.harnesses.fakes import HOOK, Hooks, send, state, wait_for_state
 
 
 class Claude(Hooks):
-    def __init__(self, host, **env):
+    def __init__(self, host, prompted=True, **env):
         path = f"{host.home}/inbox-{time.monotonic_ns()}"
         self.inbox = socket.create_server(path, family=socket.AF_UNIX)
         super().__init__(host, CLAUDE_CODE_MESSAGING_SOCKET=path, **env)
+        if prompted:
+            self.take_first_turn()
 
     def wake_notice(self, timeout=60):
         self.inbox.settimeout(timeout)
@@ -115,7 +117,7 @@ def test_a_person_gets_through_behind_any_amount_of_agents_mail(mesh):
 
 
 def test_a_waiting_hook_is_released_by_mail_by_a_prompt_or_by_the_next(solo):
-    session = Hooks(solo, "kimi")
+    session = Hooks(solo, "kimi").take_first_turn()
     with ThreadPoolExecutor() as threads:
 
         def park():
@@ -140,7 +142,7 @@ def test_a_waiting_hook_is_released_by_mail_by_a_prompt_or_by_the_next(solo):
 @pytest.mark.parametrize("trouble", ["busy", "restarting"])
 def test_a_waiting_hook_outlasts_an_agentd_that_is_in_trouble_as_it_starts(mesh, trouble):
     host = mesh.add("slow").start()
-    session = Hooks(host, "kimi")
+    session = Hooks(host, "kimi").take_first_turn()
     host.process.send_signal(signal.SIGSTOP) if trouble == "busy" else host.kill()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*HOOK, "kimi", "Wait"], env=session.env, **pipes) as waiter:
@@ -157,10 +159,10 @@ def test_a_waiting_hook_outlasts_an_agentd_that_is_in_trouble_as_it_starts(mesh,
 
 
 def test_a_session_is_wakeable_only_while_its_hook_waits(solo):
-    session = Hooks(solo, "kimi")
+    session = Hooks(solo, "kimi").take_first_turn()
     send(solo, session.id, "wake up")
     assert "| wake up" in session.run("Wait")
-    session.run("Interrupt")
+    session.run("StopFailure")
     assert session.entry()["wakeable"] is False
     assert "can't be woken" in send(solo, session.id, "again")["warning"]
 

@@ -151,6 +151,8 @@ class Mail(Feature):
         sent = next((each for each in found if each.sender.startswith(self.node.host)), found[0])
         state, reasons = self.inboxes.state(sent), self.inboxes.undelivered(sent.topic).values()
         reason = f"It {max(reasons)}." if reasons and state == "expired" else None
+        if state not in ("acked", "expired"):
+            reason = self._why_unanswered(sent)
         return shapes.Status(sent.envelope.msg_id, state, reason)
 
     @operation(
@@ -218,6 +220,12 @@ class Mail(Feature):
             notice.ttl_hours = limits.LONGEST_MAIL_LIFETIME_MS / limits.HOUR_MS
         audience = Audience(mailbox.agent_id, "", [mailbox.id], None if wakes else [])
         self._emit(sender, audience, notice, by_name=passes_on)
+
+    def warning_about(self, recipient: Mailbox) -> str | None:
+        """Why a live session may not answer soon."""
+        if why := self.sessions.liveness.why_paused(recipient):
+            return f"{why}."
+        return next(filter(None, (about(recipient) for about in self.recipient_warnings)), None)
 
     def is_own_read(self, me: Mailbox, request: shapes.Reading) -> bool:
         """Whether what a call returns reaches `me`, and so counts as shown."""
@@ -313,8 +321,7 @@ class Mail(Feature):
         if posted.recipient_state != "live":
             posted.warning = _WARNINGS[posted.recipient_state].format(audience.label)
         elif recipient:
-            for warning_about in self.recipient_warnings:
-                posted.warning = posted.warning or warning_about(recipient)
+            posted.warning = self.warning_about(recipient)
         return posted
 
     def _emit(
@@ -368,13 +375,25 @@ class Mail(Feature):
             entries = self.entries_among(me, [local_id for (local_id,) in rows.fetchall()])
             return [each for each in entries if each.sent.envelope.in_reply_to == posted.msg_id]
 
-        if found := await self.node.wait_for([("inbox", me.id)], replies, timeout_s):
-            posted.reply = found[0].sent.envelope
+        found = await self.node.wait_for([("inbox", me.id)], replies, timeout_s)
+        sent = self._find(posted.msg_id)[0]
+        if found:
+            posted.reply, posted.warning = found[0].sent.envelope, None
             if self.is_own_read(me, request):
                 (posted.reply,) = self.deliver(me, found[:1])
+        elif why := self._why_unanswered(sent):
+            posted.warning = f"No reply in {timeout_s:g} s. {why}"
         elif not posted.warning:
             posted.warning = f"No reply in {timeout_s:g} s. A later one will come to your inbox."
-        posted.state = self.inboxes.state(self._find(posted.msg_id)[0])
+        posted.state = self.inboxes.state(sent)
+
+    def _why_unanswered(self, sent: Sent) -> str | None:
+        """Set while a direct message's recipient waits for its person."""
+        recipient = self.directory.by_agent_id(sent.envelope.to)
+        if recipient and sent.to_name:
+            recipient = self.directory.last_successor(recipient)
+        why = recipient and self.sessions.liveness.why_paused(recipient)
+        return f"{why}." if why else None
 
     def _check_deliverable(self, mailboxes: list[str]) -> None:
         members = self.node.members

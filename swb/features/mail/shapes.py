@@ -114,7 +114,7 @@ class ReadStatus(Request):
 class Status(Answer):
     msg_id: str
     state: State
-    reason: str | None = None  # If the sender's host gave it up.
+    reason: str | None = None  # If it was given up, or its recipient waits for its person.
 
     def view(self) -> Iterable[Block]:
         yield f"{self.msg_id}: {self.state}"

@@ -4,7 +4,7 @@ from swb.features.sessions import projects, shapes
 from swb.features.sessions.checkouts import HOOK_WAIT_S, Checkouts, Looked
 from swb.features.sessions.directory import NOTICES, OPERATOR, Directory, Mailbox
 from swb.features.sessions.feature import Sessions
-from swb.features.sessions.liveness import Liveness
+from swb.features.sessions.liveness import Liveness, Pause
 from swb.features.sessions.repositories import Repositories
 from swb.features.sessions.shapes import Me
 from swb.features.sessions.tracker import Tracker
@@ -13,5 +13,5 @@ FEATURES = (Repositories, Directory, Liveness, Checkouts, Tracker, Sessions)
 
 __all__ = [
     "FEATURES", "HOOK_WAIT_S", "NOTICES", "OPERATOR", "Checkouts", "Directory", "Liveness",
-    "Looked", "Mailbox", "Me", "Repositories", "Sessions", "projects", "shapes",
+    "Looked", "Mailbox", "Me", "Pause", "Repositories", "Sessions", "projects", "shapes",
 ]  # fmt: skip

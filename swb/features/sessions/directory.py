@@ -40,6 +40,7 @@ class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
     ended: Literal["ended", "crashed", "lapsed"] | None = None
     # The mailbox that took this one's name after it ended.
     successor: str | None = field(name="heir", default=None)
+    headless: bool = False  # Only scripts have run its conversation.
 
     @property
     def host(self) -> str:

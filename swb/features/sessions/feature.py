@@ -198,6 +198,7 @@ class Sessions(Feature):
             process=None if request.lease else processes.started(request.pid),
             ended=None,
             successor=None,
+            headless=request.headless and (earlier is None or earlier.headless),
         )
         if request.cwd:
             checkout = self.checkouts.last_found(request.cwd)
@@ -233,16 +234,19 @@ class Sessions(Feature):
         folder = PurePath(mailbox.repo or mailbox.cwd or "").name
         base = as_name(folder)[:MAX_FOLDER_NAME] or mailbox.harness
         # A worker's name is its own, and a person's next session shouldn't get a worker's mail.
+        # A one-off run would use up the mail that waits for a person's next session.
         vacated = [
             other
             for other in (self.directory.local() if mailbox.place else ())
             if other.place == mailbox.place
             and "worker" not in (other.harness, mailbox.harness)
+            and (other.headless or not mailbox.headless)
             and not other.successor
             and self._is_over(other)
         ]
         if vacated:
-            return max(vacated, key=lambda m: (m.name == base, self.directory.stamps[m.id])).name
+            stamps = self.directory.stamps
+            return max(vacated, key=lambda m: (not m.headless, m.name == base, stamps[m.id])).name
         names = (f"{base}-{number}" if number > 1 else base for number in count(1))
         taken = partial(self.directory.holder_of, host=self.node.host)
         return next(name for name in names if name != NOTICES and not taken(name))

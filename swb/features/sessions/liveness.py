@@ -1,7 +1,9 @@
 """Whether each session is alive and busy. This travels on the links and is never logged."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,6 +23,14 @@ ANNOUNCE_GAP_S = 0.05
 # Each process is looked at this often, so a killed harness is listed as gone within 5 s.
 WATCH_EVERY_TICKS = 3
 
+# Why a session waits for its person. swb neither wakes it nor shows it mail meanwhile.
+Pause = Literal["new", "stopped", "approval"]
+_PAUSES = {
+    "new": "has had no prompt yet, and does nothing until its user types one",
+    "stopped": "was stopped by its user, and does nothing until they type again",
+    "approval": "has asked its user for approval, and can't go on without it",
+}
+
 
 class SessionPresence(Struct, array_like=True, gc=False):
     last_seen_ms: WallMs
@@ -29,6 +39,7 @@ class SessionPresence(Struct, array_like=True, gc=False):
     wakeable: bool | None = None
     obstacle: str | None = None  # Why a session that could be woken can't be, just now.
     out_of_wakes: bool = False  # Whether the obstacle is a spent wake budget.
+    pause: str | None = None  # A `Pause`, or one that only a later version knows.
 
 
 class Liveness(Feature):
@@ -39,6 +50,8 @@ class Liveness(Feature):
         self._announced_ms: dict[str, float] = {}
         self._ticks = 0
         self._announce_due = asyncio.Event()
+        # Each may bind a mailbox whose process has died to another, and then gives True.
+        self.on_death: list[Callable[[Mailbox], Awaitable[bool]]] = []
 
     async def start(self) -> None:
         self.node.spawn(self._announce_forever())
@@ -56,6 +69,14 @@ class Liveness(Feature):
             return "unreachable"
         presence = self.presence(mailbox)
         return "idle" if presence and presence.lease_idle else "live"
+
+    def why_paused(self, mailbox: Mailbox) -> str | None:
+        """If a live session waits for its person, a sentence that says so, without a full stop."""
+        presence = self.presence(mailbox)
+        if not presence or not presence.pause or self.state(mailbox) != "live":
+            return None
+        words = _PAUSES.get(presence.pause, "is waiting for its user")
+        return f"{self._directory.label(mailbox)} {words}"
 
     def touch(self, mailbox: Mailbox) -> SessionPresence:
         """Note a call from one of this host's sessions."""
@@ -80,18 +101,19 @@ class Liveness(Feature):
         wakeable: bool | None = None,
         obstacle: str | None = None,
         out_of_wakes: bool = False,
+        pause: Pause | None = None,
     ) -> None:
         """Note what a session's harness says of it."""
         presence = self._presences.get(mailbox.id) or self.touch(mailbox)
-        before = (presence.activity, presence.wakeable, presence.obstacle)
-        presence.activity = activity or presence.activity
+        before = replace(presence)
+        presence.activity, presence.pause = activity or presence.activity, pause
         if wakeable is not None:
             presence.wakeable, presence.obstacle, presence.out_of_wakes = (
                 wakeable,
                 obstacle,
                 out_of_wakes,
             )
-        if before != (presence.activity, presence.wakeable, presence.obstacle):
+        if before != presence:
             self._announce_due.set()
 
     def has_died(self, mailbox: Mailbox) -> bool:
@@ -110,9 +132,15 @@ class Liveness(Feature):
                 self._check_lease(mailbox, quiet_ms)
         for mailbox in active:
             if mailbox.process and (mailbox.pid + self._ticks) % WATCH_EVERY_TICKS == 0:
-                if self.has_died(mailbox):
+                if self.has_died(mailbox) and not await self._has_moved(mailbox):
                     self.node.write_soon(partial(self._set_ended, mailbox, ended="crashed"))
                 await asyncio.sleep(0)
+
+    async def _has_moved(self, mailbox: Mailbox) -> bool:
+        for move in self.on_death:
+            if self._directory.mailboxes.get(mailbox.id) != mailbox or await move(mailbox):
+                return True
+        return False
 
     def _check_lease(self, mailbox: Mailbox, quiet_ms: float) -> None:
         if quiet_ms > IDLE_MS:

@@ -38,6 +38,9 @@ class Register(Request):
     capabilities: Capabilities = None
     lease: Annotated[bool, doc("Judge liveness by calls, as the pid says nothing here.")] = False
     replaces: Annotated[Who | None, doc("A session whose mailbox this one takes over.")] = None
+    headless: Annotated[bool, doc("A one-off run, which inherits no person's name or mail.")] = (
+        False
+    )
 
 
 class Registered(Answer):

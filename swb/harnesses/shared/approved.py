@@ -1,7 +1,23 @@
-"""The tools and verbs that `swb install` lets a session use without asking."""
+"""The tools and verbs that `swb install` lets a session use without asking.
 
-# None of them starts a process or changes the mesh.
+They are what swb's own texts tell a model to call. None starts a process, reads a file or changes
+the mesh. Posting or retrying a task sets a worker going, so a harness still asks before those.
+"""
+
 _MAIL = ("peers", "heartbeat", "send", "reply", "inbox", "ack", "status", "thread")
 _CLAIMS = ("claim", "release", "handoff", "claims")
-VERBS = ("whoami", *_MAIL, *_CLAIMS)
-TOOLS = (*_MAIL, *_CLAIMS)
+TOOLS = (
+    *_MAIL,
+    *_CLAIMS,
+    *("rooms", "room_create", "room_join", "room_leave", "room_history"),
+    *("docs", "doc_get", "doc_put"),
+    *("tasks", "task_take", "task_update", "team_list"),
+)
+VERBS = (
+    "whoami",
+    *_MAIL,
+    *_CLAIMS,
+    *("room list", "room create", "room join", "room leave", "room history"),
+    *("doc list", "doc get", "doc history"),  # Unlike its tool, `doc put` reads a file.
+    *("task list", "task show", "task take", "task update", "task done", "team list"),
+)

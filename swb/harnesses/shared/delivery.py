@@ -8,14 +8,18 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
 from swb.features.mail import InboxEntry, Mail
-from swb.features.sessions import OPERATOR, Mailbox
+from swb.features.sessions import OPERATOR, Mailbox, Pause
 from swb.node import Feature, Node
 from swb.protocol import framing
+from swb.system.environment import harness_names
+
+if TYPE_CHECKING:
+    from swb.harnesses.shared.waking import Route
 
 T = TypeVar("T")
 
@@ -26,10 +30,21 @@ ENTRIES_AT_ONCE = 100
 # A wake waits until no mail has come for QUIET_S, so that a burst starts only one turn.
 QUIET_S = 0.025
 LONGEST_BURST_S = 0.5
+_STORED_AS = "turns"
+_OBSTACLES = {"new": "it has had no prompt yet", "stopped": "its user stopped it"}
 
 
 class WakeSettings(Struct):
     budget: Annotated[int, Meta(ge=0)] = 30  # Wakes in a row without a prompt from a person.
+
+
+class StoredTurn(Struct, array_like=True):
+    """What must outlive agentd, or a restart would wake a session that its person has stopped."""
+
+    pid: int
+    busy: bool | None
+    pause: Pause | None
+    person_ms: int
 
 
 @dataclass
@@ -42,24 +57,29 @@ class Offer:
 
 @dataclass(eq=False)
 class SessionDelivery:
-    """The state of delivery to one running session. None of it outlives agentd."""
+    """The state of delivery to one running session."""
 
     delivery: "Delivery"
     id: str  # Of its mailbox.
     busy: bool | None = None
+    pause: Pause | None = None
+    person_ms: int = 0  # When its person last started it, typed in it or stopped it.
     turns: int = 0  # Rises when a turn starts or ends, so that waiters can tell that it did.
     notes: dict[str, str] = field(default_factory=dict)  # swb's own words to show it, by subject.
     open_offer: Offer | None = None
     wakes: int = 0  # Since a person last typed a prompt.
     searched_until: int = 0  # How far its inbox has been searched for a person's mail.
     has_route: bool = False  # Either agentd serves it, or its harness runs a hook that waits.
-    is_served: bool = False  # agentd can start a turn in it, with no hook waiting.
+    route: "Route | None" = None  # By which agentd can start a turn in it, with no hook waiting.
     hooks_waiting: int = 0
     obstacle: str | None = None  # Why a wake by its route would fail just now.
+    saw_prompt: bool = False  # Its prompt hook has run, whoever wrote the prompt.
     hooked: bool = False  # One of its hooks has run.
     headless: bool = False  # A script runs it, whose result mail must not delay or replace.
     open_subagents: int = 0
     orders: list[dict[str, Any]] = field(default_factory=list)  # For its channel to carry out.
+    shown_in_turn: set[int] = field(default_factory=set)  # Local ids of mail.
+    told: set[tuple[int, Pause | None]] = field(default_factory=set)  # Mail, and what held it up.
 
     def __post_init__(self) -> None:
         self.node, self._mail = self.delivery.node, self.delivery.mail
@@ -82,7 +102,7 @@ class SessionDelivery:
             return None
         notes = list(self.notes)
         words = "\n".join(self.notes.values()).encode()[:NOTES_BYTES]
-        entries = self._unshown(at_most) if mail else []
+        entries = self._unshown(at_most) if mail and not self.pause else []
         if not entries and not notes:
             return None
         text, count = self.delivery.framed(entries, framing.CONTEXT_BYTES - len(words))
@@ -115,6 +135,33 @@ class SessionDelivery:
             found = [local_id for local_id, _ in self._inboxes.find(msg_id)]
             self._inboxes.mark_shown(self.id, self._mail.entries_among(self.mailbox, found))
 
+    # Its person
+
+    def note_typed(self, at_ms: int | None = None) -> None:
+        self.wakes, self.person_ms = 0, at_ms or self.node.world.wall_ms()
+        self.shown_in_turn.clear()
+        self.pause = None
+        self.changed()
+
+    def note_asking(self, asking: bool) -> None:
+        """A dialog has opened or closed. Neither lifts a pause that only a prompt ends."""
+        if self.pause == (None if asking else "approval"):
+            self.set_pause("approval" if asking else None)
+
+    def note_interrupted(self, at_ms: int | None = None) -> None:
+        """For what a harness's records show, which may be from before this session began."""
+        if self.pause in (None, "approval"):
+            self.set_pause("stopped", at_ms)
+
+    def set_pause(self, pause: Pause | None, at_ms: int | None = None) -> None:
+        before, self.pause = self.pause, pause
+        if "approval" not in (before, pause) or pause == "stopped":
+            self.person_ms = at_ms or self.node.world.wall_ms()
+        self.changed()
+        if pause != before and pause in ("stopped", "approval"):
+            for listener in self.delivery.on_pause:
+                listener(self)
+
     # Waking
 
     def set_busy(self, busy: bool) -> None:
@@ -138,21 +185,25 @@ class SessionDelivery:
             routed = self.has_route and not self.headless
             obstacle = self.obstacle if routed else None
             # A busy session needs no hook yet: its harness starts one when the turn ends.
-            if routed and not (obstacle or self.is_served or self.hooks_waiting or self.busy):
+            if routed and not (obstacle or self.route or self.hooks_waiting or self.busy):
                 obstacle = "no hook of its harness is waiting for mail"
             if out_of_wakes := routed and self.wakes >= self.delivery.wake_budget:
                 obstacle = f"wake budget spent: {self.wakes} wakes since its user last typed"
+            if routed:
+                obstacle = _OBSTACLES.get(self.pause or "", obstacle)
+            self.delivery.store(self)
             self._liveness.report(
                 self.mailbox,
                 activity=None if self.busy is None else "busy" if self.busy else "idle",
                 wakeable=routed and not obstacle,
                 obstacle=obstacle,
                 out_of_wakes=out_of_wakes,
+                pause=self.pause,
             )
 
     def due(self) -> list[InboxEntry]:
         """Mail that would justify starting a turn now."""
-        if self.open_offer or self.headless or not self.is_open:
+        if self.open_offer or self.pause or self.headless or not self.is_open:
             return []
         waiting = partial(self._inboxes.waiting, self.id, unshown=True, waking=True)
         if self.wakes < self.delivery.wake_budget:
@@ -195,18 +246,48 @@ class Delivery(Feature):
         self.wake_budget = node.settings.section("wake", WakeSettings).budget
         self.sessions: dict[str, SessionDelivery] = {}  # By mailbox.
         self.offers: dict[str, tuple[SessionDelivery, Offer]] = {}  # By token, until a receipt.
+        self.on_pause: list[Callable[[SessionDelivery], None]] = []
+        self._stored: dict[str, StoredTurn] = {}  # By mailbox.
+        self._harness_names = harness_names()
         self.mail.directory.on_change.append(self._mailbox_changed)
         self.mail.recipient_warnings.append(self._warn_sender)
 
+    async def start(self) -> None:
+        for key, turn in (self.node.log.local(_STORED_AS, dict[str, StoredTurn]) or {}).items():
+            mailbox = self.mail.directory.mailboxes.get(key)
+            if mailbox and not mailbox.ended and mailbox.pid == turn.pid:
+                self._stored[key] = turn
+                self.sessions[key] = SessionDelivery(
+                    self, key, turn.busy, turn.pause, turn.person_ms
+                )
+                if turn.pause:
+                    self.sessions[key].changed()
+
     def to(self, mailbox: Mailbox) -> SessionDelivery:
         if mailbox.id not in self.sessions:
-            self.sessions[mailbox.id] = SessionDelivery(self, mailbox.id)
+            # Only a harness says when its person types. Any other client decides for itself.
+            pause: Pause | None = "new" if mailbox.harness in self._harness_names else None
+            began_ms = int(mailbox.process[0] * 1000) if mailbox.process else None
+            self.sessions[mailbox.id] = SessionDelivery(
+                self, mailbox.id, None, pause, began_ms or self.node.world.wall_ms()
+            )
         return self.sessions[mailbox.id]
+
+    def store(self, session: SessionDelivery) -> None:
+        turn = StoredTurn(session.mailbox.pid, session.busy, session.pause, session.person_ms)
+        if self._stored.get(session.id) != turn:
+            self._stored[session.id] = turn
+            self._store_soon()
+
+    def _store_soon(self) -> None:
+        self.node.write_soon(lambda: self.node.log.set_local(_STORED_AS, self._stored))
 
     def _mailbox_changed(self, before: Mailbox | None, mailbox: Mailbox) -> None:
         moved = before is not None and before.pid != mailbox.pid
         if (mailbox.ended or moved) and mailbox.id in self.sessions:
             del self.sessions[mailbox.id]
+            if self._stored.pop(mailbox.id, None):
+                self._store_soon()
             self.node.changed(("delivery", mailbox.id))
 
     def framed(self, entries: list[InboxEntry], limit: int) -> tuple[str, int]:
@@ -220,12 +301,16 @@ class Delivery(Feature):
         if token in self.offers:
             session, offer = self.offers.pop(token)
             self.mail.inboxes.mark_shown(session.id, offer.entries)
+            session.shown_in_turn.update(entry.local_id for entry in offer.entries)
             for subject in offer.notes:
                 if session.notes.get(subject, "")[:200] in offer.text:
                     session.notes.pop(subject, None)
             session.withdraw(offer)
 
     def unread(self, mailbox: Mailbox) -> int:
+        """How much mail a session should be told to fetch."""
+        if mailbox.id in self.sessions and self.sessions[mailbox.id].pause == "stopped":
+            return 0
         return self.mail.inboxes.count(mailbox.id, unshown=True, at_most=ENTRIES_AT_ONCE)
 
     def _warn_sender(self, recipient: Mailbox) -> str | None:

@@ -18,7 +18,9 @@ from swb.harnesses.shared.greeting import Greeting
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.identity import Identity, stated_agent
 from swb.harnesses.shared.payload import MOMENTS, Moment, Payload
-from swb.harnesses.shared.waking import NOTICE, Waking
+from swb.harnesses.shared.senders import Senders
+from swb.harnesses.shared.terminals import Terminals
+from swb.harnesses.shared.waking import Waking, is_notice, is_typed
 from swb.node import Answer, Feature, Node, Request, operation
 from swb.protocol.caller import Caller
 from swb.protocol.envelope import time_at
@@ -26,8 +28,6 @@ from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, suggestion
 
 PROMPTED = "prompted"  # Channels wait on this key, since a prompt may name their session.
-# What marks a prompt as some program's and not a person's. Only a person refills the wake budget.
-_NOT_TYPED = ("[swb]", "<task-notification>", "<cross-session-message", "<channel ")
 
 
 @dataclass
@@ -59,7 +59,8 @@ class _HookCall:
     payload: Payload
     harness: Harness
     session: SessionDelivery
-    # A worker lends its identity to the harnesses that it runs, but answers its own mail.
+    # A worker lends its identity to the harnesses that it runs, but answers its own mail. So does
+    # a session whose conversation another process has opened too.
     borrowed: bool
 
     @property
@@ -74,7 +75,7 @@ class Harnesses(Feature):
         self._edits, self._greeting = node.feature(Edits), node.feature(Greeting)
         self._identity = node.feature(Identity)
         self._delivery = node.feature(Delivery)
-        self._waking = node.feature(Waking)
+        self._waking, self._terminals = node.feature(Waking), node.feature(Terminals)
         self._started_ms = node.world.wall_ms()
         self._last_hook_ms: dict[str, int] = {}
         self._by_plugin: dict[str, bool] = {}
@@ -103,12 +104,24 @@ class Harnesses(Feature):
         self._by_plugin[harness] = kind.plugin_variable in caller.env
         if mailbox is None:
             return HookAnswer()
+        if moment is Moment.WAIT and self._terminals.is_other(caller, mailbox):
+            if await self._terminals.wait_for_mailbox(caller, mailbox, kind.longest_wait_s):
+                return await self.hook(harness, event, payload, caller)
+            return HookAnswer()
+        is_other = self._terminals.is_other(caller, mailbox)
+        if is_other and not payload.subagent:
+            mailbox = await self._in_other_terminal(mailbox, moment, payload, caller)
+            is_other = self._terminals.is_other(caller, mailbox)
         self._sessions.liveness.touch(mailbox)
         session = self._delivery.to(mailbox)
-        call = _HookCall(event, moment, payload, kind, session, borrowed=mailbox.harness != harness)
+        call = _HookCall(
+            event, moment, payload, kind, session, is_other or mailbox.harness != harness
+        )
         if not (payload.subagent or call.borrowed or moment is Moment.END):
             self._sessions.follow(mailbox, payload.folder, payload.model_name)
         await self._follow_edits(call)
+        if not call.borrowed:
+            self._follow_person(call)
         if moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL):
             return await self._around_tool(call)
         if payload.subagent or call.borrowed:
@@ -119,12 +132,16 @@ class Harnesses(Feature):
             case Moment.START | Moment.COMPACTED:
                 return self._start(call)
             case Moment.PROMPT:
-                return self._prompt(call)
+                return await self._prompt(call)
             case Moment.WAIT:
-                return await self._wait(call)
+                answer = await self._wait(call)
+                moved = not answer.output and self._terminals.is_other(caller, session.mailbox)
+                return await self.hook(harness, event, payload, caller) if moved else answer
+            case Moment.ASKING | Moment.ANSWERED:
+                return HookAnswer()
             case Moment.END:
                 # After /clear the next session takes the mailbox over, with its claims.
-                if payload.reason != "clear":
+                if not await self._terminals.hand_over(mailbox) and payload.reason != "clear":
                     await self._sessions.close(mailbox)
                 return HookAnswer()
             case _:
@@ -146,9 +163,12 @@ class Harnesses(Feature):
             ended = not known and self._mail.directory.by_session(harness, session_id)
             # A late hook revives nothing, but a new prompt shows that the session is running.
             if known or moment is Moment.END or (ended and moment is not Moment.PROMPT):
-                if moment is Moment.END and known and not identity.is_own(caller, known):
+                if moment is Moment.END and known and not self._is_bound(caller, known):
+                    self._terminals.closed(caller, known)
                     return None
                 return known
+        elif known and await self._terminals.opened(caller, known):
+            return known
         mailbox = await identity.session(
             caller,
             harness,
@@ -160,6 +180,36 @@ class Harnesses(Feature):
         if mailbox and moment is not Moment.START:
             self._greeting.greet(mailbox)
         return mailbox
+
+    def _is_bound(self, caller: Caller, mailbox: Mailbox) -> bool:
+        is_own = self._identity.is_own(caller, mailbox)
+        return is_own and not self._terminals.is_other(caller, mailbox)
+
+    async def _in_other_terminal(
+        self, mailbox: Mailbox, moment: Moment, payload: Payload, caller: Caller
+    ) -> Mailbox:
+        if moment is Moment.INTERRUPTED:
+            self._terminals.interrupted(caller, mailbox)
+        # A launcher that states a pid means that process to have the mailbox at once.
+        is_stated = moment is Moment.START and "SWB_SESSION_PID" in caller.env
+        if is_stated or (moment is Moment.PROMPT and is_typed(payload.prompt_text)):
+            return await self._terminals.typed_in(caller, mailbox)
+        return mailbox
+
+    def _follow_person(self, call: _HookCall) -> None:
+        """A subagent's dialogs count too, since they are shown in its parent's terminal."""
+        session, moment = call.session, call.moment
+        if moment is Moment.ASKING:
+            session.note_asking(True)
+        elif (moment is Moment.ANSWERED and call.payload.is_refusal) or (
+            moment is Moment.INTERRUPTED and not call.payload.subagent
+        ):
+            session.set_pause("stopped")
+        elif moment is Moment.ANSWERED or not call.harness.reports_answers:
+            session.note_asking(False)
+        in_turn = moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL, Moment.STOP)
+        if in_turn and session.pause == "new" and not session.saw_prompt:
+            session.note_typed()  # The prompt's own hook didn't reach agentd.
 
     async def _follow_edits(self, call: _HookCall) -> None:
         # A refusal may end the turn with no hook. What has changed by the next prompt is then
@@ -174,18 +224,25 @@ class Harnesses(Feature):
         # Compaction may come in the middle of a turn.
         if call.moment is Moment.START and call.payload.source != "compact":
             call.session.set_busy(call.harness.starts_in_first_turn)
+            if not call.harness.starts_in_first_turn:
+                call.session.set_pause("new")
         self._greeting.greet(call.session.mailbox)
         return self._show(call)
 
-    def _prompt(self, call: _HookCall) -> HookAnswer:
+    async def _prompt(self, call: _HookCall) -> HookAnswer:
         session, prompt = call.session, call.payload.prompt_text
         self.node.wake(PROMPTED)
         session.saw_in_prompt(prompt)
-        if not any(mark in prompt for mark in _NOT_TYPED):
-            session.wakes = 0
+        session.saw_prompt = True
+        if is_typed(prompt) or session.headless:
+            session.note_typed()
+        elif session.route and not call.harness.reports_interrupts:
+            await session.route.look()
+        if is_notice(prompt) and session.pause:
+            return _json({"decision": "block", "reason": "swb: mail waits for your next prompt."})
         session.open_subagents, session.obstacle = 0, None
         answer = self._show(call)
-        if prompt.startswith(NOTICE) and not (answer.output or session.busy or session.open_offer):
+        if is_notice(prompt) and not (answer.output or session.busy or session.open_offer):
             return _json({"decision": "block", "reason": "swb: that mail has been read already."})
         session.set_busy(True)
         session.changed()
@@ -224,6 +281,8 @@ class Harnesses(Feature):
         ):
             session.spend_wake()
             return _json({"decision": "block", "reason": offer.text}, offer)
+        if not session.pause:
+            session.shown_in_turn.clear()
         session.set_busy(False)
         return HookAnswer()
 
@@ -260,4 +319,12 @@ def _json(output: Mapping[str, object], offer: Offer | None = None) -> HookAnswe
     return HookAnswer(json.encode(output).decode(), offer.token if offer else "")
 
 
-FEATURES: list[type[Feature]] = [Identity, Delivery, Greeting, Waking, Harnesses]
+FEATURES: list[type[Feature]] = [
+    Identity,
+    Delivery,
+    Senders,
+    Terminals,
+    Greeting,
+    Waking,
+    Harnesses,
+]

@@ -95,6 +95,8 @@ class Harness:
     shows_context_at = {Moment.START, Moment.PROMPT, Moment.BEFORE_TOOL, Moment.AFTER_TOOL}
     shows_mail_at = {Moment.PROMPT, Moment.AFTER_TOOL}
     starts_in_first_turn = False  # Its start hook runs with the first prompt, and not at launch.
+    reports_interrupts = True  # If not, its route's `look` must find them.
+    reports_answers = False  # A hook says how each dialog closed, maybe after later hooks have run.
     after_all_tools = ""  # The event, if any, that comes when all of a reply's tools have ended.
     subagent_tool = ""  # The tool that runs a subagent, if their hooks look like the parent's.
 
@@ -125,7 +127,8 @@ class Harness:
 
     def is_headless(self, caller: Caller, pid: int) -> bool:
         """A headless session is never woken. `pid` is 0 if its process can't be seen."""
-        return bool(command_words(pid) & self.headless_words)
+        said_by_plugin = "SWB_HARNESS_HEADLESS" in caller.env
+        return said_by_plugin or bool(command_words(pid) & self.headless_words)
 
     def route(self, session: "SessionDelivery", caller: Caller) -> "Route | None":
         """How agentd can start a turn in this session, given what its hook or channel knows."""

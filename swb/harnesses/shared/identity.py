@@ -28,7 +28,41 @@ class WhoAmI(Request):
 
 def is_contained(caller: Caller) -> bool:
     """Whether its pids and paths mean nothing here, as in a dev container."""
-    return caller.space not in ("", process_space())
+    if caller.space in ("", here := process_space()):
+        return False
+    # A channel keeps the hostname that it started with, and a laptop's changes with its network.
+    if caller.space.partition(" pid:")[2] == here.partition(" pid:")[2]:
+        with suppress(psutil.Error, ValueError, OverflowError):
+            return str(psutil.Process(caller.pid).ppid()) != caller.env.get("SWB_HARNESS_PID")
+    return True
+
+
+def _ancestors(pid: int) -> Iterator[int]:
+    """The nearest first. Every shell descends from process 1, so that proves nothing."""
+    with suppress(psutil.Error):
+        while pid > 1 and (pid := psutil.Process(pid).ppid()) > 1:
+            yield pid
+
+
+def _has_terminal(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return pid > 0 and psutil.Process(pid).terminal() is not None
+    return False
+
+
+def _runs_shells(caller: Caller, name: str, pid: int) -> bool:
+    """Whether a process is that harness's, though no mailbox is bound to it."""
+    harness = harnesses.named(name)
+    if harness.pid_variable:
+        return caller.env.get(harness.pid_variable) == str(pid)
+    with suppress(psutil.Error):
+        return psutil.Process(pid).name().startswith(name)
+    return False
+
+
+def _is_out_of_sight(mailbox: Mailbox) -> bool:
+    """Whether there is no process that its shells could be seen to descend from."""
+    return not (mailbox.process or harnesses.named(mailbox.harness).hooks_run_in_a_server)
 
 
 def stated_agent(caller: Caller) -> str:
@@ -104,11 +138,25 @@ class Identity(Feature):
         }
         known = {harness: self._directory.by_session(harness, id) for harness, id in named.items()}
         live = {harness: found for harness, found in known.items() if found and not found.ended}
-        for above in self._sessions_above(caller):
-            if above.harness in live:
-                return live[above.harness]
-            if harnesses.named(above.harness).one_session_per_process:
-                return above
+        if is_contained(caller):
+            if inside := self._only_session_inside(caller):
+                return live.get(inside.harness, inside)
+        else:
+            for pid in _ancestors(caller.pid) if self._by_pid or named else ():
+                for above in (mailbox for mailbox in self.with_pid(pid) if mailbox.process):
+                    if above.harness in live:
+                        return live[above.harness]
+                    if harnesses.named(above.harness).one_session_per_process:
+                        return above
+                if nearest := next((h for h in named if _runs_shells(caller, h, pid)), None):
+                    known = {nearest: known[nearest]}
+                    break
+            else:
+                # An agent's job that has lost its parent has no terminal. A shell that has one
+                # is a person's, in something that an agent started, such as a tmux server.
+                if named and _has_terminal(caller.pid):
+                    known = {h: found for h, found in live.items() if _is_out_of_sight(found)}
+        live = {harness: found for harness, found in live.items() if harness in known}
         if live:
             return max(live.values(), key=lambda mailbox: self._started.get(mailbox.id, 0))
         for harness, found in known.items():
@@ -118,21 +166,14 @@ class Identity(Feature):
                 return found
         return self._directory.own(OPERATOR)
 
-    def _sessions_above(self, caller: Caller) -> Iterator[Mailbox]:
-        """The sessions of the caller's ancestor processes, the nearest first."""
-        if is_contained(caller):
-            # Its processes can't be seen, so take the container's only session of that harness.
-            for name, harness in harnesses.known().items():
-                if harness.shell_variable in caller.env:
-                    inside = [m for m in self._directory.local() if m.proc_start == caller.space]
-                    if len(found := [m for m in inside if m.harness == name and not m.ended]) == 1:
-                        yield found[0]
-            return
-        pid = caller.pid
-        with suppress(psutil.Error):
-            # Every shell descends from process 1, so a session with that pid proves nothing.
-            while self._by_pid and pid > 1 and (pid := psutil.Process(pid).ppid()) > 1:
-                yield from (mailbox for mailbox in self.with_pid(pid) if mailbox.process)
+    def _only_session_inside(self, caller: Caller) -> Mailbox | None:
+        """A container's processes can't be seen, so take its only session of that harness."""
+        for name, harness in harnesses.known().items():
+            if harness.shell_variable in caller.env:
+                inside = [m for m in self._directory.local() if m.proc_start == caller.space]
+                if len(found := [m for m in inside if m.harness == name and not m.ended]) == 1:
+                    return found[0]
+        return None
 
     def with_pid(self, pid: int) -> list[Mailbox]:
         """The running sessions of a process, the latest first."""
@@ -191,6 +232,7 @@ class Identity(Feature):
             "proc_start": _process_stamp(caller),
             "cwd": cwd or caller.cwd or None,
             "model": model,
+            "headless": kind.is_headless(caller, 0 if is_contained(caller) else process.pid),
         }
         await self._sessions.look_at(cwd or caller.cwd or None)
         async with self._registering:

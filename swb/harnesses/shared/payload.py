@@ -17,7 +17,10 @@ class Moment(Enum):
     AFTER_TOOL = auto()
     COMPACTED = auto()
     STOP = auto()
-    INTERRUPTED = auto()
+    FAILED = auto()  # An error ended the turn.
+    INTERRUPTED = auto()  # Its user did.
+    ASKING = auto()  # It shows a dialog that asks for approval.
+    ANSWERED = auto()
     WAIT = auto()  # Stopped, and the hook waits for mail to wake the session with.
     END = auto()
 
@@ -30,7 +33,9 @@ MOMENTS = {
     "PostToolBatch": Moment.AFTER_TOOL,
     "PostCompact": Moment.COMPACTED,
     "Stop": Moment.STOP,
-    "StopFailure": Moment.INTERRUPTED,
+    "StopFailure": Moment.FAILED,
+    "PermissionRequest": Moment.ASKING,
+    "PermissionResult": Moment.ANSWERED,
     "Interrupt": Moment.INTERRUPTED,
     "Wait": Moment.WAIT,
     "SessionEnd": Moment.END,
@@ -55,6 +60,8 @@ class Payload(msgspec.Struct):
     tool_input: Any = None
     tool_output: Any = None
     stop_hook_active: bool | None = None
+    decision: Any = None
+    feedback: Any = None
 
     @property
     def folder(self) -> str | None:
@@ -70,7 +77,14 @@ class Payload(msgspec.Struct):
 
     @property
     def prompt_text(self) -> str:
+        if isinstance(self.prompt, list):
+            return "\n".join(str(p.get("text", "")) for p in self.prompt if isinstance(p, dict))
         return self.prompt if isinstance(self.prompt, str) else ""
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the person turned a dialog down, without typing what to do instead."""
+        return self.decision in ("rejected", "cancelled") and not self.feedback
 
     @property
     def edited_paths(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Starts a turn in an idle session: by its harness's route, or by answering a hook that waits."""
 
 import asyncio
+import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,27 @@ from swb.protocol.caller import Caller
 from swb.protocol.text import one_line
 from swb.thin.hook import LONGEST_WAIT_S
 
-NOTICE = "[swb] Mail has come"
+_NOTICE = "[swb] Mail has come ({}). If it isn't shown, call swb `inbox`."
+_ANY_NOTICE = re.compile(r"\w+".join(map(re.escape, _NOTICE.split("{}"))))
+# What marks a prompt as some program's, and not a person's.
+_NOT_TYPED = re.compile(
+    r"^(\[swb\]|<task-notification>|<system_notification>|<cross-session-message|<channel )",
+    re.MULTILINE,
+)
 # How long a harness gets to start the turn before the roster says that something holds it up.
 ANSWER_S = 15
 LOOK_AGAIN_S = (0.05, 0.1, 0.2, 0.5, 1.0)
 RETRY_S = 2
-INTERRUPT_CHECK_S = 5
 LEASE_RENEWAL_S = 300
+
+
+def is_notice(prompt: str) -> bool:
+    return bool(_ANY_NOTICE.fullmatch(prompt.strip()))
+
+
+def is_typed(prompt: str) -> bool:
+    # After an interrupt a harness may put a notice back in its input, where the person adds to it.
+    return not (is_notice(prompt) or _NOT_TYPED.search(_ANY_NOTICE.sub("", prompt)))
 
 
 def channel_event(entry: InboxEntry, text: str) -> dict[str, Any]:
@@ -38,14 +54,15 @@ class Route:
     By default a notice starts the turn, and the hook of that prompt shows the mail.
     """
 
-    interrupts_go_unreported = False  # No hook runs when the user interrupts a turn.
-
     def __init__(self, session: SessionDelivery) -> None:
         self.session = session
 
     async def is_idle(self) -> bool:
         """Override this if the harness itself can be asked."""
         return not self.session.busy
+
+    async def look(self) -> None:
+        """Note what the harness's own records say of the session, where its hooks may not."""
 
     async def post_notice(self, notice: str) -> None:
         """Give the harness a prompt. By default its channel does, which works in a container."""
@@ -57,8 +74,10 @@ class Route:
         session = self.session
         session.set_busy(False)
         turns, entry = session.turns, session.due()[:1]
+        unread = partial(session.delivery.unread, session.mailbox)
+        count = unread()
         unique = session.node.world.ulid()[-8:]  # A harness may drop a notice that is a repeat.
-        await self.post_notice(f"{NOTICE} ({unique}). If it isn't shown, call swb `inbox`.")
+        await self.post_notice(_NOTICE.format(unique))
         session.spend_wake()
 
         def answered() -> bool:
@@ -69,12 +88,14 @@ class Route:
             session.set_obstacle("its harness is holding a wake for its user to approve")
             await session.wait_for(answered)
             session.set_obstacle(None)
+        # With no hook to show the mail, the model may leave it unread. Once is enough to ask.
+        await session.wait_for(lambda: session.hooked or not session.is_open or unread() != count)
 
     async def serve(self) -> None:
         """Wake the session whenever mail is due, until it ends."""
         session, looks = self.session, 0
         while session.is_open:
-            await self._wait_for_mail()
+            await session.wait_for(lambda: session.due() or not session.is_open)
             await session.wait_for_burst_to_end()
             try:
                 if session.due() and await self.is_idle() and session.should_wake():
@@ -86,13 +107,6 @@ class Route:
                 session.set_obstacle(f"the last wake failed: {one_line(str(error), 100)}")
                 pause_s = RETRY_S
             looks = 0 if await session.wait_for_turn_change(pause_s) else looks + 1
-
-    async def _wait_for_mail(self) -> None:
-        session = self.session
-        timeout_s = INTERRUPT_CHECK_S if self.interrupts_go_unreported else None
-        while not await session.wait_for(lambda: session.due() or not session.is_open, timeout_s):
-            if session.busy and await self.is_idle():
-                session.set_busy(False)
 
 
 class Waking(Feature):
@@ -106,10 +120,10 @@ class Waking(Feature):
         harness = harnesses.named(mailbox.harness)
         if not session.headless and not (session.hooked and session.has_route):
             session.headless = harness.is_headless(caller, mailbox.pid if mailbox.process else 0)
-        if session.is_served or session.headless:
+        if session.route or session.headless:
             return
         if route := harness.route(session, caller):
-            session.has_route = session.is_served = True
+            session.has_route, session.route = True, route
             session.changed()
             self.node.spawn(self._serve(route))
 
@@ -117,7 +131,7 @@ class Waking(Feature):
         try:
             await route.serve()
         finally:
-            route.session.is_served = False
+            route.session.route = None
             route.session.changed()
 
     def watch_sessions(self, harness: Harness, caller: Caller) -> None:
