@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from swb.harnesses import claude_records as records
+from swb.harnesses.install import obstacles
 from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
 from swb.harnesses.install.files import Keys, SharedFile
+from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.approved import TOOLS, VERBS
 from swb.harnesses.shared.delivery import SessionDelivery
 from swb.harnesses.shared.harness import Harness, command_words
@@ -27,6 +29,7 @@ from swb.harnesses.shared.headless import (
     mentions,
 )
 from swb.harnesses.shared.identity import is_contained
+from swb.harnesses.shared.logins import AWS, AZURE, GOOGLE_CLOUD, Login
 from swb.harnesses.shared.waking import Route, channel_event
 from swb.protocol.caller import Caller
 from swb.thin import hook, knock
@@ -126,21 +129,45 @@ class Claude(Harness):
     )
     plugin_variable = "CLAUDE_PLUGIN_ROOT"
     notes_session_id = True
-    reports_interrupts = False
     after_all_tools = "PostToolBatch"
     takes_channel_events = True
     headless_words = {"-p", "--print"}
     headless = _Print()
+    login = Login(
+        (
+            "ANTHROPIC_*",
+            "DISABLE_*",
+            "ENABLE_TOOL_SEARCH",
+            "API_TIMEOUT_MS",
+            "MAX_*_TOKENS",
+            "MCP_*TIMEOUT",
+            "BASH_*_TIMEOUT_MS",
+            "IS_SANDBOX",
+        ),
+        files=["settings.json"],
+        providers={
+            "CLAUDE_CODE_USE_BEDROCK": AWS,
+            "CLAUDE_CODE_USE_VERTEX": (*GOOGLE_CLOUD, "CLOUD_ML_REGION", "VERTEX_REGION_*"),
+            "CLAUDE_CODE_USE_FOUNDRY": AZURE,
+            "CLAUDE_CODE_ENABLE_TELEMETRY": ["OTEL_*"],
+        },
+    )
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         rules = [f"mcp__swb__{tool}" for tool in TOOLS] + [f"Bash(swb {verb} *)" for verb in VERBS]
         # The server comes first: without it, the hooks that call it would fail in plain sight.
-        # With its variable set, it reads the file inside the folder, even if that is the usual one.
-        is_usual = folder == Path.home() / ".claude" and not os.environ.get("CLAUDE_CONFIG_DIR")
-        beside = folder.parent if is_usual else folder
-        yield SharedFile(beside / ".claude.json", {}, ("mcpServers",), launch.server("claude"))
+        yield SharedFile(_state_file(folder), {}, ("mcpServers",), launch.server("claude"))
         yield SharedFile(
             folder / "settings.json", hooks(launch) | {("permissions", "allow"): rules}
+        )
+
+    def obstacles(self, folder: Path, project: Path) -> Iterator[Obstacle]:
+        yield from obstacles.loose_json(folder / "settings.json")
+        local = [project / ".claude" / name for name in ("settings.local.json", "settings.json")]
+        files = [*local, folder / "settings.json"]
+        yield from obstacles.switch(files, "disableAllHooks", True, "its hooks are")
+        yield from obstacles.server_listed(
+            _state_file(folder), "projects", str(project), "disabledMcpServers"
         )
 
     def noted_session_id(self, caller: Caller) -> str | None:
@@ -157,6 +184,12 @@ class Claude(Harness):
             return Route(session) if caller.env.get(_INBOX) else None
         route = _LocalRoute(session, self.folder(caller.env), caller)
         return route if route.inbox or route.channel_loaded else None
+
+
+def _state_file(folder: Path) -> Path:
+    """With its variable set, it reads the file inside the folder, even if that is the usual one."""
+    is_usual = folder == Path.home() / ".claude" and not os.environ.get("CLAUDE_CONFIG_DIR")
+    return (folder.parent if is_usual else folder) / ".claude.json"
 
 
 def hooks(launch: Launch, server: str = "swb") -> dict[Keys, list[Any]]:
@@ -216,7 +249,9 @@ class _LocalRoute(Route):
             path = self._transcript = records.find_transcript(self._folder, session_id)
         return status, records.read_ending(path) if path else records.Ending()
 
-    async def look(self) -> None:
+    async def before_untyped_prompt(self) -> None:
+        if self.session.busy and self.session.due():
+            await asyncio.sleep(RECORDS_LAG_S)
         await self._look()
 
     async def _look(self) -> tuple[records.Status, records.Ending]:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date, timedelta
@@ -19,8 +18,11 @@ from swb.harnesses.codex_server import (
     app_server,
     terminal_on,
 )
+from swb.harnesses.codex_trust import trust_in_hooks
+from swb.harnesses.install import obstacles
 from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
 from swb.harnesses.install.files import MARK, RuleFile, SharedFile
+from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.approved import TOOLS, VERBS
 from swb.harnesses.shared.delivery import Delivery, SessionDelivery
 from swb.harnesses.shared.greeting import Greeting
@@ -38,6 +40,7 @@ from swb.harnesses.shared.headless import (
     mentions,
 )
 from swb.harnesses.shared.identity import Identity, is_contained
+from swb.harnesses.shared.logins import AWS, Login
 from swb.harnesses.shared.waking import Route, Waking
 from swb.node import Node
 from swb.protocol.caller import Caller
@@ -128,6 +131,12 @@ class Codex(Harness):
     starts_in_first_turn = True
     headless_words = {"exec", "e", "review"}
     headless = _Exec()
+    login = Login(
+        ("OPENAI_*", "DBUS_SESSION_BUS_ADDRESS"),  # The bus leads to a login in Linux's keyring.
+        files=["config.toml"],
+        reference=r"env_key\s*=\s*\S+|env_http_headers(\s*=\s*\{[^}]*|\][^\[]*)",
+        providers={"amazon-bedrock": AWS},
+    )
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         server = launch.server("codex")
@@ -153,17 +162,15 @@ class Codex(Harness):
         yield RuleFile(folder / "rules/swb.rules", f"# {MARK}\n{why}\n", rules)
 
     def trusts_hooks(self, folder: Path) -> bool:
-        """Codex notes its trust in a hook under the hook's file, event and position."""
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            state = tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))["hooks"]["state"]
-            groups = json.loads((folder / "hooks.json").read_bytes())["hooks"]["UserPromptSubmit"]
-            event = f"{folder}/hooks.json:user_prompt_submit"
-            return any(
-                state.get(f"{event}:{place}:0", {}).get("trusted_hash")
-                for place, group in enumerate(groups)
-                if any(handler.get("server") == "swb" for handler in group["hooks"][:1])
-            )
-        return False
+        return all(trust_in_hooks(folder))
+
+    def obstacles(self, folder: Path, project: Path) -> Iterator[Obstacle]:
+        yield from obstacles.loose_json(folder / "hooks.json")
+        yield from obstacles.switch(
+            [folder / "config.toml"], "features.hooks", False, "its hooks are"
+        )
+        if len(set(trust_in_hooks(folder))) == 2:
+            yield Obstacle("some of its hooks are not trusted", self.still_to_do)
 
     async def find_process(self, caller: Caller, session_id: str) -> Process | None:
         pid = self.pid(caller)

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from swb.harnesses.install import obstacles
 from swb.harnesses.install.entries import HOOK_TIMEOUT_S, File, Launch, hook_lists
 from swb.harnesses.install.files import MARK, RuleFile, SharedFile
+from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import (
@@ -19,6 +21,7 @@ from swb.harnesses.shared.headless import (
     ignoring_unknown_shapes,
     mentions,
 )
+from swb.harnesses.shared.logins import GOOGLE_CLOUD, Login
 from swb.harnesses.shared.payload import Moment, Payload
 
 _SYSTEM_FOLDERS = (Path("/etc/gemini-cli"), Path("/Library/Application Support/GeminiCli"))
@@ -92,6 +95,22 @@ class Gemini(Harness):
     continues_at_stop = True
     headless_words = {"-p", "--prompt", "--acp"}
     headless = _Acp(["--acp"], "--model", refusals=("denied by policy", "Path not in workspace"))
+    login = Login(
+        (
+            "GOOGLE_API_KEY",
+            "GOOGLE_GENAI_*",
+            "GOOGLE_GEMINI_BASE_URL",
+            "GOOGLE_CLOUD_PROJECT*",
+            "CODE_ASSIST_ENDPOINT",
+            "SEATBELT_PROFILE",
+            "DBUS_SESSION_BUS_ADDRESS",
+        ),
+        files=["settings.json"],
+        providers=dict.fromkeys(
+            ["GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_GCA", "vertex-ai", "oauth-personal"],
+            GOOGLE_CLOUD,
+        ),
+    )
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         events = ("SessionStart", *self.events, "SessionEnd")
@@ -103,6 +122,11 @@ class Gemini(Harness):
         # Priority 0 lets any rule of the user's own win.
         rule = '\n[[rule]]\ntoolName = "mcp_swb_{}"\ndecision = "allow"\npriority = 0\n'
         yield RuleFile(folder / "policies/swb.toml", f"# {MARK}\n", [*map(rule.format, TOOLS)])
+
+    def obstacles(self, folder: Path, project: Path) -> Iterator[Obstacle]:
+        files = [project / ".gemini/settings.json", folder / "settings.json"]
+        yield from obstacles.switch(files, "hooksConfig.enabled", False, "its hooks are")
+        yield from obstacles.server_listed(folder / "settings.json", "mcp", "excluded")
 
     def can_show(self, moment: Moment, payload: Payload) -> bool:
         # It drops what SessionStart says after /clear.

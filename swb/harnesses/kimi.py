@@ -12,6 +12,7 @@ from swb.harnesses.install.files import SharedFile
 from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
+from swb.harnesses.shared.logins import AWS, GOOGLE_CLOUD, Login
 from swb.harnesses.shared.payload import MOMENTS, Moment, Payload
 
 _HOOK_SEES_CHARACTERS = 2000  # In UTF-16 units, as JavaScript counts.
@@ -54,6 +55,17 @@ class Kimi(Harness):
     reports_answers = True  # Its turn goes on after a refusal, and then ends like any other.
     headless_words = {"-p", "--prompt", "acp", "web"}
     headless = _Acp(["acp"], refusals=("denied by permission", "denied by managed rule"))
+    login = Login(
+        files=["config.toml"],
+        reference=r"api_key_env\s*=\s*\S+",
+        providers={
+            "anthropic": ["ANTHROPIC_*"],
+            "openai": ["OPENAI_*"],
+            "google-genai": ["GOOGLE_API_KEY", "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL"],
+            "vertexai": (*GOOGLE_CLOUD, "VERTEXAI_API_KEY"),
+            "bedrock": AWS,
+        },
+    )
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         def entry(event: str, **more: object) -> dict[str, object]:

@@ -23,6 +23,7 @@ from swb.harnesses.shared.headless import (
     json_lines,
     last,
 )
+from swb.harnesses.shared.logins import AWS, AZURE, GOOGLE_CLOUD, MODEL_VENDORS, Login
 from swb.harnesses.shared.payload import Moment
 
 _REFUSALS = ("The user rejected permission", "The user has specified a rule")
@@ -100,6 +101,26 @@ class OpenCode(Harness):
     one_session_per_process = False
     shows_context_at = {Moment.PROMPT, Moment.AFTER_TOOL}
     headless = _Run()
+    login = Login(
+        (
+            *MODEL_VENDORS,
+            "GOOGLE_API_KEY",
+            "GOOGLE_GENERATIVE_AI_API_KEY",
+            "ZHIPU_API_KEY",
+            "npm_config_registry",
+            "npm_config_offline",
+        ),  # It installs its providers' packages.
+        files=["opencode.json", "opencode.jsonc", "config.json"],
+        reference=r"\{env:\w+\}",
+        providers={
+            "amazon-bedrock": AWS,
+            "google-vertex": GOOGLE_CLOUD,
+            "azure": AZURE,
+            "github-copilot": ["GITHUB_TOKEN"],
+            "huggingface": ["HF_TOKEN"],
+            "cloudflare-": ["CLOUDFLARE_*"],
+        },
+    )
     writes_unasked = True
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:

@@ -16,6 +16,7 @@ from swb.harnesses.shared.headless import (
     is_busy,
     json_lines,
 )
+from swb.harnesses.shared.logins import AWS, GOOGLE_CLOUD, MODEL_VENDORS, Login
 from swb.harnesses.shared.payload import Moment
 
 
@@ -64,6 +65,17 @@ class Pi(Harness):
     session_variable = "PI_SESSION_ID"
     shows_context_at = {Moment.PROMPT, Moment.AFTER_TOOL}
     headless = _Print()
+    login = Login(
+        (*MODEL_VENDORS, "ZAI_*", "QWEN_TOKEN_PLAN_*", "XIAOMI_*", "COPILOT_GITHUB_TOKEN"),
+        files=["settings.json", "models.json", "auth.json"],
+        reference=r"\$\{?\w+",
+        providers={
+            "amazon-bedrock": AWS,
+            "google-vertex": GOOGLE_CLOUD,
+            "huggingface": ["HF_TOKEN"],
+            "cloudflare-": ["CLOUDFLARE_*"],
+        },
+    )
     writes_unasked = True
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:

@@ -31,7 +31,23 @@ def for_agentd(environ: "Mapping[str, str]") -> "list[str]":
 
 
 def state_dir(environ: "Mapping[str, str]") -> str:
-    folder = environ.get("SWB_STATE_DIR", "").strip() or "~/.local/state/swb"
+    if named := environ.get("SWB_STATE_DIR", "").strip():
+        return _expanded(named, environ)
+    # Where machines share a home, all but the first have a folder of their own beside the usual.
+    usual = usual_state_dir(environ)
+    own = f"{usual}@{machine_name()}"
+    return own if posix.access(own, posix.F_OK) else usual
+
+
+def usual_state_dir(environ: "Mapping[str, str]") -> str:
+    return _expanded("~/.local/state/swb", environ)
+
+
+def machine_name() -> str:
+    return posix.uname().nodename.partition(".")[0].replace("/", "-")
+
+
+def _expanded(folder: str, environ: "Mapping[str, str]") -> str:
     if folder.startswith("~/") and environ.get("HOME"):
         return environ["HOME"] + folder[1:]
     if folder.startswith("~"):

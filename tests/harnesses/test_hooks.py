@@ -136,7 +136,7 @@ def test_another_host_sees_what_a_session_works_on(mesh, tmp_path):
     wanted = {"name": "api", "project": "api", "branch": "login", "summary": "fixing login"}
     wanted |= {"claims": ["ENG-18"], "activity": "idle", "wakeable": False}
     wait_until(lambda: any(wanted.items() <= p.items() for p in bravo.call("peers")["peers"]))
-    assert "at its next turn" in send(bravo, "api", "hello")["warning"]
+    wait_until(lambda: "at its next turn" in send(bravo, "api", "hello")["warning"])
     alpha.kill()
     wait_until(lambda: "unreachable" in [p["state"] for p in bravo.call("peers")["peers"]])
 

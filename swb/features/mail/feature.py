@@ -287,6 +287,10 @@ class Mail(Feature):
             room_id=message.to if message.room else None,
         )
 
+    def already_logged(self, request: object) -> object:
+        msg_id = request.msg_id if isinstance(request, shapes.Send) else None
+        return [sent.envelope for _, sent in self.inboxes.find(msg_id.upper())] if msg_id else None
+
     # Sending
 
     def post(self, sender: Mailbox, request: shapes.Send) -> shapes.Posted:

@@ -189,7 +189,7 @@ class SessionDelivery:
                 obstacle = "no hook of its harness is waiting for mail"
             if out_of_wakes := routed and self.wakes >= self.delivery.wake_budget:
                 obstacle = f"wake budget spent: {self.wakes} wakes since its user last typed"
-            if routed:
+            if not self.headless:
                 obstacle = _OBSTACLES.get(self.pause or "", obstacle)
             self.delivery.store(self)
             self._liveness.report(

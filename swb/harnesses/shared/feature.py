@@ -236,8 +236,8 @@ class Harnesses(Feature):
         session.saw_prompt = True
         if is_typed(prompt) or session.headless:
             session.note_typed()
-        elif session.route and not call.harness.reports_interrupts:
-            await session.route.look()
+        elif session.route:
+            await session.route.before_untyped_prompt()
         if is_notice(prompt) and session.pause:
             return _json({"decision": "block", "reason": "swb: mail waits for your next prompt."})
         session.open_subagents, session.obstacle = 0, None

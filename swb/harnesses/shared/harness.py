@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import psutil
 
 from swb.harnesses.install.entries import File, Launch
+from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.headless import Acp, Headless
+from swb.harnesses.shared.logins import Login
 from swb.harnesses.shared.payload import Moment, Payload
 from swb.protocol.caller import Caller
 
@@ -61,6 +63,10 @@ class Harness:
         """False while it skips swb's hooks because its user has not approved them."""
         return True
 
+    def obstacles(self, folder: Path, project: Path) -> Iterable[Obstacle]:
+        """Settings of the user's that keep it from using swb's hooks or server in a project."""
+        return ()
+
     # Identity. Clients send agentd only the variables that start with `SWB_` or `NAME_`.
 
     session_variable = ""  # Holds the session's id in the agent's shell.
@@ -95,7 +101,6 @@ class Harness:
     shows_context_at = {Moment.START, Moment.PROMPT, Moment.BEFORE_TOOL, Moment.AFTER_TOOL}
     shows_mail_at = {Moment.PROMPT, Moment.AFTER_TOOL}
     starts_in_first_turn = False  # Its start hook runs with the first prompt, and not at launch.
-    reports_interrupts = True  # If not, its route's `look` must find them.
     reports_answers = False  # A hook says how each dialog closed, maybe after later hooks have run.
     after_all_tools = ""  # The event, if any, that comes when all of a reply's tools have ended.
     subagent_tool = ""  # The tool that runs a subagent, if their hooks look like the parent's.
@@ -137,4 +142,5 @@ class Harness:
     # As a worker
 
     headless: Headless | Acp | None = None
+    login = Login()  # The variables that it gets, of those that the worker has.
     writes_unasked = False  # It edits files without being given a permission.
