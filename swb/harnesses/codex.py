@@ -10,12 +10,14 @@ from pathlib import Path
 
 import psutil
 
+from swb.features.sessions import Mailbox
 from swb.harnesses.codex_server import (
     CodexUnavailable,
     Status,
     Thread,
     Turn,
     app_server,
+    codex_processes,
     terminal_on,
 )
 from swb.harnesses.codex_trust import trust_in_hooks
@@ -183,6 +185,20 @@ class Codex(Harness):
                 terminal = await asyncio.to_thread(terminal_on, port)
                 return Process(terminal, watchable=True) if terminal else None
         return Process(pid, watchable=False)
+
+    def other_terminals(self, mailbox: Mailbox) -> list[int]:
+        """A terminal that joins a loaded thread runs no hook, and the app-server doesn't name it.
+
+        If a guess is wrong, the thread is unloaded within a minute, and that ends the session.
+        """
+        found = []
+        for process in codex_processes():
+            words = command_words(process.pid)
+            if "resume" in words and not words & self.headless_words:
+                with suppress(psutil.Error):
+                    if mailbox.session_id in words or process.cwd() == mailbox.cwd:
+                        found.append(process.pid)
+        return found
 
     async def watch_sessions(self, node: Node, caller: Caller) -> None:
         """No hook runs before the first prompt, so follow the app-server for as long as it runs."""

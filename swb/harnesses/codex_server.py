@@ -127,12 +127,15 @@ async def app_server(codex_home: Path, timeout_s: float | None = 10) -> AsyncIte
         raise CodexUnavailable(repr(error)) from error
 
 
+def codex_processes() -> list[psutil.Process]:
+    return [p for p in psutil.process_iter(["name"]) if (p.info["name"] or "").startswith("codex")]
+
+
 def terminal_on(port: int) -> int | None:
     """The pid of the Codex terminal that listens on `port`. None means that it has quit."""
-    for process in psutil.process_iter(["name"]):
-        if process.info["name"] and process.info["name"].startswith("codex"):
-            with suppress(psutil.Error):
-                for socket in process.net_connections("tcp"):
-                    if socket.status == psutil.CONN_LISTEN and socket.laddr.port == port:
-                        return process.pid
+    for process in codex_processes():
+        with suppress(psutil.Error):
+            for socket in process.net_connections("tcp"):
+                if socket.status == psutil.CONN_LISTEN and socket.laddr.port == port:
+                    return process.pid
     return None

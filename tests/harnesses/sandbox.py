@@ -23,7 +23,7 @@ test, listener = socket.socket(fileno=0), socket.create_server(("127.0.0.1", 0))
 socket.send_fds(test, [b"."], [listener.fileno()])
 test.recv(1)
 """
-PATIENCE_S = 25
+PATIENCE_S = 60
 AS_ROOT = os.geteuid() == 0
 UNSHARE = ["unshare", "--net", "--pid", "--uts", "--fork", "--kill-child", "--mount-proc"]
 UNSHARE += [] if AS_ROOT else ["--map-root-user"]

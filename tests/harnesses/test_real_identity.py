@@ -102,13 +102,14 @@ def test_a_pane_of_a_tmux_that_an_agent_started_is_not_that_agent(desk, harness)
     desk.models.script(Reply(calls=[call]))
     desk.prompt(terminal, "start a server")
     (project / "go").touch()
-    desk.account.run("tmux", "-S", "server", "new-window", "swb whoami > pane.json")
 
     def who(name):
         path = project / f"{name}.json"
         return json.loads(until(lambda: path.exists() and path.read_text(), name))["name"]
 
-    assert [who("own"), who("job"), who("pane")] == ["project", "project", "operator"]
+    assert who("own") == who("job") == "project"
+    desk.account.run("tmux", "-S", "server", "new-window", "swb whoami > pane.json")
+    assert who("pane") == "operator"
 
 
 @pytest.mark.parametrize("harness", ["claude", "codex"])

@@ -15,6 +15,7 @@ from swb.harnesses.shared.payload import Moment, Payload
 from swb.protocol.caller import Caller
 
 if TYPE_CHECKING:
+    from swb.features.sessions import Mailbox
     from swb.harnesses.shared.delivery import SessionDelivery
     from swb.harnesses.shared.waking import Route
     from swb.node.node import Node
@@ -30,6 +31,14 @@ def command_words(pid: int) -> set[str]:
     with suppress(psutil.Error):
         return {word.partition("=")[0] for word in (psutil.Process(pid).cmdline() if pid else [])}
     return set()
+
+
+def terminal_of(pid: int) -> str | None:
+    """The path of a process's controlling terminal. Raises `psutil.Error` if it can't be seen."""
+    # psutil lists the terminals only once, and would take any that is opened later for none.
+    with suppress(AttributeError):
+        psutil._psposix.get_terminal_map.cache_clear()  # type: ignore[attr-defined]
+    return psutil.Process(pid).terminal()
 
 
 class Harness:
@@ -88,6 +97,10 @@ class Harness:
         """The process that a session lives in. None if that is known to have exited."""
         return Process(self.pid(caller), watchable=True)
 
+    def other_terminals(self, mailbox: "Mailbox") -> list[int]:
+        """The processes that may have a session open although no hook has said so."""
+        return []
+
     def noted_session_id(self, caller: Caller) -> str | None:
         """The id by which a channel registers its session at launch, if no hook has done so."""
         return None
@@ -134,6 +147,10 @@ class Harness:
         """A headless session is never woken. `pid` is 0 if its process can't be seen."""
         said_by_plugin = "SWB_HARNESS_HEADLESS" in caller.env
         return said_by_plugin or bool(command_words(pid) & self.headless_words)
+
+    def is_one_off(self, caller: Caller, pid: int) -> bool:
+        """The same, but asked only at a start or a prompt, to keep a person's mailbox from it."""
+        return self.is_headless(caller, pid)
 
     def route(self, session: "SessionDelivery", caller: Caller) -> "Route | None":
         """How agentd can start a turn in this session, given what its hook or channel knows."""

@@ -11,7 +11,7 @@ import psutil
 from swb import harnesses
 from swb.features.sessions import OPERATOR, Mailbox, Sessions
 from swb.features.sessions.shapes import Register, Registered
-from swb.harnesses.shared.harness import Process
+from swb.harnesses.shared.harness import Process, terminal_of
 from swb.node import Feature, Node, Request, Verb, doc, operation
 from swb.protocol.caller import Caller
 from swb.protocol.errors import InvalidArgument, Unregistered
@@ -46,7 +46,7 @@ def _ancestors(pid: int) -> Iterator[int]:
 
 def _has_terminal(pid: int) -> bool:
     with suppress(psutil.Error):
-        return pid > 0 and psutil.Process(pid).terminal() is not None
+        return pid > 0 and terminal_of(pid) is not None
     return False
 
 
@@ -217,8 +217,10 @@ class Identity(Feature):
         if source is None and (found := self.current(harness, session_id)):
             return found
         process = await self.process(caller, harness, session_id)
-        if process is None:
+        if process is None and source is None:
             return None
+        # A hook has run, so some terminal has the session open, even if it can't be found.
+        process = process or Process(0, watchable=False)
         kind = harnesses.named(harness)
         if source == "startup" and kind.clear_looks_like_startup:
             source = source if kind.is_headless(caller, process.pid) else "clear"
@@ -232,7 +234,7 @@ class Identity(Feature):
             "proc_start": _process_stamp(caller),
             "cwd": cwd or caller.cwd or None,
             "model": model,
-            "headless": kind.is_headless(caller, 0 if is_contained(caller) else process.pid),
+            "headless": kind.is_one_off(caller, 0 if is_contained(caller) else process.pid),
         }
         await self._sessions.look_at(cwd or caller.cwd or None)
         async with self._registering:

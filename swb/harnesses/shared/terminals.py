@@ -3,6 +3,8 @@
 The mailbox is bound to the process in which its person last typed. The others get no mail.
 """
 
+import asyncio
+
 from msgspec import Struct
 
 from swb import harnesses
@@ -32,7 +34,7 @@ class Terminals(Feature):
         self._sessions = node.feature(Sessions)
         self._identity, self._delivery = node.feature(Identity), node.feature(Delivery)
         self._others: dict[str, dict[int, Terminal]] = {}  # By mailbox and pid, the latest last.
-        self._sessions.liveness.on_death.append(self.hand_over)
+        self._sessions.liveness.on_death.append(self._died)
 
     async def start(self) -> None:
         self._others = self.node.log.local(_STORED_AS, dict[str, dict[int, Terminal]]) or {}
@@ -56,7 +58,7 @@ class Terminals(Feature):
             return False
         if not (started := processes.started(found.pid)):
             return False
-        headless = harnesses.named(mailbox.harness).is_headless(caller, found.pid)
+        headless = harnesses.named(mailbox.harness).is_one_off(caller, found.pid)
         stamp = caller.env.get("SWB_PROC_START")
         self._set(mailbox, found.pid, Terminal(mailbox.session_id, started, stamp, "new", headless))
         return True
@@ -73,7 +75,7 @@ class Terminals(Feature):
     async def typed_in(self, caller: Caller, mailbox: Mailbox) -> Mailbox:
         """Bind a mailbox to the caller's process, unless a script runs that."""
         harness = harnesses.named(mailbox.harness)
-        if harness.is_headless(caller, pid := harness.pid(caller)):
+        if harness.is_one_off(caller, pid := harness.pid(caller)):
             return mailbox
         if mailbox.process:
             session = self._delivery.to(mailbox)
@@ -112,6 +114,17 @@ class Terminals(Feature):
                 self._delivery.to(moved).set_pause("stopped" if stopped else terminal.pause)
                 return True
         return False
+
+    async def _died(self, mailbox: Mailbox) -> bool:
+        harness, session = harnesses.named(mailbox.harness), self._delivery.sessions.get(mailbox.id)
+        if session and harness.hooks_run_in_a_server:
+            for pid in await asyncio.to_thread(harness.other_terminals, mailbox):
+                if (started := processes.started(pid)) and not self._identity.with_pid(pid):
+                    was_typed_in = started[0] * 1000 < session.person_ms
+                    pause = session.pause if was_typed_in else "new"
+                    self._set(mailbox, pid, Terminal(mailbox.session_id, started, None, pause))
+        is_current = self._sessions.directory.mailboxes.get(mailbox.id) == mailbox
+        return not is_current or await self.hand_over(mailbox)
 
     async def _bind(self, mailbox: Mailbox, pid: int, stamp: str | None) -> Mailbox:
         self._set(mailbox, pid, None)
