@@ -12,6 +12,7 @@ from swb.protocol.errors import DaemonFailed
 from swb.settings import join_address, split_address
 
 _TAILNET = ipaddress.ip_network("100.64.0.0/10")
+_TAILNET_V6 = ipaddress.ip_network("fd7a:115c:a1e0::/48")
 _WILDCARDS = ("", "0.0.0.0", "::")
 
 
@@ -70,10 +71,16 @@ def explicit_host(configured: str | None) -> str | None:
 
 
 def private(hosts: Iterable[str]) -> list[str]:
-    """The private IPv4 addresses that another machine could reach, tailnet ones first."""
-    found = [ipaddress.IPv4Address(host) for host in hosts if ":" not in host and is_ip(host)]
-    usable = [ip for ip in found if not (ip.is_global or ip.is_link_local or ip.is_loopback)]
-    return [str(ip) for ip in sorted(usable, key=lambda ip: (ip not in _TAILNET, ip))]
+    """The private addresses that another machine could reach, tailnet ones first.
+
+    They are IPv4, but for the address on a tailnet that has no IPv4.
+    """
+    found = [ipaddress.ip_address(host) for host in hosts if is_ip(host)]
+    v4 = sorted(ip for ip in found if isinstance(ip, ipaddress.IPv4Address))
+    tailnet = [str(ip) for ip in v4 if ip in _TAILNET]
+    tailnet = tailnet or sorted(str(ip) for ip in found if ip in _TAILNET_V6)
+    others = [ip for ip in v4 if not (ip.is_global or ip.is_link_local or ip.is_loopback)]
+    return tailnet + [str(ip) for ip in others if ip not in _TAILNET]
 
 
 def is_ip(host: str) -> bool:
@@ -85,7 +92,7 @@ def is_ip(host: str) -> bool:
 
 
 def is_on_tailnet(host: str) -> bool:
-    return is_ip(host) and ipaddress.ip_address(host) in _TAILNET
+    return is_ip(host) and any(ipaddress.ip_address(host) in net for net in (_TAILNET, _TAILNET_V6))
 
 
 def is_public(source: str) -> bool:

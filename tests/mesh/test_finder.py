@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from swb.mesh import discovery
+from swb.mesh import addresses, discovery
 from swb.mesh.discovery import lan, tailnet
 from swb.mesh.members import Member, Profile
 from swb.protocol.errors import InvalidArgument
@@ -41,6 +41,21 @@ async def test_probing_a_large_tailnet_is_bounded(tmp_path, monkeypatch):
     rounds = [finder.probes(renamed) for _ in range(100)]
     assert max(map(len, rounds)) == discovery.PROBES_AT_ONCE
     assert sum(map(len, rounds)) == discovery.MAX_PROBED
+
+
+async def test_wsl_uses_the_tailscale_of_its_windows(tmp_path, monkeypatch):
+    install_tailscale(tmp_path, {"BackendState": "Running", "Self": {"DNSName": "pc.t.ts.net."}})
+    (tmp_path / "tailscale").rename(tmp_path / "tailscale.exe")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(tailnet, "COMMANDS", [c for c in tailnet.COMMANDS if "/" not in c])
+    assert (await tailnet.read()).name == "pc.t.ts.net"
+
+
+def test_a_tailnet_address_may_be_ipv6():
+    v6, others = "fd7a:115c:a1e0::1", ["fe80::1%eth0", "fd00::1", "::1", "192.168.1.2", "8.8.8.8"]
+    assert addresses.is_on_tailnet(v6) and not any(map(addresses.is_on_tailnet, others))
+    assert addresses.private([*others, v6]) == [v6, "192.168.1.2"]
+    assert addresses.private([*others, v6, "100.64.0.1"]) == ["100.64.0.1", "192.168.1.2"]
 
 
 def test_a_label_is_recognised_only_with_its_key():

@@ -18,6 +18,9 @@ COMMANDS = (
     "tailscale",
     "/usr/local/bin/tailscale",
     "/Applications/Tailscale.app/Contents/MacOS/Tailscale",
+    # WSL uses the Tailscale of its Windows. A service's PATH lacks the folders of Windows.
+    "tailscale.exe",
+    "/mnt/c/Program Files/Tailscale/tailscale.exe",
 )
 STATUS_TIMEOUT_S = 5
 PHONES_AND_TVS = frozenset({"iOS", "android", "tvOS"})
