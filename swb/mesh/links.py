@@ -1,6 +1,7 @@
 """Keeps a link open to every member: listens, dials with backoff, and drops duplicate links."""
 
 import asyncio
+import errno
 import os
 import socket
 import ssl
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 
 from swb.log.keys import HostKey, base32, host_id
 from swb.log.world import World
-from swb.mesh import addresses, handshake
+from swb.mesh import addresses, handshake, local_network
 from swb.mesh.discovery import Finder
 from swb.mesh.handshake import Hello, Invite, Refused, TlsChannel, Welcome
 from swb.mesh.members import Member
@@ -92,6 +93,11 @@ class Links:
         self.neighbours: dict[str, Neighbour] = {}
         self.port: int | None = None
         self.port_problem: str | None = None
+        self.lan_is_denied = False  # As of the last dial that failed.
+
+    def problem(self) -> str | None:
+        """What keeps this host from linking, and the remedy."""
+        return self.port_problem or (local_network.DENIED if self.lan_is_denied else None)
 
     def listen(self) -> None:
         """Open the mesh port. Its address may not exist yet, so `tick` retries after a failure."""
@@ -246,6 +252,7 @@ class Links:
     ) -> tuple[TlsChannel, str]:
         """Race the addresses, and give the first at which the host with this key answers."""
         problems: dict[str, str] = {}
+        unroutable: list[str] = []
         opened: list[tuple[TlsChannel, str]] = []
 
         async def attempt(address: str, delay_s: float) -> None:
@@ -255,6 +262,8 @@ class Links:
                 opened.append((channel, address))
             except LINK_ERRORS as error:
                 problems[address] = explain(error)
+                if isinstance(error, OSError) and error.errno == errno.EHOSTUNREACH:
+                    unroutable.append(address)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -271,6 +280,9 @@ class Links:
         finally:
             for channel, _address in opened:
                 channel.close()
+        self.lan_is_denied = bool(unroutable or self.lan_is_denied) and local_network.is_denied()
+        if self.lan_is_denied:
+            problems |= dict.fromkeys(unroutable, "macOS denies this host the local network")
         reasons = "; ".join(f"{address}: {problems[address]}" for address in candidates)
         raise ConnectionError(reasons or "it has no address that can be dialed from here")
 
@@ -344,6 +356,7 @@ class Links:
         neighbour.bytes_received, neighbour.heard_ms = channel.bytes_received, now_ms
         neighbour.problem, neighbour.refused = None, False
         neighbour.link_wanted.clear()
+        self.lan_is_denied = self.lan_is_denied and local_network.is_denied()
         self._host.spawn(self._serve(host, neighbour, channel))
 
     async def _serve(self, host: str, neighbour: Neighbour, channel: TlsChannel) -> None:

@@ -23,6 +23,7 @@ from swb.protocol.limits import DAY_MS, MINUTE_MS
 from swb.system.files import write_atomically
 
 FIRST_SYNC_S = 10
+FIRST_LINK_S = 3
 LEAVE_TIMEOUT_S = 10
 WORRYING_SKEW_MS = MINUTE_MS
 REMOVALS_IN_HELLO = 100  # A hello may be 8 KiB.
@@ -118,6 +119,8 @@ class Hosts(Feature):
             except Refused as refusal:
                 raise Forbidden(f"Can't join {name}: {explain(refusal)}.") from None
             except LINK_ERRORS as error:
+                if self.links.lan_is_denied:
+                    raise Unreachable(f"Can't reach {name}: {self.links.problem()}") from None
                 raise Unreachable(
                     f"{name} is unreachable ({explain(error)}). Check that its agentd is running "
                     "and that its mesh port is open to this host, then use the same code again."
@@ -132,7 +135,7 @@ class Hosts(Feature):
         """List the hosts of the mesh, and how this one reaches each."""
         if how := self._removal_in_words():
             return shapes.HostList([self._own_row(f"this host {how}")])
-        me = self._own_row(self.links.port_problem if self.links else None)
+        me = self._own_row(self.links.problem() if self.links else None)
         return shapes.HostList([me, *self.others()], self._broken_links())
 
     @operation(verb=Verb("hosts remove NAME", "old-laptop"), mcp=False)
@@ -152,7 +155,8 @@ class Hosts(Feature):
         instead = f"`swb hosts remove {self.node.name}` on a member"
         if not self.members.others():
             raise Conflict("This host is in no mesh, so there is nothing to leave.")
-        if not self.node.links:
+        # agentd may have been started just for this, and be dialing still.
+        if not await self.node.wait_for(["routes"], lambda: bool(self.node.links), FIRST_LINK_S):
             raise Unreachable(f"No member is in reach to hear of it. Run {instead}.")
         await self.node.write(lambda: self.node.emit(Removed(self.node.host)))
         # A member that has stored the removal closes its link.
