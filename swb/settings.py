@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import as_name, suggestion
+from swb.system import occupancy
 from swb.system.environment import state_dir
 
 S = TypeVar("S", bound=Struct)
@@ -31,7 +32,7 @@ class Settings(Struct):
     discovery: str = "zeroconf,tailnet"
     metrics_listen: str | None = None
     metrics_url: str | None = None
-    mcp_allowed_hosts: str = "localhost,127.0.0.1,[::1]"
+    mcp_allowed_hosts: str = "localhost,127.0.0.1,[::1],host.docker.internal"
     broker_url: str | None = None
     token: str | None = None
     send_burst: Annotated[int, Meta(ge=0)] = 200
@@ -57,6 +58,8 @@ class Settings(Struct):
 
 def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     flags = {name: value for name, value in flags.items() if value is not None}
+    if "state_dir" not in flags:
+        occupancy.settle(environ)
     folder = Path(str(flags.get("state_dir") or state_dir(environ))).expanduser().absolute()
     config = _read_config(folder / "config.toml")
     tables = {key.lower(): config.pop(key) for key in list(config) if isinstance(config[key], dict)}

@@ -3,10 +3,12 @@
 One host is filled by the release and then upgraded in place. Its peer stays on the release.
 """
 
+import json
 import re
 import shutil
 import sqlite3
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import count
@@ -20,11 +22,12 @@ from swb.log.database import open_writer
 from swb.log.keys import HostKey
 from swb.log.projection import folded_tables
 from swb.log.world import World
-from swb.machine import state
+from swb.machine import agentd_service, service, state, units
 from swb.machine.scratch import wait_linked, wait_until
 from swb.node.node import Node
 from tests.conftest import checked_mesh
 from tests.features.tasks.conftest import wait_status
+from tests.harnesses.test_install import APPROVALS, approves, delete_approvals_of_send
 from tests.helpers import bodies, wait_for_state
 from tests.mesh.conftest import join, row, start
 from tests.wheels import NEXT, PROJECT, Harness, Installation, build, copy_source, running_version
@@ -283,6 +286,53 @@ def test_the_released_hooks_and_channel_work(upgraded, name, prompt, after_tool,
             return harness.id not in [each["agent_id"] for each in alpha.call("peers")["peers"]]
 
         wait_until(has_ended, "the session to end")
+
+
+def test_up_renews_the_released_wiring_and_replaces_its_agentd(mesh, release):
+    host = add_old(mesh, release, "laptop", PATH="/usr/bin:/bin").start()
+    host.swb("install", "claude", "codex", "gemini", "kimi", "opencode", "pi")
+    delete_approvals_of_send(host.home)
+    del host.env["PYTHONPATH"]
+    assert re.search(r"ok +claude: wired.*out of date", host.swb("doctor").stdout)
+    try:
+        assert host.swb("up").returncode == 0
+        assert not is_old(host)
+        files = [path for path in host.home.rglob("*") if path.is_file()]
+        wiring = "".join(path.read_text() for path in files if ".local" not in path.parts)
+        assert "swb/thin" not in wiring and str(host.state_dir) not in wiring
+        assert approves(host.home, "send") == [] and approves(host.home, "reply") == list(APPROVALS)
+        del host.env["SWB_STATE_DIR"]
+        with Harness(host, "claude") as session:
+            assert "You are" in wait_until(lambda: session.fire("SessionStart"), "the greeting")
+    finally:
+        agentd_service.end_agentd(host.state_dir)
+
+
+WRITE_UNITS = """
+import sys
+from swb import service, settings, upkeep
+backup = upkeep.backup_service(settings.load(), ["--follow", sys.argv[1]])
+for manager, unit in (service.Systemd(), service.systemd_unit(backup).encode()), (
+    service.Launchd(), service.launchd_plist(backup)
+):
+    service._write_private(manager._path(backup), unit)
+"""
+
+
+@pytest.mark.parametrize("manager", [service.Systemd(), service.Launchd()], ids=lambda m: m.name)
+def test_the_released_units_are_renewed(mesh, release, manager, monkeypatch):
+    awkward = 'a "b" \\x41 100%% $$HOME ; \n[Service]'
+    host = add_old(mesh, release, "laptop", AWS_SECRET_ACCESS_KEY=awkward)
+    subprocess.run([sys.executable, "-Pc", WRITE_UNITS, awkward], env=host.env, check=True)
+    monkeypatch.setenv("HOME", str(host.home))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.setattr(service, "_run", lambda *words: "")  # Or it would reach the real account.
+    manager.renew(host.state_dir)
+    (unit,) = manager._folder().iterdir()
+    defined = json.loads(units.definition_path(unit.stem).read_text())
+    assert "python" not in unit.read_text()
+    assert defined["command"] == ["swb", "backup", "--follow", awkward]
+    assert defined["environment"]["AWS_SECRET_ACCESS_KEY"] == awkward
 
 
 def example(release, page):

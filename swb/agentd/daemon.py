@@ -8,7 +8,6 @@ import resource
 import signal
 import socket
 import sqlite3
-import sys
 import tempfile
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from functools import partial
@@ -29,6 +28,7 @@ from swb.mesh import addresses
 from swb.node import Node
 from swb.protocol.errors import DaemonFailed, StorageFull, SwbError
 from swb.settings import Settings, join_address
+from swb.system import occupancy
 from swb.thin.connection import MAX_SOCKET_PATH
 
 # Each has an `install(agentd)`.
@@ -44,14 +44,17 @@ def serve(settings: Settings, world: World | None = None) -> None:
     """Run until SIGTERM or SIGINT."""
     os.umask(0o077)
     _raise_descriptor_limit()
+    handover = upgrade.Handover()
     # A hook may have started agentd a moment before the service did. The service then replaces it.
     if os.environ.pop("SWB_TAKE_OVER", None):
         agentd_service.end_agentd(settings.state_dir)
     try:
-        with state.locked(settings.state_dir):
+        with state.locked(settings.state_dir), ExitStack() as leaving:
+            occupancy.write_note(settings.state_dir, "starting")
+            leaving.callback(occupancy.write_note, settings.state_dir, "stopped")
             (settings.state_dir / "down").unlink(missing_ok=True)
             try:
-                restart = _run(settings, world or World())
+                restart = _run(settings, world or World(), handover)
             except* sqlite3.DatabaseError as group:
                 if not any(map(database.is_corruption, group.exceptions)):
                     raise DaemonFailed(
@@ -72,10 +75,10 @@ def serve(settings: Settings, world: World | None = None) -> None:
             error if isinstance(error, SwbError) else DaemonFailed(f"agentd failed: {error}.")
         ) from None
     if restart and not (settings.state_dir / "down").exists():
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+        handover.run_again()
 
 
-def _run(settings: Settings, world: World) -> bool:
+def _run(settings: Settings, world: World, handover: upgrade.Handover) -> bool:
     key = state.host_key(settings.state_dir)
     with ExitStack() as stack:
         stack.enter_context(state.locked_database(settings.database))
@@ -85,12 +88,12 @@ def _run(settings: Settings, world: World) -> bool:
         stack.enter_context(closing(world))
         node = Node(settings, key, db, reader, world, FEATURES)
         agentd_service.store_name(settings)
-        return asyncio.run(_serve(Agentd(node, state.token(settings.state_dir))))
+        return asyncio.run(_serve(Agentd(node, state.token(settings.state_dir)), handover))
 
 
-async def _serve(agentd: Agentd) -> bool:
+async def _serve(agentd: Agentd, handover: upgrade.Handover) -> bool:
     node, settings = agentd.node, agentd.settings
-    handover = upgrade.Handover(agentd)
+    handover.attach(agentd)
 
     def stop() -> None:
         agentd.restart = False
@@ -103,18 +106,21 @@ async def _serve(agentd: Agentd) -> bool:
         async with AsyncExitStack() as listeners:
             for part in PARTS:
                 part.install(agentd)
+            port = None
             if settings.listen != "off":
                 saved = settings.state_dir / "http.port"
                 bind = partial(
                     addresses.listen, "SWB_LISTEN", settings.listen, DEFAULT_LISTEN, saved
                 )
                 listener = handover.listener("TCP", bind)
-                agentd.url = _url_of(listener)
+                agentd.url, port = _url_of(listener), listener.getsockname()[1]
                 await _listen(listeners, agentd.app(guarded=True), listener)
             # The socket opens late, because clients take it to mean that agentd is ready.
             path = settings.state_dir / "agentd.sock"
             local = handover.listener("SOCKET", partial(_bind_socket, path))
             listeners.callback(lambda: None if agentd.restart else _remove_socket(path))
+            occupancy.write_note(settings.state_dir, "ready", port)
+            listeners.callback(occupancy.write_note, settings.state_dir, "stopping")
             await _listen_locally(listeners, agentd, local)
             if settings.metrics_listen not in (None, "off"):
                 saved = settings.state_dir / "metrics.port"

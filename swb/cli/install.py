@@ -1,4 +1,4 @@
-"""`swb install`, `uninstall`, `hook` and `channel`."""
+"""`swb install`, `hook` and `channel`."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ from swb.harnesses.install.installer import Installer
 from swb.harnesses.shared.harness import Harness
 from swb.node import Answer, Block, Line
 from swb.settings import Settings
+from swb.system import launcher
 from swb.system.environment import harness_names
 
 _NAMES_HELP = f"{', '.join(harness_names())}. Default: those found."
@@ -113,6 +114,8 @@ def wire(chosen: Settings) -> None:
     people, so only `swb install` does that.
     """
     installer = Installer(chosen.state_dir)
+    if any(map(installer.is_wired, installer.choose([]))):
+        launcher.install()  # Even entries that are read-only, and can't be renewed, need it.
     found = {harness.name: installer.other_mesh(harness) for harness in installer.choose([])}
     free = [name for name, other in found.items() if not other]
     if free or not found:
@@ -136,11 +139,6 @@ def add(commands: Commands) -> None:
             _print_entries(load_settings(), names or [], as_json)
         else:
             calls.show(apply(load_settings(), names or [], dry_run=dry_run), as_json)
-
-    @commands.add("uninstall", "swb uninstall codex")
-    def uninstall(names: Names = None, dry_run: DryRun = False, as_json: JsonFlag = False) -> None:
-        """Take out of coding harnesses exactly what `install` put in."""
-        calls.show(apply(load_settings(), names or [], remove=True, dry_run=dry_run), as_json)
 
     # The entry point runs these two without loading typer. They are here for their help.
 

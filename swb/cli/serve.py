@@ -14,6 +14,7 @@ from swb.log.database import FORMAT
 from swb.machine import state
 from swb.mesh.handshake import VERSIONS
 from swb.protocol.text import printable
+from swb.system import occupancy
 
 _EXAMPLE = "swb serve --host bravo --listen off"
 
@@ -37,16 +38,19 @@ def add(commands: Commands) -> None:
         metrics_listen: str | None = option("For /metrics."),
         discovery: str | None = option("zeroconf,tailnet or off."),
         unless_running: bool = typer.Option(False, hidden=True),
+        trial: bool = typer.Option(False, hidden=True),  # Load the code and exit, for an upgrade.
     ) -> None:
         """Run agentd in the foreground."""
-        flags = {name: value for name, value in locals().items() if name != "unless_running"}
+        flags = {k: v for k, v in locals().items() if k not in ("unless_running", "trial")}
+        from swb.agentd import daemon  # aiohttp takes 300 ms to load, and only agentd needs it.
+
+        if trial:
+            return
         chosen = load_settings(**flags)
         output = logging.StreamHandler()
         output.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
         logging.basicConfig(handlers=[output])
         logging.getLogger("swb").setLevel(logging.INFO)
-        from swb.agentd import daemon  # aiohttp takes 300 ms to load, and only agentd needs it.
-
         # Nothing that agentd starts may pass for the session that started agentd.
         for name in os.environ.keys() - harnesses.without_session(os.environ).keys():
             del os.environ[name]
@@ -54,6 +58,11 @@ def add(commands: Commands) -> None:
             daemon.serve(chosen)
         except state.AlreadyRunning:
             if not unless_running:
+                raise
+        except occupancy.Elsewhere:
+            # A container can reach its host's agentd once that is ready.
+            note = occupancy.read_note(chosen.state_dir)
+            if not (unless_running and note and note.is_starting):
                 raise
 
     @commands.add("version", "swb version")

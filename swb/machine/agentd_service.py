@@ -1,20 +1,20 @@
 """agentd as a user service: starting it, stopping it, and the service of its backup."""
 
 import os
-import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
 
 import psutil
 
-from swb.machine import service, state
-from swb.machine.service import Detached, Manager, Service
+from swb.machine import state
+from swb.machine.service import Detached, Manager
+from swb.machine.units import STOP_TIMEOUT_S, Service
 from swb.protocol.errors import DaemonFailed
 from swb.settings import Settings
-from swb.system import processes
+from swb.system import installation, occupancy, processes
 from swb.system.environment import state_dir
 from swb.system.files import write_atomically
 from swb.thin import autostart, connection
@@ -37,7 +37,7 @@ def service_of(
     }
     resolved = {"SWB_STATE_DIR": folder, "SWB_DB_PATH": settings.db_path, "SWB_HOST": settings.host}
     kept |= {key: str(value) for key, value in resolved.items() if value}
-    return Service(name, about, [sys.executable, "-P", "-m", "swb", *args], folder, kept | env)
+    return Service(name, about, ["swb", *args], folder, kept | env)
 
 
 def agentd_service(settings: Settings) -> Service:
@@ -53,14 +53,23 @@ def bring_up(settings: Settings, manager: Manager) -> None:
     """Return once agentd answers, under the manager if this machine has one."""
     folder, agentd = settings.state_dir, agentd_service(settings)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        occupancy.holder(folder)
+    except occupancy.Elsewhere:
+        with suppress(connection.NoDaemon):  # A container uses its host's agentd as it is.
+            return connection.Connection(os.environ).close()
+        raise
     managed = not isinstance(manager, Detached)
-    outdated = store_name(settings) or _has_other_settings(settings)
+    outdated = store_name(settings) or _has_other_settings(settings) or runs_another_copy(folder)
     try:
         if outdated or (managed and not manager.is_running(agentd)):
-            take_down(settings, manager)
+            (folder / "down").touch()  # Or a hook would start it in between.
+            manager.stop(agentd)
+            end_agentd(folder)
         if managed:
             manager.start(agentd)
             _wait_until_ready(agentd, manager)
+            manager.renew(folder)
     finally:
         (folder / "down").unlink(missing_ok=True)
     environ = {**os.environ, "SWB_HOST": settings.host}
@@ -74,6 +83,7 @@ def bring_up(settings: Settings, manager: Manager) -> None:
 
 def take_down(settings: Settings, manager: Manager) -> None:
     """Stop agentd, and keep logins, hooks and commands from starting it again."""
+    occupancy.holder(settings.state_dir)  # Raises if it is another machine's to stop.
     settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     (settings.state_dir / "down").touch()
     manager.remove(agentd_service(settings))
@@ -91,14 +101,28 @@ def store_name(settings: Settings) -> bool:
 
 def end_agentd(folder: Path) -> None:
     if pid := state.running_pid(folder):
-        processes.end(pid, service.STOP_TIMEOUT_S)
+        processes.end(pid, STOP_TIMEOUT_S)
+
+
+def runs_another_copy(folder: Path) -> bool:
+    """Whether the agentd here was started from another installation than this one."""
+    pid, note = state.running_pid(folder), occupancy.read_note(folder)
+    if pid and not (note and note.pid == pid):
+        # It is of version 0.1, which upgrades itself when called if it was installed over.
+        with (
+            suppress(connection.NoDaemon),
+            closing(connection.Connection(os.environ, 60)) as agentd,
+        ):
+            agentd.request("GET", "/healthz")
+        note = occupancy.read_note(folder)
+    return bool(pid) and not (note and (note.pid, note.packages) == (pid, installation.PACKAGES))
 
 
 def _has_other_settings(settings: Settings) -> bool:
     """Whether agentd was started before config.toml changed, or without this shell's settings."""
     folder = settings.state_dir
     with suppress(FileNotFoundError):
-        if (folder / "config.toml").stat().st_mtime > (folder / "agentd.lock").stat().st_mtime:
+        if (folder / "config.toml").stat().st_mtime > (folder / occupancy.LOCK).stat().st_mtime:
             return True
     with suppress(psutil.Error):
         if pid := state.running_pid(folder):

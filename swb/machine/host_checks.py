@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from swb.machine import agentd_service, service
 from swb.machine.service import Detached, Manager, Systemd
-from swb.mesh import discovery
+from swb.mesh import addresses, discovery
 from swb.mesh.discovery import tailnet
 from swb.mesh.discovery.tailnet import State
 from swb.protocol.errors import SwbError
@@ -40,9 +40,10 @@ def checks(settings: Settings, hosts: dict[str, Any] | None) -> Iterator[Check]:
     me, *others = hosts["hosts"] if hosts else [{}]
     manager = service.manager()
     yield from _service(settings, manager)
-    yield _tailscale(settings, needed=not all(row["connected"] for row in others))
+    yield _tailscale(settings, needed=any(map(_needs_tailnet, others)))
     if problem := me.get("problem"):
-        yield Check("FAIL", "mesh", problem, "See `swb hosts`.")
+        is_linked_anyway = others and all(row["connected"] for row in others)
+        yield Check("skip" if is_linked_anyway else "FAIL", "mesh", problem)
     yield from map(_member, others)
     yield from _backup(settings, manager)
     yield from _traces(settings)
@@ -67,7 +68,12 @@ def _service(settings: Settings, manager: Manager) -> Iterator[Check]:
         if manager.lingers():
             yield Check("ok", "lingering", "agentd starts at boot and outlives your logout")
         else:
-            yield Check("FAIL", "lingering", "agentd ends when you log out", linger_remedy())
+            yield Check("skip", "lingering", "agentd ends when you log out", linger_remedy())
+
+
+def _needs_tailnet(row: dict[str, Any]) -> bool:
+    host = (row.get("address") or "").rpartition(":")[0].strip("[]")
+    return not row["connected"] and (addresses.is_on_tailnet(host) or host.endswith(".ts.net"))
 
 
 def _tailscale(settings: Settings, *, needed: bool) -> Check:
@@ -81,7 +87,8 @@ def _tailscale(settings: Settings, *, needed: bool) -> Check:
         return Check("skip", "tailscale", "not installed, so hosts meet only on a shared network")
     if view.state in _TAILSCALE_PROBLEMS:
         problem, remedy = _TAILSCALE_PROBLEMS[view.state]
-        return Check("FAIL" if needed else "skip", "tailscale", problem, remedy)
+        matters = needed and view.state is not State.STARTING
+        return Check("FAIL" if matters else "skip", "tailscale", problem, remedy)
     detail = f"{view.name or view.address}, with {len(view.online)} of its peers online"
     if view.state is State.USERSPACE:
         detail += (

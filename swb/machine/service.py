@@ -4,47 +4,25 @@ Stopping and removing need only the service's name and folder.
 """
 
 import os
-import plistlib
 import pwd
 import re
 import shutil
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
+from xml.parsers.expat import ExpatError
 
 import psutil
 
-from swb.protocol.errors import InvalidArgument, SwbError
-from swb.system import processes
+from swb.machine import units
+from swb.machine.units import STOP_TIMEOUT_S
+from swb.machine.units import Service as Service
+from swb.protocol.errors import DaemonFailed, SwbError
+from swb.system import launcher, processes
 from swb.system.files import write_atomically
-
-RESTART_DELAY_S = 2
-STOP_TIMEOUT_S = 20
-
-
-@dataclass(frozen=True)
-class Service:
-    name: str
-    description: str
-    command: Sequence[str]
-    # Holds the service's log, where the manager has no journal, and its pid file.
-    folder: Path
-    # A service manager passes on nothing of the caller's environment, not even PATH.
-    environment: Mapping[str, str] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"\w[\w.-]*", self.name, re.ASCII):
-            raise InvalidArgument(
-                f"{self.name!r} can't name a service. Use letters, digits, '.', '_' and '-'."
-            )
-
-    @property
-    def log_path(self) -> Path:
-        return self.folder / f"{self.name}.log"
 
 
 class Manager(ABC):
@@ -58,44 +36,97 @@ class Manager(ABC):
     def stop(self, service: Service) -> None:
         """Stop the service, if it runs, and wait for its end. It starts again at the next login."""
 
+    @abstractmethod
     def remove(self, service: Service) -> None:
         """Stop the service for good."""
-        self.stop(service)
-        self._path(service).unlink(missing_ok=True)
-
-    def is_installed(self, service: Service) -> bool:
-        return self._path(service).exists()
 
     @abstractmethod
-    def _path(self, service: Service) -> Path:
-        """The file that defines the service."""
+    def is_installed(self, service: Service) -> bool: ...
 
     @abstractmethod
     def is_running(self, service: Service) -> bool: ...
+
+    def renew(self, state_dir: Path) -> None:
+        """Rewrite the units that version 0.1 made for a state folder. What runs isn't restarted."""
+        return
 
     def logs(self, service: Service) -> str:
         """Where a person reads the service's output."""
         return str(service.log_path)
 
 
-class Systemd(Manager):
-    name = "systemd"
+class _UnitManager(Manager):
+    """One that reads a unit file."""
+
+    suffix: str
+    has_journal: bool
+
+    def remove(self, service: Service) -> None:
+        self.stop(service)
+        units.definition_path(service.name).unlink(missing_ok=True)
+        if self._path(service).exists() and not units.is_defined_anywhere(service.name):
+            self._delete_unit(service)
+        launcher.remove_if_unused()
+
+    def is_installed(self, service: Service) -> bool:
+        with suppress(FileNotFoundError):
+            needs_definition = units.RUN.encode() in self._path(service).read_bytes()
+            return not needs_definition or units.definition_path(service.name).exists()
+        return False
+
+    def renew(self, state_dir: Path) -> None:
+        for service in self._pinned():
+            if service.environment.get("SWB_STATE_DIR") == str(state_dir):
+                was_running = self.is_running(service)
+                self._define(service)
+                if not was_running:
+                    self.stop(service)  # launchd holds the old command for as long as it is loaded.
+                self.start(service)
+
+    def _pinned(self) -> Iterator[Service]:
+        for unit in sorted(self._folder().glob(f"swb*{self.suffix}")):
+            with suppress(OSError, ValueError, ExpatError):  # Then it is not one that swb wrote.
+                if service := units.pinned_service(unit):
+                    yield service
+
+    def _define(self, service: Service) -> bool:
+        """Write all that it takes to start the service, and say whether any of it changed."""
+        launcher.install()
+        service.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        definition = units.definition(service, None if self.has_journal else service.log_path)
+        changed = _write_private(units.definition_path(service.name), definition)
+        return _write_private(self._path(service), self._unit(service)) or changed
+
+    def _delete_unit(self, service: Service) -> None:
+        self._path(service).unlink()
+
+    def _path(self, service: Service) -> Path:
+        return self._folder() / f"{service.name}{self.suffix}"
+
+    @abstractmethod
+    def _folder(self) -> Path: ...
+
+    @abstractmethod
+    def _unit(self, service: Service) -> bytes: ...
+
+
+class Systemd(_UnitManager):
+    name, suffix, has_journal = "systemd", ".service", True
 
     def start(self, service: Service) -> None:
-        changed = _write_private(self._path(service), systemd_unit(service).encode())
+        changed = self._define(service)
         _run("systemctl", "--user", "daemon-reload")
         _run("systemctl", "--user", "enable", self._path(service).name)
         _run("systemctl", "--user", "restart" if changed else "start", self._path(service).name)
 
     def stop(self, service: Service) -> None:
-        if self.is_installed(service):
+        if self._path(service).exists():
             _run("systemctl", "--user", "stop", self._path(service).name)
 
-    def remove(self, service: Service) -> None:
-        if self.is_installed(service):
-            _run("systemctl", "--user", "disable", "--now", self._path(service).name)
-            self._path(service).unlink()
-            _run("systemctl", "--user", "daemon-reload")
+    def _delete_unit(self, service: Service) -> None:
+        _run("systemctl", "--user", "disable", self._path(service).name)
+        self._path(service).unlink(missing_ok=True)  # systemctl removes it if it is a link.
+        _run("systemctl", "--user", "daemon-reload")
 
     def is_running(self, service: Service) -> bool:
         return _succeeds("systemctl", "--user", "is-active", self._path(service).name)
@@ -113,17 +144,18 @@ class Systemd(Manager):
         """Try to turn lingering on. Over SSH, many systems leave that to an administrator."""
         return self.lingers() or _succeeds("loginctl", "--no-ask-password", "enable-linger")
 
-    def _path(self, service: Service) -> Path:
-        config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        return config / "systemd" / "user" / f"{service.name}.service"
+    def _folder(self) -> Path:
+        return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
+
+    def _unit(self, service: Service) -> bytes:
+        return units.systemd_unit(service).encode()
 
 
-class Launchd(Manager):
-    name = "launchd"
+class Launchd(_UnitManager):
+    name, suffix, has_journal = "launchd", ".plist", False
 
     def start(self, service: Service) -> None:
-        service.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _write_private(self._path(service), launchd_plist(service)):
+        if self._define(service):
             self.stop(service)
         if not self._is_loaded(service):
             _run("launchctl", "bootstrap", _launchd_domain(), str(self._path(service)))
@@ -152,8 +184,11 @@ class Launchd(Manager):
     def _target(self, service: Service) -> str:
         return f"{_launchd_domain()}/{service.name}"
 
-    def _path(self, service: Service) -> Path:
-        return Path.home() / "Library" / "LaunchAgents" / f"{service.name}.plist"
+    def _folder(self) -> Path:
+        return Path.home() / "Library/LaunchAgents"
+
+    def _unit(self, service: Service) -> bytes:
+        return units.launchd_plist(service)
 
 
 class Detached(Manager):
@@ -167,27 +202,38 @@ class Detached(Manager):
         if self.is_running(service):
             return
         child = processes.start(
-            service.command,
+            units.resolved(service.command),
             service.log_path,
             env={"HOME": str(Path.home()), **service.environment},
             cwd=Path.home(),
         )
-        _write_private(self._pid_file(service), f"{child.pid} {_started(child.pid)}".encode())
+        _write_private(
+            self._pid_file(service), f"{child.pid} {_started(child.pid)} {_boot()}".encode()
+        )
 
     def stop(self, service: Service) -> None:
         if pid := self._pid(service):
             processes.end(pid, STOP_TIMEOUT_S)
         self._pid_file(service).unlink(missing_ok=True)
 
+    def remove(self, service: Service) -> None:
+        self.stop(service)
+        self._path(service).unlink(missing_ok=True)
+
+    def is_installed(self, service: Service) -> bool:
+        return self._path(service).exists()
+
     def is_running(self, service: Service) -> bool:
         return self._pid(service) is not None
 
     def _pid(self, service: Service) -> int | None:
-        with suppress(FileNotFoundError):
-            pid, started = self._pid_file(service).read_text().split()
-            # After a reboot the pid may belong to anything.
-            if started == _started(int(pid)):
-                return int(pid)
+        """After a reboot, or on another machine, the pid and its age may be any process's."""
+        with suppress(FileNotFoundError, ValueError):
+            number, started, *boot = self._pid_file(service).read_text().split()
+            pid = int(number)
+            is_here = boot == [_boot()] if boot else processes.has_open(pid, service.log_path)
+            if is_here and started == _started(pid):
+                return pid
         return None
 
     def _pid_file(self, service: Service) -> Path:
@@ -210,73 +256,27 @@ def manager() -> Manager:
     return Detached()
 
 
-def systemd_unit(service: Service) -> str:
-    command = " ".join(_quote(word.replace("$", "$$")) for word in service.command)
-    settings = [f"Environment={_quote(f'{k}={v}')}" for k, v in service.environment.items()]
-    return "\n".join(
-        [
-            "[Unit]",
-            f"Description={_one_line(service.description)}",
-            "StartLimitIntervalSec=0",
-            "",
-            "[Service]",
-            f"ExecStart={command}",
-            *settings,
-            # The service ends its own children. Workers that agentd started outlive its restart.
-            "KillMode=process",
-            "Restart=on-failure",
-            f"RestartSec={RESTART_DELAY_S}",
-            f"TimeoutStopSec={STOP_TIMEOUT_S}",
-            "",
-            "[Install]",
-            "WantedBy=default.target",
-            "",
-        ]
-    )
-
-
-def launchd_plist(service: Service) -> bytes:
-    return plistlib.dumps(
-        {
-            "Label": service.name,
-            "ProgramArguments": list(service.command),
-            "EnvironmentVariables": dict(service.environment),
-            "WorkingDirectory": str(Path.home()),
-            "RunAtLoad": True,
-            "KeepAlive": {"SuccessfulExit": False},
-            "ExitTimeOut": STOP_TIMEOUT_S,
-            # Hooks wait on these processes, so launchd must not throttle them as background jobs.
-            "ProcessType": "Interactive",
-            "StandardOutPath": str(service.log_path),
-            "StandardErrorPath": str(service.log_path),
-        }
-    )
-
-
 def _started(pid: int) -> str | None:
     times = processes.started(pid)
     return f"{processes.steady_start(times):.2f}" if times else None
 
 
-def _quote(word: str) -> str:
-    """One word of a unit file, by the rules of systemd.syntax(7)."""
-    escaped = re.sub(r'[\x00-\x1f"\\]', lambda found: f"\\x{ord(found[0]):02x}", word)
-    return '"' + escaped.replace("%", "%%") + '"'
-
-
-def _one_line(text: str) -> str:
-    """The value of a setting that takes no quotes, and so has no way to escape a line's end."""
-    if "\n" in text or "\r" in text or text.endswith("\\"):
-        raise SwbError(f"A systemd unit can't hold {text!r}. Leave out the line break.")
-    return text.replace("%", "%%")
+def _boot() -> str:
+    """Linux gives start times since boot. On macOS they are dates, which need no more."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return "-"
 
 
 def _write_private(path: Path, content: bytes) -> bool:
     """Write a file that may hold API keys, and say whether it changed."""
     if path.exists() and path.read_bytes() == content:
         return False
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_atomically(path, content)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path.resolve(), content)  # A link into the user's dotfiles stays a link.
+    except OSError as error:
+        raise DaemonFailed(f"{path} can't be written ({error.strerror}). Correct that.") from None
     return True
 
 

@@ -4,13 +4,13 @@ import fcntl
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
 from swb.log.keys import HostKey
 from swb.protocol.errors import DaemonFailed
-from swb.system import files
+from swb.system import files, occupancy
 
 
 class AlreadyRunning(DaemonFailed):
@@ -19,9 +19,10 @@ class AlreadyRunning(DaemonFailed):
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    occupancy.holder(folder)  # Raises if the folder is in use on another machine.
     refusal = AlreadyRunning(f"An agentd is already running in {folder}. Stop it with `swb down`.")
     # With `lockf`, `running_pid` can test the lock without taking it.
-    with files.locked(folder / "agentd.lock", refusal, fcntl.lockf) as lock:
+    with files.locked(folder / occupancy.LOCK, refusal, fcntl.lockf) as lock:
         folder.chmod(0o700)
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
@@ -35,15 +36,9 @@ def locked_database(path: Path) -> AbstractContextManager[TextIO]:
 
 
 def running_pid(folder: Path) -> int | None:
-    """The pid of the process that holds the folder, asked from any other process."""
-    try:
-        with (folder / "agentd.lock").open("r+") as lock:
-            try:
-                os.lockf(lock.fileno(), os.F_TEST, 0)
-            except OSError:
-                return int(lock.read())
-    except (FileNotFoundError, ValueError):
-        pass
+    """The pid of the process here that holds the folder, asked from any other process."""
+    with suppress(occupancy.Elsewhere):
+        return occupancy.holder(folder)
     return None
 
 

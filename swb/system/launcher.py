@@ -23,6 +23,8 @@ FIND_SWB = f'PATH=~/{installation.LAUNCHER_FOLDER}:"$PATH"'
 # Machines that share a home may each have swb in another place.
 _MOST_INSTALLATIONS = 8
 
+# Not a script file, which Python would take longer to open, and would compile at each start.
+_START = "import sys; sys.path.append(sys.argv.pop(1)); from swb.thin.start import main; main()"
 _HEADER = """\
 # Harnesses and services start swb through this script. `swb up` and `swb install` rewrite it.
 PATH=${PATH#"${0%/swb}:"}"""
@@ -68,8 +70,7 @@ class Launcher(Struct):
         self.installations = [latest, *others][:_MOST_INSTALLATIONS]
 
     def script(self) -> str:
-        # Where /bin/sh is bash, as on macOS, dash starts sooner. A home may be shared with a Linux
-        # that has no dash.
+        # macOS's /bin/sh runs bash, which takes longer to start than its dash.
         shell = "/bin/dash" if os.uname().sysname == "Darwin" and _has_dash() else "/bin/sh"
         starts = [line for each in self.installations for line in _start(each)]
         return "\n".join([f"#!{shell}", _HEADER, *self._state_dirs(), *starts, _FOOTER])
@@ -103,7 +104,8 @@ def _start(swb: Installation) -> Iterator[str]:
         is_as_noted += f" && [ {program} -ef {quote(swb.target)} ]"
     yield "case $1 in hook | channel | wired-to)"
     yield f"    {is_as_noted} &&"
-    yield f'        exec {python} -I -S {thin} {program} "$@"'
+    yield f"        exec {python} -I -S -Xutf8 -c {quote(_START)} \\"
+    yield f'            {quote(swb.packages)} {program} "$@"'
     yield "esac"
     if swb.program:
         yield f'[ -x {program} ] && exec {program} "$@"'

@@ -71,6 +71,10 @@ def has_argument(pid: int, word: str) -> bool:
     return False
 
 
+def with_argument(word: str) -> list[int]:
+    return [pid for pid in psutil.pids() if has_argument(pid, word)]
+
+
 def started(pid: int) -> Started | None:
     """None if there is no such process here, or only its zombie."""
     try:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from swb.system import installation
 from swb.system.environment import SESSION_VARIABLES, harness_prefixes, state_dir
 from swb.thin.connection import Connection, NoDaemon, NotRunning
+from swb.thin.mounts import is_mounted, settle
 
 # Long enough to rebuild a large store's tables after an upgrade.
 START_S = 120
@@ -20,11 +21,12 @@ NOT_INHERITED = (*SESSION_VARIABLES, "SWB_CHANNEL", *harness_prefixes())
 
 def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Popen[bytes]":
     """Start agentd in the background, without waiting for it."""
+    settle(environ)
     folder = os.path.abspath(state_dir(environ))
     if os.path.exists(f"{folder}/down"):
         raise NoDaemon("agentd was stopped with `swb down`. Start it with `swb up`.")
     # A container that shares its host's state folder must not start a second agentd on it.
-    if not asked and _is_mounted(os.path.realpath(folder)):
+    if not asked and is_mounted(os.path.realpath(folder)):
         raise NoDaemon(
             f"agentd is not running, and {folder} is mounted from elsewhere. Run `swb up` on the "
             "host that it belongs to, or here if it is this container's own."
@@ -44,16 +46,6 @@ def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Pop
             )
     except OSError as error:
         raise NoDaemon(f"Can't start agentd: {error}. Check SWB_STATE_DIR.") from None
-
-
-def _is_mounted(folder: str) -> bool:
-    # os.path.ismount misses a bind mount within one file system.
-    try:
-        with open("/proc/self/mountinfo", errors="surrogateescape") as table:
-            mounts = {line.split(" ")[4].replace(r"\040", " ") for line in table}
-    except OSError:  # Containers run Linux.
-        return False
-    return folder in mounts or f"{folder}/agentd.sock" in mounts
 
 
 def start(

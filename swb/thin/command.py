@@ -4,7 +4,14 @@ import os
 import sys
 
 from swb.system.environment import state_dir
-from swb.thin.connection import MAX_STDIN_BYTES, Connection, NoDaemon, connect_or_start, describe
+from swb.thin.connection import (
+    MAX_STDIN_BYTES,
+    Connection,
+    NoDaemon,
+    connect_or_start,
+    describe,
+    gateway,
+)
 
 # The verbs declared with `thin=True`. A test keeps the two in step.
 THIN_VERBS = {
@@ -30,12 +37,21 @@ def run() -> int | None:
         from swb.thin import autostart, channel  # noqa: F401
 
         return channel.main(rest)
+    if verb == "settle":  # For `mounts.settle`.
+        from swb.system import occupancy
+
+        occupancy.settle(os.environ)
+        return 0
     if verb == "locate":  # For `installation.find_program`.
         from swb.system.installation import PACKAGES
 
-        return _print_path(PACKAGES)
+        return _print_fields(PACKAGES)
     if verb == "wired-to":  # For plugins. The launcher has set the state folder of their harness.
-        return _print_path(state_dir(os.environ))
+        from swb.thin import mounts
+
+        mounts.settle(os.environ)
+        url, _ = gateway(os.environ) or ("", "")
+        return _print_fields(state_dir(os.environ), url)
     if verb in THIN_VERBS and "--help" not in rest:
         try:
             return forward(sys.argv[1:])
@@ -47,8 +63,8 @@ def run() -> int | None:
     return None
 
 
-def _print_path(path: str) -> int:
-    os.write(1, os.fsencode(path))
+def _print_fields(*fields: str) -> int:
+    os.write(1, os.fsencode("\0".join(fields)))
     return 0
 
 

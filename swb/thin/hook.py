@@ -7,7 +7,7 @@ import _signal  # type: ignore[import-not-found]
 import posix
 import sys
 
-if __name__ == "__main__":  # Version 0.2's wiring runs this with `-I -S`: no packages are found.
+if __name__ == "__main__":  # Version 0.1's wiring runs this with `-I -S`: no packages are found.
     sys.path.append(__file__.rsplit("/", 3)[0])
 
 from swb.system.environment import state_dir
@@ -19,6 +19,8 @@ WAIT = "Wait"
 LONGEST_WAIT_S = 7 * 24 * 3600
 RESTART_S, RETRY_S = 30, 0.5
 FAILURE_FILE = "hook-failure"
+# With this variable set, the hook only says which swb and state folder it has. For `swb doctor`.
+PROBE = "SWB_HOOK_PROBE"
 
 
 def main(args: list[str]) -> int:
@@ -43,6 +45,10 @@ def _give_up(*_: object) -> None:
 
 
 def _run(args: list[str], environ: dict[str, str]) -> None:
+    if PROBE in environ:
+        found = f"{__file__.rsplit('/', 3)[0]}\0{state_dir(environ)}"
+        posix.write(1, found.encode(errors="surrogateescape"))
+        return
     body = describe(args, environ, sys.stdin.buffer.read())
     if args[1:] == [WAIT]:
         _signal.setitimer(_signal.ITIMER_REAL, 0)

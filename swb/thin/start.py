@@ -1,12 +1,13 @@
-"""What the launcher runs, as `python -I -S start.py PROGRAM VERB ...`.
+"""What the launcher calls for hooks and the channel, in an interpreter started with `-I -S`.
 
-Python compiles a script anew at each start, so this one is tiny, and the rest is imported.
+A launcher outlives upgrades, so this file's name and its function must stay.
 """
 
 import sys
 
-if __name__ == "__main__":
-    sys.path.append(__file__.rsplit("/", 3)[0])
+
+def main() -> None:
+    """The arguments are those of the `swb` command, with its path first."""
     del sys.argv[0]
     if sys.argv[1] == "hook":
         from swb.thin.hook import main_and_exit

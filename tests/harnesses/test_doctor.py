@@ -1,7 +1,15 @@
+import json
 import re
+import shutil
+import signal
 
-from swb.machine import host_checks
+import pytest
+
+from swb import harnesses, settings
+from swb.machine import agentd_service, host_checks, wiring_checks
+from swb.system import launcher
 from tests.harnesses.fakes import Hooks, send, state
+from tests.harnesses.test_install import visit
 
 
 def doctor(host, *options, **env):
@@ -45,14 +53,94 @@ def test_it_registers_a_stated_identity_only_when_asked(solo):
     assert "script:solo:0:nightly" in doctor(solo, "--register", **stated)["session"]
 
 
-def test_an_empty_group_among_codexs_hooks_hides_no_trust(mesh):
-    host = mesh.add("patient", PATH="/usr/bin:/bin")
-    (codex := host.home / ".codex").mkdir()
-    (codex / "hooks.json").write_text('{"hooks": {"UserPromptSubmit": [{"hooks": []}]}}')
-    trusted = f'[hooks.state."{codex}/hooks.json:user_prompt_submit:1:0"]\ntrusted_hash = "x"\n'
-    (codex / "config.toml").write_text(trusted)
-    host.swb("install", "codex")
-    assert doctor(host)["codex"].startswith("ok wired")
+def edit(path, pattern, replacement):
+    text, found = re.subn(pattern, replacement, path.read_text(), count=1)
+    assert found
+    path.write_text(text)
+
+
+def drop_event(home):
+    held = json.loads((home / ".claude/settings.json").read_text())
+    del held["hooks"]["Stop"]
+    (home / ".claude/settings.json").write_text(json.dumps(held))
+
+
+BREAKAGES = {
+    "doesn't start": lambda home: shutil.rmtree(launcher.folder(home)),
+    "a hook in": lambda home: edit(home / ".claude/settings.json", r"PATH=~", "PATH=/gone"),
+    "missing from": drop_event,
+}
+
+
+@pytest.mark.long
+def test_it_runs_what_is_wired_and_its_remedy_works(mesh):
+    host = mesh.add("patient", PATH="/usr/bin:/bin").start()
+    host.swb("install", "claude")
+    for words, damage in BREAKAGES.items():
+        damage(host.home)
+        found = doctor(host)["claude"]
+        assert found.startswith("FAIL") and words in found
+        host.swb(*re.search(r"`swb (.*?)`", found)[1].split())
+        assert doctor(host)["claude"].startswith("ok wired; no hook has run")
+    assert "claude" not in str(host.call("peers", all=True)), "trying them out registers nobody"
+
+    # These are the user's choice.
+    shutil.rmtree(host.home / ".claude/skills")
+    edit(host.home / ".claude/settings.json", r'"mcp__swb__send",', "")
+    assert doctor(host)["claude"].startswith("ok wired")
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "pattern", "replacement", "words"),
+    [
+        ("claude", ".claude/settings.json", "{", '{"disableAllHooks": true,', "disableAllHooks"),
+        ("claude", ".claude/settings.json", "{", "{ // mine", "comments"),
+        ("codex", ".codex/config.toml", r"\Z", "[features]\nhooks = false\n", "features.hooks"),
+        ("codex", ".codex/config.toml", "command =", "enabled = false\ncommand =", "switched off"),
+        ("gemini", ".gemini/settings.json", "{", '{"hooksConfig": {"enabled": false},', "hooksC"),
+        ("gemini", ".gemini/settings.json", "{", '{"mcp": {"excluded": ["swb"]},', "excluded"),
+    ],
+)
+def test_it_reads_the_settings_that_switch_wiring_off(
+    tmp_path, monkeypatch, name, file, pattern, replacement, words
+):
+    home = tmp_path / "home"
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("PATH", "")
+    for variable in ("SWB_STATE_DIR", *(h.folder_variable[0] for h in harnesses.known().values())):
+        monkeypatch.delenv(variable, raising=False)
+    visit(home, name)
+    chosen = settings.load({"SWB_STATE_DIR": str(home.parent / "state")})
+
+    def verdict():
+        return next(str(each) for each in wiring_checks.checks(chosen, None) if each.name == name)
+
+    assert words not in verdict()
+    edit(home / file, pattern, replacement)
+    assert "FAIL" in verdict() and words in verdict()
+
+
+@pytest.mark.long
+def test_the_remedies_for_agentd_and_for_a_failed_hook_work(mesh):
+    host = mesh.add("patient", PATH="/usr/bin:/bin").start()
+
+    def follow_remedy():
+        for verb in re.findall(r"`swb (.*?)`", doctor(host)["agentd"]):
+            host.swb(verb)
+        assert doctor(host)["agentd"].startswith("ok")
+
+    try:
+        host.process.send_signal(signal.SIGSTOP)
+        follow_remedy()
+        host.swb("down")
+        follow_remedy()
+        host.swb("install", "claude")
+        host.swb("hook", "claude", "Stop", stdin="garbage")
+        assert doctor(host)["hooks"].startswith("FAIL")
+        Hooks(host)
+        assert doctor(host)["hooks"].startswith("ok")
+    finally:
+        agentd_service.end_agentd(host.state_dir)
 
 
 def test_a_hook_that_ran_earlier_proves_nothing_now(mesh):

@@ -1,4 +1,6 @@
 import plistlib
+import re
+import shutil
 import stat
 import subprocess
 import sys
@@ -6,10 +8,12 @@ from dataclasses import replace
 
 import pytest
 
+from swb.machine import service as services
+from swb.machine import units
 from swb.machine.scratch import wait_until
-from swb.machine.service import Detached, Service, launchd_plist, systemd_unit
+from swb.machine.service import Detached, Launchd, Service, Systemd
 from swb.protocol.errors import SwbError
-from tests.netns import require
+from swb.system import launcher
 
 AWKWARD = 'a "b" \\ 100% $HOME ; \n[Service]'
 REPORT = "import os, time; print(os.getpid(), os.environ['WORD'], flush=True); time.sleep(120)"
@@ -47,32 +51,55 @@ def test_a_definition_may_hold_keys_so_it_is_private(service):
     assert stat.S_IMODE((service.folder / "probe.service").stat().st_mode) == 0o600
 
 
-def test_a_reused_pid_is_left_alone(service):
+@pytest.mark.parametrize("stamp", ["1.00", "{started}", "{started} another-boot"])
+def test_a_reused_pid_is_left_alone_even_if_it_started_as_long_after_boot(service, stamp):
     with subprocess.Popen(["sleep", "120"]) as bystander:
-        (service.folder / "probe.pid").write_text(f"{bystander.pid} 1.00")
+        stamp = stamp.format(started=services._started(bystander.pid))
+        (service.folder / "probe.pid").write_text(f"{bystander.pid} {stamp}")
         Detached().stop(service)
         assert bystander.poll() is None
         bystander.kill()
 
 
-def test_systemd_reads_awkward_words_back_unchanged(service):
-    require("systemd-analyze")
-    awkward = replace(service, environment={"WORD": AWKWARD})
-    unit = service.folder / "awkward.service"
-    unit.write_text(systemd_unit(awkward))
-    verdict = subprocess.run(
-        ["systemd-analyze", "--user", "verify", unit],
-        env={"XDG_RUNTIME_DIR": str(service.folder), "SYSTEMD_LOG_LEVEL": "debug"},
-        capture_output=True,
-        text=True,
-    )
-    assert verdict.returncode == 0, verdict.stderr
-    assert f"Environment: WORD={AWKWARD}\n" in verdict.stdout
+@pytest.fixture(params=[Systemd, Launchd])
+def manager(request, service, monkeypatch):
+    """It writes real files, but runs no commands: they would reach the real account."""
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+
+    monkeypatch.setattr(services, "_run", lambda *words: "")
+    return request.param()
 
 
-def test_the_launchd_agent_holds_awkward_words_unchanged(service):
-    agent = plistlib.loads(launchd_plist(replace(service, command=["/bin/echo", AWKWARD])))
-    assert agent["ProgramArguments"] == ["/bin/echo", AWKWARD]
+def run_unit(unit, home):
+    """As its manager would, with next to no environment."""
+    if unit.suffix == ".plist":
+        command = plistlib.loads(unit.read_bytes())["ProgramArguments"]
+    else:
+        words = re.search(r"ExecStart=(.*)", unit.read_text())[1].split()
+        command = [word.replace("%h", str(home)) for word in words]
+    env = {"HOME": str(home), "PATH": "/usr/bin:/bin"}
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_unit_names_nothing_of_this_machine_and_starts_its_service(manager, service):
+    echo = ["sh", "-c", 'printf %s "$0$WORD"', AWKWARD]
+    manager.start(replace(service, command=echo, environment={"WORD": AWKWARD}))
+    unit = manager._path(service)
+    assert not re.search(f"{service.folder}|python|WORD", unit.read_text())
+    assert (run_unit(unit, service.folder) or service.log_path.read_text()) == 2 * AWKWARD
+    assert stat.S_IMODE(units.definition_path("probe").stat().st_mode) == 0o600
+
+    manager.remove(service)
+    assert not unit.exists() and not launcher.folder().exists()
+
+
+def test_machines_that_share_a_home_start_and_remove_their_services_apart(manager, service):
+    manager.start(service)
+    ours = units.definition_path("probe")
+    shutil.copytree(ours.parent, ours.parent.with_name("services@other"))
+    manager.remove(service)
+    assert not manager.is_installed(service)
+    assert run_unit(manager._path(service), service.folder) == "" and not service.log_path.exists()
 
 
 def test_a_name_cannot_leave_the_unit_folder(service):

@@ -1,6 +1,5 @@
 """`swb up`, `swb down` and the doctor's view of them. No real service manager is ever reached."""
 
-import json
 import plistlib
 import shutil
 import subprocess
@@ -12,7 +11,7 @@ import pytest
 from swb import settings
 from swb.machine import agentd_service, host_checks, state
 from swb.machine.scratch import wait_until
-from swb.machine.service import systemd_unit
+from swb.machine.units import systemd_unit
 from swb.protocol.errors import RateLimited
 from swb.system import assets, launcher
 from tests.mesh.conftest import deliver, sessions
@@ -88,7 +87,6 @@ def test_the_service_replaces_an_agentd_that_a_hook_started(mesh, monkeypatch):
     earlier, host.process = host.process, None
     unit = agentd_service.agentd_service(settings.load(host.env))
     host.env["SWB_TAKE_OVER"] = unit.environment["SWB_TAKE_OVER"]
-    host.command = unit.command
     host.launch()
     assert earlier.wait(60) == 0
     host.start()
@@ -106,9 +104,9 @@ def test_a_unit_holds_settings_but_no_identity_and_no_keys(tmp_path, monkeypatch
 
 def test_systemd_accepts_every_unit(tmp_path):
     require("systemd-analyze")
-    program = tmp_path / ".local/bin/swb"
-    program.parent.mkdir(parents=True)
-    program.symlink_to(sys.executable)
+    for program in (tmp_path / ".local/bin/swb", launcher.path(tmp_path)):
+        program.parent.mkdir(parents=True)
+        program.symlink_to(sys.executable)
     agentd = agentd_service.agentd_service(settings.load({"SWB_STATE_DIR": str(tmp_path)}))
     (tmp_path / "made.service").write_text(systemd_unit(agentd))
     for shipped in assets.folder("deploy").glob("*.service"):
@@ -129,7 +127,13 @@ def test_the_shipped_launchd_agent_is_a_property_list():
 
 
 RUNNING = {"BackendState": "Running", "Self": {"DNSName": "me.tail0000.ts.net."}}
-ONE_HOST_LOST = json.dumps({"hosts": [{"name": "me"}, {"name": "bravo", "connected": False}]})
+
+
+def tailscale_check(home, lost_at):
+    hosts = [{"name": "me"}, {"name": "bravo", "connected": False, "address": lost_at}]
+    found = host_checks.checks(settings.load({"HOME": str(home)}), {"hosts": hosts})
+    (check,) = [check for check in found if check.name == "tailscale"]
+    return check
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,7 @@ ONE_HOST_LOST = json.dumps({"hosts": [{"name": "me"}, {"name": "bravo", "connect
         ({"BackendState": "NeedsLogin", "Self": None, "Peer": None}, "FAIL", "logged out"),
         ({"BackendState": "NeedsMachineAuth"}, "FAIL", "awaits approval"),
         ({"BackendState": "Stopped"}, "FAIL", "switched off"),
-        ({"BackendState": "NoState"}, "FAIL", "still starting"),
+        ({"BackendState": "NoState"}, "skip", "still starting"),
         (RUNNING | {"TUN": False}, "ok", "userspace mode"),
         (RUNNING, "ok", "me.tail0000.ts.net"),
     ],
@@ -151,8 +155,8 @@ def test_the_doctor_explains_tailscale(tmp_path, monkeypatch, status, verdict, w
     monkeypatch.setattr("swb.mesh.discovery.tailnet.COMMANDS", ["tailscale"])
     if status:
         install_tailscale(tmp_path, status)
-    found = host_checks.checks(settings.load({"HOME": str(tmp_path)}), json.loads(ONE_HOST_LOST))
-    (check,) = [check for check in found if check.name == "tailscale"]
+    assert tailscale_check(tmp_path, "192.168.1.2:7781").status != "FAIL"
+    check = tailscale_check(tmp_path, "100.64.0.2:7781")
     assert check.status == verdict and words in check.detail
 
 

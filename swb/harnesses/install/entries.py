@@ -29,11 +29,10 @@ File = SharedFile | WholeFile | RuleFile
 Handler = dict[str, Any]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Launch:
     """How a harness starts swb's programs: by the launcher, in words that suit every machine."""
 
-    env: dict[str, str] = field(default_factory=dict)  # Unused, and about to go.
     on_path: bool = False  # For the plugin, which works with nothing installed.
     environ: Mapping[str, str] = field(default_factory=dict)  # Its variables may move a file.
 

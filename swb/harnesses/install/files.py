@@ -15,7 +15,7 @@ from swb.harnesses.install import jsonc, toml
 from swb.system.installation import LAUNCHER_FOLDER
 
 MARK = "Written by `swb install`, which replaces it; `swb uninstall` removes it."
-# Version 0.2 named its interpreter, and these files of its own folder.
+# Version 0.1 named its interpreter, and these files of its own folder.
 _PINNED = re.compile(r"swb/thin/\w+\.py")
 _OURS = re.compile(
     rf"{re.escape(LAUNCHER_FOLDER)}|{_PINNED.pattern}|by `swb install`"
@@ -158,7 +158,7 @@ class SharedFile:
         return None if text.strip() in ("", "{}") and not existed else text
 
     def pinned_state_dir(self, text: str) -> str | None:
-        """The state folder in a server entry of version 0.2's: empty for the usual one."""
+        """The state folder in a server entry of version 0.1's: empty for the usual one."""
         server = self.held_server(text)
         if not (server and is_pinned(str(server))):
             return None
@@ -217,7 +217,7 @@ def has_our_entries(text: str) -> bool:
 
 
 def is_pinned(text: str) -> bool:
-    """Whether it has entries of version 0.2's, which work only while that installation stays."""
+    """Whether it has entries of version 0.1's, which work only while that installation stays."""
     return bool(_PINNED.search(text))
 
 

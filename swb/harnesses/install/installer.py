@@ -28,10 +28,10 @@ from swb.system.environment import state_dir
 from swb.system.files import write_atomically
 
 _BOM = codecs.BOM_UTF8.decode()
-# Version 0.2 kept no note of the approvals that it had offered. They were for these.
+# Version 0.1 kept no note of the approvals that it had offered. `reply` was a tool, and no verb.
 _FIRST_OFFERED = re.compile(
-    r"(^|swb[\W_]+)(whoami|peers|heartbeat|send|reply|inbox|ack|status|thread"
-    r"|claim|release|handoff|claims)\b"
+    r"(^|swb[\W_]+)(whoami|peers|heartbeat|send|inbox|ack|status|thread|claims?|release|handoff)\b"
+    r"|(^|swb_+)reply\b"
 )
 
 
