@@ -173,6 +173,7 @@ def test_one_hosts_ssh_config_does_not_split_a_repository(pair, tmp_path, name, 
         (bravo.home / ".ssh/config").unlink()
 
 
+@pytest.mark.long
 def test_a_claim_on_a_folder_covers_the_submodules_in_it(pair, tmp_path, name):
     alpha, bravo = pair
     deep = commit(make_repo(tmp_path / "deep", f"example.com:acme/deep-{name}"))
@@ -258,6 +259,7 @@ def test_a_checkout_of_another_user_is_known(pair, tmp_path, name):
     assert is_refused(at(pair[0], theirs), "a.py")
 
 
+@pytest.mark.long
 def test_a_change_made_while_agentd_was_off_is_followed(mesh, tmp_path):
     host, root = mesh.add("solo").start(), commit(make_repo(tmp_path / "api", None))
     writer = at(host, root)

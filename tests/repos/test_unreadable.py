@@ -13,12 +13,13 @@ from tests.features.claims.test_edits import edit
 from tests.repos.repositories import case_folding_disk, make_repo
 from tests.repos.test_identity import at, is_refused
 
+pytestmark = pytest.mark.long
+
 
 def told_the_operator(host):
     return [message["body"] for message in host.call("inbox", me="operator")["messages"]]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("file", ["HEAD", "config"])
 def test_a_fifo_in_a_checkout_holds_up_nobody(mesh, tmp_path, file):
     host = mesh.add("solo").start()
@@ -33,6 +34,7 @@ def test_a_fifo_in_a_checkout_holds_up_nobody(mesh, tmp_path, file):
     assert str(bad) in edit(editor, "a.py")
     assert edit(editor, "a.py") == ""
     assert editor.take("staging")["outcome"] == "recorded"
+    assert is_refused(editor, "api:a.py")
     with pytest.raises(SwbError, match="can't read"):
         editor.take("a.py")
 
@@ -41,7 +43,6 @@ def test_a_fifo_in_a_checkout_holds_up_nobody(mesh, tmp_path, file):
     wait_until(lambda: len(host.call("peers", project="api")["peers"]) == 21)
 
 
-@pytest.mark.long
 def test_a_disk_that_stops_answering_holds_up_nobody(mesh, tmp_path):
     """Every call into it blocks, as one does behind a privacy prompt on macOS."""
     host = mesh.add("solo").start()
@@ -83,7 +84,6 @@ def test_a_denied_folder_is_reported_and_warnings_go_on(mesh, tmp_path):
         (tmp_path / "Documents").chmod(0o700)
 
 
-@pytest.mark.long
 def test_a_slow_git_is_waited_for_by_a_claim_and_not_by_a_hook(mesh, tmp_path):
     gate, slow = tmp_path / "gate", tmp_path / "bin/git"
     slow.parent.mkdir()
