@@ -99,6 +99,8 @@ class MailExpiry(Feature):
         """
         after, next_ms, slices = ("", 0, 0), float("inf"), 0
         try:
+            # Mail in a commit that is under way has already been counted, and can't yet be read.
+            await self.node.write(lambda: None)
             while rows := self.db.execute(
                 "SELECT mailbox, shown, local_id, expires_ms FROM local_inbox "
                 "WHERE (mailbox, shown, local_id) > (?, ?, ?) ORDER BY 1, 2, 3 LIMIT ?",

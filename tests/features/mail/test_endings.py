@@ -1,9 +1,11 @@
 """Mail that is late or can't be delivered, on the simulator's hosts, where weeks can pass."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 
+from swb.features.mail.expiry import MailExpiry
 from swb.node import Node
 from swb.protocol.errors import Conflict, NotFound, UnknownRecipient
 from swb.protocol.limits import DAY_MS, HOUR_MS
@@ -232,5 +234,26 @@ def test_mail_that_waited_in_a_sleeping_hosts_socket_is_not_fresh():
         inbox = await bravo.call("inbox", me="b", wait_seconds=20)
         assert [each.body for each in inbox.messages] == ["Still good"]
         assert inbox.ages[late] // 3600 == 8
+
+    play(script)
+
+
+def test_mail_that_is_committed_during_a_pass_expires_too():
+    async def script(sim, alpha, _bravo):
+        await alpha.call("ack", me="b", msg_id=await send(alpha, "b@h0", "First", ttl_hours=1))
+        sim.skip_ahead(2 * HOUR_MS)
+        expiry, commit = alpha.node.feature(MailExpiry), alpha.node.world.commit
+
+        async def commit_slowly(db):
+            await expiry.tick()
+            await asyncio.sleep(0.1)
+            await commit(db)
+
+        with mock.patch.object(alpha.node.world, "commit", commit_slowly):
+            second = await send(alpha, "b@h0", "Second", ttl_hours=1)
+        await asyncio.sleep(1)
+        sim.skip_ahead(2 * HOUR_MS)
+        await asyncio.sleep(2)
+        assert (await alpha.call("status", msg_id=second)).state == "expired"
 
     play(script)
