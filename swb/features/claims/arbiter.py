@@ -31,6 +31,7 @@ class ClaimArbiter(Feature):
         self._ledger.on_claim.append(self._claim_changed)
         node.feature(Repositories).on_change.append(self._repositories_changed)
         self._deciding: set[str] = set()
+        self._routes: object = None
         self._review: asyncio.Task[None] | None = None
 
     def reload(self) -> None:
@@ -185,6 +186,10 @@ class ClaimArbiter(Feature):
             self._ledger.tell(holder, text, wakes=False)
 
     async def tick(self) -> None:
+        # Whether a rival counts as held can turn on whether its host is in reach.
+        if self._routes is not self.node.routes:
+            self._routes = self.node.routes
+            self._to_compare = dict.fromkeys(self._provisional, False) | self._to_compare
         if self._to_compare or self._abandoned():
             self.node.write_soon(self.settle)
         if self._beaten or self._could_confirm():

@@ -1,10 +1,15 @@
 """Claims, offers and leases under wrong clocks and long sleeps, on the simulator's hosts."""
 
 import asyncio
+import re
+from unittest import mock
 
 import pytest
 
+from swb.features.claims.arbiter import ClaimArbiter
 from swb.protocol.limits import HOUR_MS
+from tests.features.tasks.scripts import session
+from tests.simulator.hosts import PAGE_BYTES
 from tests.simulator.scripts import bodies, cut_off, play
 
 
@@ -94,5 +99,51 @@ def test_a_clock_that_was_set_while_agentd_was_off_hides_no_held_claim(step_hour
         sim.skip_ahead(4.1 * HOUR_MS)
         await sim.settle()
         assert "active" not in str(await bravo.call("claims", all=True))
+
+    play(script)
+
+
+def test_a_claim_that_was_made_under_a_wrong_clock_gives_way_when_its_rival_is_back():
+    async def script(sim, alpha, bravo):
+        await take(alpha)
+        await sim.settle()
+        with cut_off(sim, bravo):
+            await bravo.stop()
+            bravo.clock_error_ms = 5 * HOUR_MS
+            await bravo.start()
+            assert (await take(bravo)).certainty == "provisional"
+        await asyncio.sleep(15)
+        assert "You lost your exclusive claim" in (await bodies(bravo, "a"))[0]
+
+    play(script)
+
+
+def test_a_damaged_host_gives_up_no_claim_until_it_can_tell_the_holder():
+    async def script(sim, alpha, bravo):
+        async def fill_a_page():
+            await bravo.call(
+                "doc_put", me="b", name="padding", text=sim.random.randbytes(1800).hex()
+            )
+
+        await fill_a_page()
+        await session(bravo, "holder")
+        await fill_a_page()
+        await sim.settle()
+        with cut_off(sim, bravo):
+            await take(alpha)
+            await fill_a_page()  # Which also makes its claim the later one.
+            await take(bravo, "holder")
+        # It stops after it has heard of the rival, and before it has given way.
+        with mock.patch.object(bravo.node.feature(ClaimArbiter), "_start_review"):
+            await sim.settle()
+            await bravo.stop()
+        with cut_off(sim, bravo):
+            stored = bravo.path.read_bytes()
+            place = re.search(rb'{"kind":"mailbox[^}]*"name":"holder"', stored).start()
+            assert bravo.damage(place // PAGE_BYTES + 1)
+            await bravo.start()
+            await asyncio.sleep(5)
+        await asyncio.sleep(20)
+        assert "You lost your exclusive claim" in (await bodies(bravo, "holder"))[0]
 
     play(script)
