@@ -71,7 +71,7 @@ class Matching:
             state = self._liveness.state(assignee)
             if state in ("gone", "unreachable"):
                 return f"its assignee, {directory.label(assignee)}, is {state}"
-            return self.objection(assignee, audience)
+            return self.objection(assignee, audience) or self._liveness.why_paused(assignee)
         capable = [
             mailbox
             for mailbox in directory.mailboxes.values()

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from swb.features.sessions import Sessions
 from swb.protocol.limits import HOUR_MS
 from tests.features.tasks.scripts import (
     OPERATOR,
@@ -213,5 +214,19 @@ def test_a_host_that_is_never_on_for_a_whole_hour_still_tells():
             await alpha.stop()
             await alpha.start()
         assert "nobody has taken it" in await notices(alpha, "a")
+
+    play(script)
+
+
+@pytest.mark.parametrize("holds_it", [False, True])
+def test_a_creator_hears_that_the_session_waits_for_its_person(holds_it):
+    async def script(sim, alpha, bravo):
+        await post(alpha, "Work", "a", assigned_to="b@h1")
+        if holds_it:
+            await bravo.call("task_take", me="b", wait_seconds=5)
+        sessions = bravo.node.feature(Sessions)
+        sessions.liveness.report(sessions.directory.own("b"), pause="stopped")
+        await minutes_pass(sim, 10)
+        assert "b@h1 was stopped by its user" in await notices(alpha, "a")
 
     play(script)
