@@ -6,7 +6,7 @@ from importlib import import_module
 from swb import settings
 from swb.harnesses.shared import feature as harnesses
 from swb.harnesses.shared.overrides import Overrides
-from swb.log.projection import Event, marked
+from swb.log.projection import Event, folds_in
 from swb.mesh.members import Members
 from swb.node.feature import Feature
 from swb.node.operations import operations_of
@@ -19,13 +19,15 @@ def _features(*folders: str) -> list[type[Feature]]:
 
 
 # These touch nothing outside the log, so the simulator runs them too.
-REPLICATED = _features("hosts", "sessions", "mail", "claims", "rooms", "documents", "tasks")
+REPLICATED = _features(
+    "hosts", "sessions", "mail", "claims", "rooms", "documents", "tasks", "redaction"
+)
 FEATURES = [*REPLICATED, *_features("search", "teams", "overview"), *harnesses.FEATURES]
 FEATURES += [Overrides]
 
 OPERATIONS = operations_of(FEATURES)
 EVENTS: dict[str, type[Event]] = {
-    kind.kind(): kind for each in (Members, *FEATURES) for _, kind in marked(each, "folds")
+    kind.kind(): kind for each in (Members, *FEATURES) for _, kind in folds_in(each)
 }
 for _kind in EVENTS.values():
     if _unknown := {path.partition(".")[0] for path in _kind.audited} - set(dir(_kind)):

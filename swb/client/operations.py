@@ -5,6 +5,7 @@ from swb.features.claims import shapes as claims_shapes
 from swb.features.documents import shapes as documents_shapes
 from swb.features.hosts import shapes as hosts_shapes
 from swb.features.mail import shapes as mail_shapes
+from swb.features.redaction import shapes as redaction_shapes
 from swb.features.rooms import shapes as rooms_shapes
 from swb.features.search import shapes as search_shapes
 from swb.features.sessions import shapes as sessions_shapes
@@ -21,6 +22,10 @@ class _PostGraph(tasks_shapes.PostGraph, kw_only=True):
 
 
 class _Update(tasks_shapes.Update, kw_only=True):
+    me: str = ""
+
+
+class _Redact(redaction_shapes.Redact, kw_only=True):
     me: str = ""
 
 
@@ -70,6 +75,7 @@ class Operations(BaseSession):
     tasks = Method(tasks_shapes.ListTasks, tasks_shapes.TaskList)
     task_show = Method(tasks_shapes.Show, tasks_shapes.Shown)
     task_wait = Method(tasks_shapes.Wait, tasks_shapes.Waited)
+    redact = Method(_Redact, redaction_shapes.Redactions)
     search = Method(search_shapes.Find, search_shapes.Hits)
     team_create = MethodAsMe(teams_shapes.NameTeam, teams_shapes.TeamView)
     team_add = MethodAsMe(teams_shapes.AddMember, teams_shapes.TeamView)

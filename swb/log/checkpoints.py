@@ -12,6 +12,8 @@ from contextlib import closing, suppress
 
 from swb.log.database import FORMAT, WAL_BYTES, open_durable
 
+_WAL_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24
+
 
 class Checkpoints:
     """A busy or full database is left as it is, for a later try."""
@@ -45,3 +47,31 @@ class Checkpoints:
             # The first write after a whole checkpoint restarts the WAL and cuts it to the limit.
             db.execute("PRAGMA journal_size_limit = 0")
             db.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def wal_salt(self) -> bytes:
+        """It changes each time that the WAL restarts."""
+        with open(f"{self._path}-wal", "rb") as wal:  # noqa: PTH123
+            return wal.read(_WAL_HEADER_BYTES)[16:24]
+
+    def drop_frames(self, salt: bytes) -> bool:
+        """Cut all that was written under a salt out of the WAL. False if it is still needed.
+
+        It is while Litestream runs, until that restarts the WAL itself, about once a minute.
+        """
+        if self.wal_salt() == salt:
+            self.shrink()
+        if self.wal_salt() == salt:
+            return False
+        with (
+            suppress(sqlite3.OperationalError),
+            closing(open_durable(self._path, timeout_s=0)) as lock,
+            closing(open_durable(self._path, timeout_s=0)) as db,
+        ):
+            lock.execute("BEGIN IMMEDIATE")
+            is_busy, frames, _ = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+            if not is_busy:
+                # A restart leaves the old frames beyond the new ones.
+                frame_bytes = _FRAME_HEADER_BYTES + db.execute("PRAGMA page_size").fetchone()[0]
+                os.truncate(f"{self._path}-wal", _WAL_HEADER_BYTES + frames * frame_bytes)
+                return True
+        return False

@@ -1,6 +1,8 @@
 """Opens the SQLite file and keeps the log's own tables at the current format."""
 
 import sqlite3
+from bisect import bisect_right
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from swb.protocol.limits import MIB
 FORMAT = 2
 LEAST_SQLITE = (3, 35)  # For RETURNING, and ON CONFLICT with no target.
 WAL_BYTES = 16 * MIB
+_NEAR_BYTES = 128 * 1024  # To each side of a row. A copy is rarely more than two pages away.
 # Local values.
 RESTORED = "restored"  # See `mark_restored`.
 MISSING = "missing"  # See `Log.missing`.
@@ -82,6 +85,7 @@ def open_writer(path: Path | str) -> sqlite3.Connection:
             )
         if found == 0:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        db.execute("PRAGMA secure_delete = ON")  # What is deleted is overwritten.
         db.execute("PRAGMA journal_mode = WAL")
         db.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         if found < FORMAT:
@@ -116,6 +120,36 @@ def mark_restored(db: sqlite3.Connection) -> None:
     # An invite may have been used since, and the tables may be another host's view.
     db.execute("DELETE FROM local WHERE key IN ('invites', 'fingerprint')")
     db.execute("REPLACE INTO local VALUES (?, ?)", (RESTORED, b"true"))
+
+
+def rewrite_around(db: sqlite3.Connection, table: str, column: str, rowids: Iterable[int]) -> None:
+    """Delete the rows near some rows of a table, and insert them again.
+
+    When SQLite moves a row to the next page, it may leave a copy in the unused middle of the first,
+    and `secure_delete` never finds that. Freeing those pages does. VACUUM would too, but it holds
+    up every write for as long as the whole file takes.
+    """
+
+    def edge(rowid: int, beyond: str, order: str) -> int:
+        query = f"SELECT rowid, min(length({column}), 4096) FROM {table} WHERE rowid {beyond} ?"
+        left_bytes = _NEAR_BYTES
+        with closing(db.execute(f"{query} ORDER BY rowid {order}", (rowid,))) as rows:
+            while left_bytes > 0 and (row := rows.fetchone()):
+                rowid, left_bytes = row[0], left_bytes - row[1]
+        return rowid
+
+    due = sorted(rowids)
+    while due:
+        first, last = edge(due[0], "<", "DESC"), edge(due[0], ">", "ASC")
+        # Those up to `last` are done in the same go, so the range has to reach past them.
+        count = bisect_right(due, last)
+        span = (first, edge(due[count - 1], ">", "ASC"))
+        del due[:count]
+        within = f"FROM {table} WHERE rowid BETWEEN ? AND ?"
+        kept = db.execute(f"SELECT * {within}", span).fetchall()
+        db.execute(f"DELETE {within}", span)
+        if kept:
+            db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(kept[0]))})", kept)
 
 
 def _connect(path: Path | str, timeout_s: float = 5) -> sqlite3.Connection:

@@ -7,7 +7,7 @@ other hosts read past them, and as lost, until the operator acknowledges that.
 
 from msgspec import Struct
 
-from swb.log import pruning, records
+from swb.log import blanks, pruning
 from swb.log.database import REPAIR
 from swb.log.records import Header, Record
 from swb.log.store import Log
@@ -34,7 +34,7 @@ def count_missing(log: Log) -> int:
 def refill(log: Log, record: Record, header: Header, key: bytes) -> None:
     """Take a record of `log.missing` from another host, if that one has all that we lack of it."""
     log.seal()
-    records.verify(record, header, key)
+    blanks.verify(log, record, header, key)
     stream, seq = place = (header.stream, header.seq)
     where = "WHERE (stream, seq) = (?, ?)"
     held = log.db.execute(f"SELECT id FROM records {where}", place).fetchone()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, Union, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, Union, get_args, get_type_hints
 
 from msgspec import DecodeError, Struct, json
 
@@ -38,6 +38,18 @@ class Event(Struct, tag_field="kind", omit_defaults=True, gc=False):
     @classmethod
     def kind(cls) -> str:
         return str(cls.__struct_config__.tag)
+
+    @property
+    def quotes(self) -> Sequence[str]:
+        """Other topics whose text it repeats. Redacting one of those redacts this event too."""
+        return ()
+
+    def without_text(self) -> Self | None:
+        """What stands in its place once it is redacted. None for a kind that can't be.
+
+        It is folded after the event itself, with the same origin, and must then replace it.
+        """
+        return None
 
     def gist(self) -> str:
         """What `swb watch` says of it. Empty for bookkeeping that nobody wants to watch."""
@@ -69,8 +81,9 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def folds(method: Method) -> Method:
-    """Mark `method(self, event: SomeEvent, origin: Origin)` as the fold of `SomeEvent`."""
-    method.__dict__["folds"] = get_type_hints(method)["event"]
+    """Mark `method(self, event: SomeEvent, origin: Origin)` as the fold of a kind, or a union."""
+    hint = get_type_hints(method)["event"]
+    method.__dict__["folds"] = get_args(hint) or (hint,)
     return method
 
 
@@ -88,6 +101,11 @@ def marked(owner: object, mark: str) -> Iterator[tuple[Any, Any]]:
     """Each method of a class or instance that a decorator has marked, with the mark's value."""
     for name, value in _marks(owner if isinstance(owner, type) else type(owner), mark):
         yield getattr(owner, name), value
+
+
+def folds_in(owner: object) -> list[tuple[Any, type[Event]]]:
+    """Each fold of a class or instance, with a kind that it folds."""
+    return [(method, kind) for method, kinds in marked(owner, "folds") for kind in kinds]
 
 
 class Projection:
@@ -114,6 +132,9 @@ class Projection:
     def pruned(self, topic: str) -> None:
         """Called for every pruned topic. `forget` is called only for those that this folds."""
 
+    def blanked(self, topics: Sequence[str]) -> None:
+        """Events of these topics have lost their text. Erase any copy that the fold has left."""
+
 
 class Projections:
     """Sends each event to the projections that fold its kind."""
@@ -123,7 +144,7 @@ class Projections:
         self._folds: dict[type[Event], list[Callable[[Any, Origin], None]]] = {}
         self._by_prefix: dict[str, list[Projection]] = {}
         for projection in projections:
-            for method, kind in marked(projection, "folds"):
+            for method, kind in folds_in(projection):
                 self._folds.setdefault(kind, []).append(method)
                 interested = self._by_prefix.setdefault(kind.kind().partition(".")[0], [])
                 if projection not in interested:

@@ -1,6 +1,8 @@
 """A record is one group commit by one host: a signed header, and the events that it names.
 
 The signature covers the events' hashes and not their bytes, so events can be pruned singly.
+An event that was redacted is replaced by a blank: the same event without its text, and with a
+checksum that ties it to the signed hash. adr/redaction.md says what that does and doesn't prove.
 """
 
 from hashlib import sha256
@@ -20,6 +22,9 @@ StreamId = Annotated[str, Meta(pattern=whole("[a-z2-7]{16}-[a-z2-7]{8}"))]
 Heads = dict[StreamId, Count]
 
 HASH_BYTES = 32
+# The last field of a blank's JSON object.
+_CHECKSUM = b',"blank":"%s"}'
+_CHECKSUM_BYTES = len(_CHECKSUM % bytes(64))
 
 
 class Header(Struct, array_like=True, gc=False):
@@ -34,8 +39,18 @@ class Header(Struct, array_like=True, gc=False):
     def size(self) -> int:
         return len(self.hashes) // HASH_BYTES
 
-    def names(self, position: int, event: bytes) -> bool:
+    def signs(self, position: int, event: bytes) -> bool:
         return self.hashes.startswith(sha256(event).digest(), position * HASH_BYTES)
+
+    def names(self, position: int, event: bytes) -> bool:
+        """Whether this is the event at that position, or an undamaged blank of it."""
+        return self.signs(position, event) or event == self.blank(
+            position, event[:-_CHECKSUM_BYTES] + b"}"
+        )
+
+    def blank(self, position: int, textless: bytes) -> bytes:
+        signed = self.hashes[position * HASH_BYTES : (position + 1) * HASH_BYTES]
+        return textless[:-1] + _CHECKSUM % sha256(signed + textless).hexdigest().encode()
 
 
 class Record(Struct, array_like=True, gc=False):
@@ -62,12 +77,17 @@ def sign(header: Header, events: list[bytes], key: HostKey) -> Record:
     return Record(encoded, key.sign(Purpose.RECORD, encoded), list(events))
 
 
-def verify(record: Record, header: Header, key: bytes) -> None:
+def verify(record: Record, header: Header, key: bytes) -> list[bytes]:
+    """Gives the record's blanks, which its signature does not cover."""
     where = f"record {header.seq} of {header.stream}"
     if not is_signed(key, Purpose.RECORD, record.header, record.signature):
         raise PeerFault(f"{where} is badly signed")
     if not record.events or len(header.hashes) != len(record.events) * HASH_BYTES:
         raise PeerFault(f"{where} has the wrong number of events")
+    blanks = []
     for position, event in enumerate(record.events):
-        if event is not None and not header.names(position, event):
-            raise PeerFault(f"{where} holds an event that its host did not sign")
+        if event is not None and not header.signs(position, event):
+            if not header.names(position, event):
+                raise PeerFault(f"{where} holds an event that its host did not sign")
+            blanks.append(event)
+    return blanks

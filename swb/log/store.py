@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec import DecodeError, ValidationError, json
 
-from swb.log import records
+from swb.log import blanks, records
 from swb.log.database import MISSING
 from swb.log.failures import Failures, RunAgain
 from swb.log.integrity import Damaged, check_event, stored_header
@@ -44,6 +44,7 @@ class Changes:
     events: list[tuple[Event, Origin]] = field(default_factory=list)
     appended_bytes: int = 0
     pruned: bool = False
+    blanked: bool = False
 
 
 @dataclass
@@ -224,7 +225,7 @@ class Log:
         self.seal()
         if header.seq <= self.heads.get(header.stream, 0):
             return True
-        records.verify(record, header, key)
+        blanks.verify(self, record, header, key)
         earlier = {**header.follows, header.stream: header.seq - 1}
         if not all(self.holds(stream, seq) for stream, seq in earlier.items()):
             return False

@@ -102,13 +102,15 @@ class Sync:
     def members_changed(self) -> None:
         self._plan_due = True
 
-    def committed(self, records: list[tuple[Header, Record]], *, pruned: bool) -> None:
+    def committed(
+        self, records: list[tuple[Header, Record]], *, pruned: bool, blanked: bool = False
+    ) -> None:
         self._latest = {}
         for header, record in records:
             stream, host = header.stream, host_of(header.stream)
             self.heads[stream] = self._moved[stream] = header.seq
             self._stalled_ticks.pop(host, None)
-            if header.seq > self._log.floor(stream):
+            if header.seq > self._log.floor(stream) and not blanked:
                 self._latest[stream, header.seq] = record
             for peer, link in self.links.items():
                 if host in link.following:

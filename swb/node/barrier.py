@@ -96,7 +96,7 @@ class PeerBarrier:
 
     async def wait_to_hold(self, heads: Heads, timeout_s: float, source: str) -> bool:
         """Whether these records are committed here in time, while their source is in reach."""
-        node, holds = self._node, partial(self._holds, heads)
+        node, holds = self._node, partial(self.holds, heads)
         await node.wait_for(
             ["log", "routes"], lambda: holds() or not node.reaches(source), timeout_s
         )
@@ -111,7 +111,7 @@ class PeerBarrier:
     async def _ask_heads_v1(self, request: AskHeadsV1, host: str) -> HeadsReplyV1:
         return HeadsReplyV1(heads=self._heads())
 
-    def _holds(self, heads: Heads) -> bool:
+    def holds(self, heads: Heads) -> bool:
         if self._node.log.missing:
             return False  # Any of them may be a claim or a grant.
         return all(self._node.heads.get(stream, 0) >= seq for stream, seq in heads.items())

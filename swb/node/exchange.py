@@ -103,7 +103,7 @@ class Exchange:
         self.flush()
 
     def committed(self, changes: Changes) -> None:
-        self.sync.committed(changes.records, pruned=changes.pruned)
+        self.sync.committed(changes.records, pruned=changes.pruned, blanked=changes.blanked)
         if self._members_revision != self._node.members.revision:
             self._members_revision = self._node.members.revision
             self.sync.members_changed()

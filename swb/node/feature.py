@@ -53,6 +53,10 @@ class Feature(Projection):
     async def tick(self) -> None:
         """Runs about once a second. It must be cheap, and write only when there is news."""
 
+    def is_erasing(self) -> bool:
+        """Whether a file of its own may still hold text that `blanked` told it of."""
+        return False
+
     def recap(self, session: Any, /) -> list[str]:
         """Lines on a session's open work, for when it starts or is compacted. Takes a `Mailbox`."""
         return []

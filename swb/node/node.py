@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec import Raw, json
 
 from swb.log import pruning
+from swb.log.checkpoints import Checkpoints
 from swb.log.database import is_corruption, is_storage_failure
 from swb.log.keys import HostKey
 from swb.log.projection import Event, Origin, Projections, marked
@@ -38,6 +39,7 @@ TICK_S = 1.0
 # Ticks that are further apart than this mean that the host slept, or that agentd was frozen.
 LONGEST_PAUSE_MS = 5000
 PRUNE_EVERY_MS = HOUR_MS
+WAL_RETRY_S = 2
 
 
 class Node:
@@ -183,6 +185,14 @@ class Node:
         while after_id is not None:
             after_id = await self.write(partial(pruning.prune_slice, self.log, after_id))
         self._writer.shrink_soon()
+
+    async def empty_wal(self) -> None:
+        """Wait until the WAL holds nothing that was written before now."""
+        salt = await self._writer.between_commits(Checkpoints.wal_salt)
+        while True:
+            if await self._writer.between_commits(lambda wal: wal.drop_frames(salt)):
+                return
+            await asyncio.sleep(WAL_RETRY_S)
 
     # Writing
 

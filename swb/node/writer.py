@@ -5,6 +5,7 @@ import sqlite3
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from swb.log.checkpoints import Checkpoints
@@ -42,12 +43,19 @@ class Writer:
         self._wanted = asyncio.Event()
         self._expected = 0  # How many writes the next commit will probably have.
         self._pruned = self._shrink_due = False
+        self._between: list[Write] = []
 
     def write(self, decide: Callable[[], T]) -> "asyncio.Future[T]":
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._queue.append(Write(decide, answer))
         if len(self._queue) == 1 or len(self._queue) >= self._expected:
             self._wanted.set()
+        return answer
+
+    def between_commits(self, work: Callable[[Checkpoints], T]) -> "asyncio.Future[T]":
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._between.append(Write(partial(work, self._checkpoints), answer))
+        self._wanted.set()
         return answer
 
     def shrink_soon(self) -> None:
@@ -59,18 +67,22 @@ class Writer:
         self._log.db.execute("PRAGMA busy_timeout = 0")
         try:
             while True:
-                while not self._queue:
+                while self._between:
+                    write = self._between.pop()
+                    _answer(write, write.decide(), None)
+                if not self._queue:
                     if self._shrink_due:
                         self._shrink_due = False
                         self._checkpoints.shrink()
                     self._wanted.clear()
                     await self._wanted.wait()
+                    continue
                 await self._gather()
                 await self._commit_batch()
                 if self._checkpoints.is_due():
                     await asyncio.to_thread(self._checkpoints.run)
         finally:
-            for write in self._queue:
+            for write in (*self._queue, *self._between):
                 write.answer.cancel()
 
     async def _gather(self) -> None:

@@ -16,3 +16,5 @@ MAIL_LIFETIME_MS = 72 * HOUR_MS
 LONGEST_MAIL_LIFETIME_MS = 14 * DAY_MS
 KEEP_FINISHED_DAYS = 7
 KEEP_ABANDONED_DAYS = 30
+# Longer than any notice that quotes it is kept, so that a host which was away erases those too.
+KEEP_DELETED_DAYS = 60

@@ -101,7 +101,7 @@ def test_a_failure_outside_a_fold_is_reported_and_mail_still_flows(kind, method)
         await sim.settle()
         broken.append(alpha.id)
         await alpha.stop(), await alpha.start()
-        sim.skip_ahead(8 * DAY_MS)
+        sim.skip_ahead(61 * DAY_MS)
         await alpha.run(Node.prune)
         for body in "123":
             await alpha.call("send", from_="a", to="b@h1", body=body)

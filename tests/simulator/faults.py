@@ -15,6 +15,7 @@ EXPECTED = [
     *("clock ahead", "clock behind", "long sleep", "pruning while away", "adopted floor"),
     *("join", "removal", "unknown event"),
     *("damaged page", "unknown field", "failed fold"),
+    *("redacted message", "redacted document", "redacted task"),
 ]
 
 

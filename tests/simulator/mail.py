@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from swb.features.mail import Inboxes, Sent
 from swb.features.mail.inboxes import Receipt, Step
+from swb.features.redaction import Redacted
 from swb.features.sessions import Directory
 from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS
 from tests.simulator.hosts import HostDown, SimulatedHost
@@ -129,6 +130,7 @@ class Mail(Workload):
         # What a removed host showed or said counts, even if the others never heard of it.
         told = "\n".join(e.envelope.body for e, _ in self.sim.logged if _is_notice(e))
         seen = {e.message for e, _ in self.sim.logged if isinstance(e, Receipt) and _is_seen(e)}
+        seen |= {e.of for e, _ in self.sim.logged if isinstance(e, Redacted)}
         for sent, origin in kept:
             if not isinstance(sent, Sent) or origin.host not in members or sent.topic in seen:
                 continue
@@ -138,7 +140,8 @@ class Mail(Workload):
                 others = [m for m in sent.recipients if sent.is_waking(m) and m != sent.sender]
                 assert not others or sent.envelope.msg_id in told, f"nobody heard of {sent}"
             elif sent.to_name and sent.recipients != [f"{origin.host}.operator"]:
-                passed_on = f"It said:\n{sent.envelope.body}" in told
+                forms = (sent, sent.without_text())
+                passed_on = any(f"It said:\n{each.envelope.body}" in told for each in forms)
                 assert passed_on or sent.to_name == "operator", f"nobody saw {sent}"
 
     def _was_lost_to_a_restore(self, origin):

@@ -70,7 +70,8 @@ class Rooms(Workload):
     def _check_documents(self, kept):
         logged = [event for event, _ in self.sim.logged if isinstance(event, Pinned)]
         for event in logged:
-            assert event.text is None or set(event.replaces) == set(self.read_before[event.text])
+            if event.text and event.name in DOCUMENTS:
+                assert set(event.replaces) == set(self.read_before[event.text])
         certainly_replaced = {old for event in kept for old in event.replaces}
         maybe_replaced = {old for event in logged for old in event.replaces}
         for host in self.sim.members:

@@ -13,10 +13,11 @@ from swb.features.tasks.events import Granted, Opened, Reported, Stopped
 from swb.features.tasks.model import OPEN, WAITING
 from swb.features.tasks.obstacles import HELD_MS
 from swb.features.tasks.reconciler import TaskReconciler
-from swb.features.tasks.restore import CATCH_UP_EVERY_MS
+from swb.features.tasks.restore import CATCH_UP_EVERY_MS, RestoreGuard
 from swb.features.tasks.snapshots import ASK_EVERY_TICKS, ASKS_BEFORE_FAILING
 from swb.features.tasks.stalls import LOOK_EVERY_MS, StallWatch
 from swb.node.node import Node
+from swb.protocol.envelope import REDACTED
 from swb.protocol.limits import DAY_MS
 from tests.simulator.workload import Workload
 
@@ -131,7 +132,9 @@ class Tasks(Workload):
             self.sim.fired["task from another host"] += task.home != host.name
             assert len(task.dependencies) == len(task.depends_on), f"{task} lacks an input"
             for each in task.dependencies:
-                assert each.status != "completed" or each.result.startswith(each.task_id)
+                assert each.status != "completed" or each.result.startswith(
+                    (each.task_id, REDACTED)
+                )
         return tasks
 
     async def _finish(self, host, me, task, status):
@@ -177,7 +180,11 @@ class Tasks(Workload):
             verb = self.random.choice(["retry", "retry", "retry", "cancel", "skip", "delete"])
             task_id = self.random.choice(self.ids[-8:])
             redo = {"redo": True} if verb == "retry" and self.random.random() < 0.5 else {}
-            await self.sim.any_host().call(f"task_{verb}", me="operator", task_id=task_id, **redo)
+            host = self.sim.any_host()
+            # `swb restore` marks the database, and then a retry waits. The simulator's doesn't.
+            if host.restores and host.up and host.node.feature(RestoreGuard).unheard():
+                return
+            await host.call(f"task_{verb}", me="operator", task_id=task_id, **redo)
             self.sim.fired[f"task {verb}"] += 1
 
     async def redo_after_pruning(self):
@@ -282,7 +289,7 @@ class Tasks(Workload):
         board = self.sim.members[0].node.feature(Board)
         for taken, result in self.results:
             task = board.stored(taken.task_id)
-            if task and task.stamp and task.round == taken.retries:
+            if task and task.stamp and task.round == taken.retries and not task.redacted:
                 assert (task.status, board.result(task.latest)) == ("completed", result)
 
     def _check_names(self):
@@ -298,6 +305,7 @@ class Tasks(Workload):
     async def _check_someone_was_told(self):
         """Of every open task, unless it only waits its turn."""
         await let_stalls_last(self.sim, HELD_MS)
+        await self.sim.settle()
         node = self.sim.members[0].node
         board, mailboxes = node.feature(Board), node.feature(Directory).mailboxes
         busy = [mailboxes[task.running.holder] for task in board.open.values() if task.running]

@@ -2,8 +2,9 @@
 
 from swb.features.documents import shapes
 from swb.features.documents.feature import Documents
+from swb.features.documents.reads import Reads
 from swb.features.documents.versions import Pinned, Versions
 
 FEATURES = (Versions, Documents)
 
-__all__ = ["FEATURES", "Documents", "Pinned", "Versions", "shapes"]
+__all__ = ["FEATURES", "Documents", "Pinned", "Reads", "Versions", "shapes"]

@@ -39,7 +39,8 @@ class Documents(Feature):
     async def doc_put(self, request: shapes.PutDoc) -> shapes.Document:
         """Pin or edit a shared document."""
         me = self._sessions.caller(request.me)
-        here, scoped = await find_project(self._sessions, me, request.cwd), _parse(request.name)
+        scoped = _parse(request.name)
+        here = await find_project(self._sessions, me, request.cwd, making=scoped)
         if not 0 < len(scoped.name) <= MAX_NAME_LENGTH or not scoped.name.isprintable():
             raise InvalidArgument(f"`name` takes 1 to {MAX_NAME_LENGTH} printable characters.")
         if len(request.text.encode()) > MAX_BYTES:
@@ -124,16 +125,27 @@ class Documents(Feature):
 
     @operation(verb=Verb("doc delete NAME", "plan"))
     async def doc_delete(self, request: shapes.DeleteDoc) -> shapes.Document:
-        """Delete a document. Its versions can still be read for 7 days."""
+        """Delete a document, and erase its versions from every host."""
         me = self._sessions.caller(request.me)
         here = await find_project(self._sessions, me, request.cwd)
 
         def delete() -> shapes.Document:
-            current = self.versions.current(self.find(request.name, here, anywhere=False))
-            deletion = self._pin(me, current[0].project, current[0].name, current, None)
+            deletion = self.delete(me, self.find(request.name, here, anywhere=False))
             return self._describe(deletion, here)
 
         return await self.node.write(delete)
+
+    def delete(self, me: Mailbox, topic: str) -> Version:
+        """Inside a write."""
+        last = self.versions.current(topic) or self.versions.history(topic, 1)
+        return self._pin(me, last[0].project, last[0].name, last, None)
+
+    def already_logged(self, request: object) -> object:
+        if not isinstance(request, shapes.PutDoc | shapes.DeleteDoc):
+            return None
+        name = _parse(request.name).name
+        topics = [topic_of(project, name) for project in self.versions.owners(name)]
+        return [(name, self.versions.text(v)) for t in topics for v in self.versions.current(t)]
 
     def searchable(self, topic: str, event: Event | None) -> Searchable | None:
         if not (current := self.versions.current(topic)):
@@ -210,7 +222,7 @@ class Documents(Feature):
         version = f"{number}-{base32(self.node.world.random_bytes(4))[:6]}"
         replaces = sorted({each.id for each in base})
         author = self._directory.label(me)
-        self.node.emit(Pinned(project, name, version, replaces, me.id, author, text))
+        self.node.emit(Pinned(project, name, version, replaces, me.id, author, text, text is None))
         return self._one_version(topic, version)
 
     def pruned(self, topic: str) -> None:

@@ -4,13 +4,15 @@ Each version names those that it replaces, as a commit names its parents. The ve
 replaces are the document's heads, and two heads with text are a conflict.
 """
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from swb.node import Event, Feature, Origin, folds
+from swb.protocol.envelope import REDACTED
 from swb.protocol.ids import host_of, whole
-from swb.protocol.limits import KEEP_FINISHED_DAYS
+from swb.protocol.limits import KEEP_DELETED_DAYS, KEEP_FINISHED_DAYS
 
 # One more than the highest number that its host had seen, then random letters: "3-k7f2qa".
 VersionId = Annotated[str, Meta(pattern=whole("[1-9][0-9]{0,14}-[a-z0-9]{1,16}"))]
@@ -31,10 +33,14 @@ class Pinned(Event, tag="doc.pinned"):
     author: str
     author_name: str  # A document outlives its author's mailbox.
     text: str | None  # None deletes the document.
+    erases: bool = False  # Not set by 0.1.0, which promised that what it deleted could be read.
 
     @property
     def topic(self) -> str:
         return topic_of(self.project, self.name)
+
+    def without_text(self) -> Self:
+        return replace(self, text=self.text and REDACTED)
 
 
 class Version(NamedTuple):
@@ -62,11 +68,13 @@ class Versions(Feature):
             topic TEXT, id TEXT, project TEXT NOT NULL, name TEXT NOT NULL, author TEXT NOT NULL,
             author_name TEXT NOT NULL, wall_ms INTEGER NOT NULL, size INTEGER,
             local_id INTEGER NOT NULL, number INTEGER NOT NULL, stamp TEXT NOT NULL,
-            folded_name TEXT NOT NULL, is_head INTEGER NOT NULL, PRIMARY KEY (topic, id)
+            folded_name TEXT NOT NULL, is_head INTEGER NOT NULL, erases INTEGER NOT NULL,
+            PRIMARY KEY (topic, id)
         ) WITHOUT ROWID""",
         "CREATE INDEX doc_history ON doc_versions (topic, number, stamp)",
         "CREATE INDEX doc_heads ON doc_versions (topic) WHERE is_head",
         "CREATE INDEX doc_names ON doc_versions (folded_name) WHERE is_head",
+        "CREATE INDEX doc_deletions ON doc_versions (topic, number) WHERE erases",
         # A version can arrive after the one that replaces it.
         """CREATE TABLE doc_replaced (
             topic TEXT, id TEXT, is_awaited INTEGER NOT NULL, PRIMARY KEY (topic, id)
@@ -98,6 +106,19 @@ class Versions(Feature):
         """The projects that have a document of this name."""
         heads = self._select("WHERE folded_name = ? AND is_head", name.casefold())
         return {head.project for head in heads if deleted_too or head.size is not None}
+
+    def ever_deleted(self) -> list[str]:
+        query = "SELECT DISTINCT topic FROM doc_versions WHERE erases"
+        return [topic for (topic,) in self.db.execute(query)]
+
+    def deleted(self, topic: str) -> set[str]:
+        """The versions from before a deletion. One that crossed it stays while it is current."""
+        rows = self.db.execute(
+            "SELECT id FROM doc_versions WHERE topic = ?1 AND NOT is_head AND number < "
+            "(SELECT max(number) FROM doc_versions WHERE topic = ?1 AND erases)",
+            (topic,),
+        )
+        return {version for (version,) in rows}
 
     def text(self, version: Version) -> str:
         return self.node.log.event(version.local_id, Pinned).text or ""
@@ -131,8 +152,10 @@ class Versions(Feature):
         number = int(event.version.partition("-")[0])
         place = (origin.local_id, number, origin.stamp, event.name.casefold())
         self.db.execute(
-            "INSERT OR IGNORE INTO doc_versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (*row, origin.wall_ms, size, *place, not came_late),
+            "INSERT INTO doc_versions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
+            # It comes again once it has lost its text.
+            "ON CONFLICT DO UPDATE SET size = excluded.size WHERE stamp = excluded.stamp",
+            (*row, origin.wall_ms, size, *place, not came_late, event.erases),
         )
         for old in event.replaces:
             held = self.db.execute(f"UPDATE doc_versions SET is_head = 0 {where}", (topic, old))
@@ -143,7 +166,9 @@ class Versions(Feature):
             self.new_conflicts.append(topic)
 
     def kept_days(self, topic: str) -> int | None:
-        return None if self.current(topic) else KEEP_FINISHED_DAYS
+        if self.current(topic):
+            return None
+        return KEEP_DELETED_DAYS if self.deleted(topic) else KEEP_FINISHED_DAYS
 
     def forget(self, topic: str) -> None:
         self.db.execute("DELETE FROM doc_versions WHERE topic = ?", (topic,))

@@ -1,6 +1,6 @@
 """Sending, reading and acknowledging mail."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -195,11 +195,12 @@ class Mail(Feature):
         wakes: bool = True,
         passes_on: bool = True,
         ticket: str = "none",
+        quotes: Sequence[str] = (),
     ) -> None:
         """Inside a write: send a notice from swb itself to a session on any host.
 
         One that wakes and passes on is seen by somebody: the session, else its successor, else an
-        operator.
+        operator. `quotes` are the topics whose text it repeats, so that it is redacted with them.
         """
         node, passes_on = self.node, passes_on and wakes
         if passes_on:
@@ -219,7 +220,7 @@ class Mail(Feature):
         if mailbox.is_operator:  # A person may be away for a while, and nobody comes after them.
             notice.ttl_hours = limits.LONGEST_MAIL_LIFETIME_MS / limits.HOUR_MS
         audience = Audience(mailbox.agent_id, "", [mailbox.id], None if wakes else [])
-        self._emit(sender, audience, notice, by_name=passes_on)
+        self._emit(sender, audience, notice, by_name=passes_on, quotes=quotes)
 
     def warning_about(self, recipient: Mailbox) -> str | None:
         """Why a live session may not answer soon."""
@@ -268,7 +269,7 @@ class Mail(Feature):
 
     def searchable(self, topic: str, event: Event | None) -> Searchable | None:
         sent = event if isinstance(event, Sent) else self.inboxes.by_topic(topic)
-        if sent is None:
+        if sent is None or sent.redacted:
             return None
         message = sent.envelope
         project = self.project_of_room(message.to) if message.room else None
@@ -329,7 +330,13 @@ class Mail(Feature):
         return posted
 
     def _emit(
-        self, sender: Mailbox, to: Audience, request: shapes.Send, *, by_name: bool = False
+        self,
+        sender: Mailbox,
+        to: Audience,
+        request: shapes.Send,
+        *,
+        by_name: bool = False,
+        quotes: Sequence[str] = (),
     ) -> Sent:
         now_ms = self.node.world.wall_ms()
         lifetime_ms = _lifetime_ms(request, now_ms)
@@ -361,7 +368,9 @@ class Mail(Feature):
             room=to.room,
         )
         to_name = request.to if by_name and ":" not in request.to else None
-        sent = Sent(envelope, sender.id, to.mailboxes, lifetime_ms, to_name, to.wakes)
+        sent = Sent(
+            envelope, sender.id, to.mailboxes, lifetime_ms, to_name, to.wakes, tuple(quotes)
+        )
         self.node.emit(sent)
         self._ack(sender, answered)
         return sent

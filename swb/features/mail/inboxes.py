@@ -1,21 +1,24 @@
 """Mail's events, and the tables and inboxes that are folded from them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 from msgspec import Meta, json
+from msgspec.structs import replace
 
 from swb.features.mail.arrivals import Arrivals
 from swb.features.sessions import NOTICES
 from swb.node import Event, Feature, Node, Origin, folds, keep_highest
 from swb.protocol import limits
-from swb.protocol.envelope import Envelope
+from swb.protocol.envelope import REDACTED, Envelope
 from swb.protocol.ids import host_of
 from swb.protocol.text import one_line
 
-State = Literal["stored", "arrived", "shown", "acked", "expired"]
+State = Literal["stored", "arrived", "shown", "acked", "expired", "redacted"]
 _LAST_TURN = 2**31  # Expiries and acks are stored with this turn, so that nothing undoes them.
+
+_Quotable = Annotated[str, Meta(pattern="^(mail|task):[0-9A-Z]{26}")]
 
 _INBOX = (
     "SELECT local_id, shown, wakes FROM local_inbox "
@@ -46,6 +49,8 @@ class Sent(Event, tag="mail.sent"):
     )
     to_name: str | None = None  # As the sender wrote it, if it used a name and not an agent id.
     wakes: list[str] | None = None  # The recipients to wake. None means all of them.
+    quoted: tuple[_Quotable, ...] = ()  # In a notice: the topics whose text it repeats.
+    redacted: bool = False
 
     @property
     def topic(self) -> str:
@@ -55,6 +60,22 @@ class Sent(Event, tag="mail.sent"):
     @property
     def is_notice(self) -> bool:
         return self.sender.endswith(f".{NOTICES}")
+
+    @property
+    def quotes(self) -> Sequence[str]:
+        return self.quoted
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """A notice stays in its inbox without its text, since it may be all the news of a task."""
+        return self.redacted and not self.is_notice
+
+    def without_text(self) -> Self:
+        about = ", ".join(dict.fromkeys(topic[5:31] for topic in self.quoted))
+        body = f"{REDACTED} This notice was about {about}." if about else REDACTED
+        textless = {"ruling": self.envelope.ruling and REDACTED, "reply_format": None}
+        envelope = replace(self.envelope, body=body, artifacts=None, **textless)
+        return replace(self, envelope=envelope, redacted=True)
 
     def is_waking(self, mailbox: str) -> bool:
         return self.wakes is None or mailbox in self.wakes
@@ -228,6 +249,8 @@ class Inboxes(Feature):
 
     def state(self, sent: Sent) -> State:
         """For a room's post, the state that it has reached for every recipient."""
+        if sent.is_withdrawn:
+            return "redacted"
         steps = self.steps(sent.topic)
         held = [m for m in {*sent.recipients, *steps} if steps.get(m) != Step.PASSED_ON]
         step = min((steps.get(mailbox, 0) for mailbox in held), default=0)
@@ -284,7 +307,8 @@ class Inboxes(Feature):
         row = (topic, envelope.thread_id, envelope.seq, origin.local_id, *place)
         into = "INTO messages VALUES (?, ?, ?, ?, ?, ?, ?)"
         if not self.db.execute(f"INSERT OR IGNORE {into}", row).rowcount:
-            # A restored host logged a retry of a message that it had lost. The first one stands.
+            # It has lost its text. Or else a restored host logged a retry of a message that it
+            # had lost, and the first one stands.
             first = self._message(topic)
             assert first
             if first[1].stamp < origin.stamp:
@@ -325,7 +349,7 @@ class Inboxes(Feature):
         return (self.node.log.event(row[0], Sent), self.node.log.origin(row[0])) if row else None
 
     def _add_to_inbox(self, mailbox: str, sent: Sent, origin: Origin, step: int) -> None:
-        if step > Step.SHOWN:
+        if step > Step.SHOWN or sent.is_withdrawn:
             return
         expires_ms, wakes = origin.local_written_ms + sent.lifetime_ms, sent.is_waking(mailbox)
         row = (mailbox, int(step == Step.SHOWN), origin.local_id, int(wakes), expires_ms)

@@ -116,9 +116,10 @@ class MailLosses(Feature):
                 f"or tell someone else. It began: {one_line(message.body, 80)}"
             )
             sender = self._directory.mailboxes.get(sent.sender, operator)
-            self._mail.notify(sender, text, ticket=message.ticket)
+            self._mail.notify(sender, text, ticket=message.ticket, quotes=[sent.topic])
         elif sent.to_name and operator.id not in (mailbox, *self._inboxes.steps(sent.topic)):
-            self._mail.notify(operator, f"A notice for {to} {what}. It said:\n{message.body}")
+            text = f"A notice for {to} {what}. It said:\n{message.body}"
+            self._mail.notify(operator, text, quotes=[sent.topic, *sent.quotes])
 
     # The fold
 
@@ -127,13 +128,17 @@ class MailLosses(Feature):
         me = self.node.host
         if origin.host != me or not event.sender.startswith(me):
             return
+        if event.is_withdrawn:
+            self.db.execute("DELETE FROM local_outbox WHERE topic = ?", (event.topic,))
+            return
         away = [each for each in event.recipients if not each.startswith(me)]
         for mailbox in filter(event.is_waking, away):
             row = (event.topic, mailbox, bool(event.envelope.room), origin.local_id)
             expires_ms = origin.local_written_ms + event.lifetime_ms
             self.db.execute("REPLACE INTO local_outbox VALUES (?, ?, ?, ?, ?)", (*row, expires_ms))
-        if away and origin.stream != self.node.log.stream:
-            # A restored host may get its own mail back after the news of what became of it.
+        if away and (event.redacted or origin.stream != self.node.log.stream):
+            # It comes after the news of what became of it when it is redacted, or when a restored
+            # host gets its own mail back.
             settled = [
                 m for m, step in self._inboxes.steps(event.topic).items() if step in _SETTLED
             ]

@@ -182,6 +182,15 @@ class Index:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return True
 
+    def scrub(self) -> None:
+        """Rewrite the file, so that nothing is left of the entries that were deleted."""
+        db = self._opened
+        # Deleting an entry adds its words to the index once more, to cancel them in a merge.
+        for table in ("entries", "titles"):
+            db.execute(f"INSERT INTO {table} ({table}) VALUES ('optimize')")
+        db.execute("VACUUM")
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def search(self, query: Query) -> list[Found]:
         """Those whose title matches, then the rest, and each newest first.
 

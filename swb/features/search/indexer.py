@@ -5,7 +5,7 @@ The loop reads the log in short slices, and a thread does all the SQL of the ind
 
 import asyncio
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -34,6 +34,7 @@ PRUNED_AT_ONCE = 200
 BUSY_EVENTS_PER_TICK = 500
 MAX_BACKLOG_EVENTS = 100_000
 RETRY_MS = 60_000
+_UNSCRUBBED = "unscrubbed"  # A local value: how many redactions the file may still hold text of.
 
 
 class _Batch:
@@ -107,7 +108,7 @@ class Indexer(Feature):
         self._newest_id_at_tick = newest_id
         is_due = is_quiet or newest_id - (self._read_id or 0) > MAX_BACKLOG_EVENTS
         may_try = self.node.world.steady_ms() >= self._retry_at_ms
-        if is_due and may_try and not self._has_reached(newest_id):
+        if may_try and (self.is_erasing() or (is_due and not self._has_reached(newest_id))):
             self._wanted.set()
 
     async def search(self, query: Query, timeout_s: float) -> tuple[list[Found], float]:
@@ -171,6 +172,15 @@ class Indexer(Feature):
         self.node.wake("indexed")
         if self._shrink_due:
             await self._shrink()
+        # Only once those topics have left the index.
+        if (count := self.node.log.local(_UNSCRUBBED, int)) and self._has_reached(0):
+            await self._run(self._index.scrub)
+            await self.node.write(partial(self._note_scrubbed, count))
+
+    def _note_scrubbed(self, count: int) -> None:
+        log = self.node.log
+        log.set_local(_UNSCRUBBED, (log.local(_UNSCRUBBED, int) or count) - count or None)
+        self.node.changed("erased")
 
     async def _shrink(self) -> None:
         # It rewrites all the lists of words, which is worth it only after a large pruning.
@@ -260,6 +270,14 @@ class Indexer(Feature):
     def pruned(self, topic: str) -> None:
         if topic.partition(":")[0] in self._sources:
             self.db.execute("INSERT INTO local_pruned (topic) VALUES (?)", (topic,))
+
+    def blanked(self, topics: Sequence[str]) -> None:
+        for topic in topics:
+            self.pruned(topic)
+        self.node.log.set_local(_UNSCRUBBED, (self.node.log.local(_UNSCRUBBED, int) or 0) + 1)
+
+    def is_erasing(self) -> bool:
+        return bool(self.node.log.local(_UNSCRUBBED, int))
 
 
 class _Damaged(Exception):

@@ -1,7 +1,8 @@
 """Work that finds a session by its tags. One host, the task's home, gives each task out."""
 
-from swb.features.tasks import plans, shapes
+from swb.features.tasks import events, plans, shapes
 from swb.features.tasks.board import Board
+from swb.features.tasks.changes import family_of
 from swb.features.tasks.events import Status
 from swb.features.tasks.feature import Tasks
 from swb.features.tasks.grants import Grants
@@ -24,5 +25,5 @@ FEATURES = (
 
 __all__ = [
     "FEATURES", "OPEN", "READY", "SATISFIED", "Board", "Note", "OpenWork", "Stall", "StallWatch",
-    "Status", "Task", "TaskRow", "Views", "plans", "shapes",
+    "Status", "Task", "TaskRow", "Views", "events", "family_of", "plans", "shapes",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """The fold: every task in a table, and the open ones in memory too."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Raw, json, msgpack
 from msgspec.structs import replace
@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from swb.features.tasks import events, model
 from swb.features.tasks.queues import Queues
 from swb.features.tasks.restore import RestoreGuard
+from swb.log.database import rewrite_around
 from swb.node import Feature, Node, Origin, folds
 from swb.protocol.depth import flattened
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.ids import host_of
-from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
+from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS, KEEP_DELETED_DAYS, KEEP_FINISHED_DAYS
 from swb.protocol.spending import limits_in
 from swb.protocol.text import one_line
 
@@ -158,14 +159,15 @@ class Board(Feature):
         """Whether this is the host of the task's creator, or stands in for that removed host."""
         return self.acting_home(host_of(task.spec.creator)) == self.node.host
 
-    # The fold
+    # The fold. An event may come twice, the second time without its text.
 
     @folds
     def _opened(self, event: events.Opened, origin: Origin) -> None:
         if not event.round and host_of(event.spec.creator) != origin.host:
             return
         task, stamp = self._task(event.task), origin.stamp
-        is_first = not task.stamp or stamp < task.stamp
+        is_first = not task.stamp or stamp <= task.stamp
+        task.redacted |= event.redacted
         if is_first:
             if task.stamp:
                 self._unlink(task)
@@ -175,7 +177,7 @@ class Board(Feature):
                 rows = [(dependency, task.id) for dependency in needs]
                 self.db.executemany("INSERT OR IGNORE INTO task_dependencies VALUES (?, ?)", rows)
         # The description and options are those of the latest revision, or else the first posting.
-        wins = stamp > task.revised_stamp if event.revised else is_first and not task.revised_stamp
+        wins = stamp >= task.revised_stamp if event.revised else is_first and not task.revised_stamp
         if wins:
             task.revised_stamp = stamp if event.revised else ""
             task.created_on, task.local_opened_id = origin.host, origin.local_id
@@ -211,7 +213,7 @@ class Board(Feature):
         task, stamp = self._task(event.task), origin.stamp
         attempt = task.attempt(event.attempt, event.holder)
         gain = model.OUTCOME_RANK[event.outcome] - model.OUTCOME_RANK[attempt.outcome]
-        if gain > 0 or (gain == 0 and stamp < attempt.outcome_stamp):
+        if gain > 0 or (gain == 0 and stamp <= attempt.outcome_stamp):
             attempt.outcome, attempt.outcome_stamp = event.outcome, stamp
             attempt.finished_ms = origin.wall_ms
             attempt.reason, attempt.summary = event.reason, event.summary
@@ -223,14 +225,15 @@ class Board(Feature):
     @folds
     def _stopped(self, event: events.Stopped, origin: Origin) -> None:
         task = self._task(event.task)
-        if not task.stop or (-event.round, origin.stamp) < (-task.stop.round, task.stop_stamp):
+        if not task.stop or (-event.round, origin.stamp) <= (-task.stop.round, task.stop_stamp):
             task.stop, task.stop_stamp, task.stopped_ms = event, origin.stamp, origin.wall_ms
         self._save(task, origin, event.round)
 
     @folds
     def _noted(self, event: events.Noted, origin: Origin) -> None:
         task = self._task(event.task)
-        task.local_note_ids += (origin.local_id,)
+        if origin.local_id not in task.local_note_ids:
+            task.local_note_ids += (origin.local_id,)
         self._save(task, origin)
 
     @folds
@@ -258,7 +261,7 @@ class Board(Feature):
     ) -> None:
         was_satisfied = task.status in model.SATISFIED
         task.updated_ms = max(task.updated_ms, origin.wall_ms)
-        task.local_changed_elapsed_ms = origin.local_elapsed_ms
+        task.local_changed_elapsed_ms = max(task.local_changed_elapsed_ms, origin.local_elapsed_ms)
         self._derive(task, origin.local_id, round, opened=opened)
         if was_satisfied != (task.status in model.SATISFIED):
             self._tell_dependants(task.id, origin.local_id, met=not was_satisfied)
@@ -314,8 +317,8 @@ class Board(Feature):
             self.db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
             return
         self.db.execute(
-            "UPDATE tasks SET (status, assignee, local_changed_id, local_task) = (?, ?, ?, ?) "
-            "WHERE local_id = ?",
+            "UPDATE tasks SET (status, assignee, local_changed_id, local_task) = "
+            "(?, ?, max(local_changed_id, ?), ?) WHERE local_id = ?",
             (*state, task.local_id),
         )
         if opened:  # Only then, because setting these columns rewrites two indexes.
@@ -351,6 +354,11 @@ class Board(Feature):
         self.missing.setdefault((task.id, dependency_id), 0)
         return False
 
+    def blanked(self, topics: Sequence[str]) -> None:
+        ours = (topic.removeprefix(events.TOPIC) for topic in topics)
+        rowids = [task.local_id for task in map(self.get, ours) if task]
+        rewrite_around(self.db, "tasks", "local_task", rowids)
+
     # Pruning
 
     def kept_days(self, topic: str) -> int | None:
@@ -374,11 +382,13 @@ class Board(Feature):
         )
         if may_be_needed:
             return MAY_BE_NEEDED_DAYS
-        is_done = task.status in model.SATISFIED or task.deleted
+        least_days = KEEP_FINISHED_DAYS if task.status in model.SATISFIED else KEEP_ABANDONED_DAYS
         # A dependant that has ended can be redone for as long as it is kept, and then needs this.
         last_ms = max(each.local_changed_elapsed_ms for each in (task, *dependants))
         later_days = math.ceil((last_ms - task.local_changed_elapsed_ms) / DAY_MS)
-        return max(KEEP_FINISHED_DAYS + later_days, 0 if is_done else KEEP_ABANDONED_DAYS)
+        return max(
+            KEEP_FINISHED_DAYS + later_days, KEEP_DELETED_DAYS if task.deleted else least_days
+        )
 
     def _is_unfinished(self, plan: str) -> bool:
         query = "SELECT 1 FROM tasks WHERE plan = ? AND status NOT IN (?, ?, 'deleted') LIMIT 1"

@@ -12,6 +12,7 @@ from swb.features.tasks.model import BROKEN, OPEN, READY, SATISFIED, Attempt, Ta
 from swb.features.tasks.notices import Notices
 from swb.features.tasks.posting import assignee, check_options, check_size
 from swb.features.tasks.reconciler import TaskReconciler
+from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.shapes import Change, Retry
 from swb.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
@@ -44,6 +45,8 @@ class Changes:
             change = replace(change, note=None)  # Its answer was lost, and this is a repeat.
         if change.note and not change.status and len(task.local_note_ids) >= MAX_NOTES:
             raise TooLarge(f"Task {task.id} has {MAX_NOTES:,} notes. Use a pinned document.")
+        if change.note and not change.status and task.redacted:
+            raise Conflict(f"Task {task.id} was redacted, so it takes no more notes.")
         if change.status == "cancelled":
             self.cancel(task, change.note)
         elif change.status == "skipped":
@@ -63,7 +66,7 @@ class Changes:
 
     def cancel(self, task: Task, note: str | None) -> list[str]:
         self._check_authority(task, "cancel")
-        unfinished = [each for each in self._family(task) if each.status in OPEN]
+        unfinished = [each for each in family_of(self._board, task) if each.status in OPEN]
         if not unfinished and task.status != "cancelled":
             raise Conflict(f"Task {task.id} is already {task.status}, so nothing was cancelled.")
         self._note(task, note)
@@ -86,6 +89,12 @@ class Changes:
 
     def retry(self, task: Task, request: Retry) -> list[str]:
         self._check_authority(task, "retry")
+        # It could open a round that it has forgotten, and that other hosts have seen end.
+        if self._node.feature(RestoreGuard).paused:
+            raise Conflict(
+                "This host was restored, and has yet to hear from the others. Try again when it "
+                "has, or run `swb task resume` to go on without them."
+            )
         if task.status in OPEN:
             raise Conflict(f"Task {task.id} is {task.status}. Only one that has ended is retried.")
         if task.status == "completed" and not request.redo:
@@ -97,6 +106,8 @@ class Changes:
                 raise Conflict(f"It depends on {each.id}, which was deleted. Post it anew.")
             self._check_authority(each, "retry")
         for each in again:
+            if each.redacted:
+                raise Conflict(f"The text of task {each.id} was redacted. Post it anew.")
             self._check_inputs(each)
         check_options(request.options)
         self._note(task, request.note)
@@ -106,7 +117,7 @@ class Changes:
 
     def delete(self, task: Task) -> list[str]:
         self._check_authority(task, "delete")
-        family = self._family(task)
+        family = family_of(self._board, task)
         ids = {each.id for each in family}
         for each in family:
             for dependant in self._board.queues.dependants.get(each.id, ()):
@@ -210,9 +221,6 @@ class Changes:
             f"task {task.id}. Ask one of them."
         )
 
-    def _family(self, task: Task) -> list[Task]:
-        return _reachable(task, lambda each: self._board.children(each.id))
-
     def _known(self, ids: Iterable[str | None]) -> list[Task]:
         return [task for each in ids if (task := self._board.known(each))]
 
@@ -233,6 +241,11 @@ class Changes:
     def _note(self, task: Task, text: str | None) -> None:
         if text:
             self._node.emit(events.Noted(task.id, self._me.agent_id, without_controls(text)))
+
+
+def family_of(board: Board, task: Task) -> list[Task]:
+    """A task and all its subtasks."""
+    return _reachable(task, lambda each: board.children(each.id))
 
 
 def _reachable(start: Task, step: Callable[[Task], Iterable[Task]]) -> list[Task]:

@@ -4,11 +4,13 @@ A task lives in rounds. It starts in round 0, and each retry opens the next. Gra
 their round, so two hosts that retry at once open the same one, and neither undoes later work.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from swb.log.projection import Event
+from swb.protocol.envelope import REDACTED
 from swb.protocol.ids import Count
 from swb.protocol.usage import Usage
 
@@ -79,6 +81,11 @@ class Opened(TaskEvent, tag="task.opened"):
     round: Count = 0
     # Its options replace the earlier ones, and the task now counts as posted on this host.
     revised: bool = False
+    redacted: bool = False
+
+    def without_text(self) -> Self:
+        spec = replace(self.spec, title=REDACTED)
+        return replace(self, spec=spec, description="", options={}, redacted=True)
 
 
 class Amended(TaskEvent, tag="task.amended"):
@@ -119,6 +126,10 @@ class Reported(TaskEvent, tag="task.reported"):
     reason: str | None = None
     usage: tuple[Usage, ...] = ()  # The attempt's total so far.
 
+    def without_text(self) -> Self:
+        result, reason = self.result and REDACTED, self.reason and REDACTED
+        return replace(self, result=result, summary=None, reason=reason)
+
 
 class Stopped(TaskEvent, tag="task.stopped"):
     """Ends a round, whatever its attempts are doing. Only a completed attempt overrides it."""
@@ -131,11 +142,22 @@ class Stopped(TaskEvent, tag="task.stopped"):
     cause: tuple[str, Count] | None = None  # Or else the dependency that broke, and its round.
     named: bool = False  # The session named this task, and not one that it is a part of.
 
+    @property
+    def quotes(self) -> list[str]:
+        return [TOPIC + self.cause[0]] if self.cause else []
+
+    def without_text(self) -> Self:
+        cause = f"it depends on {self.cause[0]}, which did not complete" if self.cause else None
+        return replace(self, reason=cause or REDACTED)
+
 
 class Noted(TaskEvent, tag="task.noted"):
     audited = ("by",)
     by: str  # An agent id.
     text: str
+
+    def without_text(self) -> Self:
+        return replace(self, text=REDACTED)
 
 
 class Deleted(TaskEvent, tag="task.deleted"):
@@ -151,3 +173,10 @@ class DependencySnapshot(TaskEvent, tag="task.carried"):
     status: Status
     result: str | None = None
     summary: str | None = None
+
+    @property
+    def quotes(self) -> list[str]:
+        return [TOPIC + self.dependency]
+
+    def without_text(self) -> Self:
+        return replace(self, title=REDACTED, result=self.result and REDACTED, summary=None)

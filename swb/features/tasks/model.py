@@ -91,6 +91,7 @@ class Task(Struct, array_like=True, gc=False):
     stop_stamp: str = ""
     stopped_ms: int = 0
     deleted: bool = False
+    redacted: bool = False
     local_note_ids: tuple[int, ...] = ()
     snapshots: dict[str, SnapshotRef] | None = None  # Of dependencies, by id.
     limits: SpendingLimits | None = None  # Those in its options.
@@ -106,6 +107,10 @@ class Task(Struct, array_like=True, gc=False):
             self.limits,
             spec.limit,
         )
+
+    @property
+    def is_taken_back(self) -> bool:
+        return self.deleted or self.redacted
 
     @property
     def current_stop(self) -> Stopped | None:
@@ -154,7 +159,7 @@ class Task(Struct, array_like=True, gc=False):
             return "completed"
         if self.stop and self.stop.round == self.round:
             return self.stop.status
-        if self.deleted:
+        if self.is_taken_back:
             return "cancelled"
         if latest and latest.outcome is None:
             return "in_progress"

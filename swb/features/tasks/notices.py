@@ -4,6 +4,7 @@ from swb.features.mail import Mail
 from swb.features.sessions import Mailbox
 from swb.features.tasks import plans
 from swb.features.tasks.board import Board, short
+from swb.features.tasks.events import TOPIC
 from swb.features.tasks.grants import ANSWER_S
 from swb.features.tasks.model import IN_WORDS, OPEN, Task
 from swb.features.tasks.views import Views
@@ -33,7 +34,8 @@ class Notices(Feature):
         # By task and attempt: the holders of attempts that something else has overtaken.
         self._overtaken: dict[tuple[str, str], str] = {}
         # The notices being put together, by mailbox and whether a successor should get them.
-        self._lines: dict[tuple[str, bool], list[str]] = {}
+        # Each line comes with the tasks that it quotes.
+        self._lines: dict[tuple[str, bool], list[tuple[str, list[str]]]] = {}
         # By plan and creator: its open tasks among those that were posted as a graph.
         self._open: dict[tuple[str, str], set[str]] = {}
         for task in self._board.open.values():
@@ -51,7 +53,7 @@ class Notices(Feature):
 
         def remind() -> None:
             for holder, task in unsure:
-                self._add(holder, _reminder(task), passes_on=False)
+                self._add(holder, _reminder(task), task, passes_on=False)
             self._send()
 
         if unsure:
@@ -63,7 +65,7 @@ class Notices(Feature):
         if assignee and assignee.host == self.node.host:
             self._changed[task.id] = (task, "")
         elif assignee and not assignee.ended:
-            self._mail.notify(assignee, _assignment(task), passes_on=False)
+            self._mail.notify(assignee, _assignment(task), passes_on=False, quotes=_quoted(task))
 
     def tell_holder_of_note(self, task: Task, author: Mailbox) -> None:
         """Inside a write. A worker needs no telling, since it looks for notes itself."""
@@ -71,7 +73,7 @@ class Notices(Feature):
         holder = directory.mailboxes.get(task.running.holder) if task.running else None
         if holder and holder.id != author.id and holder.harness != "worker":
             text = f"{directory.label(author)} added a note to {_name(task)}. `tasks` shows it."
-            self._mail.notify(holder, text, passes_on=False)
+            self._mail.notify(holder, text, passes_on=False, quotes=_quoted(task))
 
     def _note_overtaken(self, task: Task, round: int) -> None:
         for attempt in task.granted():
@@ -109,7 +111,7 @@ class Notices(Feature):
                 is_news = not before or task.spec.assignee != task.spec.creator
                 # One that has ended is told when it resumes, and its successor when it has one.
                 if assignee and is_news and not assignee.ended:
-                    self._add(assignee, _assignment(task), passes_on=False)
+                    self._add(assignee, _assignment(task), task, passes_on=False)
             elif task.status not in OPEN:
                 self._tell_of_end(task)
                 if task.spec.notify == "graph":
@@ -118,7 +120,7 @@ class Notices(Feature):
             if not self._open.get((plan, creator)):
                 self._open.pop((plan, creator), None)
                 if (reader := self._reader(ended[0])) and not self._creator_knows(ended):
-                    self._add(reader, self._graph_ending(plan, creator))
+                    self._add(reader, self._graph_ending(plan, creator), None)
         self._send()
 
     def _creator_knows(self, ended: list[Task]) -> bool:
@@ -131,18 +133,20 @@ class Notices(Feature):
             return
         if task.stop and task.stop.by == holder.id:
             return
-        if stop or task.deleted:
-            why = stop.reason if stop and stop.by else task.status
+        if task.is_taken_back:
+            why = "deleted" if task.deleted else "redacted"
+        elif stop:
+            why = stop.reason if stop.by else task.status
         else:
             why = "retried or given to another session meanwhile"
-        self._add(holder, f"Stop work on {_name(task)}. It was {why}.", passes_on=False)
+        self._add(holder, f"Stop work on {_name(task)}. It was {why}.", task, passes_on=False)
 
     def _tell_of_end(self, task: Task) -> None:
         spec, stop = task.spec, task.current_stop
         failed_itself = task.status == "failed" and not (stop and stop.cause)
         wanted = spec.notify == "task" or (spec.notify == "graph" and failed_itself)
         if wanted and (reader := self._reader(task)) and not self._ended_by_creator(task):
-            self._add(reader, self._ending(task))
+            self._add(reader, self._ending(task), task)
 
     def _reader(self, task: Task) -> Mailbox | None:
         """Who hears about a task in its creator's place, if this host is the one to tell them."""
@@ -159,6 +163,8 @@ class Notices(Feature):
         return by is not None and by in (task.spec.creator, reader and reader.id)
 
     def _ending(self, task: Task) -> str:
+        if task.is_taken_back:
+            return f"Your {_name(task)} was {'deleted' if task.deleted else 'redacted'}."
         view = Views(self.node).row(task, EXCERPT_CHARS)
         by = f" by {view.worker}" if task.status == "completed" else ""
         detail = one_line(view.reason or view.summary or view.result or "", EXCERPT_CHARS)
@@ -179,22 +185,36 @@ class Notices(Feature):
             return self._directory.mailboxes.get(mailbox_id)
         return None
 
-    def _add(self, mailbox: Mailbox, line: str, *, passes_on: bool = True) -> None:
-        self._lines.setdefault((mailbox.id, passes_on), []).append(line)
+    def _add(
+        self, mailbox: Mailbox, line: str, about: Task | None, *, passes_on: bool = True
+    ) -> None:
+        quotes = _quoted(about) if about else []
+        self._lines.setdefault((mailbox.id, passes_on), []).append((line, quotes))
 
     def _send(self) -> None:
         news, self._lines = self._lines, {}
         for (mailbox_id, passes_on), lines in news.items():
             if len(lines) > MAX_LINES:
                 left_out = f"… and {len(lines) - MAX_LINES} more; `tasks` lists them."
-                lines = [*lines[: MAX_LINES - 1], left_out, lines[-1]]
+                lines = [*lines[: MAX_LINES - 1], (left_out, []), lines[-1]]
             self._mail.notify(
-                self._directory.mailboxes[mailbox_id], "\n".join(lines), passes_on=passes_on
+                self._directory.mailboxes[mailbox_id],
+                "\n".join(line for line, _ in lines),
+                passes_on=passes_on,
+                quotes=[topic for _, quotes in lines for topic in quotes],
             )
 
 
+def _quoted(task: Task) -> list[str]:
+    """The topics whose text a line about a task may repeat."""
+    if task.is_taken_back:
+        return []
+    return [TOPIC + task.id, *(task.stop.quotes if task.stop else ())]
+
+
 def _name(task: Task) -> str:
-    return f"task {task.id} ({one_line(task.spec.title, 80)})"
+    title = "" if task.is_taken_back else f" ({one_line(task.spec.title, 80)})"
+    return f"task {task.id}{title}"
 
 
 def _assignment(task: Task) -> str:

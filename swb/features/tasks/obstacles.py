@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions import Directory, Liveness, Mailbox
 from swb.features.tasks.board import Board, short
+from swb.features.tasks.events import TOPIC
 from swb.features.tasks.matching import Matching, Taker, may_take
 from swb.features.tasks.model import OPEN, Attempt, Audience, Task
 from swb.features.tasks.stalls import OpenWork, Stall, StallWatch
@@ -53,7 +54,10 @@ class Obstacles:
         return self._of_queues[queue]
 
     def _of_held(self, attempt: Attempt) -> Stall:
-        holder = self._label(attempt)
+        holder, mailbox = self._label(attempt), self._directory.mailboxes.get(attempt.holder)
+        if why := mailbox and self._node.feature(Liveness).why_paused(mailbox):
+            remedy = f"Wait for them, or else {_MOVE}"
+            return Stall(f"paused:{attempt.id}", CANNOT_START_MS, why, remedy)
         if self._node.reaches(host_of(attempt.holder)):
             why = f"{holder} has held it for {HELD_MS // HOUR_MS} hours"
             remedy = f"Ask how it is going. If it has stopped, {_MOVE}"
@@ -169,5 +173,5 @@ class TaskWatch(StallWatch):
                 # To be taken and given back is no progress.
                 spent = sum(each.outcome not in (None, "returned") for each in task.attempts)
                 state = f"{task.id}/{task.round}/{spent}/{task.amended_stamp}"
-                spec = task.spec
-                yield OpenWork(state, short(task.id), spec.title, spec.creator, obstacles.of(task))
+                spec, stall, topic = task.spec, obstacles.of(task), TOPIC + task.id
+                yield OpenWork(state, short(task.id), spec.title, spec.creator, stall, topic)

@@ -89,7 +89,7 @@ class TaskReconciler(Feature):
         reason = attempt and self._why_lost(attempt)
         if attempt and reason and (is_home or host_of(attempt.holder) == self.node.host):
             self.node.emit(Reported(task.id, attempt.id, attempt.holder, "lost", reason=reason))
-        if not is_home or task.deleted:
+        if not is_home or task.is_taken_back:
             return
         if task.status in OPEN:
             if stop := self._inherited_stop(task):

@@ -13,7 +13,7 @@ class TaskSearch(Feature):
     def searchable(self, topic: str, event: Event | None) -> Searchable | None:
         board, mail, log = self.node.feature(Board), self.node.feature(Mail), self.node.log
         task = board.stored(topic.removeprefix(TOPIC))
-        if task is None or task.deleted or task.status == "unknown":
+        if task is None or task.is_taken_back or task.status == "unknown":
             return None
         spec, authors = task.spec, [task.spec.creator]
         texts: list[str | None] = [spec.title]  # For a snippet when nothing else matches.

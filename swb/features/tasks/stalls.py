@@ -37,6 +37,7 @@ class OpenWork(NamedTuple):
     title: str
     owner: str  # A mailbox.
     stall: Stall | None
+    topic: str = ""  # Of its title, if that can be redacted.
 
 
 class StallWatch(Feature):
@@ -124,7 +125,11 @@ class StallWatch(Feature):
             lines = [f"{self._names(group)}: {text}" for text, group in by_text.items()]
             if len(lines) > MAX_LINES:
                 lines[MAX_LINES:] = [f"… and {len(lines) - MAX_LINES} more like these."]
-            self.node.feature(Mail).notify(self._directory.mailboxes[mailbox_id], "\n".join(lines))
+            # A group of several is named by ids alone, and its reason may come from the first.
+            firsts = [group[0] for group in by_text.values()][:MAX_LINES]
+            quotes = [work.topic for work in firsts if work.topic]
+            reader = self._directory.mailboxes[mailbox_id]
+            self.node.feature(Mail).notify(reader, "\n".join(lines), quotes=quotes)
 
     def _names(self, group: list[OpenWork]) -> str:
         if len(group) == 1:

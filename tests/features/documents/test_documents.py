@@ -112,16 +112,15 @@ def test_any_session_reads_and_no_project_overwrites_anothers(alpha, project, ot
         Session(alpha, unique("s"))("doc_get", name=name)
 
 
-def test_a_deleted_document_can_be_recovered(alpha, project):
+def test_a_deleted_documents_name_can_be_used_again(alpha, project):
     author, name = project.session(alpha), unique("plan")
     author("doc_put", name=name, text="precious")
     author("doc_delete", name=name)
     assert name not in listed(author)
     with pytest.raises(NotFound):
         author("doc_get", name=name)
-    text = author("doc_get", name=name, version="1")["text"]
-    assert not author("doc_put", name=name, text=text)["conflict"]
-    assert texts(author, name) == ["precious"]
+    assert not author("doc_put", name=name, text="new")["conflict"]
+    assert texts(author, name) == ["new"]
 
 
 def test_files_go_in_and_come_out(alpha, tmp_path):

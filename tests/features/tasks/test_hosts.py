@@ -1,7 +1,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from swb.bench.measure import Caller
 from swb.machine.scratch import wait_linked, wait_until
+from swb.protocol.errors import Conflict
 from tests.features.tasks.conftest import row, wait_status
 
 DIAMOND = {
@@ -127,6 +130,8 @@ def test_a_restored_home_grants_nothing_until_it_has_heard_everyone(mesh, sessio
         alpha.start()
         assert local.take() is None
         assert "yet to hear from bravo" in row(alpha, ids["c"])["waiting_because"]
+        with pytest.raises(Conflict, match="swb task resume"):
+            alpha.call("task_retry", me="operator", task_id=ids["a"])
 
     assert alpha.swb("backup", backup).returncode == 0
     assert remote.take(50)["key"] == "a"

@@ -1,0 +1,157 @@
+"""The `redact` operation: what an id means, who may take it back, and how far that has got."""
+
+import asyncio
+from contextlib import suppress
+from typing import NamedTuple
+
+from swb.features.documents import Documents, Reads
+from swb.features.mail import Mail, Step
+from swb.features.redaction import shapes
+from swb.features.redaction.eraser import Eraser, Redacted
+from swb.features.sessions import Mailbox, Sessions, projects
+from swb.features.tasks import Board, Task, family_of
+from swb.features.tasks import events as task_events
+from swb.log.records import Heads
+from swb.node import Feature, Node, PeerReply, PeerRequest, Verb, WaitSeconds, on_request, operation
+from swb.protocol.errors import Conflict, Forbidden, NotFound
+from swb.protocol.ids import host_of
+from swb.protocol.text import one_line
+
+REPLY_MARGIN_S = 1
+WARNING = (
+    "Backups keep it, as do the conversations of agents that read it and whatever they wrote about "
+    "it. Reading by a search, a history or the dashboard is not recorded. If it was a secret, "
+    "replace it."
+)
+
+
+class ErasureReply(PeerReply, tag="redaction.erased", kw_only=True):
+    is_erased: bool
+    shown_to: list[str]
+
+
+class AskErasure(PeerRequest[ErasureReply], tag="redaction.ask", kw_only=True):
+    """Reply once you hold these heads and have erased what they call for, or when time is up."""
+
+    heads: Heads
+    topics: list[str]
+    wait_s: WaitSeconds
+
+
+class Target(NamedTuple):
+    kind: shapes.Kind
+    id: str
+    topics: list[str]
+    authors: list[str]  # Mailboxes.
+
+
+class Redaction(Feature):
+    def setup(self, node: Node) -> None:
+        self._sessions = node.feature(Sessions)
+        self._directory = self._sessions.directory
+        self._mail = node.feature(Mail)
+        self._board = node.feature(Board)
+        self._documents = node.feature(Documents)
+        self._eraser = node.feature(Eraser)
+
+    @operation(verb=Verb("redact ID", "01JGFJJZ00Y8M4Z0V3T6W9XQ2B"))
+    async def redact(self, request: shapes.Redact) -> shapes.Redactions:
+        """Erase the text of a message, post, document or task from every host."""
+        node, me = self.node, self._sessions.caller(request.me)
+        _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
+        target = self._find(request.id.strip(), here)
+        self._check_allowed(me, target)
+        await node.write(lambda: self._log(me, target))
+        ask = AskErasure(heads=dict(node.heads), topics=target.topics, wait_s=request.wait_seconds)
+        others = node.members.others()
+        replies = await asyncio.gather(
+            self._ask_erasure(ask, node.host),
+            *(node.requests.ask(each.id, ask, ask.wait_s + REPLY_MARGIN_S) for each in others),
+        )
+        names = [node.name, *(each.profile.name for each in others)]
+        erased = [bool(reply and reply.is_erased) for reply in replies]
+        return shapes.Redactions(
+            target.kind,
+            target.id,
+            sorted({label for reply in replies if reply for label in reply.shown_to}),
+            [name for name, is_erased in zip(names, erased, strict=True) if is_erased],
+            [name for name, is_erased in zip(names, erased, strict=True) if not is_erased],
+            WARNING,
+        )
+
+    def _find(self, typed: str, here: str) -> Target:
+        if found := [sent for _, sent in self._mail.inboxes.find(typed.upper())]:
+            kind: shapes.Kind = "post" if found[0].envelope.room else "message"
+            return Target(kind, typed.upper(), [s.topic for s in found], [s.sender for s in found])
+        if task := self._board.known(self._board.full_id(typed)):
+            topics = [task_events.TOPIC + each.id for each in family_of(self._board, task)]
+            return Target("task", task.id, topics, [task.spec.creator, *_holders(task)])
+        with suppress(NotFound):
+            topic = self._documents.find(typed, here, anywhere=False, deleted_too=True)
+            versions = self._documents.versions.history(topic, limit=-1)
+            return Target("document", versions[0].reference, [topic], [v.author for v in versions])
+        raise NotFound(
+            f"No message, task or document {one_line(typed, 60)!r} is on this host. `swb search` "
+            "gives ids. For another project's document, write PROJECT:NAME."
+        )
+
+    def _check_allowed(self, me: Mailbox, target: Target) -> None:
+        if not (me.is_operator or me.host in map(host_of, target.authors)):
+            raise Forbidden(
+                f"Only an operator, or a session on its author's host, may redact that "
+                f"{target.kind}. Ask your user to run `swb redact` in their own shell."
+            )
+        if old := self._eraser.too_old():
+            names = ", ".join(old)
+            raise Conflict(
+                f"Nothing was redacted, because {names} can't erase: upgrade swb on {names}."
+            )
+
+    def _log(self, me: Mailbox, target: Target) -> None:
+        if target.kind == "document":
+            versions, (topic,) = self._documents.versions, target.topics
+            if versions.current(topic) or not versions.deleted(topic):
+                self._documents.delete(me, topic)
+            return
+        topics = [topic for topic in target.topics if not self._eraser.is_redacted(topic)]
+        for topic in topics:
+            self.node.emit(Redacted(topic, me.agent_id))
+        text = (
+            f"{self._directory.label(me)} took back {target.kind} {target.id}. "
+            "Don't act on it or repeat it."
+        )
+        # The holder of a task that is still open is told to stop anyway.
+        for reader in self._readers(topics) if target.kind != "task" else ():
+            if reader.id != me.id:
+                self._mail.notify(reader, text, wakes=False)
+
+    def _readers(self, topics: list[str]) -> list[Mailbox]:
+        """Those who are known here to have had the text, or a notice that quotes it."""
+        found: set[str] = set()
+        for topic in topics:
+            for each in (topic, *self._eraser.quoting(topic)):
+                steps = self._mail.inboxes.steps(each).items()
+                found.update(mailbox for mailbox, step in steps if step in (Step.SHOWN, Step.ACKED))
+            if task := self._board.get(topic.removeprefix(task_events.TOPIC)):
+                found.update(_holders(task))
+        reads = Reads(self.node)
+        if topics and topics[0].startswith("doc:"):
+            found.update(m.id for m in self._directory.local() if topics[0] in reads.of(m.id))
+        return [m for each in sorted(found) if (m := self._directory.mailboxes.get(each))]
+
+    @on_request
+    async def _ask_erasure(self, request: AskErasure, host: str) -> ErasureReply:
+        node = self.node
+
+        def is_erased() -> bool:
+            return node.barrier.holds(request.heads) and not any(
+                feature.is_erasing() for feature in node.features
+            )
+
+        erased = await node.wait_for(["log", "erased"], is_erased, request.wait_s)
+        shown_to = list(map(self._directory.label, self._readers(request.topics)))
+        return ErasureReply(is_erased=erased, shown_to=shown_to)
+
+
+def _holders(task: Task) -> list[str]:
+    return [attempt.holder for attempt in task.granted()]

@@ -1,0 +1,37 @@
+"""The request and answer of `redact`."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from swb.features.sessions import Me
+from swb.features.sessions.projects import FromProject
+from swb.node import Answer, Block, Line, WaitSeconds, doc
+
+Kind = Literal["message", "post", "document", "task"]
+
+
+class Redact(FromProject, kw_only=True):
+    me: Me
+    id: Annotated[str, Meta(max_length=500), doc("A message's or task's id, or a document's name.")]
+    wait_seconds: Annotated[WaitSeconds, doc("How long to wait for each host to erase it.")] = 10
+
+
+class Redactions(Answer):
+    kind: Kind
+    id: str
+    shown_to: list[str]  # The sessions that are known to have had it, as name@host.
+    erased_on: list[str]
+    not_erased_on: list[str]  # Each erases it when it hears. Asking again says how far that is.
+    warning: str
+
+    def view(self) -> Iterable[Block]:
+        yield f"Redacted {self.kind} {self.id}."
+        yield f"Erased on: {', '.join(self.erased_on) or 'no host yet'}."
+        if self.not_erased_on:
+            hosts = ", ".join(self.not_erased_on)
+            yield Line(f"Not yet erased on: {hosts}. Run this again to check.", "yellow")
+        if self.shown_to:
+            yield Line(f"Already shown to: {', '.join(self.shown_to)}.", "yellow")
+        yield self.warning
