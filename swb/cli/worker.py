@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 from msgspec import json
+from msgspec.structs import replace
 
 from swb import settings
 from swb.api.verbs import Commands, flag, option
@@ -46,6 +47,7 @@ def worker(
     daily_cost: float | None = option("The most to spend in a day, in US dollars.", "USD"),
     price: list[str] | None = option("Dollars for a million tokens.", "MODEL=INPUT,OUTPUT"),
     dir: str | None = option("The work folder. Default: this one.", "PATH"),
+    env: list[str] | None = option("A variable that its children get. Repeatable.", "NAME"),
     env_file: str | None = option("Read keys from NAME=value lines.", "PATH"),
     instructions: str | None = option("Standing instructions.", "TEXT"),
     conversation: str | None = option(
@@ -108,12 +110,22 @@ def _table(chosen: settings.Settings, profile: str | None) -> dict[str, Any]:
 
 
 async def _backend(profile: "Profile", chosen: settings.Settings) -> "Backend":
+    from swb.workers import environment, keys
+    from swb.workers.folder import WorkerFolder
     from swb.workers.profile import backend_for
 
     if profile.planner:
         from swb.planner.backend import PlannerBackend
 
         return PlannerBackend()
+    for name in profile.env:
+        if not environment.named([name]):
+            log.warning("--env: %s is not set. Set it in workers.env, or in an --env-file.", name)
+    # A file that the owner wrote for a command or a harness names its variables. A model's holds
+    # the key that its tools must not get, and a service's was copied from a shell.
+    copied = str(WorkerFolder(chosen.state_dir, profile.name or "").keys)
+    if (profile.exec or profile.harness) and profile.env_file and profile.env_file != copied:
+        profile = replace(profile, env=[*profile.env, *keys.read_file(Path(profile.env_file))])
     key_files = [Path(path) for path in (profile.env_file, profile.mcp) if path]
     return await backend_for(profile, [chosen.state_dir, *key_files, chosen.database])
 
@@ -179,6 +191,7 @@ def _service(folder: "WorkerFolder", state_dir: Path) -> Service:
 def _install_service(profile: "Profile", folder: "WorkerFolder", chosen: settings.Settings) -> None:
     from swb.workers import keys
     from swb.workers.prices import parse_prices
+    from swb.workers.profile import service_variables
     from swb.workers.worker import check_daily_cost
 
     async def try_out() -> None:
@@ -187,7 +200,7 @@ def _install_service(profile: "Profile", folder: "WorkerFolder", chosen: setting
             if profile.daily_cost:
                 check_daily_cost(backend, parse_prices(profile.price))
 
-    service, inherited = _service(folder, chosen.state_dir), keys.provider_variables()
+    service, inherited = _service(folder, chosen.state_dir), service_variables(profile)
     keys.load(chosen.state_dir, profile.env_file)
     # A service that can't work should fail here, where somebody is looking.
     asyncio.run(try_out())

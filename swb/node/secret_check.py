@@ -69,7 +69,7 @@ class SecretCheck:
         # its output, and what it has paid for must not be lost.
         for name in fields.keys() - _NEVER_LOGGED:
             if name == "cwd" or sender.startswith("worker:"):
-                fields[name] = _masked(fields[name])
+                fields[name] = secrets.mask_within(fields[name])
         logged = {
             secret.value
             for text in _texts(feature.already_logged(request))
@@ -134,13 +134,3 @@ def _texts_by_path(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 # Only a plain, short key is named, so that a path never repeats a secret.
                 name = key if key.isidentifier() and len(key) < 20 else "…"
                 left += [(f"{path}.{name}"[:200], each), (path, key)]
-
-
-def _masked(value: Any, depth: int = 64) -> Any:
-    if isinstance(value, str):
-        return secrets.mask(value)
-    if isinstance(value, list | tuple) and depth:
-        return [_masked(each, depth - 1) for each in value]
-    if isinstance(value, dict) and depth:
-        return {secrets.mask(key): _masked(each, depth - 1) for key, each in value.items()}
-    return value

@@ -20,6 +20,7 @@ from swb.planner.pool import WorkerPool, planner_tag, workers_with
 from swb.planner.shapes import Progress, Result, Settings, amended
 from swb.protocol.errors import Conflict, DaemonFailed, InvalidArgument, TooLarge
 from swb.protocol.limits import WAIT_SECONDS
+from swb.protocol.secrets import mask
 from swb.protocol.tags import takes_work_from
 from swb.protocol.text import one_line, suggestion
 from swb.workers.backend import WORKER
@@ -146,7 +147,7 @@ async def start(
         helpers = await _ensure_workers(stack, session, run_id, settings, environ, here, here)
         await session.task_create(
             task_id=run_id,
-            title=f"{'Simulated' if settings.simulate else 'Ask'}: {one_line(goal, 120)}",
+            title=f"{'Simulated' if settings.simulate else 'Ask'}: {one_line(mask(goal), 120)}",
             description=goal,
             required_all=[planner_tag(settings.on or run_id)],
             home=settings.on,

@@ -5,8 +5,8 @@ is either bounded, or can't fail once it has its minimum.
 """
 
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from swb.protocol.text import without_controls
 
@@ -82,6 +82,7 @@ _PLACEHOLDER = re.compile(
 )
 _PLACEHOLDER_PASSWORD = re.compile(
     r"[$%]\(?[a-z_]\w*\)?s?|.*(?:\$\(|[{}<>\[\]`*…]|\.\.\.).*|x+|.{1,3}"
+    r"|\d+[,;)'|].*"  # A port, and then other text.
     r"|(?:[-_.]|my|your|the|some|db|user|admin|root|test|super|api|access|app|proxy|auth|here|and"
     r"|password|passwd|pass|pwd|secret|token|key|change|me|foo|bar|baz){1,6}\d?",
     re.IGNORECASE,
@@ -143,6 +144,17 @@ def mask(text: str) -> str:
             end = secret.end
         text = "".join([*parts, source[end:]])
     return text
+
+
+def mask_within(value: Any, masked: Callable[[str], str] = mask, depth: int = 100) -> Any:
+    """A copy of some decoded JSON, with each of its texts masked, down to `depth` levels."""
+    if isinstance(value, str):
+        return masked(value)
+    if isinstance(value, list | tuple) and depth:
+        return [mask_within(each, masked, depth - 1) for each in value]
+    if isinstance(value, dict) and depth:
+        return {masked(key): mask_within(each, masked, depth - 1) for key, each in value.items()}
+    return value
 
 
 def _keys(text: str, classes: bytes) -> Iterator[Secret]:

@@ -14,13 +14,15 @@ from pathlib import Path
 
 import psutil
 
-from swb import harnesses
 from swb.protocol.errors import InvalidArgument
 from swb.system import processes
 from swb.workers.backend import Unavailable
+from swb.workers.keys import Redactor
 
 GRACE_S = 2
-ERROR_TAIL_BYTES = 2000
+ERROR_TAIL_CHARACTERS = 2000
+# More is kept than is shown, since a secret that has lost its start can't be recognised.
+KEPT_ERROR_BYTES = 32_000
 LONGEST_LINE_BYTES = 64 << 20
 
 # Ends our children if the worker dies. Each line of input names the process groups now running.
@@ -30,10 +32,6 @@ while read -r line; do groups=$line; done
 kill -s TERM -- $groups; sleep {GRACE_S}; kill -s KILL -- $groups
 """
 _running_groups: set[int] = set()
-
-
-def inherited_environment() -> dict[str, str]:
-    return harnesses.without_session(os.environ)
 
 
 def require_program(program: str) -> str:
@@ -70,12 +68,13 @@ class Child(SubprocessStreamProtocol):
 
     @property
     def errors(self) -> str:
-        return self._errors.decode(errors="replace").strip()
+        text = self._errors.decode(errors="replace").strip()
+        return text and Redactor().error(text)[-ERROR_TAIL_CHARACTERS:]
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
         if fd == 2:
-            self._errors = (self._errors + data)[-ERROR_TAIL_BYTES:]
+            self._errors = (self._errors + data)[-KEPT_ERROR_BYTES:]
         else:
             super().pipe_data_received(fd, data)
 

@@ -1,20 +1,27 @@
 """The back end for any program: the task on standard input, the result on standard output."""
 
+import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from swb.workers import children
+from swb.workers import children, environment
 from swb.workers.backend import MAX_RESULT_BYTES, Backend, CutOff, Job, JobFailed, Unavailable
+
+log = logging.getLogger(__name__)
 
 
 class CommandBackend(Backend):
     name = "exec"
     is_program = True
 
-    def __init__(self, command: str, folder: Path) -> None:
+    def __init__(self, command: str, folder: Path, env: Sequence[str] = ()) -> None:
         self._command = command
         self._folder = folder
-        self._environment = children.inherited_environment()
+        self._environment = environment.for_child(env)
+        # A shell takes a missing variable for an empty one, so the command might never fail.
+        if names := environment.withheld(command, self._environment):
+            log.warning("%s", environment.how_to_pass(names))
 
     async def run(self, job: Job) -> str:
         finished = await children.run(
@@ -30,5 +37,6 @@ class CommandBackend(Backend):
         if finished.status == os.EX_TEMPFAIL:
             raise Unavailable(finished.complaint("The command"))
         if finished.status:
-            raise JobFailed(finished.complaint("The command"), output)
+            remedy = environment.remedy(finished.errors, self._environment, self._command)
+            raise JobFailed(finished.complaint("The command") + remedy, output)
         return output

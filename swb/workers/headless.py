@@ -24,8 +24,9 @@ from swb.harnesses.shared.headless import (
 from swb.protocol.framing import quote
 from swb.protocol.text import first_few, one_line
 from swb.protocol.usage import Usage, total_usd
-from swb.workers import children
+from swb.workers import children, environment
 from swb.workers.backend import Backend, CostLimit, CutOff, Job, JobFailed, Unavailable
+from swb.workers.keys import Redactor
 from swb.workers.monitor import Monitor
 
 # "worktree" is "edit", unless the harness's owner has chosen its permissions.
@@ -49,6 +50,7 @@ class HarnessBackend(Backend):
     permissions: Level = "normal"
     arguments: Sequence[str] = ()
     instructions: str | None = None
+    env: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self._harness = harnesses.named(self.name)
@@ -84,6 +86,9 @@ class HarnessBackend(Backend):
                 Path(scratch),
             )
             answer = await self._monitor(job, run)
+        if isinstance(answer, Failure) and not (answer.cut_off or answer.over_cost):
+            remedy = environment.remedy(answer.reason, self._inherited())
+            answer = answer._replace(reason=answer.reason + remedy)
         if isinstance(answer, Failure) and answer.busy:
             raise Unavailable(answer.reason)
         if not job.usage:
@@ -139,7 +144,8 @@ class HarnessBackend(Backend):
         return "normal" if is_chosen else "edit"
 
     def _refusal(self, run: Run) -> str:
-        what = first_few([one_line(each, 100) for each in dict.fromkeys(run.refused)])
+        refused = map(Redactor().error, dict.fromkeys(run.refused))  # While each is whole.
+        what = first_few([one_line(each, 100) for each in refused])
         wider = {"normal": "edit or full", "edit": "full"}.get(run.permissions)
         flag = f", or start the worker with --permissions {wider}" if wider else ""
         return (
@@ -147,8 +153,13 @@ class HarnessBackend(Backend):
             f"The worker's owner can allow that in {self._harness.title}'s own settings{flag}."
         )
 
+    def _inherited(self) -> dict[str, str]:
+        """For each job afresh, as the harness reads its settings afresh."""
+        login = environment.login(self._harness, [self.model or "", *self.arguments])
+        return environment.for_child(self.env, login)
+
     def _environment(self, job: Job, run: Run) -> dict[str, str]:
-        return children.inherited_environment() | self._launcher.environment(run) | job.identity
+        return self._inherited() | self._launcher.environment(run) | job.identity
 
     def _prompt(self, job: Job) -> str:
         theirs = "\n\n".join(filter(None, [job.options.instructions, job.prompt]))

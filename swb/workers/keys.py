@@ -7,21 +7,25 @@ from pathlib import Path
 
 from dotenv import dotenv_values
 
+from swb.protocol import secrets
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import printable
+from swb.system import variables
 from swb.system.files import write_atomically
 
 SHARED_FILE = "workers.env"
 
-_SECRET = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
+_SECRET_NAME = re.compile(r"(^|_)(KEY|PAT|PASS|HEADERS)(_|$)|APIKEY|TOKEN(_|$)|SECRET|PASSW|_PWD$")
+# Such a variable says where a secret is, or which one to use.
+_POINTER_NAME = re.compile(r"_(FILE|PATH|DIR|URL|ID|NAME)$")
 # Errors quote the address that failed, and a proxy's or a gateway's may hold a password.
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/@]+@")
-# A shorter value is a placeholder, and hiding it would mangle ordinary text.
-_SHORTEST_SECRET = 12
-_FOR_PROVIDERS = re.compile(
-    r".*_(API_KEY|BASE_URL)|(ANTHROPIC_AUTH|CLAUDE_CODE_OAUTH|SWB_A2A|SWB)_TOKEN|SWB_MODEL_KEY"
-    r"|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|CLAUDE_CONFIG_DIR|CODEX_HOME|SWB_BROKER_URL",
-    re.IGNORECASE,
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/@]+)@")
+_FOR_PROVIDERS = (
+    "*_API_KEY",
+    "*_BASE_URL",
+    "ANTHROPIC_AUTH_TOKEN",
+    "SWB_MODEL_KEY",
+    "SWB_A2A_TOKEN",
 )
 
 
@@ -49,28 +53,43 @@ def write_file(path: Path, values: dict[str, str]) -> None:
 
 
 def provider_variables() -> dict[str, str]:
-    """What a service needs from the shell that installs it."""
-    return {name: value for name, value in os.environ.items() if _FOR_PROVIDERS.fullmatch(name)}
+    """What a worker needs in order to call a model or an A2A agent itself."""
+    return variables.matching(os.environ, _FOR_PROVIDERS)
+
+
+def _can_hide(value: str) -> bool:
+    """A short value, or one like a word, is a placeholder. Hiding it would mangle ordinary text."""
+    return len(value) >= (12 if value.isalpha() or value.isdigit() else 8)
 
 
 class Redactor:
-    """Hides keys in results and errors, which go to every host and often quote one."""
+    """Hides keys in results and errors, which go to every host and often quote one.
+
+    It knows this process's own by their variables' names, and any others by their shapes.
+    """
 
     def __init__(self) -> None:
-        self._secrets = {
-            name: value
-            for name, value in os.environ.items()
-            if _SECRET.fullmatch(name) and len(value) >= _SHORTEST_SECRET
-        }
+        names = {}
+        for name, value in os.environ.items():
+            if url := _URL_PASSWORD.search(value):
+                names[url[2]] = f"password of {name}"
+            if _SECRET_NAME.search(name.upper()) and not _POINTER_NAME.search(name.upper()):
+                names[value] = name
+        # The longest first, since one may hold another.
+        longest_first = sorted(filter(_can_hide, names), key=len, reverse=True)
+        self._names = {value: names[value] for value in longest_first}
 
     def __call__(self, text: str) -> str:
-        for name, value in self._secrets.items():
-            text = text.replace(value, f"[{name}]")
-        return text
+        return secrets.mask(self._without_own(text))
 
     def error(self, text: str) -> str:
-        """Also hides a URL's password. In a result, that could mangle what was asked for."""
-        return _URL_PASSWORD.sub(r"\1[password]@", self(text))
+        """Also hides a URL's password that looks like a placeholder. A result keeps those."""
+        return secrets.mask(_URL_PASSWORD.sub(r"\1[password]@", self._without_own(text)))
+
+    def _without_own(self, text: str) -> str:
+        for value, name in self._names.items():
+            text = text.replace(value, f"[{name}]")
+        return text
 
 
 class RedactingFormatter(logging.Formatter):

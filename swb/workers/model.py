@@ -1,5 +1,6 @@
 """The back end for a model's API, through pydantic-ai."""
 
+import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,9 @@ from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset
 
 from swb.protocol.errors import InvalidArgument
+from swb.protocol.secrets import mask_within
 from swb.workers.backend import METERED, TOOLS, WORKER, Backend, CutOff, Job, JobFailed
+from swb.workers.keys import Redactor
 from swb.workers.metering import ContextFull, MeteredModel, RetryPolicy, connect, is_ollama_cloud
 
 INSTRUCTIONS = (
@@ -26,6 +29,20 @@ _FORGOT = "The conversation no longer fitted the model, so at least its older ha
 def _is_hosted(name: str, client: Model) -> bool:
     on_ollama_com = is_ollama_cloud(client.base_url or "")
     return on_ollama_com or name.endswith("cloud") or not name.startswith("ollama:")
+
+
+def _without_secrets(history: bytes) -> str:
+    """A conversation as it may be kept in the state folder."""
+    messages = json.loads(history)
+    masked = mask_within(messages, Redactor())
+    for before, after in zip(messages, masked, strict=True):
+        # A provider signs its model's thinking, and refuses any that was changed.
+        after["parts"] = [
+            part
+            for original, part in zip(before["parts"], after["parts"], strict=True)
+            if part["part_kind"] != "thinking" or part == original
+        ]
+    return json.dumps(masked)
 
 
 @dataclass
@@ -72,7 +89,7 @@ class ModelBackend(Backend):
         job.options = replace(job.options, max_output_tokens=min(limits, default=None))
         history = ModelMessagesTypeAdapter.validate_json(job.conversation or "[]")
         result = await self._converse(job, history)
-        job.conversation = result.all_messages_json().decode()
+        job.conversation = _without_secrets(result.all_messages_json())
         reason = result.response.finish_reason
         if reason == "length":
             raise CutOff("the answer reached the limit on output tokens.", result.output)

@@ -1,6 +1,7 @@
 """One description of a worker, whether it came from flags, config.toml or an installed service."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,9 +16,12 @@ from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import suggestion
 from swb.system.extras import needing_extra
+from swb.system.variables import NETWORK
+from swb.workers import environment
 from swb.workers.backend import Backend
 from swb.workers.command import CommandBackend
 from swb.workers.headless import HarnessBackend, HeadlessBackend, Level
+from swb.workers.keys import provider_variables
 from swb.workers.prices import parse_prices, published_price
 from swb.workers.sandbox import Sandbox
 
@@ -50,6 +54,7 @@ class Profile(BaseProfile, forbid_unknown_fields=True):
     timeout: Seconds | None = None
     daily_cost: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     price: list[str] = []
+    env: list[str] = []
     env_file: str | None = None
     instructions: str | None = None
     conversation: str | None = None
@@ -80,6 +85,10 @@ class Profile(BaseProfile, forbid_unknown_fields=True):
         return kinds[0]
 
     @property
+    def has_children(self) -> bool:
+        return bool(self.exec or self.harness or self.tools or self.mcp)
+
+    @property
     def folder(self) -> Path:
         return Path(self.dir or ".")
 
@@ -96,6 +105,8 @@ def load(*layers: Mapping[str, Any]) -> Profile:
             value = [*fields.get(key, []), *(value if isinstance(value, list) else [value])]
         if key in ("tags", "from", "tools"):
             value = ",".join(map(str, value)).lower().replace(",", " ").split()
+        if key == "env":
+            value = ",".join(map(str, value)).replace(",", " ").split()
         fields[key] = value
     try:
         profile = msgspec.convert(fields, Profile)
@@ -112,6 +123,13 @@ def load(*layers: Mapping[str, Any]) -> Profile:
         raise InvalidArgument(f"`instructions` is for models and harnesses, not --{profile.kind}.")
     if parse_prices(profile.price) and profile.kind not in _ONLY_FOR:
         raise InvalidArgument(f"`price` is for models and harnesses, not --{profile.kind}.")
+    if profile.env and not profile.has_children:
+        raise InvalidArgument("`env` is for a worker with a command, a harness or tools.")
+    if not all(re.fullmatch(r"[\w*]+", name) for name in profile.env):
+        raise InvalidArgument(
+            "`env` takes variables' names, as in PGHOST or 'AWS_*'. Set a value in the "
+            "environment, in workers.env or in an --env-file."
+        )
     for key in ("dir", "env_file", "mcp"):
         if path := getattr(profile, key):
             try:
@@ -123,10 +141,20 @@ def load(*layers: Mapping[str, Any]) -> Profile:
     return profile
 
 
+def service_variables(profile: Profile) -> dict[str, str]:
+    """What a service needs from the shell that installs it."""
+    needed = environment.named([*profile.env, *NETWORK, "SWB_BROKER_URL", "SWB_TOKEN"])
+    if profile.harness:
+        arguments = [profile.model or "", *profile.harness_args]
+        login = environment.login(harnesses.named(profile.harness), arguments)
+        return needed | harnesses.without_session(login)
+    return needed if profile.exec else needed | provider_variables()
+
+
 async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend:
     """For any profile but a planner's. `private` names what a model's tools must not see."""
     if profile.exec:
-        return CommandBackend(profile.exec, profile.folder)
+        return CommandBackend(profile.exec, profile.folder, profile.env)
     if profile.a2a:
         with needing_extra("a2a"):
             from swb.workers.remote import RemoteBackend
@@ -134,7 +162,9 @@ async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend
     if profile.harness:
         return _harness_backend(profile, profile.harness)
     assert profile.model
-    sandbox = Sandbox(profile.folder, profile.sandbox, profile.image, profile.network, private)
+    sandbox = Sandbox(
+        profile.folder, profile.sandbox, profile.image, profile.network, private, profile.env
+    )
     if {"read", "write", "shell"} & set(profile.tools):
         await sandbox.check()
     with needing_extra("models"):
@@ -154,6 +184,7 @@ def _harness_backend(profile: Profile, harness: str) -> Backend:
         permissions=profile.permissions,
         arguments=profile.harness_args,
         instructions=profile.instructions,
+        env=profile.env,
     )
 
 
@@ -163,7 +194,7 @@ def _model_backend(profile: Profile, model: str, sandbox: Sandbox) -> Backend:
     from swb.workers.model import ModelBackend
 
     toolsets = [tools.built_in(profile.tools, sandbox)] if profile.tools else []
-    toolsets += tools.mcp_servers(Path(profile.mcp)) if profile.mcp else []
+    toolsets += tools.mcp_servers(Path(profile.mcp), profile.env) if profile.mcp else []
     # A shell can do all that the file tools can.
     implied = ["read", "write"] if "shell" in profile.tools else []
     backend = ModelBackend(

@@ -29,6 +29,7 @@ from swb.workers.prices import overridden_price
 log = logging.getLogger(__name__)
 
 NOTE_CHARACTERS = 1000
+MASKED = "swb masked what looked like a secret in this answer."
 
 
 class _DailyShareSpent(Unavailable):
@@ -127,12 +128,15 @@ class JobRunner:
                 self.folder.save_conversation(key, job.conversation)
             except OSError as error:
                 log.warning("A follow-up won't know of this job: %s", error)
+        if (masked := self._redact(outcome.result)) != outcome.result:
+            outcome.note = f"{outcome.note} {MASKED}".lstrip()
         # Encoding also replaces the lone surrogates that a model's JSON can hold.
-        result = self._redact(outcome.result).encode(errors="replace")
+        result = masked.encode(errors="replace")
         outcome.result = result[:MAX_RESULT_BYTES].decode(errors="ignore")
         if len(result) > MAX_RESULT_BYTES:
             too_long = CutOff(f"the answer is over {MAX_RESULT_BYTES} bytes.")
-            return JobOutcome("failed", outcome.result, outcome.note or str(too_long))
+            note = outcome.note if outcome.status == "failed" else f"{too_long} {outcome.note}"
+            return JobOutcome("failed", outcome.result, note.rstrip())
         return outcome
 
     async def _answer_within_day(self, job: Job) -> str:

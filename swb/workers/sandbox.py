@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from swb.protocol.errors import InvalidArgument
-from swb.workers import children
+from swb.workers import children, environment
 
 ENGINES = ("bwrap", "podman", "docker")
 INSIDE = "/work"
@@ -19,6 +19,8 @@ _SYSTEM = (*_PROGRAMS, "/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime"
 _TLS = ("/etc/ca-certificates", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust")
 _NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", *_TLS)
 _VARIABLES = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
+# What the client of Docker or Podman needs to reach its engine. The container gets none of them.
+_FOR_ENGINES = ("DOCKER_*", "CONTAINER_*", "CONTAINERS_*", "REGISTRY_AUTH_FILE", "DBUS_SESSION_*")
 # Git and the harnesses run hooks from these, outside the sandbox.
 KEPT_READ_ONLY = (
     ".git",
@@ -43,6 +45,8 @@ class Sandbox:
     network: bool = False
     private: Sequence[Path] = ()
     """Files and folders that must stay out of sight, such as swb's state."""
+    env: Sequence[str] = ()
+    """The worker's variables that it gets."""
 
     async def check(self) -> None:
         """Raise `InvalidArgument` unless commands can run here, and safely."""
@@ -66,9 +70,10 @@ class Sandbox:
         run = partial(children.run, folder=self.folder, max_bytes=max_bytes)
         if Path(program).name == "bwrap":
             # The sandbox can read the environment of bwrap itself, so that gets no keys either.
-            return await run([program, *self._bwrap(), *command], text, environment=_VARIABLES)
+            given = self._named() | _VARIABLES
+            return await run([program, *self._bwrap(), *command], text, environment=given)
         name = f"swb-{secrets.token_hex(8)}"
-        run = partial(run, environment=children.inherited_environment())
+        run = partial(run, environment=environment.for_child([*_FOR_ENGINES, *self.env]))
         try:
             return await run([program, *self._container(name, program), *command], text)
         finally:
@@ -81,6 +86,10 @@ class Sandbox:
         raise InvalidArgument(
             "Shell and file tools need a sandbox. Install bubblewrap (Linux), Podman or Docker."
         )
+
+    def _named(self) -> dict[str, str]:
+        named = environment.named(self.env)
+        return {name: value for name, value in named.items() if name not in _VARIABLES}
 
     def _read_only(self) -> list[tuple[Path, str]]:
         # A link is skipped: the model could have aimed it anywhere, and a mount follows it.
@@ -104,5 +113,7 @@ class Sandbox:
         arguments += ["--userns=keep-id"] if Path(program).name == "podman" else []
         arguments += [] if self.network else ["--network=none"]
         arguments += ["--env=HOME=/tmp", f"--workdir={INSIDE}", f"--volume={self.folder}:{INSIDE}"]
+        # By name alone, so that no value shows on a command line.
+        arguments += [f"--env={variable}" for variable in self._named()]
         arguments += [f"--volume={outside}:{inside}:ro" for outside, inside in self._read_only()]
         return [*arguments, self.image]

@@ -1,8 +1,10 @@
 """The tools that a model may be given. Each group is off until the worker's owner names it."""
 
 import asyncio
+import json
 import tempfile
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset
 
 from swb.protocol.errors import InvalidArgument
+from swb.workers import environment
 from swb.workers.children import Finished
 from swb.workers.sandbox import Sandbox
 
@@ -112,14 +115,21 @@ def built_in(groups: Collection[str], sandbox: Sandbox) -> AbstractToolset[Any]:
     return FunctionToolset(tools)
 
 
-def mcp_servers(path: Path) -> list[AbstractToolset[Any]]:
+def mcp_servers(path: Path, env: Sequence[str] = ()) -> list[AbstractToolset[Any]]:
     """The servers in an `mcpServers` file. They are the owner's choice, and not sandboxed."""
     from pydantic_ai.mcp import load_mcp_toolsets
 
     try:
-        # The loader takes only a path, and refuses the byte order mark that some editors write.
+        config = json.loads(path.read_text("utf-8-sig"))
+        # As references, which the loader expands, so that no value is written to a file.
+        given = {name: f"${{{name}}}" for name in environment.for_child(env) if name.isidentifier()}
+        with suppress(LookupError, TypeError, AttributeError):  # The loader says what is wrong.
+            for server in config["mcpServers"].values():
+                if "command" in server:
+                    server["env"] = given | server.get("env", {})
+        # The loader takes only a path.
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as clean:
-            clean.write(path.read_text("utf-8-sig"))
+            json.dump(config, clean)
             clean.flush()
             return load_mcp_toolsets(clean.name)
     except (OSError, ValueError) as error:

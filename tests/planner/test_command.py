@@ -16,6 +16,8 @@ from swb.machine.scratch import SWB
 from swb.planner import report
 from swb.planner.run import Run
 from swb.planner.shapes import Settings
+from tests.helpers import files_holding
+from tests.protocol import keys
 
 WITHOUT_EXTRAS = """
 import sys
@@ -109,3 +111,18 @@ def test_a_run_that_needs_a_published_price_names_the_extra_and_spends_nothing(s
         solo.call("end", me="priced")
     assert "pip install '.[prices]'" in result["stopped_because"]
     assert solo.call("tasks", parent=result["run_id"])["tasks"] == []
+
+
+def test_a_goal_with_a_key_is_refused_until_allowed_and_its_briefs_are_masked(solo):
+    key = keys.github()
+    flags = ["ask", "--simulate", "--mode", "direct", f"{'Why? ' * 18}{key}"]
+    refused = solo.swb(*flags)
+    assert refused.returncode == 3 and "GitHub token in `description`" in refused.stderr
+    assert files_holding(solo.state_dir, key[4:20]) == []
+    solo.swb("secret", "allow", re.search(r"secret allow (\w+)", refused.stderr)[1])
+    run_id = json.loads(solo.swb(*flags).stdout)["run_id"]
+    [call] = solo.call("tasks", parent=run_id)["tasks"]
+    call = solo.call("task_show", task_id=call["task_id"])["task"]
+    assert call["status"] == "completed" and "[masked: GitHub token]" in call["description"]
+    assert key not in str(call)
+    assert solo.swb("ask", "--resume", run_id).returncode == 0

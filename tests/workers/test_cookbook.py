@@ -1,5 +1,6 @@
 """Runs the docs' recipes as written, in a namespace with a scratch home and a mock model."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -41,6 +42,9 @@ def run(script, programs=()):
         account.env |= {"SWB_DISCOVERY": "off", "SWB_MESH_LISTEN": "127.0.0.1:0"}
         account.env |= provider_environment(models)
         PROGRAMS["claude"].configure(account, models.url)
+        # A teammate gets nothing from the shell, and this stands for Claude Code's stored login.
+        login = {k: v for k, v in account.env.items() if k.startswith(("ANTHROPIC_", "CLAUDE_"))}
+        account.write(".claude/settings.json", json.dumps({"env": login}))
         account.write(".gitconfig", "[user]\nname = swb\nemail = swb@example.invalid\n")
         setup = "git init -q; git commit -q --allow-empty -m first; swb hosts > /dev/null"
         with (account.home / "output").open("w") as output:

@@ -153,12 +153,13 @@ async def test_rounds_of_tool_calls_are_limited(models, folder):
     assert len(models.requests) == len(job.usage) == 3
 
 
-async def test_mcp_servers_come_from_a_standard_file_and_get_no_keys(use, tmp_path):
+async def test_mcp_servers_come_from_a_standard_file_and_get_no_keys(use, tmp_path, monkeypatch):
+    monkeypatch.setenv("APP_MODE", "${NOT_EXPANDED}")
     server = {"command": sys.executable, "args": ["-c", MCP_SERVER], "env": {"GIVEN": "1"}}
     config = tmp_path / "mcp.json"
     config.write_text(json.dumps({"mcpServers": {"keys": server}}), "utf-8-sig")
-    told = await use("keys_count", toolsets=tools.mcp_servers(config))
-    assert "GIVEN" in told
+    told = await use("keys_count", toolsets=tools.mcp_servers(config, ["APP_*"]))
+    assert "GIVEN" in told and "APP_MODE" in told and "NO_PROXY" in told
     assert "API_KEY" not in told
 
 

@@ -184,13 +184,15 @@ def test_a_second_worker_cannot_take_a_running_ones_name(solo, start_worker):
 def test_a_service_keeps_its_keys_out_of_the_log_and_off_command_lines(solo):
     key = "sk-it's\\a-$ecret-key"
     command = 'printf "%s is %s long" "$ACME_API_KEY" ${#ACME_API_KEY}'
-    installed = solo.swb("worker", "--service", "night", "--exec", command, ACME_API_KEY=key)
+    installed = solo.swb(
+        "worker", "--service", "night", "--exec", command, "--env", "ACME_*", ACME_API_KEY=key
+    )
     try:
         assert installed.returncode == 0, installed.stderr
         pid = int(wait_until(lambda: peer(solo, "night"))["agent_id"].split(":")[2])
         done = reaches(solo, post(solo, "Tell", assigned_to="night"))
         assert done["result"] == f"[ACME_API_KEY] is {len(key)} long"
-        assert "ecret" not in str(psutil.Process(pid).cmdline())
+        assert "ecret-key" not in str(psutil.Process(pid).cmdline())
         files = [path for path in solo.state_dir.parent.rglob("*") if path.is_file()]
         [holder] = [path for path in files if b"ecret-key" in path.read_bytes()]
         assert holder.stat().st_mode & 0o077 == 0

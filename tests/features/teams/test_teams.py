@@ -212,3 +212,17 @@ def test_removing_a_host_stops_the_workers_that_it_started_elsewhere(mesh):
         if is_running(pid):
             os.kill(pid, signal.SIGKILL)
     assert bravo.call("team_list")["teams"] == []
+
+
+def test_a_teammate_gets_nothing_from_the_shell_that_started_agentd(mesh):
+    host = mesh.add("detached", PGPASSWORD="the-shells-own", APP_MODE="the-shells-own").start()
+    (host.state_dir / "config.toml").write_text('[workers.env]\nexec = "env"\nenv = ["*"]')
+    (host.state_dir / "workers.env").write_text("APP_COLOUR=green")
+    host.call("team_create", me="operator", team="one")
+    try:
+        host.call("team_add", me="operator", name="kid", profile="env")
+        result = reaches(host, post(host, "Tell", assigned_to="kid"))["result"]
+    finally:
+        host.call("team_delete", me="operator", team="one")
+    assert "APP_COLOUR=green" in result
+    assert "PGPASSWORD" not in result and "APP_MODE" not in result
