@@ -68,11 +68,8 @@ class Teams(Workload):
     async def _order(self, at, operation, name, **fields):
         try:
             await at.call(operation, me="boss", name=name, **fields)
-        except InvalidArgument:
+        except (InvalidArgument, StorageFull):
             self.refused.add(name)
-        except StorageFull:
-            if not at.disk_full:  # Then it was the worker's host's, and is the order's outcome.
-                self.refused.add(name)
         self.sim.fired["team order"] += 1
 
     async def kill(self):
