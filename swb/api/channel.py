@@ -178,7 +178,8 @@ class _Handlers:
             # A client with no other route may be listening for events. We can't tell, so send.
             if session.has_route or not channel.takes_events or mailbox.harness == "worker":
                 return []
-            if session.pause and channel.is_harness:  # An event would start a turn in it.
+            # An event would start a turn in a harness, or repeat what a hook is showing it.
+            if channel.is_harness and (session.pause or session.open_offer):
                 return []
             return self._mail.inboxes.waiting(
                 session.id, unshown=True, waking=True, after=cursor, limit=ENTRIES_AT_ONCE

@@ -203,10 +203,10 @@ def hooks(launch: Launch, server: str = "swb") -> dict[Keys, list[Any]]:
     # MCP servers aren't there at launch and at exit, so those two events start a process.
     handlers = {
         "SessionStart": [launch.hook("claude", "SessionStart"), waiter],
-        "UserPromptSubmit": [call("UserPromptSubmit", "prompt")],
+        "UserPromptSubmit": [call("UserPromptSubmit", "prompt", "prompt_id")],
         "PreToolUse": [call("PreToolUse", "tool_input.file_path", "tool_input.notebook_path")],
         "PermissionRequest": [call("PermissionRequest")],
-        "PostToolBatch": [call("PostToolBatch", "model")],
+        "PostToolBatch": [call("PostToolBatch", "model", "prompt_id")],
         "Stop": [call("Stop", "model"), waiter],
         "StopFailure": [launch.hook("claude", "StopFailure")],
         "SessionEnd": [launch.hook("claude", "SessionEnd")],
@@ -249,10 +249,11 @@ class _LocalRoute(Route):
             path = self._transcript = records.find_transcript(self._folder, session_id)
         return status, records.read_ending(path) if path else records.Ending()
 
-    async def before_untyped_prompt(self) -> None:
+    async def look_for_interrupt(self) -> bool:
         if self.session.busy and self.session.due():
             await asyncio.sleep(RECORDS_LAG_S)
-        await self._look()
+        status, _ = await self._look()
+        return bool(status.status)
 
     async def _look(self) -> tuple[records.Status, records.Ending]:
         session = self.session
@@ -268,7 +269,8 @@ class _LocalRoute(Route):
             session.note_interrupted(ending.interrupted_ms)
         if session.busy or status.status != "waiting":  # Between turns, it may be holding a wake.
             session.note_asking(status.status == "waiting")
-        if not session.hooked and status.status == "busy":
+        # Compaction is busy too, and ends with no answer, so believe this only after a wake.
+        if not session.hooked and session.wakes and status.status == "busy":
             session.set_busy(True)
         return status, ending
 

@@ -51,14 +51,15 @@ class Desk:
         self.peer = self.host.register("peer", harness="script")
         return PROGRAMS[harness]
 
-    def open(self, harness, *command, ready=None):
+    def open(self, harness, *command, ready=None, trust_hooks=True):
         program = PROGRAMS[harness]
         terminal = Terminal(self.account, *(command or program.interactive))
         if harness == "codex" and "trusted_hash" not in self.read(".codex/config.toml"):
             terminal.wait_for("Trust all")
             time.sleep(0.5)  # It ignores keys that come with the dialog.
-            terminal.press("Down")
-            terminal.wait_for("› 2. Trust all")  # noqa: RUF001
+            for choice in ("2. Trust all", "3. Continue without")[: 1 if trust_hooks else 2]:
+                terminal.press("Down")
+                terminal.wait_for(f"› {choice}")  # noqa: RUF001
             terminal.press("Enter")
         terminal.wait_for(ready or program.ready)
         return terminal

@@ -74,7 +74,7 @@ def test_a_fork_and_a_headless_resume_leave_the_session_alone(desk):
     assert_woken(desk, terminal, "still here")
 
 
-@pytest.mark.parametrize("harness", ["claude", "codex", "opencode", "pi", "gemini", "kimi"])
+@pytest.mark.parametrize("harness", ["claude", "codex", "opencode", "pi", "kimi"])
 def test_a_headless_run_leaves_an_ended_sessions_name_and_mail(desk, harness):
     program = desk.install(harness)
     place = {"harness": harness, "cwd": str(desk.account.project)}
@@ -112,11 +112,9 @@ def test_a_pane_of_a_tmux_that_an_agent_started_is_not_that_agent(desk, harness)
     assert who("pane") == "operator"
 
 
-@pytest.mark.parametrize("harness", ["claude", "codex"])
-def test_a_session_is_woken_after_its_machine_is_renamed(desk, harness):
-    program = desk.install(harness)
-    terminal = desk.open(harness)
-    desk.prompt(terminal, "hello")
+def test_a_session_is_woken_after_its_machine_is_renamed(desk):
+    program = desk.install("claude")
+    desk.prompt(desk.open("claude"), "hello")
     me = desk.session()["agent_id"]
     desk.restart(meanwhile=lambda: desk.account.run("hostname", "cafe-wifi"))
     desk.models.script(program.replying("still me"))

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from tests.harnesses.container import contained
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import until
 from tests.mock_models import Reply
@@ -36,8 +37,7 @@ def interrupt(terminal, harness):
         terminal.press("Escape")
 
 
-def assert_held_until_typed(desk, terminal, why, *earlier):
-    """Nobody's mail starts a turn, and all of it comes with the next prompt."""
+def assert_no_wake(desk, why):
     desk.session(activity="idle", not_wakeable_because=why)
     requests = len(desk.models.requests)
     desk.host.call("send", from_="operator", to="project", body="from a shell")
@@ -45,6 +45,12 @@ def assert_held_until_typed(desk, terminal, why, *earlier):
     warning = desk.send("from a peer", wait_seconds=0.5)["warning"]
     assert {STOPPED: "stopped by its user", NEW: "no prompt yet"}[why] in warning
     assert len(desk.models.requests) == requests
+
+
+def assert_held_until_typed(desk, terminal, why, *earlier):
+    """Nobody's mail starts a turn, and all of it comes with the next prompt."""
+    assert_no_wake(desk, why)
+    requests = len(desk.models.requests)
     terminal.press("C-u")  # A harness may put an interrupted prompt back.
     text = desk.prompt(terminal, f"typed after {requests} requests").text
     assert all(f"| {body}" in text for body in earlier)
@@ -88,6 +94,7 @@ def test_nothing_wakes_what_its_person_has_not_started_or_has_stopped(desk, harn
         assert not any("yes, go ahead" in request.text for request in models.requests)
         assert_held_until_typed(desk, terminal, STOPPED, "yes, go ahead")
 
+    # Each request has the whole conversation, and the mock refuses what a strict provider would.
     desk.send("now it wakes")
     models.wait_for("| now it wakes")
 
@@ -111,7 +118,7 @@ def test_swbs_own_tools_need_no_approval_and_an_esc_counts_while_agentd_is_down(
     desk.host.call("task_create", me=desk.peer, title="port the parser", assigned_to="project")
     held.wait_until_running()
     assert "the pinned plan" in models.requests[-1].text
-    assert "a sandbox" not in models.requests[-1].text.lower().rpartition("swb task list")[2]
+    assert '"status":"in_progress"' in models.requests[-2].text.rpartition("swb task list")[2]
     assert desk.host.call("tasks")["tasks"][0]["status"] == "completed"
 
     def press_escape():
@@ -135,9 +142,11 @@ def test_a_sender_learns_that_its_reply_waits_for_approval_in_plan_mode(desk):
     until(lambda: desk.peer_inbox()[-1]["body"] == "it is final", desk.peer_inbox)
 
 
-def test_a_background_job_that_ends_after_an_esc_brings_no_mail(desk):
+@pytest.mark.parametrize("place", ["host", "container"])
+def test_a_background_job_that_ends_after_an_esc_brings_no_mail(desk, place):
     claude, models = desk.install("claude"), desk.models
-    terminal = desk.open("claude")
+    command = claude.interactive if place == "host" else contained(desk, *claude.interactive)
+    terminal = desk.open("claude", *command)
     job = desk.held_command(claude)
     job.reply.calls[0].arguments["run_in_background"] = True
     thinking = threading.Event()
@@ -167,13 +176,17 @@ def test_a_sender_learns_that_gemini_waits_for_approval(desk):
     assert "| a probe" in desk.prompt(terminal, "something else").text
 
 
-def test_a_wake_leaves_a_codex_thread_that_a_strict_provider_takes(desk):
-    desk.install("codex")
-    terminal = desk.open("codex")
-    desk.prompt(terminal, "hello")
-    desk.wait_for_state(desk.send("wake up"), "shown")
-    until(lambda: desk.models.refused or len(desk.models.requests) == 2, "no request")
-    assert not desk.models.refused
-    desk.session(activity="idle")
-    request = desk.prompt(terminal, "a later prompt")
-    assert [m["role"] for m in request.messages if "| wake up" in str(m)] == ["developer"]
+def test_with_no_hooks_codexs_app_server_says_what_its_person_did(desk):
+    codex, models = desk.install("codex"), desk.models
+    terminal = desk.open("codex", trust_hooks=False)
+    assert_no_wake(desk, NEW)
+    thinking = threading.Event()
+    models.script(Reply("too late", hold=thinking))
+    terminal.submit("think hard")
+    models.wait_for("think hard")
+    terminal.press("Escape")
+    assert_no_wake(desk, STOPPED)
+    thinking.set()
+    models.script(Reply("ok"), Reply(calls=[codex.tool("inbox")]))
+    terminal.submit("go on")
+    assert "[swb] Mail has come" in models.wait_for("from a peer").text

@@ -74,6 +74,7 @@ class SessionDelivery:
     hooks_waiting: int = 0
     obstacle: str | None = None  # Why a wake by its route would fail just now.
     saw_prompt: bool = False  # Its prompt hook has run, whoever wrote the prompt.
+    prompt_id: object = None  # Of the running turn, if it was typed or has run a tool.
     hooked: bool = False  # One of its hooks has run.
     headless: bool = False  # A script runs it, whose result mail must not delay or replace.
     open_subagents: int = 0
@@ -167,6 +168,7 @@ class SessionDelivery:
     def set_busy(self, busy: bool) -> None:
         if self.busy is not busy:
             self.busy, self.obstacle = busy, None
+            self.prompt_id = self.prompt_id if busy else None
             self.turns += 1
             self.changed()
 

@@ -59,8 +59,7 @@ class _HookCall:
     payload: Payload
     harness: Harness
     session: SessionDelivery
-    # A worker lends its identity to the harnesses that it runs, but answers its own mail. So does
-    # a session whose conversation another process has opened too.
+    # Its mail is another's to take: a worker's that runs this harness, or another terminal's.
     borrowed: bool
 
     @property
@@ -104,11 +103,11 @@ class Harnesses(Feature):
         self._by_plugin[harness] = kind.plugin_variable in caller.env
         if mailbox is None:
             return HookAnswer()
-        if moment is Moment.WAIT and self._terminals.is_other(caller, mailbox):
+        is_other = self._terminals.is_other(caller, mailbox)
+        if is_other and moment is Moment.WAIT:
             if await self._terminals.wait_for_mailbox(caller, mailbox, kind.longest_wait_s):
                 return await self.hook(harness, event, payload, caller)
             return HookAnswer()
-        is_other = self._terminals.is_other(caller, mailbox)
         if is_other and not payload.subagent:
             mailbox = await self._in_other_terminal(mailbox, moment, payload, caller)
             is_other = self._terminals.is_other(caller, mailbox)
@@ -135,7 +134,8 @@ class Harnesses(Feature):
                 return await self._prompt(call)
             case Moment.WAIT:
                 answer = await self._wait(call)
-                moved = not answer.output and self._terminals.is_other(caller, session.mailbox)
+                # If the mailbox has gone to another terminal, wait for it to come back.
+                moved = not (answer.output or session.is_open) and session.mailbox.process
                 return await self.hook(harness, event, payload, caller) if moved else answer
             case Moment.ASKING | Moment.ANSWERED:
                 return HookAnswer()
@@ -167,7 +167,7 @@ class Harnesses(Feature):
                     self._terminals.closed(caller, known)
                     return None
                 return known
-        elif known and await self._terminals.opened(caller, known):
+        elif known and self._terminals.opened(caller, known):
             return known
         mailbox = await identity.session(
             caller,
@@ -199,11 +199,11 @@ class Harnesses(Feature):
     def _follow_person(self, call: _HookCall) -> None:
         """A subagent's dialogs count too, since they are shown in its parent's terminal."""
         session, moment = call.session, call.moment
+        refused = moment is Moment.ANSWERED and call.payload.is_refusal
+        interrupted = moment is Moment.INTERRUPTED and not call.payload.subagent
         if moment is Moment.ASKING:
             session.note_asking(True)
-        elif (moment is Moment.ANSWERED and call.payload.is_refusal) or (
-            moment is Moment.INTERRUPTED and not call.payload.subagent
-        ):
+        elif refused or interrupted:
             session.set_pause("stopped")
         elif moment is Moment.ANSWERED or not call.harness.reports_answers:
             session.note_asking(False)
@@ -236,8 +236,9 @@ class Harnesses(Feature):
         session.saw_prompt = True
         if is_typed(prompt) or session.headless:
             session.note_typed()
-        elif session.route:
-            await session.route.before_untyped_prompt()
+            session.prompt_id = call.payload.prompt_id
+        else:
+            await self._look_for_interrupt(call)
         if is_notice(prompt) and session.pause:
             return _json({"decision": "block", "reason": "swb: mail waits for your next prompt."})
         session.open_subagents, session.obstacle = 0, None
@@ -247,6 +248,16 @@ class Harnesses(Feature):
         session.set_busy(True)
         session.changed()
         return answer
+
+    async def _look_for_interrupt(self, call: _HookCall) -> None:
+        """A program's prompt may be the first sign of an interrupt that ran no hook."""
+        session, prompt_id = call.session, call.payload.prompt_id
+        if prompt_id and prompt_id == session.prompt_id:  # It joins the running turn.
+            return
+        if session.route and await session.route.look_for_interrupt():
+            return
+        if prompt_id and session.prompt_id:  # It starts a turn, and no Stop hook ended the last.
+            session.note_interrupted()
 
     async def _around_tool(self, call: _HookCall) -> HookAnswer:
         session, payload, before = call.session, call.payload, call.moment is Moment.BEFORE_TOOL
@@ -267,6 +278,7 @@ class Harnesses(Feature):
         if warning:
             session.notes[warning] = warning
         session.hooked = True
+        session.prompt_id = payload.prompt_id or session.prompt_id
         session.set_busy(True)
         return self._show(call)
 

@@ -56,6 +56,7 @@ class Payload(msgspec.Struct):
     reason: str | None = None
     model: Any = None
     prompt: Any = None
+    prompt_id: Any = None  # The same for all the hooks of one turn.
     tool_name: str | None = None
     tool_input: Any = None
     tool_output: Any = None

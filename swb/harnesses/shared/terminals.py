@@ -49,18 +49,19 @@ class Terminals(Feature):
         is_own = self._identity.is_own(caller, mailbox)
         return not (is_own or is_contained(caller) or processes.started(pid) is None)
 
-    async def opened(self, caller: Caller, mailbox: Mailbox) -> bool:
+    def opened(self, caller: Caller, mailbox: Mailbox) -> bool:
         """Note a process that starts a conversation. True if another still has it open."""
-        if not mailbox.process or is_contained(caller) or self._sessions.liveness.has_died(mailbox):
+        harness = harnesses.named(mailbox.harness)
+        pid = harness.pid(caller)
+        if not mailbox.process or pid == mailbox.pid or is_contained(caller):
             return False
-        found = await self._identity.process(caller, mailbox.harness, mailbox.session_id)
-        if not found or not found.watchable or found.pid == mailbox.pid:
+        if not (started := processes.started(pid)) or self._sessions.liveness.has_died(mailbox):
             return False
-        if not (started := processes.started(found.pid)):
+        headless = harness.is_one_off(caller, pid)
+        if self._identity.is_own(caller, mailbox) and not headless:  # It is the shared server.
             return False
-        headless = harnesses.named(mailbox.harness).is_one_off(caller, found.pid)
         stamp = caller.env.get("SWB_PROC_START")
-        self._set(mailbox, found.pid, Terminal(mailbox.session_id, started, stamp, "new", headless))
+        self._set(mailbox, pid, Terminal(mailbox.session_id, started, stamp, "new", headless))
         return True
 
     def interrupted(self, caller: Caller, mailbox: Mailbox) -> None:

@@ -64,8 +64,9 @@ class Route:
     async def look(self) -> None:
         """Note what the harness's own records say of the session, where its hooks may not."""
 
-    async def before_untyped_prompt(self) -> None:
-        """A program is starting a turn, which may be the first sign that one was interrupted."""
+    async def look_for_interrupt(self) -> bool:
+        """Asked from the hook of a program's prompt. False if it has no records to look at."""
+        return False
 
     async def post_notice(self, notice: str) -> None:
         """Give the harness a prompt. By default its channel does, which works in a container."""

@@ -1,0 +1,146 @@
+"""A session that waits for its person: what holds for every route, and what senders are told."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from swb.harnesses import claude_records
+from swb.harnesses.shared.waking import is_notice, is_typed
+from swb.machine.scratch import wait_until
+from tests.harnesses.fakes import Hooks, send, state
+
+NOTICE = "[swb] Mail has come (YBJ4ZG00). If it isn't shown, call swb `inbox`."
+
+
+@pytest.mark.parametrize(
+    ("prompt", "typed"),
+    [
+        (NOTICE, False),
+        ("<task-notification>\n<task-id>1</task-id>", False),
+        ("[swb] Lines after | are from a peer", False),
+        (f"{NOTICE} No, leave that.", True),
+        ("what does [swb] mean?", True),
+    ],
+)
+def test_whose_prompt_it_is(prompt, typed):
+    assert is_typed(prompt) == typed
+    assert is_notice(prompt) == (prompt == NOTICE)
+
+
+def test_a_notice_that_was_queued_before_an_interrupt_starts_no_turn(solo):
+    session = Hooks(solo, "codex", SWB_SESSION_PID="0", SWB_HARNESS_PID="0").take_first_turn()
+    send(solo, session.id, "go ahead")
+    session.run("Interrupt")
+    assert session.output("UserPromptSubmit", prompt=NOTICE)["decision"] == "block"
+    assert "| go ahead" in session.context("UserPromptSubmit", prompt="now you may")
+
+
+def test_an_error_is_no_stop_and_nor_is_a_refusal_that_says_what_to_do(solo):
+    session = Hooks(solo, "kimi").take_first_turn()
+    session.run("StopFailure")
+    session.run("PermissionRequest")
+    session.run("PermissionResult", decision="rejected", feedback="use rmdir")
+    send(solo, session.id, "wake up")
+    assert "| wake up" in session.run("Wait")
+
+
+def test_a_refusal_whose_hook_comes_after_the_turns_end_still_holds(solo):
+    session = Hooks(solo, "kimi").take_first_turn()
+    session.run("UserPromptSubmit", prompt="work")
+    session.run("PermissionRequest")
+    message = send(solo, session.id, "go ahead")
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(session.run, "Wait")
+        session.wait_to_be(activity="idle")
+        session.run("PermissionResult", decision="rejected")
+        assert state(solo, message) == "arrived"
+        assert "| go ahead" in session.context("UserPromptSubmit", prompt="now you may")
+        assert waiting.result(60) == ""
+
+
+def test_mail_does_not_extend_a_turn_that_its_person_stopped(solo):
+    session = Hooks(solo, "junie").take_first_turn()
+    send(solo, session.id, "go ahead")
+    session.run("Interrupt")
+    assert session.run("PreToolUse", tool_name="Bash") == session.run("Stop") == ""
+
+
+def test_a_sender_on_another_host_is_told_after_a_crash_too(mesh):
+    alpha, bravo = mesh.joined("alpha", "bravo")
+    session = Hooks(alpha, "pi").take_first_turn()
+    session.run("Interrupt")
+    alpha.register("later")  # Writes are committed in order, so the pause is now on disk.
+    alpha.kill()
+    alpha.start()
+    bravo.wait_to_know(session.id)
+    wait_until(lambda: "stopped by its user" in send(bravo, session.id, "hi").get("warning", ""))
+    asked = send(bravo, session.id, "well?", wait_seconds=0.01)
+    assert asked["warning"].startswith("No reply in 0.01 s.") and "stopped" in asked["warning"]
+    session.run("UserPromptSubmit", prompt="go on")
+    wait_until(lambda: not bravo.call("status", msg_id=asked["msg_id"]).get("reason"))
+
+
+def test_no_channel_event_starts_a_turn_before_the_first_prompt(solo):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        ["sh", "-c", "swb channel claude; true"], env=solo.env, **pipes
+    ) as claude:
+        session = Hooks(solo, SWB_HARNESS_PID=str(claude.pid))
+
+        def say(method, **more):
+            print(json.dumps({"method": method, **more}), file=claude.stdin, flush=True)
+
+        say("initialize", id=1, params={"clientInfo": {"name": "claude-code"}})
+        claude.stdout.readline()
+        say("notifications/initialized")
+        send(solo, session.id, "too early", wait_seconds=0.3)
+        session.take_first_turn()
+        send(solo, session.id, "in time")
+        events = (json.loads(line)["params"]["content"] for line in claude.stdout)
+        assert "| in time" in next(events)
+
+
+def test_the_mailbox_follows_typing_between_two_terminals(solo):
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as one,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as two,
+        ThreadPoolExecutor() as threads,
+    ):
+        first = Hooks(solo, "pi", SWB_HARNESS_PID=str(one.pid)).take_first_turn()
+        waiting = threads.submit(first.run, "Wait")
+        first.wait_to_be(wakeable=True)
+        second = Hooks(solo, "pi", start=False, SWB_HARNESS_PID=str(two.pid))
+        second.session_id = first.session_id
+        second.run("SessionStart", source="resume")
+        assert first.entry()["wakeable"]
+
+        second.run("UserPromptSubmit", prompt="typed here")
+        send(solo, first.id, "for the second")
+        assert first.run("PostToolUse") == ""
+        assert "| for the second" in second.run("PostToolUse")
+
+        second.run("SessionEnd")
+        send(solo, second.id, "for the first")
+        assert "| for the first" in waiting.result(60)
+
+
+def test_how_a_claude_code_transcript_ends(tmp_path):
+    def ending(*rows):
+        times = ({"timestamp": f"1970-01-01T00:00:0{n + 1}Z"} | row for n, row in enumerate(rows))
+        path = tmp_path / "transcript"
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in times) + '{"half')
+        return claude_records.read_ending(path)
+
+    def user(text, **more):
+        return {"type": "user", "message": {"content": [{"type": "text", "text": text}]}, **more}
+
+    typed = user("[Request interrupted by user] is what it said", origin={"kind": "human"})
+    escape = user("[Request interrupted by user for tool use]")
+    answer = {"type": "assistant", "message": {"stop_reason": "end_turn"}}
+    assert ending(escape, typed, answer, {"type": "system"}) == (3000, 0)
+    assert ending(answer, typed) == (0, 0)
+    assert ending(typed, escape, user("<task-notification>"), answer) == (4000, 2000)
+    assert ending(typed, answer, escape | {"isSidechain": True}) == (2000, 0)
+    assert ending(user("x" * claude_records.TAIL_BYTES), {"type": "user"}) == (0, 0)
