@@ -14,11 +14,11 @@ from typing import Any, Self, TypeVar
 
 from swb.machine import requests
 from swb.protocol.errors import DaemonFailed
-from swb.system import processes
+from swb.system import installation, processes
 from swb.thin.connection import Connection, NoDaemon
 
 T = TypeVar("T")
-SWB = [sys.executable, "-P", "-m", "swb"]
+SWB = installation.command()
 PATIENCE_S = 60
 
 

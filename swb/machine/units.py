@@ -101,7 +101,7 @@ def systemd_unit(service: Service) -> str:
 
 def launchd_plist(service: Service) -> bytes:
     # launchd expands neither `~` nor variables, so a shell does.
-    line = f"exec ~/{installation.LAUNCHER_FOLDER}/swb {RUN} {service.name}"
+    line = f"exec {launcher.SHELL_WORD} {RUN} {service.name}"
     return plistlib.dumps(
         {
             "Label": service.name,

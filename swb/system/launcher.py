@@ -18,16 +18,13 @@ from msgspec import Struct
 from swb.system import installation
 from swb.system.files import write_atomically
 
-# Goes before `swb` in a shell line. On a machine that has no launcher yet, PATH finds swb.
-FIND_SWB = f'PATH=~/{installation.LAUNCHER_FOLDER}:"$PATH"'
+SHELL_WORD = f"~/{installation.LAUNCHER_FOLDER}/swb"
 # Machines that share a home may each have swb in another place.
 _MOST_INSTALLATIONS = 8
 
 # Not a script file, which Python would take longer to open, and would compile at each start.
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from swb.thin.start import main; main()"
-_HEADER = """\
-# Harnesses and services start swb through this script. `swb up` and `swb install` rewrite it.
-PATH=${PATH#"${0%/swb}:"}"""
+_HEADER = "# Harnesses and services start swb with this. `swb up` and `swb install` rewrite it."
 _FOOTER = """\
 [ "$(command -v swb)" -ef "$0" ] || exec swb "$@"
 exit 127

@@ -67,7 +67,7 @@ def drop_event(home):
 
 BREAKAGES = {
     "doesn't start": lambda home: shutil.rmtree(launcher.folder(home)),
-    "a hook in": lambda home: edit(home / ".claude/settings.json", r"PATH=~", "PATH=/gone"),
+    "a hook in": lambda home: edit(home / ".claude/settings.json", "~/.local", "/gone/.local"),
     "missing from": drop_event,
 }
 

@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 import tomllib
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -147,7 +149,7 @@ def test_a_moved_swb_replaces_its_entries(home):
     visit(home, state="new")
     everything = b"".join(content or b"" for content, _ in snapshot(home).values())
     assert str(home.parent / "old").encode() not in everything
-    assert (home / ".codex/hooks.json").read_text().count("codex SessionStart") == 1
+    assert (home / ".codex/hooks.json").read_text().count("bin/swb hook codex SessionStart") == 1
 
 
 @pytest.mark.parametrize(
@@ -251,6 +253,15 @@ def test_a_folder_with_odd_characters_stays_one_word(home):
     visit(home, "claude", state=state)
     run_hook(home)
     assert (state / "hook-failure").exists()
+
+
+def test_a_machine_with_no_launcher_uses_the_swb_on_its_path(home):
+    (state := home / ".local/state/swb").mkdir(parents=True)
+    env = {"HOME": str(home), "PATH": str(Path(sys.executable).parent)}
+    run_hook(home, **env)
+    assert (state / "hook-failure").exists()
+    ping = b'{"id": 1, "method": "ping"}\n'
+    assert b"result" in subprocess.check_output(Launch().words("channel"), env=env, input=ping)
 
 
 def test_each_settings_folder_keeps_its_own_mesh(home):

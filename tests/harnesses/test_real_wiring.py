@@ -37,9 +37,10 @@ def test_a_desktop_s_harness_finds_swb_and_the_mesh_of_its_settings_folder(desk,
 
     desk.models.script(Reply(calls=[program.tool("send", to="peer", body="from a desktop")]))
     account.write(".bash_profile", "")
-    account.run(
-        *program.headless, "write to the peer", env={"PATH": without_swb(account.env["PATH"])}
-    )
+    # Some harnesses fill variables into their settings, where a shell would then read them as code.
+    path = without_swb(account.env["PATH"]) + ":/$(touch ~/ran)"
+    account.run(*program.headless, "write to the peer", env={"PATH": path})
+    assert not (account.home / "ran").exists()
     assert "You are " in desk.models.wait_for("write to the peer").text
     assert [message["body"] for message in desk.peer_inbox()] == ["from a desktop"]
 

@@ -5,16 +5,18 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import swb
 from swb.machine import agentd_service, state
 from swb.machine.scratch import wait_until
 from swb.system import assets, launcher
-from tests.wheels import NEXT, Harness, running_version
+from tests.wheels import NEXT, PROJECT, Harness, running_version
 
 BARE = "/usr/bin:/bin"
 MAIN = "import sys\nfrom swb.__main__ import main\nsys.exit(main())\n"
@@ -176,3 +178,15 @@ def test_the_launcher_does_not_start_itself_for_ever_once_swb_is_gone(tmp_path):
     folder = launcher.path(tmp_path).parent
     env = {"PATH": f"{folder}:{BARE}:{folder}"}
     assert subprocess.run([folder / "swb", "version"], env=env, timeout=60).returncode == 127
+
+
+@pytest.mark.parametrize(("processor", "is_allowed"), [("x86_64", False), ("arm64", True)])
+def test_an_intel_mac_gets_no_cryptography_that_lacks_a_wheel_for_it(processor, is_allowed):
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
+    mac = {"sys_platform": "darwin", "platform_machine": processor}
+    limits = [
+        each.specifier
+        for each in map(Requirement, project["dependencies"])
+        if each.name == "cryptography" and (not each.marker or each.marker.evaluate(mac))
+    ]
+    assert all("49.0.0" in limit for limit in limits) == is_allowed

@@ -9,7 +9,7 @@ from typing import Any
 
 from swb.harnesses.install.files import MARK, Keys, RuleFile, SharedFile, WholeFile
 from swb.system import assets
-from swb.system.launcher import FIND_SWB
+from swb.system.launcher import SHELL_WORD as LAUNCHER
 from swb.thin import hook
 
 HOOK_TIMEOUT_S = 5
@@ -31,15 +31,21 @@ Handler = dict[str, Any]
 
 @dataclass(kw_only=True)
 class Launch:
-    """How a harness starts swb's programs: by the launcher, in words that suit every machine."""
+    """How a harness starts swb: by the launcher, or by PATH on a machine that has none yet.
+
+    The lines name no variable of the environment, such as HOME. Gemini CLI would put its value into
+    the line, and the shell would read that as code.
+    """
 
     on_path: bool = False  # For the plugin, which works with nothing installed.
     environ: Mapping[str, str] = field(default_factory=dict)  # Its variables may move a file.
 
     def words(self, program: str, *arguments: str) -> list[str]:
         """For a harness that runs a command with no shell, and so wouldn't expand `~`."""
-        words = ["swb", program, *arguments]
-        return words if self.on_path else ["/bin/sh", "-c", f"{FIND_SWB}; exec {shlex.join(words)}"]
+        if self.on_path:
+            return ["swb", program, *arguments]
+        rest = shlex.join([program, *arguments])
+        return ["/bin/sh", "-c", f"[ -x {LAUNCHER} ] && exec {LAUNCHER} {rest}; exec swb {rest}"]
 
     def server(self, harness: str) -> dict[str, Any]:
         command, *arguments = self.words("channel", harness)
@@ -47,7 +53,7 @@ class Launch:
 
     def command(self, harness: str, event: str) -> str:
         # swb may have been uninstalled, and harnesses show a failure or take it to mean "block".
-        return f"{self._line(harness, event)} 2>/dev/null || true"
+        return f"{self._line(harness, event)} || true"
 
     def hook(self, harness: str, event: str, timeout: int = HOOK_TIMEOUT_S) -> Handler:
         return {"type": "command", "command": self.command(harness, event), "timeout": timeout}
@@ -56,11 +62,13 @@ class Launch:
         """A hook that waits for mail. It exits 2, with the text on stderr, only if mail came."""
         line = self._line(harness, hook.WAIT)
         wake = """{ printf '%s\\n' "$mail" >&2; exit 2; }"""
-        return f'mail=$({line} 2>/dev/null) && [ -n "$mail" ] && {wake}; true'
+        return f'mail=$({line}) && [ -n "$mail" ] && {wake}; true'
 
     def _line(self, harness: str, event: str) -> str:
-        line = f"SWB_HARNESS_PID=$PPID {shlex.join(['swb', 'hook', harness, event])}"
-        return line if self.on_path else f"{FIND_SWB} {line}"
+        """A hook always exits 0, so the second program runs only if the first is missing."""
+        programs = ["swb"] if self.on_path else [LAUNCHER, "swb"]
+        rest = shlex.join(["hook", harness, event])
+        return " || ".join(f"SWB_HARNESS_PID=$PPID {each} {rest} 2>/dev/null" for each in programs)
 
 
 def channel_hook(event: str, *fields: str, server: str = "swb") -> Handler:
