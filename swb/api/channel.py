@@ -144,7 +144,7 @@ class _Handlers:
         elif mailbox is None or mailbox.ended not in (None, "lapsed"):
             mailbox = None
             await self._wait_for_a_session()
-        if mailbox and not self._terminals.is_other(channel.caller, mailbox):
+        if mailbox:
             orders, cursor = await self._orders(channel, mailbox, cursor or 0)
         return json_response({"orders": orders, "cursor": cursor or 0})
 
@@ -159,7 +159,10 @@ class _Handlers:
         if found := await self._node.wait_for(["sessions"], of_process, GRACE_S):
             return found
         channel.session_id = harness.noted_session_id(caller) or ""
-        return await self._register(channel) if channel.session_id else None
+        if not channel.session_id:
+            return None
+        mailbox = await self._register(channel)
+        return None if self._terminals.is_other(caller, mailbox) else mailbox
 
     async def _wait_for_a_session(self) -> None:
         with suppress(TimeoutError):

@@ -126,6 +126,18 @@ def test_the_mailbox_follows_typing_between_two_terminals(solo):
         assert "| for the first" in waiting.result(60)
 
 
+def test_a_client_that_an_agent_starts_is_no_second_terminal(solo):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as harness:
+        session = Hooks(solo, SWB_HARNESS_PID=str(harness.pid))
+        env = solo.env | {"CLAUDE_CODE_SESSION_ID": session.session_id, "SWB_HARNESS": "script"}
+        command = ["sh", "-c", "swb channel; true"]
+        with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as client:
+            print('{"method": "notifications/initialized"}', file=client.stdin, flush=True)
+            send(solo, session.id, "hello")
+            assert "| hello" in client.stdout.readline()
+
+
 def test_how_a_claude_code_transcript_ends(tmp_path):
     def ending(*rows):
         times = ({"timestamp": f"1970-01-01T00:00:0{n + 1}Z"} | row for n, row in enumerate(rows))

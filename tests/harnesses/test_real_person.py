@@ -8,7 +8,7 @@ import pytest
 from tests.harnesses.container import contained
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import until
-from tests.mock_models import Reply
+from tests.mock_models import Failure, Reply
 
 pytestmark = pytest.mark.long
 
@@ -160,6 +160,20 @@ def test_a_background_job_that_ends_after_an_esc_brings_no_mail(desk, place):
     job.finish()
     assert "| fyi" not in models.wait_for("<status>completed").text
     assert_held_until_typed(desk, terminal, STOPPED, "fyi")
+
+
+def test_a_turn_that_fails_or_ends_while_agentd_is_down_is_no_interrupt(desk):
+    desk.install("claude")
+    terminal, models, thinking = desk.open("claude"), desk.models, threading.Event()
+    models.script(Reply("all-done", hold=thinking))
+    terminal.submit("think hard")
+    models.wait_for("think hard")
+    desk.restart(meanwhile=lambda: (thinking.set(), terminal.wait_for("all-done")))
+    models.respond = lambda request: Failure(400)
+    desk.send("first wake")
+    terminal.wait_for("API Error")
+    desk.send("second wake")
+    models.wait_for("| second wake")
 
 
 def test_a_sender_learns_that_gemini_waits_for_approval(desk):

@@ -1,6 +1,7 @@
 """Works out which session a shell, a hook or a channel belongs to, and registers new ones."""
 
 import asyncio
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated
@@ -56,13 +57,25 @@ def _runs_shells(caller: Caller, name: str, pid: int) -> bool:
     if harness.pid_variable:
         return caller.env.get(harness.pid_variable) == str(pid)
     with suppress(psutil.Error):
-        return psutil.Process(pid).name().startswith(name)
+        return re.split(r"\W", psutil.Process(pid).name())[0] == name
     return False
 
 
-def _is_out_of_sight(mailbox: Mailbox) -> bool:
-    """Whether there is no process that its shells could be seen to descend from."""
-    return not (mailbox.process or harnesses.named(mailbox.harness).hooks_run_in_a_server)
+def _not_inherited(caller: Caller, known: dict[str, Mailbox | None]) -> dict[str, Mailbox | None]:
+    """Of the sessions that a shell's variables name, by harness, those that it may belong to."""
+    for pid in _ancestors(caller.pid):
+        if nearest := {h: found for h, found in known.items() if _runs_shells(caller, h, pid)}:
+            return nearest
+    # An agent's job that has lost its parent has no terminal. A shell that has one is a person's,
+    # inside something that an agent started, such as a tmux server.
+    if not _has_terminal(caller.pid):
+        return known
+    return {
+        harness: found
+        for harness, found in known.items()
+        # With no process to descend from, the variable is all that there is to go by.
+        if found and not found.process and not harnesses.named(harness).hooks_run_in_a_server
+    }
 
 
 def stated_agent(caller: Caller) -> str:
@@ -138,25 +151,11 @@ class Identity(Feature):
         }
         known = {harness: self._directory.by_session(harness, id) for harness, id in named.items()}
         live = {harness: found for harness, found in known.items() if found and not found.ended}
-        if is_contained(caller):
-            if inside := self._only_session_inside(caller):
-                return live.get(inside.harness, inside)
-        else:
-            for pid in _ancestors(caller.pid) if self._by_pid or named else ():
-                for above in (mailbox for mailbox in self.with_pid(pid) if mailbox.process):
-                    if above.harness in live:
-                        return live[above.harness]
-                    if harnesses.named(above.harness).one_session_per_process:
-                        return above
-                if nearest := next((h for h in named if _runs_shells(caller, h, pid)), None):
-                    known = {nearest: known[nearest]}
-                    break
-            else:
-                # An agent's job that has lost its parent has no terminal. A shell that has one
-                # is a person's, in something that an agent started, such as a tmux server.
-                if named and _has_terminal(caller.pid):
-                    known = {h: found for h, found in live.items() if _is_out_of_sight(found)}
-        live = {harness: found for harness, found in live.items() if harness in known}
+        if above := self._session_above(caller, live):
+            return above
+        if known and not is_contained(caller):
+            known = _not_inherited(caller, known)
+            live = {harness: found for harness, found in live.items() if harness in known}
         if live:
             return max(live.values(), key=lambda mailbox: self._started.get(mailbox.id, 0))
         for harness, found in known.items():
@@ -165,6 +164,22 @@ class Identity(Feature):
             if unregistered and (found := await self.session(caller, harness, named[harness])):
                 return found
         return self._directory.own(OPERATOR)
+
+    def _session_above(self, caller: Caller, live: dict[str, Mailbox]) -> Mailbox | None:
+        """The session of the caller's nearest harness. `live` has those that variables name."""
+        if is_contained(caller):
+            inside = self._only_session_inside(caller)
+            return live.get(inside.harness, inside) if inside else None
+        for pid in _ancestors(caller.pid) if self._by_pid else ():
+            for above in (mailbox for mailbox in self.with_pid(pid) if mailbox.process):
+                if above.harness in live:
+                    return live[above.harness]
+                if harnesses.named(above.harness).one_session_per_process:
+                    return above
+            for harness, found in live.items():
+                if _runs_shells(caller, harness, pid):
+                    return found
+        return None
 
     def _only_session_inside(self, caller: Caller) -> Mailbox | None:
         """A container's processes can't be seen, so take its only session of that harness."""
