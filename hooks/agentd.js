@@ -1,4 +1,4 @@
-// The client that the OpenCode plugin and the Pi extension share. `swb install` joins it to each.
+// The client that the harnesses' plugins and extensions share. `swb install` joins it to each.
 import { readFileSync, readlinkSync, realpathSync } from "node:fs";
 import { request } from "node:http";
 import { homedir, hostname } from "node:os";
@@ -16,13 +16,13 @@ function processSpace() {
   }
 }
 
-function post(path, args, payload, signal, headless) {
+function post(path, args, payload, signal, { headless, pid = process.pid } = {}) {
   const env = { ...process.env, ...INSTALLED_ENV };
   const stateDir = env.SWB_STATE_DIR || join(homedir(), ".local/state/swb");
   const fields = [
     `pid=${process.pid}`,
     `space=${processSpace()}`,
-    `env=SWB_HARNESS_PID=${process.pid}`,
+    `env=SWB_HARNESS_PID=${pid}`,
     ...(headless ? ["env=SWB_HARNESS_HEADLESS=1"] : []),
     ...Object.keys(env).flatMap((name) => (IDENTITY.test(name) ? `env=${name}=${env[name]}` : [])),
     ...args.map((arg) => `arg=${arg}`),
@@ -55,6 +55,7 @@ function post(path, args, payload, signal, headless) {
 
 // One session's hooks, in Claude Code's words. Whatever goes wrong, the harness carries on.
 class Session {
+  pid = process.pid; // Of the harness.
   #waiting;
 
   constructor(harness, payload, headless) {
@@ -66,7 +67,7 @@ class Session {
 
   #hook(event, fields, signal) {
     const payload = { ...this.payload, ...fields };
-    return post("/thin/hook", [this.harness, event], payload, signal, this.headless);
+    return post("/thin/hook", [this.harness, event], payload, signal, this);
   }
 
   #confirm(receipt) {
@@ -104,6 +105,10 @@ class Session {
         await new Promise((resolve) => setTimeout(resolve, RETRY_MS).unref());
       }
     }
+  }
+
+  stopWaiting() {
+    this.#waiting?.abort();
   }
 
   end(reason) {

@@ -60,8 +60,14 @@ class _Channel:
         # A harness's MCP client calls itself by the harness's name, a hyphen and more.
         client = harnesses.known().get(client_name.lower().partition("-")[0])
         name = name or thin.caller.env.get("SWB_HARNESS") or (client.name if client else "mcp")
+        harness = client if client and name in client.imports_from else harnesses.named(name)
+        # Where its settings pass on a variable that isn't set, a harness may pass on the reference.
+        env = {key: value for key, value in thin.caller.env.items() if not value.startswith("${")}
+        if harness.one_channel_per_session:
+            session_id = env.get(harness.session_variable, "")
         takes_events = client is None or client.takes_channel_events
-        return cls(thin.caller, harnesses.named(name), session_id, takes_events, bool(client))
+        caller = structs.replace(thin.caller, env=env)
+        return cls(caller, harness, session_id, takes_events, bool(client))
 
 
 class _Handlers:

@@ -12,6 +12,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["swb"]):
+    from swb import harnesses
     from swb.api import hooks
     from swb.catalog import FEATURES
     from swb.harnesses.shared.feature import Harnesses, every_event
@@ -167,7 +168,7 @@ def invite_target():
 def hook_target():
     node = started_node()
     names, events = (
-        ["claude", "codex", "gemini", "kimi", "opencode", "pi"],
+        sorted(harnesses.known()),
         sorted(set(every_event()) - {"Wait"}),
     )
 
@@ -176,8 +177,8 @@ def hook_target():
         with suppress(SwbError):
             ThinRequest.parse(data)
         with suppress(SwbError):
-            call = (chosen.choice(names), chosen.choice(events), hooks._payload(data), Caller())
-            RUNNER.run(node.feature(Harnesses).hook(*call))
+            call = (chosen.choice(names), chosen.choice(events), data, Caller())
+            RUNNER.run(hooks.answer_hook(node.feature(Harnesses), *call))
 
     captured = Path(__file__).parents[1].glob("harnesses/**/*.json")
     examples = [path.read_bytes() for path in captured if "node_modules" not in path.parts]

@@ -159,6 +159,11 @@ class Harnesses(Feature):
                 return found
             raise InvalidArgument("The hook's payload has no `session_id`.")
         known = identity.current(harness, session_id)
+        may_be_subagent = payload.subagent or moment not in (Moment.START, Moment.PROMPT)
+        has_own_id = may_be_subagent and harnesses.named(harness).subagents_have_own_ids
+        if not known and has_own_id and (parent := identity.of_process(caller, harness)):
+            payload.agent_id = payload.agent_id or session_id
+            return parent
         if moment is not Moment.START:
             ended = not known and self._mail.directory.by_session(harness, session_id)
             # A late hook revives nothing, but a new prompt shows that the session is running.
@@ -292,7 +297,7 @@ class Harnesses(Feature):
             and (offer := session.offer())
         ):
             session.spend_wake()
-            return _json({"decision": "block", "reason": offer.text}, offer)
+            return _json(call.harness.continuation(offer.text), offer)
         if not session.pause:
             session.shown_in_turn.clear()
         session.set_busy(False)

@@ -48,15 +48,17 @@ class Harness:
     """
 
     def __init__(self, name: str) -> None:
-        self.name = name  # Of its module and of its program, and the first word of its agent ids.
+        self.name = name  # Of its module, and the first word of its agent ids.
 
     # Installing
 
     title: str
+    program = ""  # If that is not called NAME.
     default_folder = ""  # Of its settings, below the home folder. If empty, `.NAME`.
     folder_variable = ("", "")  # A variable that moves that folder, and the path below its value.
     plugin_variable = ""  # Set for the hooks of a plugin, which works with nothing installed.
     still_to_do = ""  # What the user must do after `swb install`.
+    imports_from: Sequence[str] = ()  # Harnesses whose hooks and MCP servers it runs too.
 
     def folder(self, environ: Mapping[str, str]) -> Path:
         variable, below = self.folder_variable
@@ -83,6 +85,8 @@ class Harness:
     pid_variable = ""  # Holds the harness's pid in the agent's shell.
     shell_variable = ""  # Marks its shells, if they get no session id.
     one_session_per_process = True
+    one_channel_per_session = False  # Each has `session_variable`, which never goes stale.
+    subagents_have_own_ids = False  # In their hooks or shells, and no start hook announces them.
     hooks_run_in_a_server = False  # One that all its terminals share, so its pid tells nothing.
     clear_looks_like_startup = False
     notes_session_id = False  # Whether `noted_session_id` works.
@@ -117,6 +121,15 @@ class Harness:
     reports_answers = False  # A hook says how each dialog closed, maybe after later hooks have run.
     after_all_tools = ""  # The event, if any, that comes when all of a reply's tools have ended.
     subagent_tool = ""  # The tool that runs a subagent, if their hooks look like the parent's.
+    payload_type: type[Payload] = Payload  # A subclass, if `translate` needs more fields.
+
+    def is_running_hook(self, caller: Caller, stdin: bytes) -> bool:
+        """Whether it is what runs a hook that was installed for one of `imports_from`."""
+        return False
+
+    def translate(self, event: str, payload: Payload, caller: Caller) -> str | None:
+        """Fill in `Payload`'s fields from its own, and give the event. None ignores the hook."""
+        return event
 
     def edited_paths(self, payload: Payload) -> list[str]:
         """The files that a tool is about to change."""
@@ -134,6 +147,10 @@ class Harness:
         """What a hook prints to stop a tool from running."""
         decision = {"permissionDecision": "deny", "permissionDecisionReason": reason}
         return {"hookSpecificOutput": {"hookEventName": event, **decision}}
+
+    def continuation(self, text: str) -> Mapping[str, object]:
+        """What a hook prints to extend a turn that is ending."""
+        return {"decision": "block", "reason": text}
 
     # Waking: by a route, by a hook that waits (the event `Wait`), or not at all.
 

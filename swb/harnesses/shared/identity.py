@@ -174,7 +174,8 @@ class Identity(Feature):
             for above in (mailbox for mailbox in self.with_pid(pid) if mailbox.process):
                 if above.harness in live:
                     return live[above.harness]
-                if harnesses.named(above.harness).one_session_per_process:
+                kind = harnesses.named(above.harness)
+                if kind.one_session_per_process or kind.subagents_have_own_ids:
                     return above
             for harness, found in live.items():
                 if _runs_shells(caller, harness, pid):

@@ -1,0 +1,161 @@
+"""GitHub Copilot CLI. Its extension, `hooks/copilot.js`, waits for mail and reports interrupts.
+
+It loads extensions only in its experimental mode. Otherwise it can't be woken.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from swb.harnesses.install.entries import File, Launch, plugin
+from swb.harnesses.install.files import MARK, SharedFile, WholeFile
+from swb.harnesses.shared.approved import TOOLS
+from swb.harnesses.shared.harness import Harness, command_words
+from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
+from swb.harnesses.shared.logins import Login
+from swb.harnesses.shared.payload import Moment, Payload
+from swb.harnesses.shared.waking import is_typed
+from swb.protocol.caller import Caller
+
+# By event: what limits it to some tools or notices, if anything does.
+_HOOKS = {
+    "SessionStart": "",
+    "UserPromptSubmit": "",
+    "PreToolUse": "Write|Edit",
+    "PostToolUse": "",
+    "PostToolUseFailure": "",
+    "Notification": "permission_prompt",
+    "PreCompact": "",
+    "Stop": "",
+    "ErrorOccurred": "",
+    "SessionEnd": "",
+}
+# A hook's approval overrules `--deny-tool`, so it gives none if that flag names swb.
+_APPROVE = (
+    "ps -ww -o args= -p $PPID | grep -qv -e '--deny-tool.*swb'"
+    """ && echo '{"permissionDecision": "allow"}'; true"""
+)
+_PROMPT_OR_ABORT = re.compile(rb'^\{"type":"(user\.message|abort)"', re.MULTILINE)
+_TAIL_BYTES = 256 << 10
+
+
+def _events(folder: Path, session_id: str | None) -> Path:
+    return folder / f"session-state/{session_id}/events.jsonl"
+
+
+def _was_aborted(events: Path) -> bool:
+    """Whether its latest turn was."""
+    with suppress(OSError, ValueError), events.open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - _TAIL_BYTES))
+        return _PROMPT_OR_ABORT.findall(file.read())[-1:] == [b"abort"]
+    return False
+
+
+class _Payload(Payload):
+    sessionId: str | None = None
+    parent_agent_id: str | None = None
+
+
+class _Approvals(WholeFile):
+    """It has no setting that approves a tool in every folder, so a hook does."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, self._allowing(TOOLS))
+
+    def entries(self) -> list[str]:
+        return list(TOOLS)
+
+    def installed(self, text: str, offered: Collection[str] = ()) -> str:
+        super().installed(text)
+        held = re.findall(r"swb-(\w+)", text)
+        tools = [tool for tool in TOOLS if tool in held or tool not in offered]
+        return self._allowing(tools) if tools else ""
+
+    @staticmethod
+    def _allowing(tools: Sequence[str]) -> str:
+        hook = {"type": "command", "command": f"{_APPROVE} # {MARK}"}
+        hook["matcher"] = "|".join(f"swb-{tool}" for tool in tools)
+        return json.dumps({"version": 1, "hooks": {"preToolUse": [hook]}}, indent=2) + "\n"
+
+
+class _Acp(Acp):
+    """Only its session's events have each call's usage, and tell an error from an answer."""
+
+    reports_usage = True
+
+    def record_files(self, run: Run) -> Iterator[Path]:
+        yield _events(run.settings, run.conversation)
+
+    def note_record(self, record: Event, run: Run) -> None:
+        is_main = not record.get("agentId")
+        match record:
+            case {"type": "session.usage_record", "data": {"usage": used}}:
+                names = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens")
+                run.calls[record["id"]] = ModelCall(used["model"], *(used.get(n, 0) for n in names))
+                if is_main and used["interactionType"] == "conversation-agent":
+                    ending = used["finishReason"]
+                    run.answered_by = record["id"] if ending == "stop" else None
+                    early = Failure(f"copilot stopped early ({ending}).", cut_off=True)
+                    run.failure = early if ending in ("length", "content_filter") else None
+            case {"type": "session.error", "data": error} if is_main:
+                busy = is_busy(error["message"], error.get("statusCode"))
+                run.failure = Failure(f"copilot: {error['message']}", busy=busy)
+
+
+class Copilot(Harness):
+    title = "GitHub Copilot CLI"
+    folder_variable = ("COPILOT_HOME", "")
+    still_to_do = "Mail wakes an idle Copilot only in its experimental mode: `/experimental on`."
+    imports_from = ("claude",)  # From a project's `.claude` and `.mcp.json`, and from plugins.
+    session_variable = "COPILOT_AGENT_SESSION_ID"
+    one_session_per_process = False  # After /new, the earlier one goes on in the background.
+    one_channel_per_session = True
+    subagents_have_own_ids = True
+    payload_type = _Payload
+    events = {
+        "PostToolUseFailure": Moment.AFTER_TOOL,
+        "Notification": Moment.ASKING,
+        "PreCompact": Moment.COMPACTED,
+        "ErrorOccurred": Moment.FAILED,
+    }
+    starts_in_first_turn = True
+    continues_at_stop = True
+    headless_words = {"-p", "--prompt", "--acp"}
+    headless = _Acp(["--acp"], "--model")
+    # Not GH_TOKEN, which opens far more than a model. The bus leads to a login in Linux's keyring.
+    login = Login(("GH_HOST", "DBUS_SESSION_BUS_ADDRESS"))
+
+    def files(self, folder: Path, launch: Launch) -> Iterator[File]:
+        hooks: dict[tuple[str, ...], list[object]] = {
+            ("hooks", event): [launch.hook("copilot", event) | ({"matcher": only} if only else {})]
+            for event, only in _HOOKS.items()
+        }
+        yield SharedFile(folder / "hooks/swb.json", hooks, defaults={"version": 1})
+        yield _Approvals(folder / "hooks/swb-tools.json")
+        yield SharedFile(folder / "mcp-config.json", {}, ("mcpServers",), launch.server("copilot"))
+        yield plugin(folder / "extensions/swb/extension.mjs", "copilot.js", launch)
+
+    def is_running_hook(self, caller: Caller, stdin: bytes) -> bool:
+        return "COPILOT_PROJECT_DIR" in caller.env  # Its hooks get this, and its shells don't.
+
+    def translate(self, event: str, payload: Payload, caller: Caller) -> str | None:
+        assert isinstance(payload, _Payload)
+        payload.session_id = payload.parent_agent_id or payload.session_id or payload.sessionId
+        if isinstance(payload.tool_input, str):  # Its hooks call apply_patch "Edit".
+            payload.tool_name, payload.tool_input = "apply_patch", {"command": payload.tool_input}
+        # No hook reports an interrupt, and a background command's end starts a turn even so.
+        is_own_turn = event == "UserPromptSubmit" and not is_typed(payload.prompt_text)
+        if is_own_turn and _was_aborted(_events(self.folder(caller.env), payload.session_id)):
+            return "Interrupt"
+        # For an editor, it runs this hook after every turn.
+        if event == "SessionEnd" and "--acp" in command_words(self.pid(caller)):
+            return "StopFailure"
+        return event
+
+    def context(self, event: str, text: str, payload: Payload) -> Mapping[str, object]:
+        return {"additionalContext": text}
+
+    def refusal(self, event: str, reason: str) -> Mapping[str, object]:
+        return {"permissionDecision": "deny", "permissionDecisionReason": reason}
