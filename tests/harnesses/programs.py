@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from tests.mock_models import Call, Reply
 
@@ -92,6 +93,18 @@ max_context_size = 200000
     account.env["KIMI_CODE_TRUST_WORKSPACE"] = "1"
 
 
+def _copilot(account, url):
+    account.write(".copilot/config.json", json.dumps({"trustedFolders": [str(account.project)]}))
+    account.env |= {
+        "COPILOT_OFFLINE": "true",
+        "COPILOT_PROVIDER_BASE_URL": f"{url}/v1",
+        "COPILOT_PROVIDER_API_KEY": "dummy",
+        "COPILOT_MODEL": "m",
+        # It unpacks itself there, which would take seconds in each new home.
+        "XDG_CACHE_HOME": str(Path(__file__).with_name("node_modules") / ".cache"),
+    }
+
+
 @dataclass
 class Program:
     configure: Callable
@@ -102,9 +115,11 @@ class Program:
     shell_argument: str = "command"
 
     tool_prefix: str = "mcp__swb__"
+    shell_needs_description: bool = False
 
     def shell(self, command):
-        return Call(self.shell_tool, {self.shell_argument: command})
+        described = {"description": "a command"} if self.shell_needs_description else {}
+        return Call(self.shell_tool, {self.shell_argument: command} | described)
 
     def tool(self, name, /, **arguments):
         if not self.tool_prefix:
@@ -156,6 +171,15 @@ PROGRAMS = {
         tool_prefix="mcp_swb_",
     ),
     "kimi": Program(_kimi, ["kimi", "--yolo"], ["kimi", "-p"], "context:", "Bash"),
+    "copilot": Program(
+        _copilot,
+        ["copilot", "--experimental", "--allow-tool=shell", "--allow-tool=write"],
+        ["copilot", "--allow-tool=write", "-p"],
+        "? help",
+        "bash",
+        tool_prefix="swb-",
+        shell_needs_description=True,
+    ),
 }
 
 

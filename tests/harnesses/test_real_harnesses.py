@@ -19,6 +19,7 @@ EDITS = {
     "pi": lambda path: Call("write", {"path": path.name, "content": "x"}),
     "gemini": lambda path: Call("write_file", {"file_path": path.name, "content": "x"}),
     "kimi": lambda path: Call("Write", {"path": path.name, "content": "x"}),
+    "copilot": lambda path: Call("create", {"path": str(path), "file_text": "x"}),
 }
 
 
@@ -129,6 +130,10 @@ SPAWNS = {
         "task", {"description": "sub", "prompt": "SUB-JOB", "subagent_type": "general"}
     ),
     "gemini": Call("invoke_agent", {"agent_name": "generalist", "prompt": "SUB-JOB"}),
+    "copilot": Call(
+        "task",
+        {"name": "sub", "description": "sub", "prompt": "SUB-JOB", "agent_type": "general-purpose"},
+    ),
 }
 SPAWNING_COMMANDS = {"gemini": ["gemini", "--yolo"], "opencode": ["opencode"]}
 

@@ -74,7 +74,7 @@ def test_a_fork_and_a_headless_resume_leave_the_session_alone(desk):
     assert_woken(desk, terminal, "still here")
 
 
-@pytest.mark.parametrize("harness", ["claude", "codex", "opencode", "pi", "kimi"])
+@pytest.mark.parametrize("harness", ["claude", "codex", "opencode", "pi", "kimi", "copilot"])
 def test_a_headless_run_leaves_an_ended_sessions_name_and_mail(desk, harness):
     program = desk.install(harness)
     place = {"harness": harness, "cwd": str(desk.account.project)}

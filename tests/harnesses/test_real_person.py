@@ -20,6 +20,7 @@ ASKING = {
     "opencode": (["opencode"], "Permission required"),
     "kimi": (["kimi"], "Run this command?"),
     "gemini": (["gemini"], "Allow execution"),
+    "copilot": (["copilot", "--experimental"], "Do you want to run"),
 }
 
 
@@ -32,8 +33,8 @@ def risky_command(harness):
 
 def interrupt(terminal, harness):
     terminal.press("Escape")
-    if harness == "opencode":
-        terminal.wait_for("again to interrupt")
+    if harness in ("opencode", "copilot"):
+        terminal.wait_for("again to")
         terminal.press("Escape")
 
 
@@ -57,7 +58,7 @@ def assert_held_until_typed(desk, terminal, why, *earlier):
     assert not desk.host.call("inbox", me="project", unshown=True, peek=True)["messages"]
 
 
-@pytest.mark.parametrize("harness", ["claude", "codex", "opencode", "pi", "kimi"])
+@pytest.mark.parametrize("harness", ["claude", "codex", "opencode", "pi", "kimi", "copilot"])
 def test_nothing_wakes_what_its_person_has_not_started_or_has_stopped(desk, harness):
     desk.install(harness)
     models, (command, dialog) = desk.models, ASKING.get(harness, ([], None))
@@ -68,7 +69,7 @@ def test_nothing_wakes_what_its_person_has_not_started_or_has_stopped(desk, harn
     desk.host.call("end", me=ended)
     desk.send("please revert your change")
     terminal = desk.open(harness, *command)
-    if harness not in ("opencode", "kimi"):  # These have no session before a prompt.
+    if harness not in ("opencode", "kimi", "copilot"):  # These have no session before a prompt.
         assert_held_until_typed(desk, terminal, NEW, "please revert your change")
 
     thinking = threading.Event()
