@@ -9,6 +9,7 @@ from msgspec import Struct, json
 from swb import __version__
 from swb.features.hosts import shapes
 from swb.features.hosts.contacts import Contacts, Echo, Echoed
+from swb.log.blanks import HAS_BLANKS
 from swb.log.database import RESTORED
 from swb.log.keys import Purpose, host_id, is_signed
 from swb.log.store import Changes
@@ -225,7 +226,8 @@ class Hosts(Feature):
 
     def hello(self, run: str) -> Hello:
         log = self.node.log
-        hello = Hello(log.key.public, run, Profile(self.node.name), log.local("voucher", Voucher))
+        profile = Profile(self.node.name, protocol=VERSIONS[-1])
+        hello = Hello(log.key.public, run, profile, log.local("voucher", Voucher))
         removed = [host for host, remover in self.members.removals if remover == self.node.host]
         hello.removed = removed[:REMOVALS_IN_HELLO]
         return hello
@@ -240,6 +242,9 @@ class Hosts(Feature):
             raise RefusedAsRemoved(
                 f"{hello.profile.name} was removed from this mesh; {HOW_TO_REJOIN}"
             )
+        if hello.profile.protocol < 2 and self.node.log.local(HAS_BLANKS, bool):
+            name = hello.profile.name
+            raise Refused(f"{name} is too old to read this mesh's log; upgrade swb on {name}")
         if secret := hello.secret:
             await self.node.write(lambda: self._redeem(hello, secret))
             voucher = Voucher(key.public, key.sign(Purpose.VOUCHER, hello.key))
