@@ -3,11 +3,13 @@
 import selectors
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec import json
 
 from swb.bench import measure
 from swb.machine.scratch import Host, Mesh, wait_until
+from swb.protocol import secrets
 from swb.protocol.errors import SwbError
 
 SENDERS = 16
@@ -26,6 +28,7 @@ def run(scale: measure.Scale) -> Iterator[measure.Row]:
             "send to a waiting receiver, two hosts", deliveries(alpha, bravo, scale)
         )
         yield _throughput(alpha, bravo, scale.of(30_000, 500), scale.body)
+    yield from _secret_scans(scale)
 
 
 def pair(source: Host, target: Host, label: str) -> tuple[str, str]:
@@ -85,6 +88,17 @@ def _throughput(source: Host, target: Host, count: int, body: str) -> measure.Ro
     return measure.Row(
         f"durable sends, {SENDERS} senders", rate, "/s", note="until the peer has them all"
     )
+
+
+def _secret_scans(scale: measure.Scale) -> Iterator[measure.Row]:
+    """Source code is the slow case, since its long names look like the start of a key."""
+    code = "".join(file.read_text() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
+    for text in (scale.body, code[:16_000], code[:1_000_000]):
+        runs, started = scale.of(20_000_000 // len(text), 1), time.process_time()
+        for _ in range(runs):
+            secrets.find(text)
+        cpu_us = (time.process_time() - started) / runs * 1e6
+        yield measure.Row(f"looking for secrets in {len(text):,} characters", cpu_us, "µs of CPU")
 
 
 def _verbs(host: Host, scale: measure.Scale) -> Iterator[measure.Row]:

@@ -4,6 +4,7 @@ It reads every text of a request, whatever its field, so a new operation has not
 """
 
 from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ Handler = Callable[[Any], Coroutine[Any, Any, Answer]]
 
 ALLOWED_MINUTES = 10
 KEPT_REFUSALS = 100
+# Reading more than this would hold up other callers for some milliseconds.
+LONG_TEXT_CHARACTERS = 256_000
 # These only say who is calling.
 _NEVER_LOGGED = (*CALLER_FIELDS, "reader", "caller")
 
@@ -44,7 +47,12 @@ class SecretCheck:
             return method
 
         async def checked(request: Request) -> Answer:
-            if secrets.find("\n".join(_texts(request))):
+            text = "\n".join(_texts(request))
+            if len(text) > LONG_TEXT_CHARACTERS:
+                found = await self._world.in_thread(partial(secrets.find, text))
+            else:
+                found = secrets.find(text)
+            if found:
                 request = self._screen(op, feature, request)
             return await method(request)
 
@@ -113,7 +121,7 @@ def _texts(value: object) -> list[str]:
             texts.append(each)
         elif isinstance(each, Struct):
             values += astuple(each)
-        elif isinstance(each, list | tuple):
+        elif isinstance(each, list | tuple | set | frozenset):
             values += each
         elif isinstance(each, dict):
             values += each.items()

@@ -81,7 +81,7 @@ _PLACEHOLDER = re.compile(
     r"|16C7e42F292c|4eC39HqLyjWD|Eby8vdM02xNO|eyJzdWIiOiIxMjM0NTY3ODkw"
 )
 _PLACEHOLDER_PASSWORD = re.compile(
-    r"[$%]\(?[a-z_]\w*\)?s?|.*(?:\$\(|[{}<>\[\]`*…]|\.\.\.).*|x+|.{1,3}"
+    r"[$%]\(?[a-z_]\w*\)?s?|.*(?:\$\(|[{}<>\[\]`…]|\.\.\.|\*\*).*|x+|.{1,3}"
     r"|\d+[,;)'|].*"  # A port, and then other text.
     r"|(?:[-_.]|my|your|the|some|db|user|admin|root|test|super|api|access|app|proxy|auth|here|and"
     r"|password|passwd|pass|pwd|secret|token|key|change|me|foo|bar|baz){1,6}\d?",
@@ -172,8 +172,10 @@ def _others(text: str) -> Iterator[Secret]:
     for kind, needed, pattern in _OTHERS:
         for found in pattern.finditer(text) if needed in text else ():
             start, end = found.span(pattern.groups)
-            if "user" in pattern.groupindex:
+            if kind == "URL password":
                 is_real = not _is_placeholder_password(text[start:end], found["user"])
+            elif kind == "private key":  # Its comment may well name example.com.
+                is_real = not any(word in found[0] for word in ("EXAMPLE", "x" * 8, "X" * 8))
             else:
                 is_real = not _PLACEHOLDER.search(text, start, end)
             if is_real:
@@ -197,8 +199,10 @@ def _is_placeholder(key: str) -> bool:
 
 
 def _is_placeholder_password(password: str, user: str) -> bool:
-    return password == user or bool(
-        _PLACEHOLDER_PASSWORD.fullmatch(password)
+    return bool(
+        password == user
+        or (user, password) == ("scott", "tiger")  # Database manuals' example, after Oracle's.
+        or _PLACEHOLDER_PASSWORD.fullmatch(password)
         or _VARIABLE_NAME.fullmatch(password)
         or _PLACEHOLDER.search(password)
     )

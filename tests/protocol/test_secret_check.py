@@ -102,6 +102,11 @@ def test_every_text_field_of_every_write_is_checked(alpha, me, key):
     }
 
 
+def test_a_key_at_the_end_of_a_long_document_is_refused(alpha, me, key):
+    text = "A line of text.\n" * 60_000 + key
+    assert "line 60001, column 1" in refusal(alpha, "doc_put", me=me, name="long", text=text)
+
+
 def test_nested_values_and_their_keys_are_checked(alpha, me, key):
     tasks = [{"title": "a"}, {"title": "b", "options": {"env": [{"token": key}]}}]
     assert "`tasks[1].options.env[0].token`" in refusal(alpha, "task_graph", me=me, tasks=tasks)

@@ -50,9 +50,7 @@ def test_a_key_that_storing_would_put_together_is_found():
         lambda key: key.rpartition("\n")[0].rpartition("\n")[0],  # Cut off.
     ],
 )
-@pytest.mark.parametrize(
-    "headers", [[], ["Proc-Type: 4,ENCRYPTED", "DEK-Info: AES-128-CBC,1F", ""]]
-)
+@pytest.mark.parametrize("headers", [[], ["Proc-Type: 4,ENCRYPTED", "Comment: me@example.com", ""]])
 def test_every_line_of_a_private_key_is_masked(written, headers):
     key = keys.private_key(headers=headers)
     masked = mask(f"before {written(key)} after")
@@ -69,7 +67,7 @@ def test_masked_json_is_still_json():
     }
 
 
-@pytest.mark.parametrize("password", ["hunter2", "p@ss!w0rd", quote("a/b c#d", safe=""), "a:b$c9"])
+@pytest.mark.parametrize("password", ["hunter2", "p@ss*w0rd", quote("a/b c#d", safe=""), "a:b$c9"])
 def test_a_urls_password_is_masked_whole(password):
     assert mask(f"amqp://me:{password}@mq:5672/") == "amqp://me:[masked: URL password]@mq:5672/"
 
@@ -87,6 +85,7 @@ def test_a_key_that_is_also_a_urls_password_counts_once():
         "gho_" + "16C7e42F292c6912E7710c838347Ae178B4a",
         "sk-proj-" + "put-the-key-from-the-dashboard-in-this-place",
         "sk-ant-api03-...",
+        "postgresql://scott:" + "tiger@localhost/test",
         "-----BEGIN PRIVATE KEY-----\n...\n-----END PRIVATE KEY-----",
         keys.private_key().replace("RSA PRIVATE", "PUBLIC"),
         *(

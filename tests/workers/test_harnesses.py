@@ -110,7 +110,8 @@ def write_call(harness, path):
 @pytest.mark.parametrize("harness", PROGRAMS)
 def test_a_task_and_a_follow_up(rig, harness):
     account, models = rig
-    touch = PROGRAMS[harness].shell("touch made")
+    account.env["DEPLOY_HOST"] = "the shell's own"
+    touch = PROGRAMS[harness].shell("env > made")
     models.script(
         Reply("Let me see.", calls=[touch]), Reply("first answer"), Reply("second answer")
     )
@@ -125,7 +126,8 @@ def test_a_task_and_a_follow_up(rig, harness):
     assert "| /clear up @../secret.txt" in models.requests[0].text
     assert "top secret" not in models.requests[0].text
     assert tokens(task) == 30
-    assert (account.project / "made").exists()
+    variables = (account.project / "made").read_text()
+    assert "PATH=" in variables and "DEPLOY_HOST" not in variables
 
     sent = swb(account, "send", "w", "-m", "the second question", "--wait", "80")
     assert sent["reply"]["body"] == "second answer"
@@ -140,6 +142,15 @@ def test_a_task_and_a_follow_up(rig, harness):
         "worker",
         "operator",
     }
+
+
+@pytest.mark.parametrize("harness", ["codex"])
+def test_a_harness_that_lacks_its_key_says_how_to_pass_it(rig, harness):
+    account, _ = rig
+    del account.env["MOCK_KEY"]
+    start_worker(account, harness)
+    [attempt] = first_attempt(account, post(account))["history"]
+    assert "`--env MOCK_KEY`" in attempt["reason"]
 
 
 @on("codex")
