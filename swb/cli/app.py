@@ -17,7 +17,7 @@ from swb.protocol.errors import SwbError
 MODULES = "showcase service serve install doctor backup watch ui claims documents tasks worker ask"
 
 SECTIONS = {
-    "Set up": "demo up down invite join hosts install uninstall doctor",
+    "Set up": "demo up down invite join hosts allow disallow install uninstall doctor",
     "Look": "ui watch peers whoami search",
     "Talk": "send reply inbox ack status thread room doc",
     "Share work": "claim claims release handoff task worker team ask",

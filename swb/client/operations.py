@@ -30,6 +30,8 @@ class _Redact(redaction_shapes.Redact, kw_only=True):
 
 
 class Operations(BaseSession):
+    allow = Method(hosts_shapes.Allow, hosts_shapes.GrantList)
+    disallow = Method(hosts_shapes.Disallow, hosts_shapes.GrantList)
     invite = Method(hosts_shapes.MakeInvite, hosts_shapes.Invitation)
     join = Method(hosts_shapes.Join, hosts_shapes.HostList)
     hosts = Method(hosts_shapes.ListHosts, hosts_shapes.HostList)

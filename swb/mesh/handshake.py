@@ -51,17 +51,23 @@ class Invite(Struct, array_like=True):
     key: PublicKey
     secret: bytes
     profile: Profile
+    # From `swb invite --mine`. Its code spells that out, so nobody grants a power unawares.
+    is_mine: bool = False
 
     def code(self) -> str:
-        return "swb1" + base32(msgpack.encode(self))
+        prefix = "swb1-mine-" if self.is_mine else "swb1"
+        return prefix + base32(msgpack.encode([self.key, self.secret, self.profile]))
 
     @classmethod
     def parse(cls, code: str) -> "Invite":
         # Terminals wrap long lines, and people copy the quotes.
         text = "".join(code.split()).strip("\"'").upper()
         try:
-            digits = text.removeprefix("SWB1")
-            return msgpack.decode(b32decode(digits + "=" * (-len(digits) % 8)), type=cls)
+            digits = text.removeprefix("SWB1").removeprefix("-MINE-")
+            packed = b32decode(digits + "=" * (-len(digits) % 8))
+            invite = msgpack.decode(packed, type=cls)
+            invite.is_mine = text.startswith("SWB1-MINE-")
+            return invite
         except (ValueError, RecursionError):
             raise InvalidArgument(
                 "That is not a whole invite code. Copy all of it from `swb invite`; "
@@ -90,6 +96,7 @@ class Hello(frames.Message):
     versions: tuple[int, int] = VERSIONS
     signature: bytes = b""
     removed: list[HostId] = []  # The hosts that the dialer removed, the latest first.
+    is_mine: bool = False  # The invite's code said so.
 
 
 class Welcome(frames.Message):

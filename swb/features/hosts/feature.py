@@ -9,6 +9,7 @@ from msgspec import Struct, json
 from swb import __version__
 from swb.features.hosts import shapes
 from swb.features.hosts.contacts import Contacts, Echo, Echoed
+from swb.features.hosts.powers import Powers
 from swb.log.blanks import HAS_BLANKS
 from swb.log.database import RESTORED
 from swb.log.keys import Purpose, host_id, is_signed
@@ -36,12 +37,14 @@ class IssuedInvite(Struct):
 
     expires_ms: int
     used_by: str | None = None
+    is_mine: bool = False
 
 
 class Hosts(Feature):
     def setup(self, node: Node) -> None:
         self.members = node.members
         self.spawn = node.spawn
+        self._powers = node.feature(Powers)
         # None in the simulator, which has a network of its own.
         self.links: Links | None = None
         self._revision = -1
@@ -73,6 +76,8 @@ class Hosts(Feature):
     async def invite(self, request: shapes.MakeInvite) -> shapes.Invitation:
         """Make a single-use code with which another host can join."""
         self._require_membership()
+        if request.mine:
+            await self._powers.require_person(request.caller, "make an invite with --mine")
         if self.links:
             self.links.listen()
             await self.links.finder.refresh()
@@ -80,7 +85,7 @@ class Hosts(Feature):
                 off = "SWB_MESH_LISTEN is off, so nobody could use an invite from here."
                 raise Conflict(self.links.port_problem or off)
         secret, now_ms = self.node.world.random_bytes(16), self.node.world.wall_ms()
-        issued = IssuedInvite(now_ms + round(request.minutes * MINUTE_MS))
+        issued = IssuedInvite(now_ms + round(request.minutes * MINUTE_MS), is_mine=request.mine)
 
         def keep() -> None:
             # Spent ones stay for a while, to tell a late joiner why it failed.
@@ -91,11 +96,12 @@ class Hosts(Feature):
 
         await self.node.write(keep)
         profile = Profile(self.node.name, self._profile().addresses)
-        return shapes.Invitation(
-            Invite(self.node.log.key.public, secret, profile).code(),
-            time_at(issued.expires_ms),
-            "Whoever joins will see the whole log: every message, claim and task.",
-        )
+        code = Invite(self.node.log.key.public, secret, profile, request.mine).code()
+        warning = "Whoever joins will see the whole log: every message, claim and task."
+        if request.mine:
+            own = ", ".join([self.node.name, *map(self.members.name, self._powers.own_hosts())])
+            warning += f" They can also run any command as you on {own}, and you on their host."
+        return shapes.Invitation(code, time_at(issued.expires_ms), warning)
 
     @operation(verb=Verb("join CODE", "swb1..."), mcp=False)
     async def join(self, request: shapes.Join) -> shapes.HostList:
@@ -104,6 +110,8 @@ class Hosts(Feature):
         inviter, name = host_id(invite.key), invite.profile.name
         assert self.links
         self._require_membership()
+        if invite.is_mine:
+            await self._powers.require_person(request.caller, "join by an invite with --mine")
         async with self._joining:
             if inviter == self.node.host:
                 raise Conflict("This host made that invite. Use it on the host that is to join.")
@@ -115,6 +123,7 @@ class Hosts(Feature):
             self.links.listen()
             await self.links.finder.refresh()
             hello = Hello(self.node.log.key.public, "", self._profile(), secret=invite.secret)
+            hello.is_mine = invite.is_mine
             try:
                 welcome = await self.links.introduce(invite, hello)
             except Refused as refusal:
@@ -129,7 +138,13 @@ class Hosts(Feature):
             await self.accept_welcome(invite, welcome)
         if await self.node.wait_for(["routes"], lambda: inviter in self.node.links, FIRST_SYNC_S):
             await self.node.barrier.catch_up(inviter, FIRST_SYNC_S)
-        return await self.hosts(shapes.ListHosts())
+        mesh = await self.hosts(shapes.ListHosts())
+        if invite.is_mine:
+            mesh.warning = (
+                f"That invite was made with --mine, so {name} and its owner's other hosts can run "
+                "any command here as you, and you there. `swb disallow HOST` takes that back."
+            )
+        return mesh
 
     @operation(verb=Verb("hosts"), read_only=True)
     async def hosts(self, request: shapes.ListHosts) -> shapes.HostList:
@@ -137,7 +152,10 @@ class Hosts(Feature):
         if how := self._removal_in_words():
             return shapes.HostList([self._own_row(f"this host {how}")])
         me = self._own_row(self.links.problem() if self.links else None)
-        return shapes.HostList([me, *self.others()], self._broken_links())
+        rows = [me, *self.others()]
+        for row in rows:
+            row.allows = self._powers.holders(row.id)
+        return shapes.HostList(rows, self._broken_links())
 
     @operation(verb=Verb("hosts remove NAME", "old-laptop"), mcp=False)
     async def host_remove(self, request: shapes.RemoveHost) -> shapes.HostList:
@@ -273,6 +291,8 @@ class Hosts(Feature):
             self.node.log.set_local("voucher", welcome.voucher)
             self._log_profile()
             self.node.emit(Vouched(invite.key, invite.profile))
+            if invite.is_mine:
+                self._powers.adopt(host_id(invite.key), is_inviter=False)
 
         await self.node.write(enter)
 
@@ -288,6 +308,8 @@ class Hosts(Feature):
         again = "run `swb invite` on a member for a new one"
         if issued is None:
             raise Refused(f"it knows of no such invite; {again}")
+        if issued.is_mine != hello.is_mine:
+            raise Refused(f"the start of that code was changed; {again}")
         if issued.used_by == host:
             return  # Our answer was lost, and this is a retry.
         if issued.used_by:
@@ -303,6 +325,8 @@ class Hosts(Feature):
         issued.used_by = host
         self.node.log.set_local("invites", invites)
         self.node.emit(Vouched(hello.key, hello.profile))
+        if issued.is_mine:
+            self._powers.adopt(host, is_inviter=True)
 
     def _is_vouched_for(self, hello: Hello) -> bool:
         voucher = hello.voucher

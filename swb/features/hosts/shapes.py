@@ -2,20 +2,29 @@
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
 from swb.node import Answer, Block, Line, Request, Table, doc
+from swb.protocol.caller import Caller
 from swb.protocol.ids import Name
 from swb.protocol.text import counted
 
 HOW_TO_ACKNOWLEDGE = "To accept that, run `swb storage acknowledge`."
 HOW_TO_MEND = "That is a bug, and agentd's log has the details. Upgrade swb, or restart agentd."
 
+Power = Literal["watch", "answer", "run"]
+POWERS: tuple[Power, ...] = ("watch", "answer", "run")
+
 
 class MakeInvite(Request):
     minutes: Annotated[float, Meta(gt=0, le=7 * 24 * 60), doc("How long it is valid.")] = 60
+    mine: Annotated[
+        bool,
+        doc("The joiner is yours too: it and your other hosts may run commands on each other."),
+    ] = False
+    caller: Caller | None = None
 
 
 class Invitation(Answer):
@@ -31,6 +40,7 @@ class Invitation(Answer):
 
 class Join(Request):
     code: Annotated[str, Meta(max_length=4096), doc("From `swb invite` on any member.")]
+    caller: Caller | None = None
 
 
 class ListHosts(Request):
@@ -43,6 +53,36 @@ class RemoveHost(Request):
 
 class Leave(Request):
     pass
+
+
+class Allow(Request):
+    host: Annotated[Name | None, doc("The name or id of the host that would ask.")] = None
+    only: Annotated[
+        list[Annotated[str, Meta(max_length=100)]] | None,
+        doc("These powers and no others, of watch, answer and run. By default, all three."),
+    ] = None
+    list_: Annotated[bool, doc("Show the powers that this host has given and got.")] = field(
+        name="list", default=False
+    )
+    caller: Caller | None = None
+
+
+class Disallow(Request):
+    host: Annotated[Name, doc("The host's name, or its id.")]
+
+
+class GrantRow(Struct):
+    host: str
+    on: str
+    powers: list[Power]
+
+
+class GrantList(Answer):
+    grants: Annotated[list[GrantRow], doc("Those on this host first.")]
+
+    def view(self) -> Iterable[Block]:
+        rows = [(grant.host, ", ".join(grant.powers), grant.on) for grant in self.grants]
+        yield Table(["host", "may", "on"], rows, "This host has given no powers, and has none.")
 
 
 class HostRow(Struct, omit_defaults=True):
@@ -58,6 +98,7 @@ class HostRow(Struct, omit_defaults=True):
     last_contact: datetime | None = None
     problem: str | None = None
     refused: Annotated[bool, doc("It answers, but `problem` keeps it from linking.")] = False
+    allows: Annotated[dict[str, list[Power]], doc("What other hosts may do on it, by name.")] = {}
 
     def cells(self) -> tuple[object, ...]:
         return (
@@ -77,10 +118,16 @@ class HostList(Answer):
     broken_links: Annotated[
         list[tuple[str, str]], doc("Pairs of reachable hosts that have no link between them.")
     ] = field(default_factory=list)
+    warning: Annotated[str | None, doc("What a join has granted.")] = None
 
     def view(self) -> Iterable[Block]:
         columns = ["host", "route", "address", "rtt", "lag", "skew", "version", "heard"]
         yield Table(columns, [host.cells() for host in self.hosts], "")
+        for host in self.hosts:
+            if allowed := [f"{name} ({', '.join(may)})" for name, may in host.allows.items()]:
+                yield f"{host.name} allows {', '.join(allowed)}."
+        if self.warning:
+            yield Line(self.warning, "bold")
         for one, other in self.broken_links:
             yield Line(f"No link between {one} and {other}: their traffic is relayed.", "yellow")
         yield from (Line(f"{h.name}: {h.problem}", "yellow") for h in self.hosts if h.problem)

@@ -1,5 +1,6 @@
-"""Lets the operator, and no session, overrule the check for secrets."""
+"""Lets the operator, and no session, overrule the check for secrets or grant a power."""
 
+import os
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -7,9 +8,10 @@ import psutil
 from msgspec import Meta
 
 from swb import harnesses
+from swb.features.hosts import Powers
 from swb.features.sessions import OPERATOR, Directory
 from swb.harnesses.shared.identity import Identity, is_contained, stated_agent
-from swb.node import Answer, Block, Feature, Request, Verb, doc, operation
+from swb.node import Answer, Block, Feature, Node, Request, Verb, doc, operation
 from swb.node.secret_check import ALLOWED_MINUTES
 from swb.protocol.caller import Caller
 from swb.protocol.errors import Forbidden
@@ -31,6 +33,9 @@ class SecretAllowed(Answer):
 
 
 class Overrides(Feature):
+    def setup(self, node: Node) -> None:
+        node.feature(Powers).is_person = self.is_person
+
     @operation(
         verb=Verb("secret allow CODE", "7KQ2XB", group_help="Overrule the check for secrets."),
         mcp=False,
@@ -63,7 +68,8 @@ class Overrides(Feature):
             # Every shell descends from process 1.
             above = [each for each in psutil.Process(caller.pid).parents() if each.pid > 1]
             return caller.pid > 0 and not any(
-                each.name().startswith(servers)
+                each.pid == os.getpid()  # What agentd started: a worker, or another host's command.
+                or each.name().startswith(servers)
                 or any(mailbox.process for mailbox in identity.with_pid(each.pid))
                 for each in above
             )

@@ -36,6 +36,7 @@ function row(host, sessions) {
   const heard = !host.connected && host.last_contact && `last heard ${relative(host.last_contact)}`;
   const lag = host.lag >= NOTABLE_LAG && `${counted(host.lag, "record")} behind`;
   const facts = [counted(sessions, "session"), heard || host.address, lag];
+  const allowed = Object.entries(host.allows ?? {}).map(([name, may]) => `${name} (${may.join(", ")})`);
   return h(
     "li",
     { key: host.id },
@@ -45,6 +46,7 @@ function row(host, sessions) {
       { href: link("sessions", { host: host.name }), title: host.version && `swb ${host.version}` },
       h("strong", host.name),
       h("span", facts.filter(Boolean).join(" · ")),
+      allowed.length > 0 && h("span", `allows ${allowed.join(", ")}`),
       host.problem && h("span.trouble", host.problem),
     ),
     host.connected ? h("span.muted", host.route) : badge("unreachable", "warn"),
