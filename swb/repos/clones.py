@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from swb.repos import git
 from swb.repos.addresses import Url, repo_name, ssh_config
@@ -48,7 +49,8 @@ def read_clone(folder: str, before: Clone | None, watch: Watch) -> Clone:
     own, upstream = _remotes(folder, watch, MAX_LOCAL_HOPS)
     own, upstream = list(map(loggable, own)), list(map(loggable, upstream))
     if before and before.commit and not _holds(folder, before.commit):
-        before = None
+        # At the same address, it is only its history that was rewritten.
+        before = replace(before, commit="") if before.repo in own else None
     commit = (before and before.commit) or _some_commit(folder, watch)
     repo = before.repo if before and before.repo in own else own[0]
     former = before.former if before else ()

@@ -127,6 +127,20 @@ def test_a_mirror_is_another_address_of_the_same_repository(tmp_path):
     assert clone.upstream == clone.former == ()
 
 
+def test_a_former_address_outlasts_the_commit_by_which_the_clone_was_known(tmp_path):
+    root, disk = make_repo(tmp_path / "api", "example.com:acme/old"), Disk()
+    git(root, "commit", "--allow-empty", "-m", "first")
+    for address in ("acme/old", "acme/new", "acme/newer"):
+        git(root, "remote", "set-url", "origin", f"example.com:{address}")
+        disk.locate(str(root))
+        git(root, "commit", "--amend", "--allow-empty", "-m", address)
+        git(root, "reflog", "expire", "--expire=now", "--all")
+        git(root, "prune")
+        disk.locate(str(root), max_age_s=0)
+    (clone,) = disk.unlogged.values()
+    assert clone.former == ("example.com/acme/new", "example.com/acme/old")
+
+
 def test_an_empty_git_folder_is_passed_over(tmp_path):
     root = make_repo(tmp_path / "api")
     (root / "sandboxed/.git").mkdir(parents=True)
