@@ -12,10 +12,9 @@ from swb.machine.units import STOP_TIMEOUT_S, Service
 from swb.protocol.errors import SwbError, Unreachable
 from swb.settings import Settings
 from swb.system import processes
-from swb.thin.connection import connect_or_start
+from swb.thin.connection import broker, connect_or_start
 
 ANSWER_S = 60
-_ask = partial(requests.ask, partial(connect_or_start, os.environ, ANSWER_S))
 
 
 def has_members(settings: Settings) -> bool:
@@ -27,13 +26,18 @@ def has_members(settings: Settings) -> bool:
 
 def leave_mesh(settings: Settings) -> str | None:
     """Gives what is left to do, if no member has heard."""
+    by_hand = f"To leave the mesh, run `swb hosts remove {settings.host}` on a member."
+    # The agentd at a broker's URL may be another host's, and that host would leave.
+    environ = {name: value for name, value in os.environ.items() if name != "SWB_BROKER_URL"}
+    if broker(environ):
+        return f"config.toml names a broker, which may be another host. {by_hand}"
     (settings.state_dir / "down").unlink(missing_ok=True)
     try:
-        _ask("POST", "/v1/host_leave")
+        requests.ask(partial(connect_or_start, environ, ANSWER_S), "POST", "/v1/host_leave")
     except Unreachable as error:
         return str(error)
     except SwbError as error:
-        return f"{error} To leave the mesh, run `swb hosts remove {settings.host}` on a member."
+        return f"{error} {by_hand}"
     return None
 
 

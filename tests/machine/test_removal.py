@@ -51,6 +51,14 @@ def test_all_leaves_nothing_but_the_data(mesh):
 
 
 @pytest.mark.long
+def test_it_is_this_host_that_leaves_even_if_the_shell_talks_to_another(mesh):
+    leaver, other = join(mesh.add("leaver", PATH=BARE).start(), mesh.add("other").start())
+    done = leaver.swb("uninstall", "--all", SWB_BROKER_URL=other.url, SWB_TOKEN=other.token)
+    assert done.returncode == 0 and names(other) == ["other"]
+    assert "problem" not in other.call("hosts")["hosts"][0]
+
+
+@pytest.mark.long
 def test_with_no_member_in_reach_it_does_the_rest_and_says_what_to_run(mesh):
     leaver, other = join(mesh.add("leaver", PATH=BARE).start(), mesh.add("other").start())
     leaver.swb("install", "claude")
