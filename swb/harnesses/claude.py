@@ -3,8 +3,9 @@
 import asyncio
 import json
 import os
+import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from swb.harnesses import claude_records as records
 from swb.harnesses.install import obstacles
 from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
-from swb.harnesses.install.files import Keys, SharedFile
+from swb.harnesses.install.files import Keys, SharedFile, has_our_entries
 from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.approved import TOOLS, VERBS
 from swb.harnesses.shared.delivery import SessionDelivery
@@ -34,6 +35,11 @@ from swb.harnesses.shared.waking import Route, channel_event
 from swb.protocol.caller import Caller
 from swb.thin import hook, knock
 
+# An employer's, which overrule the user's.
+MANAGED_SETTINGS = Path(
+    "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code",
+    "managed-settings.json",
+)
 CHANNEL_ANSWER_S = 2
 # How often its records are read while a turn runs, and between turns.
 LOOK_BUSY_S, LOOK_IDLE_S = 0.5, 5
@@ -156,7 +162,8 @@ class Claude(Harness):
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         rules = [f"mcp__swb__{tool}" for tool in TOOLS] + [f"Bash(swb {verb} *)" for verb in VERBS]
         # The server comes first: without it, the hooks that call it would fail in plain sight.
-        yield SharedFile(_state_file(folder), {}, ("mcpServers",), launch.server("claude"))
+        for path in _state_files(folder, launch.environ):
+            yield SharedFile(path, {}, ("mcpServers",), launch.server("claude"))
         yield SharedFile(
             folder / "settings.json", hooks(launch) | {("permissions", "allow"): rules}
         )
@@ -164,11 +171,11 @@ class Claude(Harness):
     def obstacles(self, folder: Path, project: Path) -> Iterator[Obstacle]:
         yield from obstacles.loose_json(folder / "settings.json")
         local = [project / ".claude" / name for name in ("settings.local.json", "settings.json")]
-        files = [*local, folder / "settings.json"]
+        files = [MANAGED_SETTINGS, *local, folder / "settings.json"]
         yield from obstacles.switch(files, "disableAllHooks", True, "its hooks are")
-        yield from obstacles.server_listed(
-            _state_file(folder), "projects", str(project), "disabledMcpServers"
-        )
+        yield from obstacles.switch(files[:1], "allowManagedHooksOnly", True, "your hooks are")
+        state = next(_state_files(folder, os.environ))
+        yield from obstacles.server_listed(state, "projects", str(project), "disabledMcpServers")
 
     def noted_session_id(self, caller: Caller) -> str | None:
         # The channel's variable is wrong under --continue.
@@ -186,10 +193,20 @@ class Claude(Harness):
         return route if route.inbox or route.channel_loaded else None
 
 
-def _state_file(folder: Path) -> Path:
-    """With its variable set, it reads the file inside the folder, even if that is the usual one."""
-    is_usual = folder == Path.home() / ".claude" and not os.environ.get("CLAUDE_CONFIG_DIR")
-    return (folder.parent if is_usual else folder) / ".claude.json"
+def _state_files(folder: Path, environ: Mapping[str, str]) -> Iterator[Path]:
+    """With its variable set, it reads the file inside the folder, even if that is the usual one.
+
+    The file that it doesn't read now comes second, if swb's server was put there before.
+    """
+    inside, beside = folder / ".claude.json", folder.parent / ".claude.json"
+    if folder != Path.home() / ".claude":
+        yield inside
+        return
+    read, other = (inside, beside) if environ.get("CLAUDE_CONFIG_DIR") else (beside, inside)
+    yield read
+    server = obstacles.setting(other, "mcpServers", "swb")
+    if has_our_entries(str(server)) and other.resolve() != read.resolve():
+        yield other
 
 
 def hooks(launch: Launch, server: str = "swb") -> dict[Keys, list[Any]]:

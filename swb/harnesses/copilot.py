@@ -9,8 +9,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from swb.harnesses.install import obstacles
 from swb.harnesses.install.entries import File, Launch, plugin
 from swb.harnesses.install.files import MARK, SharedFile, WholeFile
+from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness, command_words
 from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
@@ -136,6 +138,12 @@ class Copilot(Harness):
         yield _Approvals(folder / "hooks/swb-tools.json")
         yield SharedFile(folder / "mcp-config.json", {}, ("mcpServers",), launch.server("copilot"))
         yield plugin(folder / "extensions/swb/extension.mjs", "copilot.js", launch)
+
+    def obstacles(self, folder: Path, project: Path) -> Iterator[Obstacle]:
+        local = project / ".github/copilot"
+        files = [local / "settings.local.json", local / "settings.json", folder / "settings.json"]
+        yield from obstacles.switch(files, "disableAllHooks", True, "its hooks are")
+        yield from obstacles.server_listed(folder / "settings.json", "disabledMcpServers")
 
     def is_running_hook(self, caller: Caller, stdin: bytes) -> bool:
         return "COPILOT_PROJECT_DIR" in caller.env  # Its hooks get this, and its shells don't.

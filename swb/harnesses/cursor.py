@@ -112,11 +112,11 @@ def _hook(event: str, launch: Launch) -> Handler:
     hook: Handler = {"command": f"{{ {launch.command('cursor', event)}; }}"}
     if event == "preToolUse":
         # Success without JSON may block the tool, and "allow" may approve it. A failure is no vote.
-        hook = {"command": f"{{ {hook['command']} | grep .; }}", "matcher": "Write|Delete"}
+        # Without -a, grep would hold back the answer to `swb doctor`, which has a NUL in it.
+        hook = {"command": f"{{ {hook['command']} | grep -a .; }}", "matcher": "Write|Delete"}
     if event == "stop":
-        hook["loop_limit"] = (
-            None  # Its limit would drop mail that counts as shown. swb has its own.
-        )
+        # Its limit would drop mail that counts as shown. swb has its own.
+        hook["loop_limit"] = None
     return hook | {"timeout": HOOK_TIMEOUT_S}
 
 

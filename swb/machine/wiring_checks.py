@@ -130,7 +130,7 @@ class _HarnessCheck:
         output, _ = self._run(["/bin/sh", "-c", line], "{}", {hook.PROBE: "1"})
         if output.count("\0") != 1:
             return f"doesn't start swb, with PATH={BARE_PATH}"
-        packages, state_dir = output.split("\0")
+        packages, state_dir = output.removesuffix("\n").split("\0")
         if os.path.realpath(packages) != installation.PACKAGES:
             return f"starts another swb, in {packages}"
         if Path(state_dir).resolve() != self._installer.state_dir.resolve():

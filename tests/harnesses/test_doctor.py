@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from swb import harnesses, settings
+from swb.harnesses import claude
 from swb.machine import agentd_service, host_checks, wiring_checks
 from swb.system import launcher
 from tests.harnesses.fakes import Hooks, send, state
@@ -90,11 +91,39 @@ def test_it_runs_what_is_wired_and_its_remedy_works(mesh):
     assert doctor(host)["claude"].startswith("ok wired")
 
 
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("PATH", "")
+    for variable in ("SWB_STATE_DIR", *(h.folder_variable[0] for h in harnesses.known().values())):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(claude, "MANAGED_SETTINGS", home / "managed.json")
+    return home
+
+
+def verdict(home, name):
+    chosen = settings.load({"SWB_STATE_DIR": str(home.parent / "state")})
+    return next(each for each in wiring_checks.checks(chosen, None) if each.name == name)
+
+
+@pytest.mark.parametrize("name", harnesses.known())
+def test_it_passes_what_install_has_just_written(home, name):
+    visit(home, name)
+    found = verdict(home, name)
+    assert "not trusted" in found.detail if name == "codex" else found.status == "ok", found
+    assert not (home.parent / "state/agentd.log").exists(), "trying it out starts no agentd"
+
+
 @pytest.mark.parametrize(
     ("name", "file", "pattern", "replacement", "words"),
     [
         ("claude", ".claude/settings.json", "{", '{"disableAllHooks": true,', "disableAllHooks"),
         ("claude", ".claude/settings.json", "{", "{ // mine", "comments"),
+        ("claude", "managed.json", "{", '{"disableAllHooks": true', "managed.json"),
+        ("claude", "managed.json", "{", '{"allowManagedHooksOnly": true', "ManagedHooksOnly"),
+        ("copilot", ".copilot/settings.json", "{", '{"disableAllHooks": true', "disableAllHooks"),
+        ("copilot", ".copilot/settings.json", "{", '{"disabledMcpServers": ["swb"]', "disabledMcp"),
         ("codex", ".codex/config.toml", r"\Z", "[features]\nhooks = false\n", "features.hooks"),
         ("codex", ".codex/config.toml", "command =", "enabled = false\ncommand =", "switched off"),
         ("gemini", ".gemini/settings.json", "{", '{"hooksConfig": {"enabled": false},', "hooksC"),
@@ -102,22 +131,14 @@ def test_it_runs_what_is_wired_and_its_remedy_works(mesh):
     ],
 )
 def test_it_reads_the_settings_that_switch_wiring_off(
-    tmp_path, monkeypatch, name, file, pattern, replacement, words
+    home, name, file, pattern, replacement, words
 ):
-    home = tmp_path / "home"
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("PATH", "")
-    for variable in ("SWB_STATE_DIR", *(h.folder_variable[0] for h in harnesses.known().values())):
-        monkeypatch.delenv(variable, raising=False)
     visit(home, name)
-    chosen = settings.load({"SWB_STATE_DIR": str(home.parent / "state")})
-
-    def verdict():
-        return next(str(each) for each in wiring_checks.checks(chosen, None) if each.name == name)
-
-    assert words not in verdict()
+    if not (home / file).exists():
+        (home / file).write_text("{}")
     edit(home / file, pattern, replacement)
-    assert "FAIL" in verdict() and words in verdict()
+    found = verdict(home, name)
+    assert found.status == "FAIL" and words in found.detail + found.remedy
 
 
 @pytest.mark.long

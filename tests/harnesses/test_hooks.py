@@ -158,9 +158,8 @@ def test_nothing_wakes_or_blocks_when_swb_is_broken(mesh):
     launch, payload = Launch(), json.dumps({"session_id": "s"})
 
     def run(command, stdin=payload, **env):
-        done = subprocess.run(
-            command, shell=True, env=host.env | env, input=stdin, capture_output=True, text=True
-        )
+        options = {"input": stdin, "capture_output": True, "text": True, "timeout": 60}
+        done = subprocess.run(command, shell=True, env=host.env | env, **options)
         assert (done.returncode, done.stdout, done.stderr) == (0, "", ""), command
 
     installed = [launch.command("claude", "Stop"), launch.waiter("kimi")]

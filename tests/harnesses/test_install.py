@@ -144,6 +144,32 @@ def test_uninstall_finds_opencodes_entry_after_a_second_config_appears(home):
     assert (home / ".config/opencode/opencode.jsonc").read_text() == "{}"
 
 
+@pytest.mark.parametrize("is_set_at_first", [True, False])
+def test_claudes_server_is_found_whether_or_not_its_variable_is_still_set(home, is_set_at_first):
+    usual = {"CLAUDE_CONFIG_DIR": str(home / ".claude")}
+    first, later = (usual, {}) if is_set_at_first else ({}, usual)
+    visit(home, "claude", **first)
+    assert (home / ".claude/.claude.json").exists() == is_set_at_first
+    assert (home / ".claude.json").exists() != is_set_at_first
+    assert visit(home, "claude", remove=True, **later) == []
+    assert [path for path in home.rglob("*") if path.is_file()] == []
+
+
+def test_a_skill_folder_that_harnesses_share_stays_until_the_last_is_unwired(home):
+    (home / "skills").mkdir()
+    for name in (".claude", ".codex"):
+        (home / name).mkdir()
+        (home / name / "skills").symlink_to(home / "skills")
+    before = snapshot(home)
+    visit(home, "claude")
+    assert not Installer(home.parent / "state", {}).is_wired(harnesses.named("codex"))
+    visit(home, "codex")
+    visit(home, "claude", remove=True)
+    assert (home / ".codex/skills/swb/SKILL.md").exists()
+    visit(home, "codex", remove=True)
+    assert snapshot(home) == before
+
+
 def test_a_moved_swb_replaces_its_entries(home):
     visit(home, state="old")
     visit(home, state="new")

@@ -15,11 +15,7 @@ from pathlib import Path
 
 from swb import harnesses
 from swb.harnesses.install.entries import File, Launch, skills
-from swb.harnesses.install.files import (
-    SharedFile,
-    Untouchable,
-    is_pinned,
-)
+from swb.harnesses.install.files import SharedFile, Untouchable, is_pinned
 from swb.harnesses.shared.harness import Harness
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import suggestion
@@ -77,15 +73,16 @@ class Installer:
             harness
             for harness in known.values()
             if harness.folder(self.environ).is_dir()
-            or shutil.which(
-                getattr(harness, "program", "") or harness.name, path=self.environ.get("PATH")
-            )
+            or shutil.which(harness.program or harness.name, path=self.environ.get("PATH"))
         ]
 
     def plan(self, harness: Harness, *, remove: bool = False) -> tuple[list[Change], list[str]]:
         """The changes to make, and a sentence for each file that can't be understood."""
         changes, problems = [], []
+        spared = self._skills_of_others(harness) if remove else set()
         for file in self.files(harness):
+            if file.path.resolve() in spared:
+                continue
             try:
                 change = self._change(harness, file, remove)
             except Untouchable as error:
@@ -99,8 +96,8 @@ class Installer:
         return {file.path: file.installed("") for file in self.files(harness)}
 
     def is_wired(self, harness: Harness) -> bool:
-        """Whether any of swb's entries are there, current or not."""
-        return any(file.ours(text_of(file)) for file in self.files(harness))
+        """Whether any of swb's entries are there, current or not. A skill alone wires nothing."""
+        return any(file.ours(text_of(file)) for file in self._settings(harness))
 
     def is_pinned(self, harness: Harness) -> bool:
         return any(is_pinned(file.ours(text_of(file))) for file in self.files(harness))
@@ -202,8 +199,16 @@ class Installer:
             self._save_kept()
 
     def files(self, harness: Harness) -> list[File]:
-        folder = harness.folder(self.environ)
-        return [*harness.files(folder, Launch(environ=self.environ)), *skills(folder)]
+        return [*self._settings(harness), *skills(harness.folder(self.environ))]
+
+    def _settings(self, harness: Harness) -> Iterable[File]:
+        return harness.files(harness.folder(self.environ), Launch(environ=self.environ))
+
+    def _skills_of_others(self, harness: Harness) -> set[Path]:
+        """People link the skill folders of several harnesses to one."""
+        others = (each for each in harnesses.known().values() if each is not harness)
+        folders = (each.folder(self.environ) for each in others if self.is_wired(each))
+        return {skill.path.resolve() for folder in folders for skill in skills(folder)}
 
     def _change(self, harness: Harness, file: File, remove: bool) -> Change:
         before = _read(file.path)

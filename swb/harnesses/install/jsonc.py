@@ -27,14 +27,13 @@ class _Member:
 
 
 def loads(text: str) -> Any:
-    return _DECODER.decode(_blank(_TRAILING_COMMA, _blank(_COMMENT, text)))
+    return _Source(text).value
 
 
 def rewrite(text: str, wanted: Any) -> str:
     """Make `text` hold `wanted`, by one small edit after another."""
-    while (held := loads(text)) != wanted:
-        source = _Source(text)
-        text = source.edit(source.skip(0), held, wanted)
+    while (source := _Source(text)).value != wanted:
+        text = source.edit(source.skip(0), source.value, wanted)
     return text
 
 
@@ -45,9 +44,13 @@ def _blank(pattern: re.Pattern[str], text: str) -> str:
 
 class _Source:
     def __init__(self, text: str) -> None:
-        self.text = text
-        self.code = _blank(_COMMENT, text)
-        self.plain = _blank(_TRAILING_COMMA, self.code)
+        self.text = self.code = self.plain = text
+        try:
+            self.value = _DECODER.decode(text)  # Blanking is slow, and the largest files need none.
+        except ValueError:
+            self.code = _blank(_COMMENT, text)
+            self.plain = _blank(_TRAILING_COMMA, self.code)
+            self.value = _DECODER.decode(self.plain)
         indented = re.search(r'^([ \t]+)"', text, re.M)
         self.step = indented[1] if indented else "  "
         self.newline = "\r\n" if "\r\n" in text else "\n"
