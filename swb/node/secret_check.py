@@ -26,6 +26,8 @@ KEPT_REFUSALS = 100
 LONG_TEXT_CHARACTERS = 256_000
 # These only say who is calling.
 _NEVER_LOGGED = (*CALLER_FIELDS, "reader", "caller")
+# Operations that are given a secret in order to use it, and that log nothing of their request.
+_TAKE_A_SECRET = ("join",)
 
 
 class Refusal(NamedTuple):
@@ -43,7 +45,7 @@ class SecretCheck:
 
     def before(self, op: Operation, feature: Feature, method: Handler) -> Handler:
         """`method`, behind the check. A read isn't checked, so a leaked key can be searched for."""
-        if op.read_only:
+        if op.read_only or op.name in _TAKE_A_SECRET:
             return method
 
         async def checked(request: Request) -> Answer:

@@ -39,6 +39,8 @@ _KEYS = {
     "Tailscale key": r"tskey-[a-z]{3,7}-[^\W_]{8,24}-[^\W_]{20,}+",
     "Vault token": r"hv[sb]\.[\w-]{90,}+",
     "age key": r"AGE-SECRET-KEY-1[0-9A-Z]{58}",
+    "API key": r"sk-[^\W_]{32,}+",  # Many providers of models have copied this prefix.
+    "swb invite": r"swb1[A-Za-z2-7]{80,}+",
 }
 # Without a group for each kind, `re` can skip ahead to a letter that starts one of them.
 _ANY_KEY = re.compile(f"(?:{'|'.join(_KEYS.values())})(?![A-Za-z0-9])", re.ASCII)
@@ -59,6 +61,7 @@ _OTHERS = [
     for kind, needed, pattern in [
         ("private key", "PRIVATE KEY", f"({_PRIVATE_KEY})"),
         ("URL password", "://", r"://(?P<user>[^\s/:?#\"]{0,128}+):([^\s/?#\"\\]{1,256})@[\w\[]"),
+        ("URL password", "assword=", r"://[^\s\"']{1,256}?[?&;][Pp]assword=([^\s&;#\"'\\]{1,256})"),
         ("JSON Web Token", ".eyJ", r"((?<![\w-])eyJ[\w-]{10,}+\.eyJ[\w-]{10,}+\.[\w-]{40,}+)"),
         (
             "Slack webhook",
@@ -87,6 +90,7 @@ _PLACEHOLDER_PASSWORD = re.compile(
     r"|password|passwd|pass|pwd|secret|token|key|change|me|foo|bar|baz){1,6}\d?",
     re.IGNORECASE,
 )
+_EXAMPLE_HOST = re.compile(r"@(?:[\w-]{1,63}\.){0,3}example\.(?:com|net|org)(?![\w-]|\.\w)")
 _VARIABLE_NAME = re.compile(r"[A-Z]+(?:_[A-Z]+)+")
 
 # Each character as "a" if a key may have it, NUL if it is a control character, and else a space.
@@ -163,6 +167,9 @@ def _keys(text: str, classes: bytes) -> Iterator[Secret]:
         if (end := classes.find(b" ", start)) < 0:
             end = len(text)
         for key in _ANY_KEY.finditer(text, start, end):
+            # A presigned URL is made to be passed on. It names a key, and doesn't hold its secret.
+            if text.endswith("X-Amz-Credential=", 0, key.start()):
+                continue
             if _starts_a_word(text, key.start()) and not _is_placeholder(key[0]):
                 kind = next(kind for kind, each in _EACH_KEY.items() if each.fullmatch(key[0]))
                 yield Secret(key.start(), key.end(), kind, text)
@@ -173,7 +180,11 @@ def _others(text: str) -> Iterator[Secret]:
         for found in pattern.finditer(text) if needed in text else ():
             start, end = found.span(pattern.groups)
             if kind == "URL password":
-                is_real = not _is_placeholder_password(text[start:end], found["user"])
+                user = found.groupdict().get("user", "")
+                is_real = not (
+                    _EXAMPLE_HOST.match(text, end)
+                    or _is_placeholder_password(text[start:end], user)
+                )
             elif kind == "private key":  # Its comment may well name example.com.
                 is_real = not any(word in found[0] for word in ("EXAMPLE", "x" * 8, "X" * 8))
             else:

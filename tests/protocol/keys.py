@@ -57,6 +57,8 @@ def one_of_each():
         "Tailscale key": f"tskey-auth-{some(12)}CNTRL-{some(32)}",
         "Vault token": f"hvs.{some(95)}",
         "age key": f"AGE-SECRET-KEY-1{some(58, UPPER)}",
+        "API key": f"sk-{some(32, HEX)}",
+        "swb invite": f"swb1{some(150, UPPER)}",
         "private key": private_key(),
         "JSON Web Token": f"eyJ{some(33)}.eyJ{some(60)}.{some(43)}",
         "Amazon Bedrock key": "ABSK" + f"QmVkcm9ja0FQSUtleS{some(108)}==",

@@ -82,7 +82,7 @@ def test_every_text_field_of_every_write_is_checked(alpha, me, key):
     required = {"me": me, "from": me, "pid": 0, "harness": "script", "caller": {}}
     required |= {"msg_id": str(ULID()), "thread_id": str(ULID()), "tasks": [{"title": "t"}]}
     checked = set()
-    for op in (op for op in OPERATIONS.values() if not op.read_only):
+    for op in (op for op in OPERATIONS.values() if not op.read_only and op.name != "join"):
         fields = {
             name: required.get(name, "a") for name, item in op.fields.items() if item.required
         }
@@ -100,6 +100,11 @@ def test_every_text_field_of_every_write_is_checked(alpha, me, key):
         *("claim.subject", "handoff.note", "heartbeat.summary", "register.name", "team_add.model"),
         *("room_create.about", "task_create.options", "task_update.result", "task_cancel.note"),
     }
+
+
+def test_an_invite_is_a_secret(alpha, me):
+    code = alpha.call("invite")["code"]
+    assert "swb invite in `body`" in refusal(alpha, "send", from_=me, to="operator", body=code)
 
 
 def test_a_key_at_the_end_of_a_long_document_is_refused(alpha, me, key):

@@ -72,6 +72,13 @@ def test_a_urls_password_is_masked_whole(password):
     assert mask(f"amqp://me:{password}@mq:5672/") == "amqp://me:[masked: URL password]@mq:5672/"
 
 
+@pytest.mark.parametrize("before", ["jdbc:mysql://db/a?user=me&", "jdbc:sqlserver://db:1433;"])
+@pytest.mark.parametrize("name", ["password", "Password"])
+def test_a_password_among_a_urls_parameters_is_masked(before, name):
+    masked = mask(f"{before}{name}=hunter22&ssl=true")
+    assert masked == f"{before}{name}=[masked: URL password]&ssl=true"
+
+
 def test_a_key_that_is_also_a_urls_password_counts_once():
     assert len(find(f"https://x-access-token:{keys.github()}@github.com/a/b")) == 1
 
@@ -95,6 +102,9 @@ def test_a_key_that_is_also_a_urls_password_counts_once():
                 *("<password>", "****", "%s", "%(pw)s", "DB_PASSWORD", "mysecretpassword"),
             )
         ),
+        "http://evil:thing@example.com/ https://a:b1c2d3@www.example.org:8080",
+        f"https://files.s3.amazonaws.com/a?X-Amz-Credential={keys.aws()}%2F20260101",
+        "jdbc:mysql://db/a?password=${PW}&b=1 jdbc:mysql://db/a?password=secret",
         "ssh://git@github.com:22/a/b http://localhost:8080/@me http://localhost:80?to=a@b.c",
         '{"url":"http://localhost:8080","mail":"a@b.c"} http://localhost:8080,me@example.com',
         f"commit {some(40, keys.HEX)}, sha512-{some(86)}==, 01JGFJJZ00Y8M4Z0V3T6W9XQ2B",
@@ -111,6 +121,7 @@ def test_examples_placeholders_and_lookalikes_are_no_secrets(text):
     [
         *("a", "sk-", "sk-proj-", "AKIA", "eyJ", "-eyJ.eyJ", "://", "://a:", "://a:b@", "xoxb-1"),
         *("-----BEGIN PRIVATE KEY-----", "secret_access_key=", "tskey-auth-", "\0a", "ghp_"),
+        *("://password=", "://a?password="),
     ],
 )
 def test_repeats_of_a_prefix_take_no_quadratic_time(piece):
