@@ -9,7 +9,7 @@ from swb.features.mail import Mail, Step
 from swb.features.redaction import shapes
 from swb.features.redaction.eraser import Eraser, Redacted
 from swb.features.sessions import Mailbox, Sessions, projects
-from swb.features.tasks import Board, Task, family_of
+from swb.features.tasks import Board, Task, family_of, plans
 from swb.features.tasks import events as task_events
 from swb.log.records import Heads
 from swb.node import Feature, Node, PeerReply, PeerRequest, Verb, WaitSeconds, on_request, operation
@@ -60,8 +60,11 @@ class Redaction(Feature):
         node, me = self.node, self._sessions.caller(request.me)
         _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
         target = self._find(request.id.strip(), here)
-        self._check_allowed(me, target)
-        await node.write(lambda: self._log(me, target))
+        if not request.check:
+            self._check_allowed(me, target)
+            await node.write(lambda: self._log(me, target))
+        elif not self._was_redacted(target):
+            raise Conflict(f"That {target.kind} has not been redacted. Leave out `check` to do so.")
         ask = AskErasure(heads=dict(node.heads), topics=target.topics, wait_s=request.wait_seconds)
         others = node.members.others()
         replies = await asyncio.gather(
@@ -76,7 +79,7 @@ class Redaction(Feature):
             sorted({label for reply in replies if reply for label in reply.shown_to}),
             [name for name, is_erased in zip(names, erased, strict=True) if is_erased],
             [name for name, is_erased in zip(names, erased, strict=True) if not is_erased],
-            WARNING,
+            self._left_in_graph(target) + WARNING,
         )
 
     def _find(self, typed: str, here: str) -> Target:
@@ -106,6 +109,18 @@ class Redaction(Feature):
             raise Conflict(
                 f"Nothing was redacted, because {names} can't erase: upgrade swb on {names}."
             )
+
+    def _was_redacted(self, target: Target) -> bool:
+        if target.kind == "document":
+            return bool(self._documents.versions.deleted(target.topics[0]))
+        return all(map(self._eraser.is_redacted, target.topics))
+
+    def _left_in_graph(self, target: Target) -> str:
+        """A graph has its first task's id, so the caller may think that all of it is gone."""
+        graph = plans.newest_tasks(self._board, target.id, -1) if target.kind == "task" else ()
+        if all(task.is_taken_back for task in graph):
+            return ""
+        return f"Other tasks of its graph keep their text: `swb task list --plan {target.id}`. "
 
     def _log(self, me: Mailbox, target: Target) -> None:
         if target.kind == "document":

@@ -1,5 +1,6 @@
 """The request and answer of `redact`."""
 
+import shlex
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
@@ -16,6 +17,7 @@ class Redact(FromProject, kw_only=True):
     me: Me
     id: Annotated[str, Meta(max_length=500), doc("A message's or task's id, or a document's name.")]
     wait_seconds: Annotated[WaitSeconds, doc("How long to wait for each host to erase it.")] = 10
+    check: Annotated[bool, doc("Only say how far an earlier redaction has got.")] = False
 
 
 class Redactions(Answer):
@@ -23,7 +25,7 @@ class Redactions(Answer):
     id: str
     shown_to: list[str]  # The sessions that are known to have had it, as name@host.
     erased_on: list[str]
-    not_erased_on: list[str]  # Each erases it when it hears. Asking again says how far that is.
+    not_erased_on: list[str]  # Each erases it when it hears. `check` says how far that is.
     warning: str
 
     def view(self) -> Iterable[Block]:
@@ -31,7 +33,8 @@ class Redactions(Answer):
         yield f"Erased on: {', '.join(self.erased_on) or 'no host yet'}."
         if self.not_erased_on:
             hosts = ", ".join(self.not_erased_on)
-            yield Line(f"Not yet erased on: {hosts}. Run this again to check.", "yellow")
+            yield Line(f"Not yet erased on: {hosts}, where it can still be read.", "yellow")
+            yield f"To see how far that has got: swb redact --check {shlex.quote(self.id)}"
         if self.shown_to:
             yield Line(f"Already shown to: {', '.join(self.shown_to)}.", "yellow")
         yield self.warning

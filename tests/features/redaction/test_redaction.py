@@ -156,6 +156,26 @@ def test_a_task_with_its_result_notes_subtasks_and_notices(trio, people, marker,
         alpha.call("task_retry", me=a, task_id=task_id, redo=True)
 
 
+def test_a_check_erases_nothing(trio, marker):
+    alpha, check = trio[0], {"me": "operator", "id": "reused", "check": True, "wait_seconds": 50}
+    alpha.call("doc_put", me="operator", name="reused", text=marker)
+    with pytest.raises(Conflict, match="has not been redacted"):
+        alpha.call("redact", **check)
+    alpha.call("redact", me="operator", id="reused", wait_seconds=0)
+    alpha.call("doc_put", me="operator", name="reused", text="clean")
+    assert alpha.call("redact", **check)["not_erased_on"] == []
+    assert_gone(trio, marker)
+    assert alpha.call("doc_get", name="reused")["text"] == "clean"
+
+
+def test_redacting_by_a_graphs_id_says_that_its_other_tasks_keep_their_text(trio):
+    tasks = [{"title": each, "required_all": ["nobody"]} for each in "ab"]
+    graph = trio[0].call("task_graph", me="operator", tasks=tasks)
+    assert "keep their text" in redact(trio[0], graph["plan"])["warning"]
+    redact(trio[0], graph["task_ids"][1])
+    assert "keep their text" not in redact(trio[0], graph["plan"])["warning"]
+
+
 def test_an_open_task_stops_and_a_late_result_is_erased_too(trio, people, marker):
     (alpha, bravo, _), (a, b, _) = trio, people
     task_id = alpha.call("task_create", me=a, title=marker, assigned_to=b)["task_id"]
