@@ -20,6 +20,7 @@ from swb.cli import calls
 from swb.machine.service import Service, manager
 from swb.protocol.errors import InvalidArgument, NotFound
 from swb.protocol.text import suggestion
+from swb.system import variables
 from swb.system.files import write_atomically
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def worker(
         flags.pop(key, None)
     from swb.workers import keys
     from swb.workers import profile as profiles
-    from swb.workers.folder import WorkerFolder
+    from swb.workers.folder import KEYS_FILE, WorkerFolder
 
     chosen = load_settings()
     if remove_service:
@@ -93,7 +94,10 @@ def worker(
     described = profiles.load(base, {"name": service} if service else {}, flags)
     if service:
         return _install_service(described, WorkerFolder(chosen.state_dir, service), chosen)
-    keys.load(chosen.state_dir, described.env_file)
+    copied = saved and saved.with_name(KEYS_FILE)
+    if described.env_file == str(copied):  # As 0.1 saved it. Children must not get all of it.
+        described.env_file = None
+    keys.load(chosen.state_dir, described.env_file, copied)
     return asyncio.run(_work(described, chosen))
 
 
@@ -111,7 +115,6 @@ def _table(chosen: settings.Settings, profile: str | None) -> dict[str, Any]:
 
 async def _backend(profile: "Profile", chosen: settings.Settings) -> "Backend":
     from swb.workers import environment, keys
-    from swb.workers.folder import WorkerFolder
     from swb.workers.profile import backend_for
 
     if profile.planner:
@@ -122,9 +125,8 @@ async def _backend(profile: "Profile", chosen: settings.Settings) -> "Backend":
         if not environment.named([name]):
             log.warning("--env: %s is not set. Set it in workers.env, or in an --env-file.", name)
     # A file that the owner wrote for a command or a harness names its variables. A model's holds
-    # the key that its tools must not get, and a service's was copied from a shell.
-    copied = str(WorkerFolder(chosen.state_dir, profile.name or "").keys)
-    if (profile.exec or profile.harness) and profile.env_file and profile.env_file != copied:
+    # the key that its tools must not get.
+    if (profile.exec or profile.harness) and profile.env_file:
         profile = replace(profile, env=[*profile.env, *keys.read_file(Path(profile.env_file))])
     key_files = [Path(path) for path in (profile.env_file, profile.mcp) if path]
     return await backend_for(profile, [chosen.state_dir, *key_files, chosen.database])
@@ -201,21 +203,21 @@ def _install_service(profile: "Profile", folder: "WorkerFolder", chosen: setting
                 check_daily_cost(backend, parse_prices(profile.price))
 
     service, inherited = _service(folder, chosen.state_dir), service_variables(profile)
-    keys.load(chosen.state_dir, profile.env_file)
     # A service that can't work should fail here, where somebody is looking.
-    asyncio.run(try_out())
+    with variables.only(variables.basics(os.environ) | inherited):
+        keys.load(chosen.state_dir, profile.env_file)
+        asyncio.run(try_out())
     services = manager()
     services.stop(service)
     with folder.locked():
-        if not profile.env_file:
-            keys.write_file(folder.keys, inherited)
-            profile.env_file = str(folder.keys)
+        keys.write_file(folder.keys, inherited)
         write_atomically(folder.profile, json.encode(profile))
     services.start(service)
     sources = ", ".join(profile.from_) or "this host only"
     calls.say(
         f"{profile.name} is started ({services.name}), and takes work from: {sources}.",
-        f"Keys: {profile.env_file}",
+        f"Keys: {profile.env_file or folder.keys}",
+        f"Copied from this shell: {', '.join(sorted(inherited)) or 'nothing'}",
         f"Log:  {services.logs(service)}",
         f"To remove it: swb worker --remove-service {folder.name}",
     )

@@ -1,6 +1,8 @@
 """The variables that a process gets when it must not have all of its parent's."""
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
@@ -31,3 +33,16 @@ def matching(environ: Mapping[str, str], patterns: Iterable[str]) -> dict[str, s
 
 def basics(environ: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in matching(environ, BASICS).items() if k not in _NOT_BASIC}
+
+
+@contextmanager
+def only(environ: Mapping[str, str]) -> Iterator[None]:
+    """For a while, this process has these variables and no others."""
+    before = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(environ)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

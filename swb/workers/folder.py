@@ -13,6 +13,7 @@ from swb.protocol.errors import Conflict
 from swb.system import files
 
 KEEP_CONVERSATIONS_S = 30 * 24 * 3600
+KEYS_FILE = "keys.env"
 
 
 class WorkerFolder:
@@ -22,7 +23,7 @@ class WorkerFolder:
         self.path = state_dir / "workers" / f"worker-{name.lower()}"
         self.profile = self.path / "profile.json"
         self.spent = self.path / "spent.json"
-        self.keys = self.path / "keys.env"
+        self.keys = self.path / KEYS_FILE
 
     @contextmanager
     def locked(self) -> Iterator[None]:

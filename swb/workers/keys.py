@@ -20,13 +20,6 @@ _SECRET_NAME = re.compile(r"(^|_)(KEY|PAT|PASS|HEADERS)(_|$)|APIKEY|TOKEN(_|$)|S
 _POINTER_NAME = re.compile(r"_(FILE|PATH|DIR|URL|ID|NAME)$")
 # Errors quote the address that failed, and a proxy's or a gateway's may hold a password.
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/@]+)@")
-_FOR_PROVIDERS = (
-    "*_API_KEY",
-    "*_BASE_URL",
-    "ANTHROPIC_AUTH_TOKEN",
-    "SWB_MODEL_KEY",
-    "SWB_A2A_TOKEN",
-)
 
 
 def read_file(path: Path) -> dict[str, str]:
@@ -39,10 +32,15 @@ def read_file(path: Path) -> dict[str, str]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def load(state_dir: Path, env_file: str | None = None) -> None:
-    """A worker's own file overrides the environment, which overrides the shared file."""
+def load(state_dir: Path, env_file: str | None = None, copied: Path | None = None) -> None:
+    """A worker's own file overrides the environment, which overrides the shared file.
+
+    `copied` holds what a service was given of the environment that installed it.
+    """
     if (state_dir / SHARED_FILE).exists():
         os.environ.update(read_file(state_dir / SHARED_FILE) | os.environ)
+    if copied and copied.exists():
+        os.environ.update(read_file(copied))
     if env_file:
         os.environ.update(read_file(Path(env_file)))
 
@@ -52,9 +50,12 @@ def write_file(path: Path, values: dict[str, str]) -> None:
     write_atomically(path, "".join(f"{name}='{text}'\n" for name, text in escaped.items()).encode())
 
 
-def provider_variables() -> dict[str, str]:
-    """What a worker needs in order to call a model or an A2A agent itself."""
-    return variables.matching(os.environ, _FOR_PROVIDERS)
+def provider_variables(model: str) -> dict[str, str]:
+    """The key and address of the provider of `PROVIDER:NAME`."""
+    vendor = re.split("[-:]", model)[0].upper()
+    prefixes = [vendor, "GEMINI"] if vendor == "GOOGLE" else [vendor]
+    names = [f"{each}*_{end}" for each in prefixes for end in ("API_KEY", "AUTH_TOKEN", "BASE_URL")]
+    return variables.matching(os.environ, [*names, "SWB_MODEL_KEY"])
 
 
 def _can_hide(value: str) -> bool:

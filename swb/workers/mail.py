@@ -16,7 +16,7 @@ from swb.protocol.limits import BODY_BYTES, WAIT_SECONDS
 from swb.protocol.tags import FROM, takes_work_from
 from swb.protocol.text import duration, one_line, without_controls
 from swb.workers.backend import Job, Withdrawn
-from swb.workers.runner import JobRunner, cost_in_words
+from swb.workers.runner import JobRunner, cost_in_words, if_watched
 from swb.workers.session import HARNESS, RetryingSession
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class MailLoop:
         """Mail that is not answered stays in the inbox, for this worker's next start."""
         sender, host = message.from_, message.from_.split(":")[1]
         if sender.startswith(f"{NOTICES}:"):
-            log.info("swb: %s", one_line(message.body, 500))
+            log.info("Notice %s%s", message.msg_id, if_watched(one_line(message.body, 500)))
         if not self._asks_for_an_answer(message):
             await self.session.ack(message.msg_id)
             return

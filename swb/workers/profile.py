@@ -144,11 +144,15 @@ def load(*layers: Mapping[str, Any]) -> Profile:
 def service_variables(profile: Profile) -> dict[str, str]:
     """What a service needs from the shell that installs it."""
     needed = environment.named([*profile.env, *NETWORK, "SWB_BROKER_URL", "SWB_TOKEN"])
+    if profile.env_file:  # Its owner has said where its keys are.
+        return needed
     if profile.harness:
         arguments = [profile.model or "", *profile.harness_args]
         login = environment.login(harnesses.named(profile.harness), arguments)
         return needed | harnesses.without_session(login)
-    return needed if profile.exec else needed | provider_variables()
+    for model in filter(None, [profile.model, *profile.fallback]):
+        needed |= provider_variables(model)
+    return needed | environment.named(["SWB_A2A_TOKEN"] if profile.a2a else [])
 
 
 async def backend_for(profile: Profile, private: Sequence[Path] = ()) -> Backend:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -186,7 +187,9 @@ class JobRunner:
         try:
             async with asyncio.timeout_at(started_at + timeout_s) as limit:
                 answer = await self.backend.run(job)
-                while job.conversation and job.ask and (reply := await job.ask(answer)):
+                while (
+                    job.conversation and job.ask and (reply := await job.ask(self._redact(answer)))
+                ):
                     job.prompt = reply
                     answer = await self.backend.run(job)
                 return answer
@@ -205,3 +208,8 @@ class JobRunner:
 
 def cost_in_words(usage: Sequence[Usage]) -> str:
     return f" ({total_tokens(usage):,} tokens, {cost_in_dollars(usage)})" if usage else ""
+
+
+def if_watched(text: str | None) -> str:
+    """A task's or a message's text for the log. None goes to a file, which can't be redacted."""
+    return f": {text}" if text and sys.stderr.isatty() else "."

@@ -20,7 +20,7 @@ from swb.protocol.usage import Usage, by_model, total_tokens, total_usd
 from swb.workers import prompt
 from swb.workers.backend import WORKER, Job, Options
 from swb.workers.notes import HOW_TO_ASK, QUICK_JOB_S, TaskNotes
-from swb.workers.runner import JobOutcome, JobRunner, cost_in_words
+from swb.workers.runner import JobOutcome, JobRunner, cost_in_words, if_watched
 from swb.workers.session import TRANSIENT, RetryingSession
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class TaskLoop:
             self._held[task.attempt].add_done_callback(lambda _: self._held.pop(task.attempt))
 
     async def _do(self, task: TaskRow) -> None:
-        log.info("Took %s: %s", task.task_id, one_line(task.title, 80))
+        log.info("Took %s%s", task.task_id, if_watched(one_line(task.title, 80)))
         job = self._refusal(task) or await self._prepare(task)
         if isinstance(job, JobOutcome):
             await self._report(task, job)
@@ -225,7 +225,7 @@ class TaskLoop:
             change.status = outcome.status
             change.result, change.note = outcome.result or None, outcome.note or None
         status = outcome.status.replace("pending", "given back") if outcome else "cancelled"
-        log.info("%s %s%s. %s", task.task_id, status, cost_in_words(usage), change.note or "")
+        log.info("%s %s%s%s", task.task_id, status, cost_in_words(usage), if_watched(change.note))
         return await self._send(change) if outcome or usage else None
 
     async def _send(

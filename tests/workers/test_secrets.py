@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from swb.machine.scratch import wait_until
 from swb.workers.backend import Job, JobFailed
 from swb.workers.command import CommandBackend
 from swb.workers.folder import WorkerFolder
@@ -15,7 +16,7 @@ from tests.mock_models import Call, Reply
 from tests.protocol import keys
 from tests.protocol.keys import some
 from tests.workers.conftest import provider_environment
-from tests.workers.helpers import ask, post, reaches
+from tests.workers.helpers import ask, peer, post, reaches
 
 
 def shell_secrets(marker):
@@ -47,6 +48,50 @@ def test_a_command_gets_the_basics_and_what_is_named(trio, start_worker, tmp_pat
     }
     assert "UNSET is not set" in worker.log.read_text()
     assert_nowhere(trio, marker)
+
+
+def test_a_service_gets_both_its_file_and_what_is_named(trio):
+    alpha, marker = trio[0], some(16)
+    (alpha.home / "own.env").write_text("FROM_FILE=1")
+    flags = ["--exec", "env", "--env", "APP_MODE", "--env-file", "own.env"]
+    said = alpha.swb("worker", "--service", "both", *flags, APP_MODE="1", **shell_secrets(marker))
+    try:
+        assert "Copied from this shell: APP_MODE\n" in said.stdout, said
+        wait_until(lambda: peer(alpha, "both"))
+        got = variables_in(reaches(alpha, post(alpha, "go", assigned_to="both"))["result"])
+        assert got["FROM_FILE"] == got["APP_MODE"] == "1"
+        assert_nowhere(trio, marker)
+    finally:
+        alpha.swb("worker", "--remove-service", "both")
+
+
+@pytest.mark.long
+def test_a_service_that_would_lack_a_key_of_this_shell_is_not_installed(trio):
+    pytest.importorskip("pydantic_ai", reason="needs the models extra")
+    (trio[0].home / "empty.env").touch()
+    flags = ["--service", "keyless", "--model", "openai:m", "--env-file", "empty.env"]
+    said = trio[0].swb("worker", *flags, OPENAI_API_KEY="dummy")
+    trio[0].swb("worker", "--remove-service", "keyless")
+    assert said.returncode == 3 and "OPENAI_API_KEY" in said.stderr
+
+
+def test_the_keys_that_the_release_copied_for_a_service_are_not_passed_on(trio, start_worker):
+    alpha, folder = trio[0], WorkerFolder(trio[0].state_dir, "released")
+    folder.path.mkdir(parents=True)
+    folder.keys.write_text("STRIPE_API_KEY='1'\nAPP_API_KEY='1'")
+    folder.profile.write_text(json.dumps({"exec": "env", "env_file": str(folder.keys)}))
+    start_worker(alpha, "renamed", f"--saved={folder.profile}", "--env", "APP_*")
+    got = variables_in(reaches(alpha, post(alpha, "go", assigned_to="renamed"))["result"])
+    assert "APP_API_KEY" in got and "STRIPE_API_KEY" not in got
+
+
+def test_a_log_file_keeps_no_text_that_may_be_redacted(trio, start_worker):
+    alpha, marker = trio[0], some(16)
+    worker = start_worker(alpha, "quiet", "--exec", "cat >&2; false")
+    task_id = post(alpha, marker, assigned_to="quiet")
+    assert marker in reaches(alpha, task_id, "failed")["reason"]
+    wait_until(lambda: "Notice" in worker.log.read_text())
+    assert f"{task_id} failed" in worker.log.read_text() and marker not in worker.log.read_text()
 
 
 def test_what_a_command_prints_is_masked_and_says_so(trio, start_worker, tmp_path):
