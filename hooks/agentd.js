@@ -1,7 +1,7 @@
 // The client that the harnesses' plugins and extensions share. `swb install` joins it to each.
 import { readFileSync, readlinkSync, realpathSync } from "node:fs";
 import { request } from "node:http";
-import { homedir, hostname } from "node:os";
+import { hostname } from "node:os";
 import { join } from "node:path";
 
 const HOOK_TIMEOUT_MS = 1500;
@@ -16,9 +16,18 @@ function processSpace() {
   }
 }
 
-function post(path, args, payload, signal, { headless, pid = process.pid } = {}) {
-  const env = { ...process.env, ...INSTALLED_ENV };
-  const stateDir = env.SWB_STATE_DIR || join(homedir(), ".local/state/swb");
+// One process may have sessions in folders of different meshes.
+const wiredByFolder = new Map();
+
+function wiredTo(folder) {
+  if (!wiredByFolder.has(folder)) wiredByFolder.set(folder, askLauncher(folder));
+  if (!wiredByFolder.get(folder)) throw new Error("swb is not set up for this folder.");
+  return wiredByFolder.get(folder);
+}
+
+async function post(path, args, payload, signal, { folder, headless, pid }) {
+  const env = { ...process.env, ...wiredTo(folder) };
+  const stateDir = env.SWB_STATE_DIR;
   const fields = [
     `pid=${process.pid}`,
     `space=${processSpace()}`,
@@ -63,6 +72,7 @@ class Session {
     this.harness = harness;
     this.payload = payload;
     this.id = payload.session_id;
+    this.folder = payload.cwd;
   }
 
   #hook(event, fields, signal) {
@@ -71,7 +81,7 @@ class Session {
   }
 
   #confirm(receipt) {
-    return post("/thin/receipt", [receipt], {}, AbortSignal.timeout(HOOK_TIMEOUT_MS));
+    return post("/thin/receipt", [receipt], {}, AbortSignal.timeout(HOOK_TIMEOUT_MS), this);
   }
 
   // Calls `show` with any text for the model. Gives the reason, if a tool must not run.

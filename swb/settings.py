@@ -16,6 +16,7 @@ from swb.protocol.ids import Name
 from swb.protocol.text import as_name, suggestion
 from swb.system import occupancy
 from swb.system.environment import state_dir
+from swb.system.meshes import Meshes
 
 S = TypeVar("S", bound=Struct)
 
@@ -49,6 +50,11 @@ class Settings(Struct):
     @property
     def database(self) -> Path:
         return self.db_path or self.state_dir / "swb.db"
+
+    @property
+    def mesh(self) -> str | None:
+        """This mesh's name, on a machine that is in several. One may be added at any time."""
+        return Meshes(os.environ).label(str(self.state_dir))
 
     def section(self, name: str, kind: type[S]) -> S:
         """A feature's own settings: `[name]` in config.toml, and `SWB_NAME_FIELD`."""

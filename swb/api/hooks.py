@@ -10,14 +10,17 @@ from aiohttp import web
 from swb import harnesses
 from swb.api.server import Agentd
 from swb.harnesses.shared.delivery import Delivery
-from swb.harnesses.shared.feature import Harnesses, HookAnswer
-from swb.harnesses.shared.payload import Payload
+from swb.harnesses.shared.feature import Harnesses, HookAnswer, every_event
+from swb.harnesses.shared.identity import Identity
+from swb.harnesses.shared.payload import Moment, Payload
 from swb.protocol.caller import Caller, ThinRequest
 from swb.protocol.errors import InvalidArgument
+from swb.thin import routing
 
 
 def install(agentd: Agentd) -> None:
     hooks, delivery = agentd.node.feature(Harnesses), agentd.node.feature(Delivery)
+    identity = agentd.node.feature(Identity)
 
     async def hook(request: web.Request) -> web.Response:
         thin = ThinRequest.parse(await request.read())
@@ -33,21 +36,45 @@ def install(agentd: Agentd) -> None:
             delivery.confirm(token)
         return web.Response(body=b"")
 
+    async def recognize(request: web.Request) -> web.Response:
+        verdict, folder = _recognize(identity, ThinRequest.parse(await request.read()))
+        return web.Response(body=f"{verdict}\0{folder}".encode(errors="replace"))
+
     agentd.route("POST", "/thin/hook", hook)
+    agentd.route("POST", "/thin/recognize", recognize)
     agentd.route("POST", "/thin/receipt", receipt)
 
 
 async def answer_hook(
     hooks: Harnesses, name: str, event: str, stdin: bytes, caller: Caller
 ) -> HookAnswer:
+    hook = _read_hook(name, event, stdin, caller)
+    return await hooks.hook(name, *hook, caller) if hook else HookAnswer()
+
+
+def _read_hook(name: str, event: str, stdin: bytes, caller: Caller) -> tuple[str, Payload] | None:
+    """Its event and payload in swb's terms, or None if there is nothing to do."""
     importers = (each for each in harnesses.known().values() if name in each.imports_from)
     if any(each.is_running_hook(caller, stdin) for each in importers):
-        return HookAnswer()  # Its own hooks do the work, under its own name.
+        return None  # Its own hooks do the work, under its own name.
     harness = harnesses.named(name)
     payload = _payload(stdin, harness.payload_type)
-    if (translated := harness.translate(event, payload, caller)) is None:
-        return HookAnswer()
-    return await hooks.hook(name, translated, payload, caller)
+    translated = harness.translate(event, payload, caller)
+    return None if translated is None else (translated, payload)
+
+
+def _recognize(identity: Identity, thin: ThinRequest) -> tuple[str, str]:
+    """The answer to `routing.choose`, for a shell, a channel or a hook. It changes nothing."""
+    caller, (name, event, *_) = thin.caller, [*thin.args, "", ""]
+    payload, is_under_way = Payload(), not name and identity.is_of_an_agent(caller)
+    if event and (hook := _read_hook(name, event, thin.stdin or b"", caller)):
+        event, payload = hook
+        is_under_way = {**every_event(), **harnesses.named(name).events}.get(
+            event
+        ) is not Moment.START
+    if identity.is_known(caller, name, payload.session_id):
+        return routing.OURS, ""
+    return routing.UNKNOWN if is_under_way else routing.BY_FOLDER, payload.folder or ""
 
 
 def _payload(stdin: bytes, kind: type[Payload]) -> Payload:

@@ -14,10 +14,12 @@ from swb.cli import calls
 from swb.protocol.errors import SwbError
 
 # Modules of this package. Each has an `add(commands)` for what is more than one operation.
-MODULES = "showcase service serve install doctor backup watch ui claims documents tasks worker ask"
+MODULES = """
+    showcase service serve install meshes doctor backup watch ui claims documents tasks worker ask
+"""
 
 SECTIONS = {
-    "Set up": "demo up down invite join hosts allow disallow install uninstall doctor",
+    "Set up": "demo up down invite join hosts mesh allow disallow install uninstall doctor",
     "Look": "ui watch peers whoami search",
     "Talk": "send reply inbox ack status thread room doc",
     "Share work": "claim claims release handoff task worker team ask",
@@ -47,6 +49,7 @@ def build() -> typer.Typer:
         cls=_Sections,
         help="A peer-to-peer switchboard for coding agents.",
         epilog="Example: swb demo",
+        options_metavar="[--mesh NAME]",  # The thin client has taken it out by now.
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,

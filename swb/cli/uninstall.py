@@ -1,5 +1,6 @@
 """`swb uninstall`."""
 
+import os
 from collections.abc import Iterable
 
 import typer
@@ -14,6 +15,8 @@ from swb.machine import agentd_service, removal, service
 from swb.node import Block, Line
 from swb.settings import Settings
 from swb.system import launcher, occupancy
+from swb.system.environment import DEFAULT_MESH, assignments_file
+from swb.system.meshes import Meshes
 
 
 class Removal(Report, kw_only=True):
@@ -49,28 +52,43 @@ def _unwire(chosen: Settings, names: list[str], dry_run: bool) -> Removal:
 
 
 def _remove_all(chosen: Settings, dry_run: bool) -> Removal:
-    data = _data(chosen)
-    remains = (
-        f"The key, the log and the settings are in {' and '.join(data)}. To finish, delete that, "
-        "and remove swb with the tool that installed it."
-    )
-    report = Removal([], data=data, remains=remains)
+    if chosen.mesh and chosen.mesh != DEFAULT_MESH:
+        raise typer.BadParameter(f"--all is for every mesh. Use `swb mesh remove {chosen.mesh}`.")
+    report = Removal([], data=[], remains="")
     _unwire_all(chosen, report, dry_run)
     if occupancy.is_held_elsewhere(chosen.state_dir):
+        report.data = _data(chosen)
         report.remains = (
             f"agentd and its data in {chosen.state_dir} are another machine's, and stay."
         )
         return report
+    for mesh in Meshes(os.environ).names if chosen.mesh else [None]:
+        leave(report, mesh, dry_run)
+    report.data += [assignments_file(os.environ)] if chosen.mesh else []
+    report.remains = (
+        f"The key, the log and the settings are in {' and '.join(report.data)}. To finish, delete "
+        "that, and remove swb with the tool that installed it."
+    )
+    return report
+
+
+def leave(report: Removal, mesh: str | None, dry_run: bool) -> None:
+    """Leave one mesh, and end what runs for it. None is for a machine that has no other."""
+    if mesh:
+        os.environ.pop("SWB_STATE_DIR", None)
+        os.environ["SWB_MESH"] = mesh
+    chosen, which = load_settings(), f"the mesh {mesh}" if mesh else "its mesh"
+    report.data += _data(chosen)
     manager = service.manager()
     services = removal.services(chosen, manager)
     if removal.has_members(chosen):
         if problem := None if dry_run else removal.leave_mesh(chosen):
             report.problems.append(problem)
         else:
-            report.done.append(f"This host {'would leave' if dry_run else 'has left'} its mesh.")
+            report.done.append(f"This host {'would leave' if dry_run else 'has left'} {which}.")
     was = "would be" if dry_run else "is"
     report.done += [f"The service {each.name} {was} removed." for each in services]
-    report.done.append(f"agentd {was} stopped.")
+    report.done.append(f"agentd {was} stopped{f' for {which}' if mesh else ''}.")
     if not dry_run:
         for each in services:
             manager.remove(each)
@@ -78,7 +96,6 @@ def _remove_all(chosen: Settings, dry_run: bool) -> Removal:
         if chosen.state_dir.exists():
             agentd_service.take_down(chosen, manager)
         launcher.remove_if_unused()
-    return report
 
 
 def _unwire_all(chosen: Settings, report: Removal, dry_run: bool) -> None:

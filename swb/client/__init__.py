@@ -10,13 +10,13 @@ from msgspec import ValidationError, json
 
 from swb.protocol.errors import DaemonFailed, SwbError, error_from_json
 from swb.system.environment import state_dir
-from swb.thin import connection
+from swb.thin import connection, routing
 
 T = TypeVar("T")
 
 
 class Client:
-    """Finds agentd as the CLI does, from SWB_STATE_DIR or SWB_BROKER_URL.
+    """Finds agentd as the CLI does, from its settings and the current folder.
 
     async with Client() as swb:
         sent = await swb.call("send", from_="operator", to="api", body="Tests are green.")
@@ -28,6 +28,8 @@ class Client:
 
     async def __aenter__(self) -> Self:
         try:
+            mesh = await asyncio.to_thread(routing.choose, self._environ)
+            self._environ = {**self._environ, **mesh}
             remote = connection.broker(self._environ)
             if self._autostart:
                 (await asyncio.to_thread(connection.connect_or_start, self._environ)).close()
@@ -68,11 +70,16 @@ class Client:
         except (aiohttp.ClientError, ValueError) as error:
             raise _no_answer(error) from None
 
-    async def events(self, after: int | None = None) -> AsyncIterator[dict[str, Any]]:
-        """Changes as they happen, from now or after an id. It resumes when agentd restarts."""
+    async def events(
+        self, after: int | None = None, *, me: str | None = None
+    ) -> AsyncIterator[dict[str, Any]]:
+        """Changes as they happen, from now or after an id. It resumes when agentd restarts.
+
+        With `me`, only those that that session sees.
+        """
         connected = False
         while True:
-            query = {} if after is None else {"after": after}
+            query = {k: v for k, v in {"after": after, "me": me}.items() if v is not None}
             try:
                 async with self.http.get(
                     f"{self.url}/v1/events", params=query, read_bufsize=8 * 1024 * 1024

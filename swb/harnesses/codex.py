@@ -46,6 +46,7 @@ from swb.harnesses.shared.logins import AWS, Login
 from swb.harnesses.shared.waking import Route, Waking
 from swb.node import Node
 from swb.protocol.caller import Caller
+from swb.repos.checkouts import Unreadable
 from swb.thin import knock
 
 _MOVED_ON = "its terminal has moved to another thread"
@@ -144,7 +145,7 @@ class Codex(Harness):
         server = launch.server("codex")
         # Codex starts an MCP server with next to no environment.
         server["env_vars"] = ["CODEX_HOME", "SWB_STATE_DIR", "SWB_BROKER_URL", "SWB_TOKEN"]
-        server["env_vars"] += ["SWB_AGENT_ID", "SWB_CHANNEL_TOOLS"]
+        server["env_vars"] += ["SWB_MESH", "SWB_AGENT_ID", "SWB_CHANNEL_TOOLS"]
         server["tools"] = {tool: {"approval_mode": "approve"} for tool in TOOLS}
         yield SharedFile(folder / "config.toml", {}, ("mcp_servers",), server)
         hooks = {
@@ -211,7 +212,8 @@ class Codex(Harness):
                     async with app_server(home) as server:
                         threads = await server.sessions()
                     for thread in threads:
-                        await roster.update(thread)
+                        with suppress(Unreadable):  # One app-server has every mesh's threads.
+                            await roster.update(thread)
                     await listener.wait_for_thread_change()
 
     def route(self, session: SessionDelivery, caller: Caller) -> Route | None:

@@ -131,7 +131,7 @@ def _has_other_settings(settings: Settings) -> bool:
             return any(
                 running.get(name) != value
                 for name, value in settings.environ.items()
-                if not name.startswith(unrelated)
+                if not name.startswith(unrelated) and name != "SWB_MESH"
             )
     return False
 

@@ -12,7 +12,7 @@ from swb.api import tools
 from swb.catalog import OPERATIONS, load_settings
 from swb.harnesses.install.installer import Installer
 from swb.harnesses.shared.feature import Diagnosis
-from swb.machine import data_checks, host_checks, requests, state, wiring_checks
+from swb.machine import assignments, data_checks, host_checks, requests, state, wiring_checks
 from swb.machine.host_checks import Check
 from swb.protocol.caller import Caller
 from swb.protocol.errors import SwbError
@@ -31,6 +31,9 @@ def checks(caller: Caller, *, register: bool) -> Iterator[Check]:
     except SwbError as error:
         yield Check("FAIL", "settings", str(error), "Correct it, then run `swb doctor` again.")
         return
+    if chosen.mesh:
+        yield Check("ok", "mesh", f"{chosen.mesh}; check another with `swb --mesh NAME doctor`")
+    yield from (Check("FAIL", "mesh", *problem) for problem in assignments.problems())
     diagnosis = hosts = None
     # Never by way of a client that starts agentd: that it is down may be the answer.
     ask = partial(requests.ask, partial(Connection, os.environ, TIMEOUT_S))

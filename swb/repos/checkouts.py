@@ -17,6 +17,8 @@ from swb.repos import folders, git
 from swb.repos.addresses import repo_name
 from swb.repos.cache import FileCache, Watch, file_version
 from swb.repos.clones import Clone, read_clone
+from swb.system.environment import has_meshes
+from swb.system.meshes import Meshes
 
 _ALLOW_ACCESS = (
     "Allow it in System Settings, under Privacy & Security, Files and Folders."
@@ -55,6 +57,18 @@ class Unreadable(InvalidArgument):
         return cls(folder, f"the folder or git doesn't answer. {_ALLOW_ACCESS}")
 
 
+class OtherMesh(Unreadable):
+    """Nothing about another mesh's folder may reach this one's log, or its hosts."""
+
+    def __init__(self, folder: str, mesh: str) -> None:
+        InvalidArgument.__init__(
+            self,
+            f"{folders.loggable(folder)} belongs to the mesh {mesh}, and this is another. Start a "
+            "new session there, or move the folder to this mesh with `swb mesh assign`.",
+        )
+        self.folder = folder
+
+
 class Files(Protocol):
     def locate(self, path: str) -> Location | None:
         """In the innermost checkout that holds an absolute path, which need not exist yet."""
@@ -78,9 +92,11 @@ class _Tree(NamedTuple):
 class Disk:
     """Any thread may use it. For a checkout that it knows, it starts no process."""
 
-    def __init__(self, recall: Callable[[str], Clone | None] = lambda _folder: None) -> None:
+    def __init__(
+        self, recall: Callable[[str], Clone | None] = lambda _folder: None, state_dir: str = ""
+    ) -> None:
         """`recall` gives what was last logged of the clone in a git folder."""
-        self._recall = recall
+        self._recall, self._state_dir = recall, state_dir
         self._trees = FileCache(_read_tree)
         self._clones = FileCache(self._read_clone)
         self._lock = threading.Lock()
@@ -107,7 +123,9 @@ class Disk:
         path = os.path.realpath(path)
         root = os.path.dirname(path)
         try:
-            if not (found := _root_above(path)):
+            self.require_own(path)
+            # A folder may be in this mesh while the checkout around it is not.
+            if not (found := _root_above(path)) or self._other_mesh(found):
                 return None
             root = found
             tree = self._trees.get(root, max_age_s)
@@ -119,7 +137,8 @@ class Disk:
             raise Unreadable(_denied(folder), f"{error.strerror}. {_ALLOW_ACCESS}") from None
         except git.GitFailed as error:
             raise Unreadable(root, str(error)) from None
-        outer = self.locate(os.path.dirname(tree.root)) if tree.is_submodule else None
+        has_outer = tree.is_submodule and not self._other_mesh(os.path.dirname(tree.root))
+        outer = self.locate(os.path.dirname(tree.root)) if has_outer else None
         if outer:
             outer = outer._replace(inside=os.path.join(outer.inside, os.path.basename(tree.root)))
         checkout = Checkout(tree.root, repo, repo_name(repo), tree.branch)
@@ -134,6 +153,17 @@ class Disk:
 
     def version(self, path: str) -> object:
         return file_version(path)
+
+    def require_own(self, path: str) -> None:
+        if mesh := self._other_mesh(path):
+            raise OtherMesh(path, mesh)
+
+    def _other_mesh(self, path: str) -> str | None:
+        if not has_meshes(os.environ):
+            return None
+        meshes = Meshes(os.environ)
+        mesh = meshes.of(folders.true_path(os.path.realpath(path)))
+        return None if mesh == meshes.with_state_dir(self._state_dir) else mesh
 
     def _read_clone(self, folder: str, watch: Watch) -> Clone:
         key = folders.loggable(folder)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 # its module, and `swb.harnesses.without_session` drops both.
 SESSION_VARIABLES = ("SWB_AGENT_ID", "SWB_HARNESS", "SWB_SESSION_", "SWB_PROC_START", "SWB_TASK_ID")
 _SECRET_WORDS = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
+DEFAULT_MESH = "default"
 
 
 def harness_names() -> "list[str]":
@@ -33,10 +34,25 @@ def for_agentd(environ: "Mapping[str, str]") -> "list[str]":
 def state_dir(environ: "Mapping[str, str]") -> str:
     if named := environ.get("SWB_STATE_DIR", "").strip():
         return _expanded(named, environ)
+    return mesh_state_dir(environ, environ.get("SWB_MESH", "").strip().lower() or DEFAULT_MESH)
+
+
+def mesh_state_dir(environ: "Mapping[str, str]", mesh: str) -> str:
     # Where machines share a home, all but the first have a folder of their own beside the usual.
     usual = usual_state_dir(environ)
     own = f"{usual}@{machine_name()}"
-    return own if posix.access(own, posix.F_OK) else usual
+    default = own if posix.access(own, posix.F_OK) else usual
+    return default if mesh == DEFAULT_MESH else f"{default}.{mesh}"
+
+
+def assignments_file(environ: "Mapping[str, str]") -> str:
+    """It says which folders are in which mesh. Machines that share a home share it too."""
+    return _expanded("~/.local/share/swb/meshes", environ)
+
+
+def has_meshes(environ: "Mapping[str, str]") -> bool:
+    """False on most machines, whose hooks then load nothing to choose a mesh with."""
+    return posix.access(assignments_file(environ), posix.F_OK)
 
 
 def usual_state_dir(environ: "Mapping[str, str]") -> str:

@@ -17,7 +17,7 @@ import psutil
 
 from swb.protocol.errors import DaemonFailed
 from swb.system import installation, processes
-from swb.system.environment import machine_name, state_dir
+from swb.system.environment import DEFAULT_MESH, machine_name, mesh_state_dir
 from swb.system.files import write_atomically
 
 NOTE = "agentd.json"
@@ -93,7 +93,7 @@ def settle(environ: Mapping[str, str]) -> None:
     A new hostname alone proves nothing: a Mac's changes with its network, and a container's with
     each rebuild. A folder that the user has named, or mounted, is never replaced.
     """
-    usual = Path(state_dir(environ))
+    usual = Path(mesh_state_dir(environ, DEFAULT_MESH))
     if environ.get("SWB_STATE_DIR", "").strip() or not (note := _of_another_machine(usual)):
         return
     if str(usual.resolve()) in _disks() or not _is_silent(usual / "agentd.sock"):

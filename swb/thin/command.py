@@ -3,7 +3,7 @@
 import os
 import sys
 
-from swb.system.environment import state_dir
+from swb.system.environment import has_meshes, state_dir
 from swb.thin.connection import (
     MAX_STDIN_BYTES,
     Connection,
@@ -18,15 +18,62 @@ THIN_VERBS = {
     *("send", "reply", "inbox", "ack", "status", "thread", "peers", "heartbeat", "whoami"),
     *("claim", "claims", "release", "handoff", "search"),
 }
+# These do the same in any folder.
+_MESHLESS_VERBS = {
+    *("", "--help", "mesh", "demo", "bench", "install", "uninstall", "settle", "locate")
+}
 
 
 def run() -> int | None:
     """Gives the exit code, or None for a command that needs the full CLI."""
+    try:
+        return _run() if _take_mesh_option() else 2
+    except NoDaemon as error:
+        print(f"swb: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _take_mesh_option() -> bool:
+    """Turn `--mesh NAME` into its variable. False if that names no mesh."""
+    option, equals, name = "".join(sys.argv[1:2]).partition("=")
+    if option == "--mesh" and (equals or sys.argv[2:]):
+        del sys.argv[1]
+        os.environ["SWB_MESH"] = name if equals else sys.argv.pop(1)
+        os.environ.pop("SWB_STATE_DIR", None)
+    name = os.environ.get("SWB_MESH", "").strip().lower()
+    if not name or os.environ.get("SWB_STATE_DIR", "").strip() or sys.argv[1:2] == ["hook"]:
+        return True
+    from swb.system.meshes import Meshes
+
+    if name not in (meshes := Meshes(os.environ)).names:
+        print(f"swb: {meshes.no_such(name)}", file=sys.stderr)
+    return name in meshes.names
+
+
+def _choose_mesh(verb: str, rest: list[str]) -> None:
+    from swb.system.meshes import Meshes
+    from swb.thin import routing
+
+    is_harness = verb in ("channel", "wired-to")
+    os.environ.update(routing.choose(os.environ, rest[:1] if is_harness else None))
+    if (
+        os.isatty(2)
+        and not is_harness
+        and (name := Meshes(os.environ).label(state_dir(os.environ)))
+    ):
+        print(f"Mesh: {name}", file=sys.stderr)
+
+
+def _run() -> int | None:
     verb, *rest = sys.argv[1:] or [""]
     if verb == "hook" and "--help" not in rest:
         from swb.thin import hook
 
         return hook.main(rest)
+    if has_meshes(os.environ) and verb not in _MESHLESS_VERBS and "--help" not in rest:
+        _choose_mesh(verb, rest)
     if [verb, *rest] == ["channel", "--list-tools"]:  # For a channel that finds agentd down.
         import runpy
 
@@ -53,13 +100,7 @@ def run() -> int | None:
         url, _ = gateway(os.environ) or ("", "")
         return _print_fields(state_dir(os.environ), url)
     if verb in THIN_VERBS and "--help" not in rest:
-        try:
-            return forward(sys.argv[1:])
-        except NoDaemon as error:
-            print(f"swb: {error}", file=sys.stderr)
-            return 1
-        except KeyboardInterrupt:
-            return 130
+        return forward(sys.argv[1:])
     return None
 
 

@@ -10,7 +10,7 @@ import sys
 if __name__ == "__main__":  # Version 0.1's wiring runs this with `-I -S`: no packages are found.
     sys.path.append(__file__.rsplit("/", 3)[0])
 
-from swb.system.environment import state_dir
+from swb.system.environment import has_meshes, state_dir
 from swb.thin.connection import Connection, NoDaemon, NotRunning, describe
 
 DEADLINE_S = 1.6
@@ -40,8 +40,12 @@ def main(args: list[str]) -> int:
     return 0
 
 
+class _OutOfTime(BaseException):
+    """Not an Exception, so that nothing which handles one can carry on past the deadline."""
+
+
 def _give_up(*_: object) -> None:
-    raise NoDaemon(f"agentd or the harness did not answer within {DEADLINE_S} s.")
+    raise _OutOfTime(f"agentd or the harness did not answer within {DEADLINE_S} s.")
 
 
 def _run(args: list[str], environ: dict[str, str]) -> None:
@@ -49,7 +53,12 @@ def _run(args: list[str], environ: dict[str, str]) -> None:
         found = f"{__file__.rsplit('/', 3)[0]}\0{state_dir(environ)}"
         posix.write(1, found.encode(errors="surrogateescape"))
         return
-    body = describe(args, environ, sys.stdin.buffer.read())
+    payload = sys.stdin.buffer.read()
+    if has_meshes(environ):
+        from swb.thin import routing
+
+        environ |= routing.choose(environ, args, payload)
+    body = describe(args, environ, payload)
     if args[1:] == [WAIT]:
         _signal.setitimer(_signal.ITIMER_REAL, 0)
         connection, (receipt, output) = _wait(environ, body)

@@ -16,7 +16,8 @@ export function shell(views, current, content) {
   const overview = live("overview").data;
   const alerts = { overview: concerns()?.length, mail: overview?.counts.yours };
   const needsYou = alerts.overview ? `(${alerts.overview}) ` : "";
-  document.title = `${needsYou}${current.title} · swb${overview ? ` on ${overview.host}` : ""}`;
+  const name = overview?.mesh ? `swb: ${overview.mesh}` : "swb";
+  document.title = `${needsYou}${current.title} · ${name}${overview ? ` on ${overview.host}` : ""}`;
 
   function entry({ name, title }, index) {
     const count = overview?.counts[name];
@@ -43,7 +44,7 @@ export function shell(views, current, content) {
     ),
     h(
       "aside.sidebar",
-      h("a.brand", { href: link("overview") }, logo(), "swb"),
+      h("a.brand", { href: link("overview") }, logo(), name),
       h("nav", { "aria-label": "Views" }, views.map(entry)),
       h(
         "footer",

@@ -26,7 +26,7 @@ from swb.protocol.ids import host_of
 from swb.protocol.limits import HOUR_MS, MINUTE_MS
 from swb.protocol.text import first_few, one_line
 from swb.repos.cache import file_version
-from swb.repos.checkouts import Files, Unreadable
+from swb.repos.checkouts import Files, OtherMesh, Unreadable
 
 RECENT_MS = 5 * MINUTE_MS
 MAX_RECENT_FILES = 10_000
@@ -257,8 +257,12 @@ class Edits(Feature):
 
 
 def _intentions(paths: list[str], files: Files) -> dict[str, _Intention]:
-    found = {path: file_subject(path, files) for path in paths}
-    return {path: _Intention(file, files.version(path)) for path, file in found.items() if file}
+    intentions = {}
+    for path in paths:
+        with suppress(OtherMesh):
+            if file := file_subject(path, files):
+                intentions[path] = _Intention(file, files.version(path))
+    return intentions
 
 
 def _folder_of(me: Mailbox, paths: list[str]) -> str:

@@ -33,6 +33,7 @@ class Overview(Answer):
     sessions_by_host: dict[str, int]  # By host id.
     concerns: list[Concern]
     contested: list[str]  # The ids of the claims behind those concerns.
+    mesh: str | None  # Its name, on a machine that is in several.
 
 
 class Summary(Feature):
@@ -65,7 +66,8 @@ class Summary(Feature):
         contested = [claim.id for overlap in overlaps for claim in overlap]
         by_host = Counter(session.host for session in sessions)
         operator = mailboxes[self._operator].agent_id
-        return Overview(self.node.name, __version__, operator, counts, by_host, concerns, contested)
+        host, mesh = self.node.name, self.node.settings.mesh
+        return Overview(host, __version__, operator, counts, by_host, concerns, contested, mesh)
 
     def _data(self) -> list[Concern]:
         report, host = self.node.feature(Storage).report(), self.node.name

@@ -5,6 +5,7 @@ is then answered from the checkouts that were seen there before.
 """
 
 import asyncio
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,8 +15,9 @@ from swb.features.sessions.directory import Directory
 from swb.features.sessions.repositories import CloneSeen, Repositories
 from swb.node import Feature, Node
 from swb.protocol.errors import DaemonFailed, StorageFull
-from swb.repos.checkouts import Checkout, Disk, Files, Location, Memory, Unreadable
+from swb.repos.checkouts import Checkout, Disk, Files, Location, Memory, OtherMesh, Unreadable
 from swb.repos.clones import Clone
+from swb.system.environment import has_meshes
 
 T = TypeVar("T")
 
@@ -36,7 +38,7 @@ class Checkouts(Feature):
     def setup(self, node: Node) -> None:
         self._repositories = node.feature(Repositories)
         self._directory = node.feature(Directory)
-        self._disk = Disk(self._repositories.own_clone)
+        self._disk = Disk(self._repositories.own_clone, str(node.settings.state_dir))
         # By folder: the looks that are under way, oldest first, each with when it began.
         self._pending: dict[str, dict[object, float]] = {}
         # By folder as it was given: what `find` last answered.
@@ -53,6 +55,8 @@ class Checkouts(Feature):
         """Do `work`, which is about `folder`. It raises `Unreadable` if memory has no answer."""
         try:
             return Looked(await self.on_disk(folder, partial(work, self._disk), wait_s), None)
+        except OtherMesh:
+            raise
         except Unreadable as trouble:
             return Looked(work(Memory(self._disk.roots.copy(), trouble)), trouble)
 
@@ -119,6 +123,17 @@ class Checkouts(Feature):
         if len(self._found) > MAX_FOUND:
             del self._found[next(iter(self._found))]
         return self._found[folder]
+
+    async def require_own(self, folder: str | None) -> None:
+        """Raises `Unreadable` if a folder is another mesh's, or may be."""
+        if folder and folder.startswith("/") and has_meshes(os.environ):
+            await self.on_disk(folder, partial(self._disk.require_own, folder), HOOK_WAIT_S)
+
+    async def if_own(self, folder: str | None) -> str | None:
+        with suppress(Unreadable):
+            await self.require_own(folder)
+            return folder
+        return None
 
     def last_found(self, folder: str) -> Checkout | None:
         """What `find` gave, for use inside a write."""

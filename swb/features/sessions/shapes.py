@@ -102,6 +102,7 @@ class Peer(Struct, omit_defaults=True, gc=False):
 class Roster(Answer):
     peers: list[Peer]
     next_cursor: str | None
+    mesh: Annotated[str | None, doc("Its name, on a machine that is in several.")] = None
 
     def view(self) -> Iterable[Block]:
         yield Table(

@@ -14,15 +14,18 @@ from swb.thin import hook
 
 HOOK_TIMEOUT_S = 5
 
-# How a plugin learns its state folder, which differs between machines.
+# How a plugin learns its state folder, which differs between machines and between meshes.
 _ASK_LAUNCHER = """\
-import { spawnSync as askLauncher } from "node:child_process";
+import { spawnSync } from "node:child_process";
 
-const INSTALLED_ENV = (([program, ...args]) => {
-  const answer = askLauncher(program, args, { encoding: "utf8", timeout: 10000 });
-  const [SWB_STATE_DIR, SWB_BROKER_URL] = answer.stdout?.split("\\0") ?? [];
-  return { ...(SWB_STATE_DIR && { SWB_STATE_DIR }), ...(SWB_BROKER_URL && { SWB_BROKER_URL }) };
-})(COMMAND);
+function askLauncher(cwd) {
+  const [program, ...args] = COMMAND;
+  const answer = spawnSync(program, args, { cwd, encoding: "utf8", timeout: 10000 });
+  if (answer.error) throw answer.error;
+  if (answer.status !== 0) return null; // No swb here, or it can't tell which mesh.
+  const [SWB_STATE_DIR, SWB_BROKER_URL] = answer.stdout.split("\\0");
+  return { SWB_STATE_DIR, ...(SWB_BROKER_URL && { SWB_BROKER_URL }) };
+}
 """
 
 File = SharedFile | WholeFile | RuleFile

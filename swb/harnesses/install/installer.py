@@ -22,6 +22,7 @@ from swb.protocol.text import suggestion
 from swb.system import installation, launcher
 from swb.system.environment import state_dir
 from swb.system.files import write_atomically
+from swb.system.meshes import Meshes
 
 _BOM = codecs.BOM_UTF8.decode()
 # Version 0.1 kept no note of the approvals that it had offered. `reply` was a tool, and no verb.
@@ -56,7 +57,10 @@ class Change:
 class Installer:
     def __init__(self, folder: Path, environ: Mapping[str, str] = os.environ) -> None:
         self.environ = environ
-        self.state_dir, self._default = folder, Path(state_dir({"HOME": str(Path.home())}))
+        home = {"HOME": str(Path.home())}
+        self._default = Path(state_dir(home))
+        # The default wiring serves each of this machine's meshes.
+        folder = self.state_dir = self._default if Meshes(home).label(str(folder)) else folder
         self._launcher = launcher.load()
         self._kept_path = folder / "installed.json"
         self._load_kept()

@@ -83,6 +83,10 @@ def stated_agent(caller: Caller) -> str:
     return caller.env.get("SWB_AGENT_ID", "").strip()
 
 
+def _stated_harness(caller: Caller) -> str:
+    return caller.env.get("SWB_HARNESS", "").strip().lower() or "shell"
+
+
 def _process_stamp(caller: Caller) -> str | None:
     """Tells apart processes of two containers that have the same pid."""
     return caller.space if is_contained(caller) else caller.env.get("SWB_PROC_START")
@@ -135,7 +139,7 @@ class Identity(Feature):
             harness, _, pid, session_id = who.split(":")
             caller = msgspec.structs.replace(caller, env={**env, "SWB_SESSION_PID": pid})
         elif session_id := env.get("SWB_SESSION_ID", "").strip():
-            harness = env.get("SWB_HARNESS", "").strip().lower() or "shell"
+            harness = _stated_harness(caller)
         else:
             return None
         return await self.session(caller, harness, session_id)
@@ -143,6 +147,35 @@ class Identity(Feature):
     async def of_shell(self, caller: Caller) -> Mailbox:
         if stated := await self.stated(caller, register=False):
             return stated
+        found, unregistered = self._detect(caller)
+        for harness, session_id in unregistered.items():
+            found = found or await self.session(caller, harness, session_id)
+        return found or self._directory.own(OPERATOR)
+
+    def is_known(self, caller: Caller, harness: str = "", session_id: str | None = None) -> bool:
+        """Whether a shell, or a hook or channel of `harness`, is of a session that runs here."""
+        if who := stated_agent(caller):
+            with suppress(Unregistered):
+                stated = self._directory.own(who)
+                return stated.ended in (None, "lapsed") and not stated.is_operator
+            return False
+        if stated_id := caller.env.get("SWB_SESSION_ID", "").strip():
+            return bool(self.current(harness or _stated_harness(caller), stated_id))
+        if not harness:
+            return bool(self._detect(caller)[0])
+        in_process = harnesses.named(harness).one_session_per_process
+        return bool(
+            self.current(harness, session_id or "")
+            or (in_process and self.of_process(caller, harness))
+        )
+
+    def is_of_an_agent(self, caller: Caller) -> bool:
+        """Whether a shell that `is_known` doesn't know is an agent's all the same."""
+        marked = any(each.shell_variable in caller.env for each in harnesses.known().values())
+        return marked or bool(self._detect(caller)[1])
+
+    def _detect(self, caller: Caller) -> tuple[Mailbox | None, dict[str, str]]:
+        """A shell's session. If it has none: the ids that could be registered, by harness."""
         # A harness that was started from another's shell carries the variables of both.
         named = {
             name: session_id
@@ -152,18 +185,14 @@ class Identity(Feature):
         known = {harness: self._directory.by_session(harness, id) for harness, id in named.items()}
         live = {harness: found for harness, found in known.items() if found and not found.ended}
         if above := self._session_above(caller, live):
-            return above
+            return above, {}
         if known and not is_contained(caller):
             known = _not_inherited(caller, known)
             live = {harness: found for harness, found in live.items() if harness in known}
         if live:
-            return max(live.values(), key=lambda mailbox: self._started.get(mailbox.id, 0))
-        for harness, found in known.items():
-            # Register a session whose hooks aren't running, but not one that has ended.
-            unregistered = found is None or found.ended == "lapsed"
-            if unregistered and (found := await self.session(caller, harness, named[harness])):
-                return found
-        return self._directory.own(OPERATOR)
+            return max(live.values(), key=lambda mailbox: self._started.get(mailbox.id, 0)), {}
+        # Those whose hooks aren't running, but not one that has ended.
+        return None, {h: named[h] for h, old in known.items() if not old or old.ended == "lapsed"}
 
     def _session_above(self, caller: Caller, live: dict[str, Mailbox]) -> Mailbox | None:
         """The session of the caller's nearest harness. `live` has those that variables name."""
@@ -237,7 +266,13 @@ class Identity(Feature):
             return None
         # A hook has run, so some terminal has the session open, even if it can't be found.
         process = process or Process(0, watchable=False)
-        kind = harnesses.named(harness)
+        kind, cwd = harnesses.named(harness), cwd or caller.cwd or None
+        is_stated = stated_agent(caller) or caller.env.get("SWB_SESSION_ID")
+        goes_on = source != "resume" and self.is_known(caller, harness, session_id)
+        if is_stated or goes_on or is_contained(caller):
+            cwd = await self._sessions.checkouts.if_own(cwd)
+        else:  # Nothing but its folder says which mesh it is for.
+            await self._sessions.checkouts.require_own(cwd)
         if source == "startup" and kind.clear_looks_like_startup:
             source = source if kind.is_headless(caller, process.pid) else "clear"
         # After these, the new session replaces the one that its terminal had before.
@@ -248,11 +283,11 @@ class Identity(Feature):
             "pid": process.pid,
             "lease": is_contained(caller) or not process.watchable,
             "proc_start": _process_stamp(caller),
-            "cwd": cwd or caller.cwd or None,
+            "cwd": cwd,
             "model": model,
             "headless": kind.is_one_off(caller, 0 if is_contained(caller) else process.pid),
         }
-        await self._sessions.look_at(cwd or caller.cwd or None)
+        await self._sessions.look_at(cwd)
         async with self._registering:
             # Hooks that are tried by hand share a pid, so a plain startup ends nothing.
             others = [
