@@ -18,6 +18,7 @@ class Purpose(Enum):
     HELLO = b"swb hello\0"
     VOUCHER = b"swb voucher\0"
     REQUEST = b"swb request\0"
+    STREAM = b"swb stream\0"
 
 
 class HostKey:

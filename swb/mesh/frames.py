@@ -1,8 +1,8 @@
 """What linked hosts say to each other. docs/protocol.md is the specification."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Meta, Struct, msgpack
 
 from swb.log.pruning import Floor
 from swb.log.records import Heads, HostId, Record, WallMs
@@ -80,7 +80,40 @@ class Pong(Message):
     wall_ms: WallMs
 
 
-Frame = Have | Routes | Follow | Unfollow | Records | Floors | Presence | Signal | Ping | Pong
+class Open(Message):
+    """A new pipe on this link. A receiver that isn't `target` joins it to one on the next link."""
+
+    pipe: Count
+    target: HostId
+    hops: Count  # The relays that it has passed.
+
+
+class Data(Message):
+    pipe: Count
+    data: memoryview
+
+
+class Got(Message):
+    """This many more `Data` frames have arrived, of any pipe."""
+
+    count: Count
+
+
+class Credit(Message):
+    """This many more of a pipe's bytes were consumed, so as many more may be sent."""
+
+    pipe: Count
+    size: Count
+
+
+class Close(Message):
+    pipe: Count
+    reason: Annotated[str, Meta(max_length=1000)]
+
+
+SyncFrame = Have | Routes | Follow | Unfollow | Records | Floors | Presence | Signal | Ping | Pong
+PipeFrame = Open | Data | Got | Credit | Close
+Frame = SyncFrame | PipeFrame
 
 encode = msgpack.Encoder().encode
 FRAMES: "msgpack.Decoder[Frame]" = msgpack.Decoder(Frame)

@@ -150,16 +150,20 @@ class TlsChannel(asyncio.StreamReaderProtocol):
         return frames.decode(await self.receive(HANDSHAKE_BYTES), msgpack.Decoder(kind))
 
     def server_key(self) -> bytes | None:
-        tls = self._writer.get_extra_info("ssl_object")
-        try:
-            key = x509.load_der_x509_certificate(tls.getpeercert(binary_form=True)).public_key()
-        except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
-            return None
-        return key.public_bytes_raw() if isinstance(key, Ed25519PublicKey) else None
+        return key_of(self._writer.get_extra_info("ssl_object"))
 
     def close(self) -> None:
         # An orderly TLS shutdown would wait for a peer that may never answer.
         self._writer.transport.abort()
+
+
+def key_of(tls: ssl.SSLObject) -> bytes | None:
+    """The host key in the server's certificate."""
+    try:
+        key = x509.load_der_x509_certificate(tls.getpeercert(binary_form=True) or b"").public_key()
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        return None
+    return key.public_bytes_raw() if isinstance(key, Ed25519PublicKey) else None
 
 
 def server_context(key: HostKey, private_folder: Path) -> ssl.SSLContext:
@@ -184,7 +188,7 @@ def server_context(key: HostKey, private_folder: Path) -> ssl.SSLContext:
     return context
 
 
-def _client_context() -> ssl.SSLContext:
+def client_context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False
@@ -217,7 +221,7 @@ async def connect(
     _, channel = await asyncio.get_running_loop().create_connection(
         TlsChannel,
         sock=await dial(address),
-        ssl=_client_context(),
+        ssl=client_context(),
         server_hostname="",
         ssl_handshake_timeout=HANDSHAKE_S,
     )

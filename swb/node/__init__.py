@@ -6,6 +6,8 @@ from swb.node.feature import Feature, Searchable
 from swb.node.node import Node
 from swb.node.operations import SELF_EVIDENT, Answer, Request, Verb, WaitSeconds, doc, operation
 from swb.node.requests import PeerReply, PeerRequest, RequestId, on_request
+from swb.node.stream import Stream
+from swb.node.streams import StreamRequest, on_stream
 from swb.protocol.view import Block, Line, Table
 
 __all__ = [  # noqa: RUF022
@@ -14,4 +16,5 @@ __all__ = [  # noqa: RUF022
     "Answer", "Request", "SELF_EVIDENT", "Verb", "WaitSeconds", "doc", "operation",
     "Block", "Line", "Table",
     "PeerReply", "PeerRequest", "RequestId", "on_request",
+    "Stream", "StreamRequest", "on_stream",
 ]  # fmt: skip

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,8 +10,9 @@ from swb.log import losses, pruning
 from swb.log.records import Header, Heads, Record, read_header
 from swb.log.store import Changes
 from swb.mesh import frames
+from swb.mesh.pipes import Multiplexer, Pipe
 from swb.mesh.sync import SILENCE_MS, Sync
-from swb.protocol.errors import PeerFault, StorageFull
+from swb.protocol.errors import PeerFault, StorageFull, Unreachable
 from swb.protocol.ids import host_of
 
 if TYPE_CHECKING:
@@ -34,8 +35,9 @@ class Channel(Protocol):
 class _Connection:
     channel: Channel
     ended: "asyncio.Future[str]"
+    has_output: asyncio.Event
+    pipes: Multiplexer
     bytes_at_tick: int = 0
-    has_output: asyncio.Event = field(default_factory=asyncio.Event)
 
     def end(self, reason: str) -> None:
         if not self.ended.done():
@@ -74,7 +76,9 @@ class Exchange:
         """Exchange the log with a neighbour until the link ends. Gives the reason that it did."""
         self.close(peer, "a newer link replaced it")
         now_ms = self._close_links_if_slept()
-        connection = _Connection(channel, asyncio.get_running_loop().create_future())
+        has_output = asyncio.Event()
+        pipes = Multiplexer(has_output.set, is_lower=self._node.host < peer)
+        connection = _Connection(channel, asyncio.Future(), has_output, pipes)
         self._connections[peer] = connection
         self.sync.connect(peer, now_ms)
         self.flush()
@@ -89,6 +93,7 @@ class Exchange:
                     task.cancel()
             return reason
         finally:
+            pipes.end(f"the link between {self._node.name} and {self._name(peer)} was lost")
             if self._connections.get(peer) is connection:
                 del self._connections[peer]
                 self.sync.disconnect(peer)
@@ -97,6 +102,14 @@ class Exchange:
     def close(self, peer: str, reason: str) -> None:
         if connection := self._connections.get(peer):
             connection.end(reason)
+
+    def open_pipe(self, peer: str, target: str, hops: int) -> Pipe:
+        if not (connection := self._connections.get(peer)):
+            raise Unreachable(f"{self._node.name} has lost its link to {self._name(peer)}.")
+        return connection.pipes.open(target, hops)
+
+    def _name(self, host: str) -> str:
+        return self._node.members.name(host)
 
     def signal(self, host: str, body: bytes) -> None:
         self.sync.route_signal(frames.Signal(self._node.host, host, 0, body))
@@ -109,6 +122,7 @@ class Exchange:
             self.sync.members_changed()
             for peer in self._node.members.removed:
                 self.close(peer, "it was removed from the mesh")
+                self._node.streams.close_all(peer)
         self.flush()
 
     def _close_links_if_slept(self) -> float:
@@ -152,13 +166,14 @@ class Exchange:
 
     async def _send_forever(self, peer: str, connection: _Connection) -> None:
         while not connection.ended.done():
-            frame = self.sync.next_frame(peer, self._log.world.steady_ms())
+            now_ms = self._log.world.steady_ms()
+            frame = self.sync.next_frame(peer, now_ms) or connection.pipes.next_frame(now_ms)
             if frame is None:
                 connection.has_output.clear()
                 await connection.has_output.wait()
                 continue
             await connection.channel.send(frames.encode(frame))
-            if isinstance(frame, frames.Records):
+            if isinstance(frame, frames.Records | frames.Data):
                 # A fast network never makes `send` wait, and a long catch-up must not hog the loop.
                 await asyncio.sleep(0)
 
@@ -170,6 +185,12 @@ class Exchange:
             if connection.ended.done():
                 return
             frame = frames.decode(data)
+            if isinstance(frame, frames.PipeFrame):
+                self.sync.links[peer].heard_ms = now_ms
+                if pipe := connection.pipes.receive(frame, now_ms):
+                    assert isinstance(frame, frames.Open)
+                    self._node.streams.accept(peer, frame, pipe)
+                continue
             writes: list[Callable[[], None]] = []
             match self.sync.receive(peer, frame, now_ms, self._log.world.wall_ms()):
                 case frames.Records(records):

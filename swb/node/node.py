@@ -27,6 +27,7 @@ from swb.node.operations import Answer, Operation, Request
 from swb.node.refill import Refill
 from swb.node.requests import Requests
 from swb.node.secret_check import Handler, SecretCheck
+from swb.node.streams import Streams
 from swb.node.writer import Writer
 from swb.protocol.errors import DaemonFailed, StorageFull, SwbError
 from swb.protocol.limits import HOUR_MS
@@ -82,6 +83,7 @@ class Node:
         }
         self.barrier = PeerBarrier(self)
         self.requests = Requests(self, [self.barrier, *built])
+        self.streams = Streams(self, built)
         self.log.open(Projections([self.members, *built]))
 
     def feature(self, kind: type[F]) -> F:

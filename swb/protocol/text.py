@@ -54,6 +54,14 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     return f" Closest match: {closest[0]!r}." if closest else ""
 
 
+def byte_size(size: int) -> str:
+    """As in "12 bytes", "3.4 kB" and "1.2 GB"."""
+    for unit, step in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= step:
+            return f"{size / step:,.1f} {unit}"
+    return counted(size, "byte")
+
+
 def duration(seconds: float) -> str:
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= size:

@@ -2,9 +2,10 @@
 
 import fcntl
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -27,9 +28,16 @@ def sync(path: Path) -> None:
     """Make a file's content, or a folder's list of names, durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_open(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_open(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # Its fsync leaves the data in the drive's cache.
+        with suppress(OSError):  # Some file systems can do no more.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 @contextmanager
