@@ -39,7 +39,11 @@ def add(commands: Commands) -> None:
             )
         if wire:
             install.wire(chosen)
-        mesh = calls.call("hosts") if join is None else calls.call("join", code=join)
+        mesh = (
+            calls.call("hosts")
+            if join is None
+            else calls.call("join", code=join, caller=calls.caller())
+        )
         calls.say(*_next_step(mesh))
 
     @commands.add("down", "swb down")

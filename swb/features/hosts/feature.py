@@ -118,7 +118,7 @@ class Hosts(Feature):
             if inviter not in self.members.all and len(self.members.all) > 1:
                 raise Conflict(
                     "This host is already in another mesh. To join a second one, "
-                    "set SWB_STATE_DIR to a new folder."
+                    "run `swb mesh assign NAME` in the folder that it is for, and join there."
                 )
             self.links.listen()
             await self.links.finder.refresh()
