@@ -171,6 +171,17 @@ def test_a_remote_a_branch_and_a_folder_that_swb_reads_are_masked(alpha, key, tm
             hooks.wait_to_be(branch="fix-[masked: GitHub token]")
 
 
+def test_a_teammates_failure_to_start_is_masked(hosts, alpha):
+    key, config = keys.github(), alpha.state_dir / "config.toml"
+    config.write_text(f'[workers.broken]\nexec = "cat"\nenv_file = "/{key}"')
+    alpha.call("team_create", me="operator", team="one")
+    with pytest.raises(SwbError, match=r"Can't read /\[masked: GitHub token\]"):
+        alpha.call("team_add", me="operator", name="kid", profile="broken")
+    wait_to_agree(*hosts)
+    assert files_holding(alpha.state_dir, key) == ["config.toml", "workers/kid.log"]
+    assert files_holding(hosts[1].state_dir, key) == []
+
+
 def test_the_operator_allows_one_senders_secrets_and_no_others(hosts, alpha, me):
     message = {"to": "operator", "body": keys.github()}
     done = alpha.swb("secret", "allow", code_in(refusal(alpha, "send", from_=me, **message)))

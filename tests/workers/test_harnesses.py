@@ -120,8 +120,9 @@ def test_a_task_and_a_follow_up(rig, harness):
     if harness == "claude":
         account.run("swb", "install", harness)
 
-    asks_first = harness in ("claude", "gemini", "kimi")
-    task = do_task(account, harness, *(granted(harness) if asks_first else ()))
+    asks_first = harness in ("claude", "gemini", "kimi", "copilot")
+    flags = ["--harness-arg=--allowedTools=Bash"] if harness == "claude" else []
+    task = do_task(account, harness, *(granted(harness) if asks_first else ()), *flags)
     assert (task["status"], task["result"]) == ("completed", "first answer")
     assert "| /clear up @../secret.txt" in models.requests[0].text
     assert "top secret" not in models.requests[0].text
