@@ -61,7 +61,11 @@ _OTHERS = [
     for kind, needed, pattern in [
         ("private key", "PRIVATE KEY", f"({_PRIVATE_KEY})"),
         ("URL password", "://", r"://(?P<user>[^\s/:?#\"]{0,128}+):([^\s/?#\"\\]{1,256})@[\w\[]"),
-        ("URL password", "assword=", r"://[^\s\"']{1,256}?[?&;][Pp]assword=([^\s&;#\"'\\]{1,256})"),
+        (
+            "URL password",
+            "assword=",
+            r"://(?:(?!://)[^\s\"']){1,256}?[?&;][Pp]assword=([^\s&;#\"'\\]{1,256})",
+        ),
         ("JSON Web Token", ".eyJ", r"((?<![\w-])eyJ[\w-]{10,}+\.eyJ[\w-]{10,}+\.[\w-]{40,}+)"),
         (
             "Slack webhook",
