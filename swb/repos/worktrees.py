@@ -1,6 +1,9 @@
-"""Git worktrees that swb makes, in a folder beside the repository."""
+"""Where swb puts git worktrees, and when it may remove them."""
 
+from contextlib import suppress
 from pathlib import Path
+
+from msgspec import Struct
 
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line
@@ -9,6 +12,26 @@ from swb.repos import git
 # Folders that a tool can make again. Others say so with one of the files in CACHE_MARKS.
 CACHES = {"__pycache__", "node_modules"}
 CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
+
+
+class Worktree(Struct, frozen=True):
+    """Where a snapshot was opened."""
+
+    path: str
+    branch: str
+    commit: str
+    """The snapshot's, which has the uncommitted changes too."""
+
+
+def inside(folder: Path, label: str) -> Path:
+    """A place that a harness which works in `folder` may write, and that git ignores."""
+    parent = folder.resolve() / ".swb/worktrees"
+    if parent.resolve() != parent:
+        raise InvalidArgument(f"{parent} is behind a symbolic link. Remove the link.")
+    parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError), (parent / ".gitignore").open("x") as file:
+        file.write("*\n")
+    return parent / label
 
 
 def create(folder: Path, label: str) -> tuple[Path, str]:
@@ -50,7 +73,17 @@ def remove_if_clean(worktree: Path) -> str:
     return f"Its commits are on the branch {branch}."
 
 
-def _unsaved(worktree: Path) -> list[str]:
+def what_no_snapshot_holds(worktree: Path) -> str | None:
+    if ignored := _unsaved(worktree, only="!!"):
+        return f"ignored files ({one_line(', '.join(ignored))})"
+    entries = git.run(worktree, "ls-files", "--stage", "-z").split("\0")
+    folders = [worktree / each.partition("\t")[2] for each in entries if each.startswith("160000")]
+    if any(folder.is_dir() and any(folder.iterdir()) for folder in folders):
+        return "files in submodules"
+    return None
+
+
+def _unsaved(worktree: Path, only: str = "") -> list[str]:
     """Changed, new and ignored files. git itself would delete the ignored ones without a word."""
     options = (
         "--porcelain",
@@ -62,6 +95,7 @@ def _unsaved(worktree: Path) -> list[str]:
         "--ignore-submodules=dirty",
     )
     lines = git.run(worktree, "status", *options).split("\0")[:-1]
+    lines = [line for line in lines if line.startswith(only)]
     return [line[3:] for line in lines if line[:2] != "!!" or not _is_cache(worktree, line[3:])]
 
 

@@ -1,0 +1,173 @@
+"""The way in to snapshots, and the folder in which swb keeps what they need.
+
+    scratch/       for each working tree that was read: a private index and new objects
+    repositories/  for each repository of which this host has no clone
+    worktrees/     those that belong in nobody's folder
+
+Every call blocks, and any thread may make it.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from swb.protocol.errors import InvalidArgument
+from swb.repos import unpacking, worktrees
+from swb.repos.addresses import repo_name
+from swb.repos.copies import Copy
+from swb.repos.git import GitFailed
+from swb.repos.layout import Layouts, create_bare
+from swb.repos.repository import Repository
+from swb.repos.snapshots import Incomplete, Snapshot
+from swb.repos.source import Source
+from swb.repos.worktrees import Worktree
+from swb.system.drafts import draft_folder
+
+_LABEL = re.compile(r"[A-Za-z0-9][\w-]{0,99}", re.ASCII)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self._layouts = Layouts()
+        self._lock = threading.RLock()
+        self._sources: dict[Path, Source] = {}
+        self._repositories: dict[Path, Repository] = {}
+        self._copies: dict[Path, Copy] = {}
+        self._is_swept = False
+
+    def source(self, root: str | Path, *, is_limited: bool = True) -> Source:
+        root = Path(root)
+        with self._lock:
+            if not self._is_swept:
+                self._make_folder()
+                shutil.rmtree(self.folder / "scratch", ignore_errors=True)
+                self._is_swept = True
+            if root not in self._sources:
+                scratch = self.folder / "scratch" / _digest(str(root))
+                self._sources[root] = Source(root, scratch, self._layouts, is_limited=is_limited)
+            return self._sources[root]
+
+    def repository(self, repo: str, snapshot: Snapshot, clones: Iterable[str]) -> Repository:
+        """The first of the git folders `clones` that can take the snapshot, or else swb's own."""
+        for folder in map(Path, clones):
+            if self._is_usable(folder, snapshot):
+                return self._repository(folder, is_clone=True)
+        name = f"{repo_name(repo).lstrip('.')[:40]}-{_digest(repo + snapshot.object_format)}.git"
+        folder = self.folder / "repositories" / name
+        with self._lock:
+            if not folder.exists():
+                self._make_folder()
+                _create_own(folder, repo, snapshot.object_format)
+        return self._repository(folder, is_clone=False)
+
+    def receive(self, repo: str, snapshot: Snapshot, path: Path, clones: list[str]) -> Repository:
+        """Into the first clone that has what the pack leaves out, or else swb's own repository."""
+        for folder in map(Path, clones):
+            if self._is_usable(folder, snapshot):
+                repository = self._repository(folder, is_clone=True)
+                try:
+                    repository.receive(snapshot, path)
+                except Incomplete:
+                    continue
+                return repository
+        repository = self.repository(repo, snapshot, [])
+        repository.receive(snapshot, path)
+        repository.tidy()
+        return repository
+
+    def worktree_folder(self, label: str) -> Path:
+        return self.folder / "worktrees" / label
+
+    def open(
+        self, repository: Repository, snapshot: Snapshot, label: str, folder: Path
+    ) -> Worktree:
+        """On the branch `swb/LABEL`. If `folder` is that worktree already, it is left as it is."""
+        if not _LABEL.fullmatch(label):
+            raise InvalidArgument(f"{label!r} can't be the name of a branch.")
+        branch = f"swb/{label}"
+        with repository.lock:
+            ref, tip = f"refs/swb/{label}", f"refs/heads/{branch}"
+            listed = repository.git.words(
+                "for-each-ref", "--format=%(refname) %(objectname)", ref, tip
+            )
+            refs = dict(zip(listed[::2], listed[1::2], strict=True))
+            if os.path.lexists(folder):
+                if refs.get(ref) != snapshot.commit or not (folder / ".git").is_file():
+                    raise InvalidArgument(f"{folder} is in the way of a worktree. Move it.")
+            elif refs.get(tip, snapshot.head) != snapshot.head:
+                raise InvalidArgument(
+                    f"The branch {branch} has other commits. Check it out, or rename it and retry."
+                )
+            else:
+                repository.git("update-ref", ref, snapshot.commit)
+                unpacking.create(repository, snapshot, folder, branch)
+        return Worktree(str(folder), branch, snapshot.commit)
+
+    def remove(self, worktree: Worktree, snapshot: Snapshot) -> str | None:
+        """Remove a worktree that is still exactly `snapshot`, or say why it is kept.
+
+        `refs/swb/LABEL` keeps the snapshot that it was opened with. The caller keeps a later one.
+        """
+        path = Path(worktree.path)
+        if not path.exists():
+            return None
+        now = (source := self.source(path)).take()
+        if now.commit != snapshot.commit or now.left_out:
+            return f"{path} is kept, since it has changed."
+        if reason := worktrees.what_no_snapshot_holds(path):
+            return f"{path} is kept, since it has {reason}."
+        git = self._layouts.of_git_folder(self._layouts.of_tree(path).common).git
+        git("worktree", "remove", "--force", str(path))
+        if now.head and now.commit == worktree.commit and now.branch == worktree.branch:
+            git("update-ref", "-d", f"refs/heads/{worktree.branch}", now.head)
+        source.forget()
+        return None
+
+    def copy(self, folder: Path) -> Copy:
+        folder = folder.resolve()
+        with self._lock:
+            if folder not in self._copies:
+                source = self.source(folder, is_limited=False)
+                self._copies[folder] = Copy(source, self._layouts)
+            return self._copies[folder]
+
+    def _make_folder(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def _repository(self, folder: Path, *, is_clone: bool) -> Repository:
+        with self._lock:
+            made = Repository(folder, self._layouts, is_clone=is_clone)
+            return self._repositories.setdefault(folder, made)
+
+    def _is_usable(self, folder: Path, snapshot: Snapshot) -> bool:
+        """A partial clone has commits without their files, which swb won't fetch."""
+        try:
+            if folder.is_relative_to(self.folder) or folder.stat().st_uid != os.getuid():
+                return False
+            layout = self._layouts.of_git_folder(folder)
+        except (OSError, GitFailed):
+            return False
+        is_partial = any(key.endswith((".promisor", ".partialclone")) for key in layout.config)
+        return (
+            layout.object_format == snapshot.object_format
+            and not is_partial
+            and os.access(folder / "objects", os.W_OK)
+        )
+
+
+def _create_own(folder: Path, repo: str, object_format: str) -> None:
+    folder.parent.mkdir(exist_ok=True)
+    with draft_folder(folder.parent) as draft:
+        git = create_bare(draft / "new", object_format)
+        # By its remote, sessions that work here count as being in the same project.
+        git("remote", "add", "--", "origin", repo if repo.startswith("/") else f"https://{repo}")
+        (draft / "new").rename(folder)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
