@@ -101,7 +101,7 @@ class _Handlers:
             channel.session_id = str(named or channel.session_id or call.meta.get("threadId", ""))
             me = await self._find_session(channel) or await self._register(channel)
             fields = _completed(op, arguments, me)
-            answer, failed = await self._agentd.call(op.name, op.from_fields(fields)), False
+            answer, failed = await self._agentd.call(op.name, op.from_fields(fields), me), False
             output = to_builtins(answer)
         except SwbError as error:
             output, failed = error.as_json(), True

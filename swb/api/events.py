@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 
 from swb.api.server import Agentd
+from swb.features.sessions import Mailbox, Visibility
 from swb.log.store import Log
 from swb.node import Event, Node, Origin
 from swb.protocol.envelope import time_at
@@ -21,13 +22,14 @@ def install(agentd: Agentd) -> None:
 
     async def events(request: web.Request) -> web.StreamResponse:
         after = _resume_point(request, node.log)
+        me = node.feature(Visibility).of_caller(request.query.get("me")).me
         response = web.StreamResponse(
             headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
         )
         await response.prepare(request)
         with suppress(ConnectionError):
             await response.write(b"retry: 1000\nid: %d\n\n" % after)
-            await _stream(node, response, after)
+            await _stream(node, response, after, me)
         return response
 
     agentd.route("GET", "/v1/events", events)
@@ -42,8 +44,9 @@ def _resume_point(request: web.Request, log: Log) -> int:
     return log.valid_cursor(int(given))
 
 
-async def _stream(node: Node, response: web.StreamResponse, after: int) -> None:
+async def _stream(node: Node, response: web.StreamResponse, after: int, me: Mailbox | None) -> None:
     seen = (node.routes, dict(node.presences))
+    visibility = node.feature(Visibility)
 
     def has_news() -> bool:
         return bool(node.log.events_after(after, 1)) or seen != (node.routes, node.presences)
@@ -53,7 +56,10 @@ async def _stream(node: Node, response: web.StreamResponse, after: int) -> None:
             await response.write(b":\n\n")
         if page := node.log.events_after(after, PAGE):
             after = page[-1][1].local_id
-            await response.write(b"".join(_encode(node, *entry) for entry in page))
+            # As the session is now, since it may have moved to another project.
+            viewer = visibility.viewer(me and visibility.directory.mailboxes.get(me.id, me))
+            if shown := [_encode(node, *entry) for entry in page if viewer.sees(entry[0].topic)]:
+                await response.write(b"".join(shown))
         if seen != (node.routes, node.presences):
             seen = (node.routes, dict(node.presences))
             # Presence isn't logged, so it has no id: it only says to read `peers` or `hosts` again.

@@ -11,7 +11,7 @@ from msgspec import DecodeError, Raw, json
 from swb import __version__
 from swb.api import asgi, present
 from swb.api.server import Agentd, json_response
-from swb.api.tools import schema_of, unknown
+from swb.api.tools import Schema, schema_of, unknown
 from swb.protocol import limits
 from swb.protocol.errors import SwbError
 from swb.thin.jsonrpc import INVALID_PARAMS, INVALID_REQUEST
@@ -62,6 +62,13 @@ async def _answer_batch(sdk: asgi.App, request: web.Request, batch: list[Raw]) -
     return json_response(answers) if answers else web.Response(status=202)
 
 
+def _asking_who(schema: Schema) -> Schema:
+    """A model is to say who it is. A call that doesn't is the operator's, who sees everything."""
+    if "me" not in schema["properties"] or "me" in schema["required"]:
+        return schema
+    return schema | {"required": [*schema["required"], "me"]}
+
+
 async def _run_sdk(agentd: Agentd, ready: "asyncio.Future[asgi.App]") -> None:
     # The SDK takes a second and 35 MB to load, and sessions that use `swb channel` never need it.
     await asyncio.to_thread(importlib.import_module, "mcp.server.streamable_http_manager")
@@ -76,7 +83,7 @@ async def _run_sdk(agentd: Agentd, ready: "asyncio.Future[asgi.App]") -> None:
         types.Tool(
             name=name,
             description=op.help,
-            input_schema=schemas[name],
+            input_schema=_asking_who(schemas[name]),
             annotations=types.ToolAnnotations(read_only_hint=op.read_only),
         )
         for name, op in operations.items()

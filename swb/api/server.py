@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from msgspec import json
 
+from swb.api import access
+from swb.features.sessions import Mailbox
 from swb.log.database import is_corruption
 from swb.node import Answer, Node, Request
 from swb.protocol import limits
@@ -74,12 +76,13 @@ class Agentd:
         """A `public` route needs no token."""
         self._routes.append((method, path, handler, public))
 
-    async def call(self, name: str, request: Request) -> Answer:
-        """Run an operation. Every interface comes through here."""
+    async def call(self, name: str, request: Request, by: Mailbox | None = None) -> Answer:
+        """Run an operation. Every interface comes through here, and gives `by` if it knows it."""
         clock = asyncio.get_running_loop().time
         started, outcome = clock(), "cancelled"
         try:
-            answer = await self.node.operations[name][1](request)
+            op, run = self.node.operations[name]
+            answer = await run(access.as_session(self.node, op, request, by) if by else request)
             outcome = "ok"
         except Exception as error:
             refusal = self.explain(error)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
-from swb.api import render
+from swb.api import access, render
 from swb.api.server import Agentd
 from swb.catalog import OPERATIONS
 from swb.harnesses.shared.identity import Identity
@@ -33,10 +33,11 @@ def install(agentd: Agentd) -> None:
         try:
             if invocation.needs_stdin:
                 invocation.give_stdin(thin.stdin or b"")
-            if invocation.needs_identity:
-                me = (await identify(thin.caller)).agent_id
-            fields = invocation.completed(thin.caller, me)
-            outcome = render.answered(await agentd.call(op.name, op.from_fields(fields)), screen)
+            if op.name not in access.FOR_ANY_CALLER:
+                me = await identify(thin.caller)
+            fields = invocation.completed(thin.caller, me.agent_id if me else None)
+            answer = await agentd.call(op.name, op.from_fields(fields), me)
+            outcome = render.answered(answer, screen)
         except SwbError as error:
             outcome = render.failed(error, screen)
         if outcome != outcome.for_model() and not await is_person(thin.caller):

@@ -55,11 +55,6 @@ class Invocation:
     def needs_stdin(self) -> bool:
         return self.verb.stdin is not None and self.verb.stdin not in self.fields
 
-    @property
-    def needs_identity(self) -> bool:
-        op = self.operation
-        return op.caller_field not in (None, *self.fields) or "reader" in op.fields
-
     def give_stdin(self, stdin: bytes) -> None:
         assert self.verb.stdin
         if len(stdin) > MAX_STDIN_BYTES:

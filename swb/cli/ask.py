@@ -6,6 +6,7 @@ from typing import Any
 import typer
 
 from swb.api.verbs import Commands, JsonFlag, argument, flag, option
+from swb.cli import calls
 from swb.cli.files import STDIN, read_text
 from swb.planner.shapes import Limits, Mode
 from swb.protocol.errors import InvalidArgument
@@ -80,6 +81,8 @@ def add(commands: Commands) -> None:
         changes = {name: value for name, value in chosen.items() if value}
         if (goal is None) == (resume is None):
             raise typer.BadParameter("give a GOAL, in quotes, or --resume ID")
+        if resume:  # A run is followed as the operator.
+            calls.call("task_show", task_id=resume.strip())
         if goal == "-":
             goal = _read(STDIN)
         raise typer.Exit(ask_terminal.run(goal, resume, changes, output or [], detach, as_json))

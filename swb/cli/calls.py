@@ -5,11 +5,13 @@ import shutil
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import typer
 
 from swb.api import present, render
+from swb.api.access import FOR_ANY_CALLER
 from swb.api.verbs import Invocation
 from swb.catalog import OPERATIONS
 from swb.features.sessions import OPERATOR
@@ -22,9 +24,9 @@ from swb.thin.connection import MAX_STDIN_BYTES
 
 
 def call(name: str, /, **fields: Any) -> Any:
-    """Run an operation, starting agentd if need be, and give its typed answer."""
-    op = OPERATIONS[name]
-    return post(f"/v1/{name}", op.from_fields(fields), op.answer)
+    """Run an operation as this shell's session, starting agentd if need be."""
+    op, shell = OPERATIONS[name], "" if name in FOR_ANY_CALLER else f"?shell={me()}"
+    return post(f"/v1/{name}{shell}", op.from_fields(fields), op.answer)
 
 
 def post(path: str, body: object = None, kind: Any = Any) -> Any:
@@ -35,6 +37,7 @@ def caller() -> Caller:
     return ThinRequest.parse(connection.describe([], os.environ, None)).caller
 
 
+@cache
 def me() -> str:
     """The agent id of the session that this shell belongs to."""
     return str(call("whoami", caller=caller()).agent_id)
@@ -89,7 +92,7 @@ def report(data: object, blocks: Iterable[Block], as_json: bool) -> None:
 def perform(invocation: Invocation) -> Any:
     if invocation.needs_stdin:
         invocation.give_stdin(sys.stdin.buffer.read(MAX_STDIN_BYTES + 1))
-    fields = invocation.completed(caller(), me() if invocation.needs_identity else None)
+    fields = invocation.completed(caller(), me() if invocation.operation.caller_field else None)
     return call(invocation.operation.name, **fields)
 
 

@@ -33,7 +33,9 @@ def add(commands: Commands) -> None:
         graph = _parse_graph(read_text(file), file) | ({"home": home} if home else {})
         if max_cost is not None:
             graph["max_cost_usd"] = max_cost
-        posted = calls.call("task_graph", **{**graph, "me": me or calls.me()})
+        posted = calls.call(
+            "task_graph", **graph | {"me": me or calls.me(), "cwd": calls.caller().cwd or None}
+        )
         if not wait or calls.screen(as_json).columns:
             calls.show(posted, as_json)
         if wait:

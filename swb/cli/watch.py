@@ -29,7 +29,7 @@ async def _watch(kinds: tuple[str, ...], after: int | None, *, as_json: bool) ->
     from swb.client import Client
 
     async with Client() as client:
-        async for change in client.events(after):
+        async for change in client.events(after, me=calls.me()):
             if "id" not in change or not change["kind"].startswith(kinds):
                 continue
             if as_json:

@@ -55,7 +55,7 @@ class Operations(BaseSession):
     handoff = MethodAsMe(claims_shapes.Offer, claims_shapes.Offered)
     claims = Method(claims_shapes.ListClaims, claims_shapes.Listing)
     room_create = MethodAsMe(rooms_shapes.CreateRoom, rooms_shapes.RoomState)
-    room_join = MethodAsMe(rooms_shapes.JoinOrLeave, rooms_shapes.RoomState)
+    room_join = MethodAsMe(rooms_shapes.Join, rooms_shapes.RoomState)
     room_leave = MethodAsMe(rooms_shapes.JoinOrLeave, rooms_shapes.RoomState)
     rooms = Method(rooms_shapes.ListRooms, rooms_shapes.RoomList)
     room_history = Method(rooms_shapes.ReadHistory, rooms_shapes.History)

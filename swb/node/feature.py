@@ -25,6 +25,7 @@ class Searchable(NamedTuple):
     boost_heading: bool = True  # Whether a match in the heading puts it ahead of other hits.
     thread_id: str | None = None
     room_id: str | None = None
+    readers: Sequence[str] = ()  # Who finds it, besides operators. See `Viewer.is_among`.
 
 
 class Feature(Projection):

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -154,6 +155,7 @@ async def start(
             max_attempts=PLANNER_ATTEMPTS if settings.on else 1,
             notify=False,
             options={SETTINGS_KEY: settings},
+            cwd=str(Path.cwd()),
         )
         yield await stack.enter_async_context(_followed(session, run_id, helpers))
 

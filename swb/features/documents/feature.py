@@ -8,12 +8,12 @@ from swb.features.documents import shapes
 from swb.features.documents.reads import Reads
 from swb.features.documents.versions import Pinned, Version, Versions, topic_of
 from swb.features.mail import Mail
-from swb.features.sessions import Mailbox, Sessions, projects
-from swb.features.sessions.projects import SHARED, Scope, ScopedName, find_project, project_of
+from swb.features.sessions import Mailbox, Sessions, Viewer, Visibility, project_reader, projects
+from swb.features.sessions.projects import SHARED, Scope, ScopedName, project_of
 from swb.log.keys import base32
 from swb.node import Event, Feature, Node, Searchable, Verb, operation
 from swb.protocol.envelope import time_at
-from swb.protocol.errors import InvalidArgument, NotFound, TooLarge
+from swb.protocol.errors import Forbidden, InvalidArgument, NotFound, TooLarge
 from swb.protocol.limits import MIB
 from swb.protocol.text import one_line, suggestion
 
@@ -30,6 +30,8 @@ class Documents(Feature):
         self._mail = node.feature(Mail)
         self.versions = node.feature(Versions)
         self._reads = Reads(node)
+        self._visibility = node.feature(Visibility)
+        self._visibility.rules["doc"] = self._sees_topic
 
     @operation(
         verb=Verb("doc put NAME", "plan PLAN.md", flags={"text": ["--text", "-m"]}),
@@ -40,7 +42,7 @@ class Documents(Feature):
         """Pin or edit a shared document."""
         me = self._sessions.caller(request.me)
         scoped = _parse(request.name)
-        here = await find_project(self._sessions, me, request.cwd, making=scoped)
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd, making=scoped)
         if not 0 < len(scoped.name) <= MAX_NAME_LENGTH or not scoped.name.isprintable():
             raise InvalidArgument(f"`name` takes 1 to {MAX_NAME_LENGTH} printable characters.")
         if len(request.text.encode()) > MAX_BYTES:
@@ -50,7 +52,7 @@ class Documents(Feature):
             )
 
         def put() -> tuple[Version, Version | None]:
-            project = self._project_to_write(me, scoped, here)
+            project = self._project_to_write(me, scoped, viewer)
             topic = topic_of(project, scoped.name)
             base, current = self._base(me, topic, request.base), self.versions.current(topic)
             if len(current) == 1 and self.versions.text(current[0]) == request.text:
@@ -64,7 +66,7 @@ class Documents(Feature):
             return pinned, unread
 
         pinned, unread = await self.node.write(put)
-        answer = self._describe(pinned, here)
+        answer = self._describe(pinned, viewer.project)
         if unread and unread.author != me.id:
             answer.warning = answer.warning or (
                 f"This replaces version {unread.id} by {unread.author_name}, which you had not "
@@ -81,12 +83,13 @@ class Documents(Feature):
     )
     async def doc_get(self, request: shapes.GetDoc) -> shapes.Document:
         """Read a shared document."""
-        me, here = await projects.find_caller(self._sessions, request.me, request.cwd)
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
+        me, here = viewer.me, viewer.project
         if request.version:
-            topic = self.find(request.name, here, deleted_too=True)
+            topic = self.find(request.name, viewer, deleted_too=True)
             shown = [self._one_version(topic, request.version)]
         else:
-            topic = self.find(request.name, here)
+            topic = self.find(request.name, viewer)
             shown = self.versions.current(topic)
         answer = self._describe(shown[0], here, with_text=True)
         if me and not request.version:
@@ -102,36 +105,36 @@ class Documents(Feature):
     )
     async def docs(self, request: shapes.ListDocs) -> shapes.DocList:
         """List shared documents."""
-        _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
-        newest = {version.topic: version for version in reversed(self.versions.all_current())}
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
+        newest = {version.topic: version for version in reversed(self._all(viewer))}
         found = [
             version
             for version in sorted(newest.values(), key=lambda each: -each.wall_ms)
-            if request.all or self._scope(here).sees(version.project)
+            if request.all or viewer.scope.lists(version.project)
         ]
-        page = [self._describe(version, here) for version in found[: request.limit]]
+        page = [self._describe(version, viewer.project) for version in found[: request.limit]]
         return shapes.DocList(page, len(found) - len(page))
 
     @operation(verb=Verb("doc history NAME", "plan"), read_only=True, changed_by=["doc"])
     async def doc_history(self, request: shapes.ListVersions) -> shapes.VersionList:
         """List a document's versions, newest first."""
-        _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
-        topic = self.find(request.name, here, deleted_too=True)
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
+        topic = self.find(request.name, viewer, deleted_too=True)
         versions = self.versions.history(topic, request.limit)
         current = [version.id for version in self.versions.current(topic)]
         return shapes.VersionList(
-            self.label(versions[0], here), list(map(_info, versions)), current
+            self.label(versions[0], viewer.project), list(map(_info, versions)), current
         )
 
     @operation(verb=Verb("doc delete NAME", "plan"))
     async def doc_delete(self, request: shapes.DeleteDoc) -> shapes.Document:
         """Delete a document, and erase its versions from every host."""
         me = self._sessions.caller(request.me)
-        here = await find_project(self._sessions, me, request.cwd)
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
 
         def delete() -> shapes.Document:
-            deletion = self.delete(me, self.find(request.name, here, anywhere=False))
-            return self._describe(deletion, here)
+            deletion = self.delete(me, self.find_own(request.name, viewer))
+            return self._describe(deletion, viewer.project)
 
         return await self.node.write(delete)
 
@@ -152,27 +155,47 @@ class Documents(Feature):
             return None
         new, authors = current[0], [version.author for version in current]
         shown = ("doc", new.reference, new.name, new.author_name, new.project, new.wall_ms)
-        return Searchable(*shown, authors, new.name, "\n".join(map(self.versions.text, current)))
+        text = "\n".join(map(self.versions.text, current))
+        return Searchable(*shown, authors, new.name, text, readers=_readers(new.project, new.name))
+
+    # Who sees a document
+
+    def _sees_topic(self, viewer: Viewer, topic: str) -> bool:
+        return any(_sees(viewer, v.project, v.name) for v in self.versions.history(topic, 1))
+
+    def _all(self, viewer: Viewer) -> list[Version]:
+        return [v for v in self.versions.all_current() if _sees(viewer, v.project, v.name)]
+
+    def _owners(self, name: str, viewer: Viewer, *, deleted_too: bool = False) -> set[str]:
+        owners = self.versions.owners(name, deleted_too=deleted_too)
+        return {project for project in owners if _sees(viewer, project, name)}
 
     # Names
 
     def find(
-        self, name: str, here: str, *, anywhere: bool = True, deleted_too: bool = False
+        self, name: str, viewer: Viewer, *, anywhere: bool = True, deleted_too: bool = False
     ) -> str:
-        """The topic of the document that someone in project `here` means."""
+        """The topic of the document that a caller means, among those that it sees."""
         scoped = _parse(name)
-        owners = self.versions.owners(scoped.name, deleted_too=deleted_too)
-        if (project := self._scope(here).owner(scoped, owners, anywhere=anywhere)) is None:
-            known = [self.label(version, here) for version in self.versions.all_current()[:200]]
+        owners = self._owners(scoped.name, viewer, deleted_too=deleted_too)
+        if (project := viewer.scope.owner(scoped, owners, anywhere=anywhere)) is None:
+            known = [self.label(version, viewer.project) for version in self._all(viewer)[:200]]
             raise NotFound(
                 f"There is no document {one_line(name)!r} here."
                 f"{suggestion(one_line(name), known)} `docs` lists them."
             )
         return topic_of(project, scoped.name)
 
-    def reference(self, name: str, near: Mailbox) -> str:
-        """The `Version.reference` of the document that `near` calls `name`."""
-        return self.versions.current(self.find(name, project_of(near)))[0].reference
+    def find_own(self, name: str, viewer: Viewer, *, deleted_too: bool = False) -> str:
+        """The same, for erasing it, which a task's attachment doesn't allow."""
+        topic = self.find(name, viewer, anywhere=False, deleted_too=deleted_too)
+        if not viewer.sees_project(self.versions.history(topic, 1)[0].project):
+            raise Forbidden(f"{one_line(name)!r} is another project's. Ask a session there.")
+        return topic
+
+    def reference(self, name: str, viewer: Viewer) -> str:
+        """The `Version.reference` of the document that a caller calls `name`."""
+        return self.versions.current(self.find(name, viewer))[0].reference
 
     def label(self, version: Version, here: str) -> str:
         owners = self.versions.owners(version.name, deleted_too=True)
@@ -181,8 +204,8 @@ class Documents(Feature):
     def _scope(self, here: str) -> Scope:
         return Scope(here, self._directory.relatives)
 
-    def _project_to_write(self, me: Mailbox, scoped: ScopedName, here: str) -> str:
-        scope, owners = self._scope(here), self.versions.owners(scoped.name)
+    def _project_to_write(self, me: Mailbox, scoped: ScopedName, viewer: Viewer) -> str:
+        scope, owners = viewer.scope, self._owners(scoped.name, viewer)
         if scoped.project is None:
             # A bare name means another project's document only if the session has read that.
             seen = self._reads.of(me.id)
@@ -194,7 +217,12 @@ class Documents(Feature):
         if (project := scope.owner(scoped, owners)) is not None:
             return project
         known = {mailbox.repo for mailbox in self._directory.mailboxes.values() if mailbox.repo}
-        return scope.project_to_create_in(scoped, known)
+        if not viewer.sees_project(project := scope.project_to_create_in(scoped, known)):
+            raise Forbidden(
+                f"You don't work in {projects.short_name(project)}, so you can't pin there. "
+                f":{scoped.name} would be shared by every project."
+            )
+        return project
 
     def _one_version(self, topic: str, name: str) -> Version:
         found = self.versions.matching(topic, name)
@@ -260,6 +288,20 @@ class Documents(Feature):
             conflicts=[info(each) for each in others],
             warning=_conflict_in_words(name, current) if others else None,
         )
+
+
+def topic_of_reference(reference: str) -> str:
+    project, _, name = reference.rpartition(":")
+    return topic_of(project, name)
+
+
+def _readers(project: str, name: str) -> list[str]:
+    """Its topic is granted to a session that has work to which it is attached."""
+    return [project_reader(project), topic_of(project, name)]
+
+
+def _sees(viewer: Viewer, project: str, name: str) -> bool:
+    return viewer.sees_project(project) or viewer.is_among(_readers(project, name))
 
 
 def _parse(text: str) -> ScopedName:

@@ -43,7 +43,7 @@ class DeleteDoc(FromProject):
 
 class ListDocs(FromProject):
     me: Reader = None
-    all: Annotated[bool, doc("Include other projects' documents.")] = False
+    all: Annotated[bool, doc("For the operator: include every project's.")] = False
     limit: Annotated[int, Meta(ge=1, le=10_000), doc("At most this many, latest first.")] = 100
 
 

@@ -11,7 +11,7 @@ from swb.features.mail import shapes
 from swb.features.mail.history import History
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, State, Step
 from swb.features.mail.rate import SendRate
-from swb.features.sessions import NOTICES, OPERATOR, Mailbox, Sessions
+from swb.features.sessions import NOTICES, OPERATOR, Mailbox, Sessions, Viewer, Visibility
 from swb.features.sessions.projects import project_of
 from swb.node import Event, Feature, Node, Searchable, Verb, operation
 from swb.protocol import limits
@@ -55,6 +55,8 @@ class Mail(Feature):
         self.directory = self.sessions.directory
         self.inboxes = node.feature(Inboxes)
         self.history = History(node)
+        self._visibility = node.feature(Visibility)
+        self._visibility.rules["mail"] = self._sees_topic
         self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
         # By the first character of `to`, such as "#": gives the audience, inside the write.
         self.audiences: dict[str, Callable[[Mailbox, shapes.Send], Audience]] = {}
@@ -92,7 +94,8 @@ class Mail(Feature):
     )
     async def reply(self, request: shapes.Reply) -> shapes.Posted:
         """Answer a message, which also acks it."""
-        message = self._find(request.msg_id.upper())[0].envelope
+        viewer = self._visibility.of_caller(request.me)
+        message = self.find(request.msg_id.upper(), viewer)[0].envelope
         to = f"#{message.room.removeprefix('#')}" if message.room else message.from_
         send = shapes.Send(
             request.me, to, request.body, request.ticket or message.ticket, message.msg_id
@@ -127,7 +130,7 @@ class Mail(Feature):
     async def shown(self, request: shapes.Ack) -> shapes.Status:
         """Say that your model has now been given a message that you read with `peek`."""
         me, msg_id = self.sessions.caller(request.me), request.msg_id.upper()
-        sent, *_ = self._find(msg_id)
+        sent, *_ = self.find(msg_id, self._visibility.viewer(me))
         local_ids = [local_id for local_id, _ in self.inboxes.find(msg_id)]
         self.inboxes.mark_shown(me.id, self.entries_among(me, local_ids))
         return await self.node.write(lambda: shapes.Status(msg_id, self.inboxes.state(sent)))
@@ -147,7 +150,7 @@ class Mail(Feature):
     @operation(verb=_verb("status MSG_ID", _ID), tools="mail", read_only=True)
     async def status(self, request: shapes.ReadStatus) -> shapes.Status:
         """How far a message has got: stored, arrived, shown, acked or expired."""
-        found = self._find(request.msg_id.upper())
+        found = self.find(request.msg_id.upper(), self._visibility.of_caller(request.me))
         sent = next((each for each in found if each.sender.startswith(self.node.host)), found[0])
         state, reasons = self.inboxes.state(sent), self.inboxes.undelivered(sent.topic).values()
         reason = f"It {max(reasons)}." if reasons and state == "expired" else None
@@ -168,16 +171,21 @@ class Mail(Feature):
             + ("ORDER BY local_id" if after else "ORDER BY seq, topic"),
             (thread_id, request.after_seq, after),
         ).fetchall()
+        viewer, read = self._visibility.viewer(me), self.inboxes.read
+        passed: list[int] = []
         page: list[int] = []
         for _, same_seq in groupby(rows, key=lambda row: row[0]):
             if len(page) >= request.limit:
                 break
-            page += [local_id for _, local_id in same_seq]
+            local_ids = [local_id for _, local_id in same_seq]
+            passed += local_ids
+            page += [each for each in local_ids if self.sees(viewer, read(each))]
         # The cursor stops short of anything left out. A follower may then see a late reply twice.
-        next_after = min([max(page, default=after), *(row[1] - 1 for row in rows[len(page) :])])
-        if not page and not self._last_seq(thread_id):
+        next_after = min([max(passed, default=after), *(row[1] - 1 for row in rows[len(passed) :])])
+        if not page and not self._sees_thread(viewer, thread_id):
             raise NotFound(
-                f"No thread {thread_id} has reached this host. Use a message's thread_id."
+                f"No thread {thread_id} has reached this host, or you have no part in it. "
+                "Use a message's thread_id."
             )
         if self.is_own_read(me, request):
             self.inboxes.mark_shown(me.id, self.entries_among(me, page))
@@ -186,6 +194,18 @@ class Mail(Feature):
         return shapes.Messages(messages, self.names(messages), next_after, self.ages(page))
 
     # For other features
+
+    def find(self, msg_id: str, viewer: Viewer) -> list[Sent]:
+        """The messages with an id. One that is hidden gets the answer of one that isn't here."""
+        if found := [sent for sent in self._find(msg_id) if self.sees(viewer, sent)]:
+            return found
+        raise _not_here(msg_id)
+
+    def sees(self, viewer: Viewer, sent: Sent) -> bool:
+        # Whoever was given it keeps it: a member that has left the room, or an heir to the name.
+        return viewer.is_among([*_readers(sent), *sent.recipients]) or viewer.is_among(
+            self.inboxes.steps(sent.topic)
+        )
 
     def notify(
         self,
@@ -286,6 +306,7 @@ class Mail(Feature):
             boost_heading=False,
             thread_id=message.thread_id,
             room_id=message.to if message.room else None,
+            readers=_readers(sent),
         )
 
     def already_logged(self, request: object) -> object:
@@ -421,11 +442,15 @@ class Mail(Feature):
     def _find(self, msg_id: str) -> list[Sent]:
         if found := self.inboxes.find(msg_id):
             return [sent for _, sent in found]
-        raise NotFound(
-            f"No message {msg_id} is on this host. The id may be wrong: `inbox` lists yours. Or it "
-            f"was pruned, {limits.KEEP_FINISHED_DAYS} days after its ack or "
-            f"{limits.KEEP_ABANDONED_DAYS} after it was sent."
-        )
+        raise _not_here(msg_id)
+
+    def _sees_topic(self, viewer: Viewer, topic: str) -> bool:
+        sent = self.inboxes.by_topic(topic)
+        return sent is not None and self.sees(viewer, sent)
+
+    def _sees_thread(self, viewer: Viewer, thread_id: str) -> bool:
+        rows = self.db.execute("SELECT local_id FROM messages WHERE thread_id = ?", (thread_id,))
+        return any(self.sees(viewer, self.inboxes.read(each)) for (each,) in rows.fetchall())
 
     def _ack(self, me: Mailbox, messages: list[Sent]) -> bool:
         mine = [
@@ -438,6 +463,18 @@ class Mail(Feature):
     def _last_seq(self, thread_id: str) -> int:
         query = "SELECT coalesce(max(seq), 0) FROM messages WHERE thread_id = ?"
         return int(self.db.execute(query, (thread_id,)).fetchone()[0])
+
+
+def _readers(sent: Sent) -> list[str]:
+    return [sent.sender, *([f"room:{sent.envelope.to}"] if sent.envelope.room else sent.recipients)]
+
+
+def _not_here(msg_id: str) -> NotFound:
+    return NotFound(
+        f"No message {msg_id} is on this host, or it is another session's. `inbox` lists yours. "
+        f"Mail is pruned {limits.KEEP_FINISHED_DAYS} days after its ack, or "
+        f"{limits.KEEP_ABANDONED_DAYS} after it was sent."
+    )
 
 
 def _original(earlier: list[Sent], sender: Mailbox, to: Audience, request: shapes.Send) -> Sent:

@@ -7,6 +7,7 @@ from msgspec import Meta, field
 
 from swb.features.mail.inboxes import State
 from swb.features.sessions import Me
+from swb.features.sessions.projects import Reader
 from swb.features.sessions.shapes import State as SessionState
 from swb.node import SELF_EVIDENT, Answer, Block, Line, Request, WaitSeconds, doc
 from swb.protocol.envelope import Artifacts, Envelope, ShortText, Time
@@ -109,6 +110,7 @@ class Ack(Request):
 
 class ReadStatus(Request):
     msg_id: MsgId
+    me: Reader = None
 
 
 class Status(Answer):

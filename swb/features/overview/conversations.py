@@ -7,8 +7,7 @@ from msgspec import Meta, Struct
 
 from swb.features.mail import Mail, State
 from swb.features.rooms import Rooms
-from swb.features.sessions import OPERATOR
-from swb.features.sessions.projects import SHARED
+from swb.features.sessions import OPERATOR, Visibility
 from swb.node import Answer, Feature, Node, Request, doc, operation
 from swb.protocol.envelope import Envelope
 from swb.protocol.errors import NotFound
@@ -107,7 +106,8 @@ class Conversations(Feature):
     @operation(read_only=True, mcp=False, changed_by=MAIL_CHANGES)
     async def overview_room(self, request: ViewRoom) -> Conversation:
         """Read a page of a room, with each post's delivery state."""
-        return self._page("room", self._rooms.ids(self._rooms.find(request.room, SHARED)), request)
+        room = self._rooms.find(request.room, self.node.feature(Visibility).viewer(None))
+        return self._page("room", self._rooms.ids(room), request)
 
     def _page(
         self, kind: Literal["thread", "room"], keys: list[str], request: ReadPage

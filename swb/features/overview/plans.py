@@ -12,7 +12,7 @@ from swb.features.mail import Mail
 from swb.features.overview.concerns import MAX_PER_KIND, Concern
 from swb.features.overview.conversations import MAIL_CHANGES, Conversations, Entry
 from swb.features.tasks import READY, Board, Status, Task, TaskRow, Views, plans
-from swb.features.tasks.shapes import MAX_IN_GRAPH, Show
+from swb.features.tasks.shapes import MAX_IN_GRAPH, TaskId
 from swb.node import Answer, Feature, Node, Request, doc, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import NotFound
@@ -24,6 +24,10 @@ TASKS_AT_ONCE = 200
 
 class ListPlans(Request):
     limit: Annotated[int, Meta(ge=1, le=1000), doc("At most this many.")] = 50
+
+
+class NameTask(Request):
+    task_id: TaskId
 
 
 class PlanRow(Struct):
@@ -66,7 +70,7 @@ class Plans(Feature):
         return PlanList(rows, len(latest) > request.limit)
 
     @operation(read_only=True, mcp=False, changed_by=["task", "mailbox"])
-    async def overview_plan(self, request: Show) -> WholePlan:
+    async def overview_plan(self, request: NameTask) -> WholePlan:
         """Read the plan that a task is in. Unlike `tasks`, it lets other calls in as it goes."""
         # Not `find`: a plan's id is that of its first task, which may have been deleted.
         task = self._board.stored(self._board.full_id(request.task_id))
@@ -81,7 +85,7 @@ class Plans(Feature):
         return WholePlan(summary, rows)
 
     @operation(read_only=True, mcp=False, changed_by=["task", *MAIL_CHANGES])
-    async def overview_task(self, request: Show) -> TaskDetail:
+    async def overview_task(self, request: NameTask) -> TaskDetail:
         """Read a task in full, with its worker's conversation."""
         task = self._board.find(request.task_id, committed=True)
         # The page has the graph already, and the dependencies' results can come to 16 MiB.

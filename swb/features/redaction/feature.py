@@ -8,7 +8,7 @@ from swb.features.documents import Documents, Reads
 from swb.features.mail import Mail, Step
 from swb.features.redaction import shapes
 from swb.features.redaction.eraser import Eraser, Redacted
-from swb.features.sessions import Mailbox, Sessions, projects
+from swb.features.sessions import Mailbox, Sessions, Viewer, Visibility
 from swb.features.tasks import Board, Task, family_of, plans
 from swb.features.tasks import events as task_events
 from swb.log.records import Heads
@@ -58,8 +58,8 @@ class Redaction(Feature):
     async def redact(self, request: shapes.Redact) -> shapes.Redactions:
         """Erase the text of a message, post, document or task from every host."""
         node, me = self.node, self._sessions.caller(request.me)
-        _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
-        target = self._find(request.id.strip(), here)
+        viewer = await node.feature(Visibility).of_caller_in(request.me, request.cwd)
+        target = self._find(request.id.strip(), viewer)
         if not request.check:
             self._check_allowed(me, target)
             await node.write(lambda: self._log(me, target))
@@ -82,20 +82,22 @@ class Redaction(Feature):
             self._left_in_graph(target) + WARNING,
         )
 
-    def _find(self, typed: str, here: str) -> Target:
-        if found := [sent for _, sent in self._mail.inboxes.find(typed.upper())]:
+    def _find(self, typed: str, viewer: Viewer) -> Target:
+        messages = self._mail.inboxes.find(typed.upper())
+        if found := [sent for _, sent in messages if self._mail.sees(viewer, sent)]:
             kind: shapes.Kind = "post" if found[0].envelope.room else "message"
             return Target(kind, typed.upper(), [s.topic for s in found], [s.sender for s in found])
-        if task := self._board.known(self._board.full_id(typed)):
+        task = self._board.known(self._board.full_id(typed))
+        if task and viewer.sees(task_events.TOPIC + task.id):
             topics = [task_events.TOPIC + each.id for each in family_of(self._board, task)]
             return Target("task", task.id, topics, [task.spec.creator, *_holders(task)])
         with suppress(NotFound):
-            topic = self._documents.find(typed, here, anywhere=False, deleted_too=True)
+            topic = self._documents.find_own(typed, viewer, deleted_too=True)
             versions = self._documents.versions.history(topic, limit=-1)
             return Target("document", versions[0].reference, [topic], [v.author for v in versions])
         raise NotFound(
-            f"No message, task or document {one_line(typed, 60)!r} is on this host. `swb search` "
-            "gives ids. For another project's document, write PROJECT:NAME."
+            f"No message, task or document {one_line(typed, 60)!r} that you see is on this host. "
+            "`swb search` gives ids. The operator names any project's document as PROJECT:NAME."
         )
 
     def _check_allowed(self, me: Mailbox, target: Target) -> None:

@@ -10,8 +10,8 @@ from swb.features.mail.shapes import Send
 from swb.features.rooms import shapes
 from swb.features.rooms.mentions import mentions
 from swb.features.rooms.register import NAME, Opened, Room, RoomMembershipChanged, RoomRegister
-from swb.features.sessions import Mailbox, Sessions, projects
-from swb.features.sessions.projects import Scope, ScopedName, find_project, project_of, short_name
+from swb.features.sessions import Mailbox, Sessions, Viewer, Visibility, projects
+from swb.features.sessions.projects import Scope, ScopedName, project_of, short_name
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol.envelope import time_at
 from swb.protocol.errors import AmbiguousRecipient, Forbidden, InvalidArgument, UnknownRecipient
@@ -28,6 +28,9 @@ class Rooms(Feature):
         self._mail.audiences["#"] = self._audience
         self.register = node.feature(RoomRegister)
         self._mail.project_of_room = self.register.project_of
+        self._visibility = node.feature(Visibility)
+        self._visibility.rules["room"] = lambda viewer, topic: viewer.is_among([topic])
+        self._visibility.grants.append(self._open_to)
 
     @operation(
         verb=Verb("room create ROOM", "design --about 'API shape'"),
@@ -39,23 +42,31 @@ class Rooms(Feature):
         """Create a room and join it."""
         me = self._sessions.caller(request.me)
         scoped = _parse(request.room)
-        here = await find_project(self._sessions, me, request.cwd, making=scoped)
-        project = self._project_to_create_in(scoped, here)
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd, making=scoped)
+        here, project = viewer.project, self._project_to_create_in(scoped, viewer.project)
         if not re.fullmatch(NAME, scoped.name):
             raise InvalidArgument(
                 "`room` takes up to 100 letters, digits, '.', '_' and '-', as in #design."
             )
         room, about = Room(project, scoped.name), one_line(request.about or "") or None
+        if not self._sees(viewer, room):
+            raise Forbidden(
+                f"You don't work in {short_name(project)}, so you can't make a room there. "
+                f"#:{room.name} would be shared by every project."
+            )
         return await self.node.write(lambda: self._join(me, room, here, about))
 
     @operation(
         verb=Verb("room join ROOM", "design"), tools="rooms", tool_fields=["room"], page=True
     )
-    async def room_join(self, request: shapes.JoinOrLeave) -> shapes.RoomState:
+    async def room_join(self, request: shapes.Join) -> shapes.RoomState:
         """Join a room. Post by sending to #room; @name wakes."""
         me = self._sessions.caller(request.me)
-        here = await find_project(self._sessions, me, request.cwd)
-        return await self.node.write(lambda: self._join(me, self.find(request.room, here), here))
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
+        here = viewer.project
+        if request.reader and self._directory.own(request.reader).is_operator:
+            viewer = Viewer(self._visibility, None, here)  # A person may let it into any room.
+        return await self.node.write(lambda: self._join(me, self.find(request.room, viewer), here))
 
     @operation(
         verb=Verb("room leave ROOM", "design"), tools="rooms", tool_fields=["room"], page=True
@@ -63,13 +74,13 @@ class Rooms(Feature):
     async def room_leave(self, request: shapes.JoinOrLeave) -> shapes.RoomState:
         """Leave a room."""
         me = self._sessions.caller(request.me)
-        here = await find_project(self._sessions, me, request.cwd)
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
 
         def leave() -> shapes.RoomState:
-            room = self.find(request.room, here)
+            room = self.find(request.room, viewer)
             if self.register.is_member(room, me):
                 self.node.emit(RoomMembershipChanged(room.id, me.id, joined=False))
-            return self._describe(room, me, here)
+            return self._describe(room, me, viewer.project)
 
         return await self.node.write(leave)
 
@@ -82,16 +93,18 @@ class Rooms(Feature):
     )
     async def rooms(self, request: shapes.ListRooms) -> shapes.RoomList:
         """List rooms."""
-        me, here = await projects.find_caller(self._sessions, request.me, request.cwd)
-        scope = self._scope(here)
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
+        me, here, scope = viewer.me, viewer.project, viewer.scope
         # One room may be listed under several addresses. The caller's own comes first.
         distinct: dict[tuple[Room, ...], Room] = {}
-        for room in sorted(self.register.all(here), key=lambda r: (r.project != here, r)):
+        for room in sorted(self._all(viewer), key=lambda r: (r.project != here, r)):
             distinct.setdefault(tuple(self.register.parts(room)), room)
         found = [
             self._describe(room, me, here)
             for room in sorted(distinct.values(), key=lambda r: not scope.is_ours(r.project))
-            if request.all or scope.sees(room.project) or (me and self.register.is_member(room, me))
+            if request.all
+            or scope.lists(room.project)
+            or (me and self.register.is_member(room, me))
         ]
         return shapes.RoomList([r for r in found if request.all or r.members or r.last_post_at])
 
@@ -103,8 +116,8 @@ class Rooms(Feature):
     )
     async def room_history(self, request: shapes.ReadHistory) -> shapes.History:
         """Read a room's posts."""
-        me, here = await projects.find_caller(self._sessions, request.me, request.cwd)
-        room = self.find(request.room, here)
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
+        me, here, room = viewer.me, viewer.project, self.find(request.room, viewer)
         posts = self._posts(room, request.before, request.limit + 1)
         page = [local_id for _, local_id in reversed(posts[: request.limit])]
         if me and self._mail.is_own_read(me, request):
@@ -114,23 +127,45 @@ class Rooms(Feature):
         names, ages = self._mail.names(messages), self._mail.ages(page)
         return shapes.History(self.label(room, here), messages, names, next_before, ages)
 
+    # Who sees a room
+
+    def _sees(self, viewer: Viewer, room: Room) -> bool:
+        return viewer.sees_project(room.project) or bool(
+            viewer.me and self.register.is_member(room, viewer.me)
+        )
+
+    def _all(self, viewer: Viewer) -> list[Room]:
+        return [room for room in self.register.all(viewer.project) if self._sees(viewer, room)]
+
+    def _open_to(self, viewer: Viewer) -> list[str]:
+        joined = self.register.joined_by(viewer.me) if viewer.me else []
+        rooms = {*self.register.in_projects(viewer.projects), *joined}
+        return [f"room:{room_id}" for room in rooms for room_id in self.ids(room)]
+
     # Names
 
-    def find(self, text: str, here: str) -> Room:
-        """The room that someone in project `here` means."""
-        scoped = _parse(text)
-        scope, owners = self._scope(here), self._owners(scoped.name, here)
+    def find(self, text: str, viewer: Viewer) -> Room:
+        """The room that a caller means, among those that it sees."""
+        scoped, here, scope = _parse(text), viewer.project, viewer.scope
+        owners = [
+            each
+            for each in self._owners(scoped.name, here)
+            if self._sees(viewer, Room(each, scoped.name))
+        ]
         project = scope.owner(scoped, owners)
         if project is None:
             # A project's own room needs no qualifying: its name says whose it is.
             own = [each for each in owners if Room(each, scoped.name).is_projects_own]
             project = scope.owner(scoped, own, anywhere=True)
         if project is None:
-            known = [self.label(room, here) for room in self.register.all(here)]
+            known = [self.label(room, here) for room in self._all(viewer)]
             typed = "#" + one_line(text).lstrip("#")
+            others = (
+                "" if viewer.sees_all else " Only your user can let you into another project's."
+            )
             raise UnknownRecipient(
                 f"There is no room {typed!r} here.{suggestion(typed, known)} "
-                "`rooms` lists them, and `room_create` makes one."
+                f"`rooms` lists them, and `room_create` makes one.{others}"
             )
         return Room(project, scoped.name)
 
@@ -188,7 +223,7 @@ class Rooms(Feature):
     def _audience(self, sender: Mailbox, request: Send) -> Audience:
         checkout = sender.checkout or self._sessions.checkouts.last_found(request.cwd or "")
         here = checkout.repo if checkout else projects.SHARED
-        room = self.find(request.to, here)
+        room = self.find(request.to, Viewer(self._visibility, sender, here))
         if not self.register.is_member(room, sender):
             name = self.label(room, here)
             raise Forbidden(

@@ -1,10 +1,11 @@
 """The rooms' events and tables: which rooms there are, and who is in them."""
 
+from collections.abc import Collection
 from functools import lru_cache
 from hashlib import sha256
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, json
 
 from swb.features.sessions import Directory, Mailbox
 from swb.features.sessions.projects import short_name
@@ -149,6 +150,18 @@ class RoomRegister(Feature):
         return room.is_projects_own and self._directory.relatives.are_one(
             mailbox.repo, room.project
         )
+
+    def in_projects(self, projects: Collection[str]) -> list[Room]:
+        """Those that have been opened."""
+        query = "SELECT project, name FROM rooms WHERE project IN (SELECT value FROM json_each(?))"
+        return [Room(*row) for row in self.db.execute(query, (json.encode(projects).decode(),))]
+
+    def joined_by(self, mailbox: Mailbox) -> list[Room]:
+        rows = self.db.execute(
+            "SELECT project, name FROM room_members JOIN rooms ON id = room WHERE mailbox = ?",
+            (mailbox.id,),
+        )
+        return [room for row in rows.fetchall() if self.is_member(room := Room(*row), mailbox)]
 
     def _choices(self, room: Room, only: str | None = None) -> dict[str, bool]:
         """By mailbox: whether it last joined, or left."""

@@ -27,6 +27,10 @@ class JoinOrLeave(FromProject):
     room: RoomName
 
 
+class Join(JoinOrLeave, kw_only=True):
+    reader: Annotated[Who | None, doc("Who is really asking. The command line sets it.")] = None
+
+
 class RoomState(Answer):
     room: str  # As the caller would write it.
     name: str
@@ -45,7 +49,9 @@ class RoomState(Answer):
 
 class ListRooms(FromProject):
     me: Reader = None
-    all: Annotated[bool, doc("Include deserted rooms and other projects'.")] = False
+    all: Annotated[bool, doc("Include deserted rooms, and for the operator every project's.")] = (
+        False
+    )
 
 
 class RoomList(Answer):

@@ -9,7 +9,7 @@ from swb.features.rooms import Rooms
 from swb.features.search.index import Found, Query, facet
 from swb.features.search.indexer import Indexer
 from swb.features.search.shapes import Find, Hit, Hits
-from swb.features.sessions import Sessions, projects
+from swb.features.sessions import Sessions, Viewer, Visibility, projects
 from swb.node import Feature, Node, Searchable, Verb, operation
 from swb.protocol import limits
 from swb.protocol.envelope import time_at
@@ -25,6 +25,7 @@ class Search(Feature):
     def setup(self, node: Node) -> None:
         self._sessions = node.feature(Sessions)
         self._rooms = node.feature(Rooms)
+        self._visibility = node.feature(Visibility)
         self._indexer = node.feature(Indexer)
 
     @operation(
@@ -35,18 +36,18 @@ class Search(Feature):
         page=True,
     )
     async def search(self, request: Find) -> Hits:
-        """Search mail, rooms, documents and tasks."""
-        _, here = await projects.find_caller(self._sessions, request.me, request.cwd)
+        """Search your mail, rooms, documents and tasks."""
+        viewer = await self._visibility.of_caller_in(request.me, request.cwd)
         query = Query(
             request.query,
-            self._facets(request, here),
+            self._facets(request, viewer),
             _time_ms(request.since, self.node.world.wall_ms()) if request.since else None,
             request.cursor,
             request.limit + 1,
         )
         found, share = await self._indexer.search(query, INDEX_WAIT_S)
         answer = Hits(
-            [self._hit(each, here) for each in found[: request.limit]],
+            [self._hit(each, viewer.project) for each in found[: request.limit]],
             found[-2].rank if len(found) > request.limit else None,
         )
         if share < 1:
@@ -56,8 +57,8 @@ class Search(Feature):
             )
         return answer
 
-    def _facets(self, request: Find, here: str) -> list[list[str]]:
-        facets = []
+    def _facets(self, request: Find, viewer: Viewer) -> list[list[str]]:
+        facets = [] if viewer.sees_all else [[facet("for", each) for each in viewer.as_readers]]
         if request.kind:
             kinds = [kind for feature in self.node.features for kind in feature.search_kinds]
             if request.kind not in kinds:
@@ -66,7 +67,7 @@ class Search(Feature):
         if request.sender:
             facets.append([facet("by", each) for each in self._mailboxes_called(request.sender)])
         if request.room:
-            room = self._rooms.find(request.room, here)
+            room = self._rooms.find(request.room, viewer)
             facets.append([facet("room", each) for each in self._rooms.ids(room)])
         if request.project:
             typed = request.project.strip().lower()

@@ -19,7 +19,7 @@ from swb.features.search.snippets import Snippet, Snippets
 from swb.protocol.limits import HOUR_MS
 
 # Raise it when the tables or the handling of words change.
-FORMAT = 5
+FORMAT = 6
 SHRINK_PAGES = 500
 
 _TABLES = f"""

@@ -63,7 +63,7 @@ class _Batch:
             "".join(parts),
             _facets(item),
             item.at_ms,
-            json.encode(item._replace(authors=[], heading="", body="")),
+            json.encode(item._replace(authors=[], heading="", body="", readers=())),
             None if parts == originals else "".join(originals),
             boost_title=item.boost_heading,
         )
@@ -71,6 +71,7 @@ class _Batch:
 
 def _facets(item: Searchable) -> str:
     found = [facet("kind", item.kind), *(facet("by", author) for author in item.authors)]
+    found += (facet("for", reader) for reader in item.readers)
     if name := short_name(item.project):
         found += (facet("project", name), facet("project", item.project.lower()))
     if item.room_id:

@@ -8,10 +8,12 @@ from swb.features.sessions.liveness import Liveness, Pause
 from swb.features.sessions.repositories import Repositories
 from swb.features.sessions.shapes import Me
 from swb.features.sessions.tracker import Tracker
+from swb.features.sessions.visibility import Viewer, Visibility, project_reader
 
-FEATURES = (Repositories, Directory, Liveness, Checkouts, Tracker, Sessions)
+FEATURES = (Repositories, Directory, Liveness, Checkouts, Tracker, Sessions, Visibility)
 
 __all__ = [
     "FEATURES", "HOOK_WAIT_S", "NOTICES", "OPERATOR", "Checkouts", "Directory", "Liveness",
-    "Looked", "Mailbox", "Me", "Pause", "Repositories", "Sessions", "projects", "shapes",
+    "Looked", "Mailbox", "Me", "Pause", "Repositories", "Sessions", "Viewer", "Visibility",
+    "project_reader", "projects", "shapes",
 ]  # fmt: skip

@@ -75,6 +75,7 @@ class Sessions(Feature):
                 f"`host` is {request.host!r} and this is {self.node.name!r}. "
                 "Leave it out, or register with that host's agentd."
             )
+        request.cwd = await self.checkouts.if_own(request.cwd)
         await self.look_at(request.cwd, WAIT_S)
         return await self.bind(request)
 
@@ -149,7 +150,8 @@ class Sessions(Feature):
         wanted = (entry for entry in islice(roster, start, None) if is_wanted(entry[1]))
         page = list(islice(wanted, request.limit + 1))
         cursor = page[request.limit - 1][0] if len(page) > request.limit else None
-        return shapes.Roster([self.describe(m) for _, m in page[: request.limit]], cursor)
+        peers = [self.describe(mailbox) for _, mailbox in page[: request.limit]]
+        return shapes.Roster(peers, cursor, self.node.settings.mesh)
 
     async def close(self, mailbox: Mailbox) -> None:
         await self.end(shapes.End(mailbox.agent_id))

@@ -19,6 +19,7 @@ from swb.repos.checkouts import Unreadable
 from swb.repos.relatives import Relatives
 
 SHARED = ""
+UNKNOWN = "?"  # Of a folder that can't be read. No session works in it.
 Cwd = Annotated[PathText | None, doc("A folder that tells the project, for a caller in none.")]
 
 
@@ -28,19 +29,16 @@ class FromProject(Request, kw_only=True):
     cwd: Cwd = None
 
 
-Reader = Annotated[Who | None, doc("You, so that names mean your own project's.")]
-
-
-async def find_caller(
-    sessions: Sessions, me: str | None, cwd: str | None
-) -> tuple[Mailbox | None, str]:
-    """The caller's mailbox, if it named itself, and its project."""
-    mailbox = sessions.caller(me) if me else None
-    return mailbox, await find_project(sessions, mailbox, cwd)
+Reader = Annotated[Who | None, doc("You. A session sees its own; the operator, everything.")]
 
 
 async def find_project(
-    sessions: Sessions, mailbox: Mailbox | None, cwd: str | None, making: "ScopedName | None" = None
+    sessions: Sessions,
+    mailbox: Mailbox | None,
+    cwd: str | None,
+    making: "ScopedName | None" = None,
+    *,
+    if_unreadable: str = SHARED,
 ) -> str:
     """`making` is the name of what may be about to be made in it."""
     if mailbox and mailbox.repo:
@@ -52,7 +50,7 @@ async def find_project(
             raise InvalidArgument(
                 f"{error} Or name the project, as in api:{making.name}."
             ) from None
-        return SHARED
+        return if_unreadable
     return checkout.repo if checkout else SHARED
 
 
@@ -85,8 +83,8 @@ class Scope(NamedTuple):
     def is_ours(self, project: str) -> bool:
         return project in self.relatives.of(self.here)
 
-    def sees(self, project: str) -> bool:
-        """Whether listings show what belongs to a project."""
+    def lists(self, project: str) -> bool:
+        """Whether a listing without `all` shows what belongs to a project."""
         return SHARED in (self.here, project) or self.is_ours(project)
 
     def owner(

@@ -17,13 +17,15 @@ from swb.features.tasks.snapshots import DependencySnapshots
 from swb.features.tasks.stalls import OpenWork, Stall, StallWatch
 from swb.features.tasks.successors import TaskSuccession
 from swb.features.tasks.views import Views
+from swb.features.tasks.visibility import TaskVisibility
 
 FEATURES = (
-    RestoreGuard, Board, Grants, TaskReconciler, DependencySnapshots, Notices, TaskSuccession,
-    TaskWatch, TaskSearch, Tasks,
+    RestoreGuard, Board, TaskVisibility, Grants, TaskReconciler, DependencySnapshots, Notices,
+    TaskSuccession, TaskWatch, TaskSearch, Tasks,
 )  # fmt: skip
 
 __all__ = [
     "FEATURES", "OPEN", "READY", "SATISFIED", "Board", "Note", "OpenWork", "Stall", "StallWatch",
-    "Status", "Task", "TaskRow", "Views", "events", "family_of", "plans", "shapes",
+    "Status", "Task", "TaskRow", "TaskVisibility", "Views", "events", "family_of", "plans",
+    "shapes",
 ]  # fmt: skip

@@ -32,6 +32,13 @@ def short(task_id: str) -> str:
     return task_id[-SHORT_ID_LENGTH:]
 
 
+def not_here(typed: str) -> NotFound:
+    return NotFound(
+        f"No task {one_line(typed, 40)!r} has reached this host, or it is another project's. "
+        "`tasks` lists yours."
+    )
+
+
 class Board(Feature):
     """Wakes "tasks" on any change, ("task", id) on that task's, and "work" when one is ready."""
 
@@ -42,6 +49,7 @@ class Board(Feature):
             plan TEXT NOT NULL,
             parent TEXT,
             creator TEXT NOT NULL,
+            project TEXT,
             status TEXT NOT NULL,          -- also 'deleted', and 'unknown' until it is opened
             assignee TEXT,                 -- whoever holds it or finished it, or else its assignee
             local_changed_id INTEGER NOT NULL,
@@ -111,9 +119,7 @@ class Board(Feature):
         task_id = self.full_id(typed)
         task = self.stored(task_id) if committed else self.get(task_id)
         if task is None or task.status == "unknown":
-            raise NotFound(
-                f"No task {one_line(typed, 40)!r} has reached this host. `tasks` lists them."
-            )
+            raise not_here(typed)
         if task.deleted:
             raise NotFound(f"Task {task.id} was deleted.")
         return task
@@ -311,10 +317,10 @@ class Board(Feature):
         spec, attempt = task.spec, task.deciding
         status = "deleted" if task.deleted else task.status
         state = (status, attempt.holder if attempt else spec.assignee, changed_id, _encode(task))
-        place = (spec.plan, spec.parent, spec.creator)
+        place = (spec.plan, spec.parent, spec.creator, spec.project)
         if is_new:
             row = (changed_id, task.id, *place, *state)
-            self.db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            self.db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
             return
         self.db.execute(
             "UPDATE tasks SET (status, assignee, local_changed_id, local_task) = "
@@ -322,7 +328,7 @@ class Board(Feature):
             (*state, task.local_id),
         )
         if opened:  # Only then, because setting these columns rewrites two indexes.
-            update = "UPDATE tasks SET (plan, parent, creator) = (?, ?, ?) WHERE id = ?"
+            update = "UPDATE tasks SET (plan, parent, creator, project) = (?, ?, ?, ?) WHERE id = ?"
             self.db.execute(update, (*place, task.id))
 
     def _track(self, task: model.Task) -> None:

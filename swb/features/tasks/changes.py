@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from swb.features.documents import Documents
-from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions import Directory, Mailbox, Visibility
 from swb.features.tasks import events
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.model import BROKEN, OPEN, READY, SATISFIED, Attempt, Task
@@ -14,6 +14,7 @@ from swb.features.tasks.posting import assignee, check_options, check_size
 from swb.features.tasks.reconciler import TaskReconciler
 from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.shapes import Change, Retry
+from swb.features.tasks.visibility import TaskVisibility
 from swb.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
 from swb.protocol.text import one_line, without_controls
@@ -33,13 +34,19 @@ class Changes:
         self._board = node.feature(Board)
         self._directory = node.feature(Directory)
         self._reconciler = node.feature(TaskReconciler)
+        self._viewer = node.feature(Visibility).viewer(me)
+        self._visibility = node.feature(TaskVisibility)
+
+    def find(self, typed: str) -> Task:
+        return self._visibility.find(typed, self._viewer)
 
     def update(self, change: Change) -> str:
         """Gives the task's id."""
         # Usage is recorded even for a deleted task, since the money was spent.
         only_usage = change.usage and change.attempt and not change.status
         found = self._board.get(self._board.full_id(change.task_id)) if only_usage else None
-        task = found or self._board.find(change.task_id)
+        is_seen = found and self._visibility.sees(self._viewer, found)
+        task = found if found and is_seen else self.find(change.task_id)
         report, amendment = self._report(task, change), self._amendment(task, change)
         if change.status in _OUTCOMES and not (report and report.outcome):
             change = replace(change, note=None)  # Its answer was lost, and this is a repeat.
@@ -195,7 +202,7 @@ class Changes:
             assigned = assignee(self._node, self._me, who, task.audience) if who else None
             by_agent_id = ":" in who
         reference = self._node.feature(Documents).reference
-        attached = [reference(name, self._me) for name in change.documents]
+        attached = [reference(name, self._viewer) for name in change.documents]
         documents = tuple(dict.fromkeys([*spec.documents, *attached]))
         if len(documents) > MAX_DOCUMENTS:
             raise TooLarge(f"A task takes {MAX_DOCUMENTS} documents at most. Merge some.")

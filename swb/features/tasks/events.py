@@ -61,6 +61,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
     notify: Literal["task", "graph", "never"] = "task"
     limit: PlanLimit | None = None
     by_agent_id: bool = False  # The assignee was not given by name, so no successor gets the task.
+    project: str | None = None  # Whose sessions see it. swb 0.1 leaves it out.
 
 
 class TaskEvent(Event):

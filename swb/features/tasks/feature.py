@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from swb.features.sessions import Mailbox, Sessions
+from swb.features.sessions import Mailbox, Sessions, Visibility
+from swb.features.sessions.projects import UNKNOWN, find_project
 from swb.features.tasks import shapes
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.changes import Changes
@@ -14,6 +15,7 @@ from swb.features.tasks.obstacles import Obstacles
 from swb.features.tasks.posting import Posting, check_size
 from swb.features.tasks.restore import RestoreGuard
 from swb.features.tasks.views import Views
+from swb.features.tasks.visibility import TaskVisibility
 from swb.node import Feature, Node, Verb, operation
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError, Unreachable
 
@@ -39,6 +41,8 @@ class Tasks(Feature):
         self.sessions = node.feature(Sessions)
         self.board = node.feature(Board)
         self._grants = node.feature(Grants)
+        self._viewers = node.feature(Visibility)
+        self._visibility = node.feature(TaskVisibility)
 
     # Posting
 
@@ -47,7 +51,7 @@ class Tasks(Feature):
             "task create TITLE",
             "'Review the login fix' --needs review --after 4QJ8ZC",
             flags=_FLAGS,
-            hidden=["key"],
+            hidden=["key", "cwd"],
         ),
         tools="tasks",
         tool_fields=[
@@ -63,9 +67,10 @@ class Tasks(Feature):
     async def task_create(self, request: shapes.Create) -> shapes.TaskState:
         """Post a task for any session that has the tags. You are woken when it ends."""
         me = self.sessions.caller(request.me)
+        project = await find_project(self.sessions, me, request.cwd, if_unreadable=UNKNOWN)
 
         def post() -> str:
-            posting = Posting(self.node, me, [request])
+            posting = Posting(self.node, me, project, [request])
             posting.post(request.home, None, "task" if request.notify else "never")
             return posting.ids[0]
 
@@ -75,9 +80,10 @@ class Tasks(Feature):
     async def task_graph(self, request: shapes.PostGraph) -> shapes.PostedGraph:
         """Post many tasks at once, or none if any is wrong."""
         me = self.sessions.caller(request.me)
+        project = await find_project(self.sessions, me, request.cwd, if_unreadable=UNKNOWN)
 
         def post() -> shapes.PostedGraph:
-            posting = Posting(self.node, me, request.tasks)
+            posting = Posting(self.node, me, project, request.tasks)
             plan = posting.post(
                 request.home,
                 request.parent,
@@ -107,7 +113,7 @@ class Tasks(Feature):
         if taken:
             return shapes.Taken(Views(self.node).full(taken[0], history=False))
         if request.task_id:
-            named = self.board.find(request.task_id)
+            named = self.board.find(request.task_id)  # Another may just have taken it from view.
             return shapes.Taken(None, Obstacles(self.node).why_not_given(named))
         return shapes.Taken(None, Obstacles(self.node).why_none_given(me))
 
@@ -153,24 +159,25 @@ class Tasks(Feature):
     async def task_cancel(self, request: shapes.Act) -> shapes.Affected:
         """Cancel a task, its subtasks and what depends on them, and tell their workers."""
         changes = Changes(self.node, self.sessions.caller(request.me))
-        return await self._act(request, lambda task: changes.cancel(task, request.note))
+        return await self._act(changes, request, lambda task: changes.cancel(task, request.note))
 
     @operation(verb=_task_verb("skip"), page=True)
     async def task_skip(self, request: shapes.Act) -> shapes.Affected:
         """Do without a task, even a failed one, and let what depends on it go ahead."""
         changes = Changes(self.node, self.sessions.caller(request.me))
-        return await self._act(request, lambda task: changes.skip(task, request.note))
+        return await self._act(changes, request, lambda task: changes.skip(task, request.note))
 
     @operation(verb=_task_verb("retry"), tools="tasks", tool_fields=["task_id"], page=True)
     async def task_retry(self, request: shapes.Retry) -> shapes.Affected:
         """Reset a task in place, with what failed behind it."""
         changes = Changes(self.node, self.sessions.caller(request.me))
-        return await self._act(request, lambda task: changes.retry(task, request))
+        return await self._act(changes, request, lambda task: changes.retry(task, request))
 
     @operation(verb=_task_verb("delete", hidden=("note",)))
     async def task_delete(self, request: shapes.Act) -> shapes.Affected:
         """Cancel a task and its subtasks, and take them off the list."""
-        return await self._act(request, Changes(self.node, self.sessions.caller(request.me)).delete)
+        changes = Changes(self.node, self.sessions.caller(request.me))
+        return await self._act(changes, request, changes.delete)
 
     @operation(verb=Verb("task resume"), mcp=False)
     async def task_resume(self, request: shapes.Resume) -> shapes.Resumed:
@@ -195,19 +202,19 @@ class Tasks(Feature):
     )
     async def tasks(self, request: shapes.ListTasks) -> shapes.TaskList:
         """List tasks, or read one in full."""
-        return await Listing(self.node, request).read()
+        return await Listing(self.node, request, self._viewers.of_caller(request.me).me).read()
 
     @operation(verb=_task_verb("show"), read_only=True, mcp=False)
     async def task_show(self, request: shapes.Show) -> shapes.Shown:
         """Show a task in full, among its dependencies, dependants and subtasks."""
-        board, views = self.board, Views(self.node)
-        task = board.find(request.task_id, committed=True)
+        board, views, viewer = self.board, Views(self.node), self._viewers.of_caller(request.me)
+        task = self._visibility.find(request.task_id, viewer, committed=True)
         upstream = filter(None, [task.spec.parent, *task.spec.depends_on[:MAX_RELATED]])
         downstream = [*board.children(task.id), *board.all_dependants(task.id)][:MAX_RELATED]
         related = {
             each.id: views.row(each, 0)
             for each in [*map(board.stored, upstream), task, *downstream]
-            if each and each.stamp and not each.deleted
+            if each and each.stamp and not each.deleted and self._visibility.sees(viewer, each)
         }
         return shapes.Shown(views.full(task), list(related.values()))
 
@@ -216,7 +223,8 @@ class Tasks(Feature):
     )
     async def task_wait(self, request: shapes.Wait) -> shapes.Waited:
         """Wait for a task to end. The command fails unless it completed or was skipped."""
-        task_id = (await self._arrived(request.task_id, request.wait_seconds)).id
+        me = self._viewers.of_caller(request.me).me
+        task_id = (await self._arrived(me, request.task_id, request.wait_seconds)).id
 
         def has_news() -> bool:
             task = self.board.stored(task_id)
@@ -228,7 +236,8 @@ class Tasks(Feature):
             return task.status != request.status if request.status else task.status not in OPEN
 
         await self.node.wait_for([("task", task_id)], has_news, request.wait_seconds)
-        return shapes.Waited(Views(self.node).full(self.board.find(task_id, committed=True)))
+        task = self._visibility.find(task_id, self._viewers.viewer(me), committed=True)
+        return shapes.Waited(Views(self.node).full(task))
 
     def recap(self, mailbox: Mailbox) -> list[str]:
         """A session's open work, for after a compaction or a resume."""
@@ -253,9 +262,11 @@ class Tasks(Feature):
         why = Views(self.node).waiting_because(task)
         return shapes.TaskState(task.id, task.status, why, len(task.local_note_ids))
 
-    async def _act(self, request: shapes.Act, act: Callable[[Task], list[str]]) -> shapes.Affected:
+    async def _act(
+        self, changes: Changes, request: shapes.Act, act: Callable[[Task], list[str]]
+    ) -> shapes.Affected:
         def decide() -> shapes.Affected:
-            affected = act(task := self.board.find(request.task_id))
+            affected = act(task := changes.find(request.task_id))
             after = self.board.get(task.id)
             assert after
             return shapes.Affected(task.id, "deleted" if after.deleted else after.status, affected)
@@ -263,7 +274,7 @@ class Tasks(Feature):
         return await self.node.write(decide)
 
     async def _take_named(self, me: Mailbox, typed: str, wait_s: float) -> list[Task]:
-        task = await self._arrived(typed, wait_s)
+        task = await self._arrived(me, typed, wait_s)
         if running := task.running:
             return [task] if running.holder == me.id else []
         if objection := Matching(self.node).objection(me, task.audience):
@@ -276,7 +287,7 @@ class Tasks(Feature):
 
     async def _take_if_ready(self, me: Mailbox, change: shapes.Change) -> None:
         """A session may finish a task that it never formally took, if it could have."""
-        task = self.board.find(change.task_id)
+        task = self._visibility.find(change.task_id, self._viewers.viewer(me))
         check_size("result", change.result or "")
         # If its own attempt is why the task is ready again, this is a repeat. If that attempt was
         # stopped while it ran, this is about work that no longer counts.
@@ -287,9 +298,9 @@ class Tasks(Feature):
         if why := Views(self.node).waiting_because(self.board.find(task.id)):
             raise Unreachable(f"Task {task.id} can't be given to you now: {why}.")
 
-    async def _arrived(self, typed: str, wait_s: float) -> Task:
+    async def _arrived(self, me: Mailbox | None, typed: str, wait_s: float) -> Task:
         task_id = self.board.full_id(typed)
         await self.node.wait_for(
             [("task", task_id)], lambda: self.board.known(task_id), min(wait_s, ARRIVAL_S)
         )
-        return self.board.find(typed)
+        return self._visibility.find(typed, self._viewers.viewer(me))

@@ -1,11 +1,17 @@
 """One page of `tasks`: the newest that match, or those that changed after a cursor."""
 
-from swb.features.sessions import Directory
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+
+from swb.features.sessions import Directory, Mailbox, Viewer, Visibility
 from swb.features.tasks.board import Board
+from swb.features.tasks.events import TOPIC
 from swb.features.tasks.model import OPEN, Task
 from swb.features.tasks.rows import TaskRow
 from swb.features.tasks.shapes import ListTasks, TaskList
 from swb.features.tasks.views import Views
+from swb.features.tasks.visibility import TaskVisibility
 from swb.node import Node
 from swb.protocol.limits import MIB
 
@@ -14,28 +20,42 @@ PAGE_CHARS = 16 * MIB
 
 
 class Listing:
-    def __init__(self, node: Node, request: ListTasks) -> None:
-        self._node, self._request = node, request
+    def __init__(self, node: Node, request: ListTasks, me: Mailbox | None) -> None:
+        self._node, self._request, self._me = node, request, me
+        self._visibility = node.feature(TaskVisibility)
         self._board = node.feature(Board)
         self._following = request.after is not None
 
     async def read(self) -> TaskList:
         request, conditions, log = self._request, self._conditions(), self._node.log
-        order = "2, 1" if self._following else f"1 DESC LIMIT {request.limit + 1}"
-        where = " AND ".join(conditions)
-        query = f"SELECT local_id, local_changed_id FROM tasks WHERE {where} ORDER BY {order}"
-        values = [value for group in conditions.values() for value in group]
+        most = None if self._following else request.limit + 1
         page = TaskList([], None, 0)
 
         def matches() -> list[tuple[int, int]]:
             # First, as a commit may land between two reads. It is then seen twice, and not never.
             page.next_after = log.newest_id()
-            return log.db.execute(query, values).fetchall()
+            viewer = self._node.feature(Visibility).viewer(self._me)
+            return list(islice(self._seen_by(viewer, conditions), most))
 
         self._fill(page, await self._node.wait_for(["tasks"], matches, request.wait_seconds))
         if not self._following:
             page.tasks.reverse()
         return page
+
+    def _seen_by(
+        self, viewer: Viewer, conditions: dict[str, tuple[object, ...]]
+    ) -> Iterator[tuple[int, int]]:
+        if not (viewer.sees_all or self._request.task_id):
+            conditions = conditions | dict([self._visibility.candidates(viewer)])
+        query = (
+            "SELECT local_id, local_changed_id, id, project FROM tasks "
+            f"WHERE {' AND '.join(conditions)} ORDER BY {'2, 1' if self._following else '1 DESC'}"
+        )
+        values = [value for group in conditions.values() for value in group]
+        with closing(self._node.log.db.execute(query, values)) as rows:
+            for local_id, changed_id, task_id, project in rows:
+                if viewer.sees_project(project) or viewer.sees(TOPIC + task_id):
+                    yield local_id, changed_id
 
     def _fill(self, page: TaskList, matches: list[tuple[int, int]]) -> None:
         views, chars = Views(self._node), 0

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from swb.features.sessions import Directory, Liveness, Mailbox
+from swb.features.sessions import Directory, Liveness, Mailbox, Visibility
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.events import TOPIC
 from swb.features.tasks.matching import Matching, Taker, may_take
@@ -151,7 +151,10 @@ class Obstacles:
         queues, taker, members = self._board.queues, Taker.of(me), self._node.members
         if task := queues.best(queues.matching(lambda _, who: may_take(taker, who, members))):
             return self.why_not_given(task)
-        if task := queues.best(queues.matching(lambda _, who: True)):
+        task = queues.best(queues.matching(lambda _, who: True))
+        if task and not self._node.feature(Visibility).viewer(me).sees(TOPIC + task.id):
+            return "No ready task suits you."
+        if task:
             why = Matching(self._node).objection(me, task.audience)
             if task.spec.assignee not in (None, me.id):
                 why = "it is assigned to another session"

@@ -8,13 +8,14 @@ from msgspec import json
 from msgspec.structs import replace
 
 from swb.features.documents import Documents
-from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions import Directory, Mailbox, Viewer, Visibility
 from swb.features.tasks.board import ID_LENGTH, Board
 from swb.features.tasks.events import Opened, PlanLimit, Spec
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import Audience, Task
 from swb.features.tasks.plan_limits import MOST_TASKS
 from swb.features.tasks.shapes import Draft
+from swb.features.tasks.visibility import TaskVisibility
 from swb.node import Node
 from swb.protocol.depth import check_depth
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, TooLarge
@@ -51,8 +52,10 @@ def assignee(node: Node, me: Mailbox, who: str, audience: Audience) -> str:
 class Posting:
     """One call's drafts. Make it and use it inside a write."""
 
-    def __init__(self, node: Node, me: Mailbox, drafts: Sequence[Draft]) -> None:
+    def __init__(self, node: Node, me: Mailbox, project: str, drafts: Sequence[Draft]) -> None:
         self._node, self._me, self._drafts = node, me, drafts
+        self._viewer = Viewer(node.feature(Visibility), me, project)
+        self._visibility = node.feature(TaskVisibility)
         self._board = node.feature(Board)
         self._documents = node.feature(Documents)
         self.ids = self._new_ids()
@@ -83,7 +86,16 @@ class Posting:
         plan = self._plan(links)
         home = self._node.members.find(home_name) if home_name else self._node.host
         limit = None if max_cost_usd is None else PlanLimit(plan, self.ids[0], max_cost_usd)
-        shared = Spec("", self._me.id, self._me.agent_id, home, plan, notify=notify, limit=limit)
+        shared = Spec(
+            "",
+            self._me.id,
+            self._me.agent_id,
+            home,
+            plan,
+            notify=notify,
+            limit=limit,
+            project=self._project(links),
+        )
         events = [
             self._opened(draft, task_id, shared, *links[task_id])
             for draft, task_id in zip(self._drafts, self.ids, strict=True)
@@ -115,7 +127,8 @@ class Posting:
         earlier = self._board.known(task_id)
         if earlier is None:
             return False
-        if earlier.spec.title != one_line(draft.title, 500) or earlier.deleted:
+        is_same = earlier.spec.title == one_line(draft.title, 500) and not earlier.deleted
+        if not (is_same and self._visibility.sees(self._viewer, earlier)):
             raise Conflict(f"`task_id` {task_id} belongs to another task. Use a new id, or none.")
         return True
 
@@ -133,11 +146,11 @@ class Posting:
     def _resolve(self, name: str, field: str, draft: Draft) -> str:
         if name not in self._names:
             try:
-                task = self._board.find(name)
+                task = self._visibility.find(name, self._viewer)
             except NotFound:
                 raise NotFound(
                     f"`{field}` of {one_line(draft.key or draft.title, 60)!r} names "
-                    f"{one_line(name)!r}, which is neither a key here nor a task on this host."
+                    f"{one_line(name)!r}, which is neither a key here nor a task that you see."
                     f"{suggestion(name, list(self.keys)[:500])} Nothing was posted."
                 ) from None
             self._names[name], self._earlier[task.id] = task.id, task
@@ -161,6 +174,11 @@ class Posting:
         parents = [self._earlier[each] for _, each in links.values() if each in self._earlier]
         related = parents or list(self._earlier.values())
         return related[0].spec.plan if related else self.ids[0]
+
+    def _project(self, links: dict[str, tuple[tuple[str, ...], str | None]]) -> str:
+        """That of their parent, as a worker may be in any folder. Or else their creator's."""
+        parents = (self._earlier[each] for _, each in links.values() if each in self._earlier)
+        return next(filter(None, map(self._visibility.project, parents)), self._viewer.project)
 
     def _opened(
         self, draft: Draft, task_id: str, shared: Spec, needs: tuple[str, ...], parent: str | None
@@ -187,7 +205,9 @@ class Posting:
             by_agent_id=":" in (draft.assigned_to or ""),
             priority=draft.priority,
             max_attempts=draft.max_attempts,
-            documents=tuple([self._documents.reference(name, me) for name in draft.documents]),
+            documents=tuple(
+                [self._documents.reference(name, self._viewer) for name in draft.documents]
+            ),
         )
         return Opened(task_id, spec, draft.description, draft.options)
 

@@ -1,9 +1,9 @@
 """What search finds of a task: its title, description, notes and result."""
 
 from swb.features.mail import Mail
-from swb.features.sessions.projects import project_of
 from swb.features.tasks.board import Board
 from swb.features.tasks.events import TOPIC, Noted, TaskEvent
+from swb.features.tasks.visibility import TaskVisibility
 from swb.node import Event, Feature, Searchable
 
 
@@ -23,7 +23,8 @@ class TaskSearch(Feature):
         if attempt := task.deciding:
             texts += (attempt.summary, attempt.reason, board.result(attempt))
             authors.append(attempt.holder)
-        project = project_of(mail.directory.mailboxes.get(spec.creator))
+        visibility = self.node.feature(TaskVisibility)
+        project = visibility.project(task) or ""
         body = "\n".join(dict.fromkeys(filter(None, texts)))  # A reason repeats its note.
         shown = ("task", task.id, spec.title, mail.label(spec.created_by), project, task.updated_ms)
-        return Searchable(*shown, authors, spec.title, body)
+        return Searchable(*shown, authors, spec.title, body, readers=visibility.readers(task))

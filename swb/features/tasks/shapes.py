@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from swb.features.sessions import Me
+from swb.features.sessions.projects import Cwd, Reader
 from swb.features.sessions.shapes import Tags
 from swb.features.tasks import drawing
 from swb.features.tasks.events import Priority, Status
@@ -51,6 +52,7 @@ class Create(Draft, kw_only=True):
     me: Me
     home: Home = None
     notify: Notify = True
+    cwd: Cwd = None
 
 
 class Graph(Request):
@@ -71,6 +73,7 @@ class Graph(Request):
 
 class PostGraph(Graph, kw_only=True):
     me: Me
+    cwd: Cwd = None
 
 
 class Take(Request):
@@ -138,10 +141,12 @@ class ListTasks(Request):
     wait_seconds: Annotated[WaitSeconds, doc("Wait this long for any to match.")] = 0
     full: Annotated[bool, doc("With options, notes, attempts and whole results.")] = False
     result_chars: Annotated[int, Meta(ge=0, le=16_384), doc("Cut results in a list here.")] = 1000
+    me: Reader = None
 
 
 class Show(Request):
     task_id: TaskId
+    me: Reader = None
 
 
 class Wait(Request):
@@ -151,6 +156,7 @@ class Wait(Request):
     )
     attempt: Annotated[Reference | None, doc("Or until this attempt is no longer current.")] = None
     wait_seconds: Annotated[float, Meta(ge=0, le=86_400), doc("Wait at most this long.")] = 55
+    me: Reader = None
 
 
 class TaskState(Answer):

@@ -1,9 +1,10 @@
 import json
+from functools import partial
 
 import pytest
 
 from swb.machine.scratch import wait_until
-from swb.protocol.errors import AmbiguousRecipient, InvalidArgument, NotFound, TooLarge
+from swb.protocol.errors import AmbiguousRecipient, Forbidden, InvalidArgument, NotFound, TooLarge
 from swb.protocol.limits import MIB
 from tests.features.rooms.conftest import Session, unique
 
@@ -99,17 +100,18 @@ def test_edits_on_hosts_that_are_apart_are_both_kept(mesh, project):
     wait_until(lambda: texts(right, "plan") == ["merged"])
 
 
-def test_any_session_reads_and_no_project_overwrites_anothers(alpha, project, other):
+def test_no_project_overwrites_anothers(alpha, project, other):
     name, ours, theirs = unique("plan"), project.session(alpha), other.session(alpha)
     ours("doc_put", name=name, text="ours")
-    assert theirs("doc_get", name=name)["doc"] == f"{project.name}:{name}"
+    assert alpha.call("doc_get", name=name)["doc"] == f"{project.name}:{name}"
     with pytest.raises(NotFound):
         theirs("doc_delete", name=name)
     theirs("doc_put", name=name, text="theirs")
     assert (texts(ours, name), texts(theirs, name)) == (["ours"], ["theirs"])
-    assert texts(theirs, f"{project.name}:{name}") == ["ours"]
+    with pytest.raises(Forbidden):
+        theirs("doc_put", name=f"{project.name}:{name}", text="theirs")
     with pytest.raises(AmbiguousRecipient, match=f"{other.name}:{name}"):
-        Session(alpha, unique("s"))("doc_get", name=name)
+        alpha.call("doc_get", name=name)
 
 
 def test_a_deleted_documents_name_can_be_used_again(alpha, project):
@@ -137,13 +139,14 @@ def test_files_go_in_and_come_out(alpha, tmp_path):
     assert "saved as UTF-8" in alpha.swb("doc", "put", name, str(file)).stderr
 
 
-def test_one_in_no_project_edits_a_projects_document_only_after_reading_it(alpha, project):
+def test_a_person_in_no_project_edits_a_projects_document_only_after_reading_it(alpha, project):
     name, owner = unique("plan"), project.session(alpha)
-    careful, blind = (Session(alpha, unique("s")) for _ in range(2))
-    owner("doc_put", name=name, text="draft")
-    careful("doc_get", name=name)
-    assert careful("doc_put", name=name, text="edited")["project"] == project.name
-    assert blind("doc_put", name=name, text="unrelated")["project"] is None
+    for each in (name, f"{name}-unread"):
+        owner("doc_put", name=each, text="draft")
+    put = partial(alpha.call, "doc_put", me="operator", text="edited")
+    alpha.call("doc_get", me="operator", name=name)
+    assert put(name=name)["project"] == project.name
+    assert put(name=f"{name}-unread")["project"] is None
     assert texts(owner, name) == ["edited"]
 
 

@@ -121,8 +121,10 @@ def test_a_project_has_a_room_of_its_own(alpha, project, other):
     author.send(room, "main is red")
     assert colleague.bodies() == ["main is red"]
     assert deserter.bodies() == ended.bodies() == stranger.bodies() == []
-    assert history(stranger, room) == ["main is red"]
+    assert history(deserter, room) == ["main is red"]
     with pytest.raises(Forbidden):
+        deserter.send(room, "not a member")
+    with pytest.raises(UnknownRecipient):
         stranger.send(room, "not mine")
 
 
@@ -138,7 +140,8 @@ def test_two_projects_rooms_of_one_name_never_mix(alpha, tmp_path):
     for author, reader in pairs:
         assert reader.bodies() == [author.name] * 2
         assert history(reader, "design") == history(reader, "backend") == [author.name]
-    assert history(pairs[0][0], f"#{theirs.repo}:design") == [pairs[1][0].name]
+    (post,) = alpha.call("room_history", room=f"#{theirs.repo}:design")["messages"]
+    assert post["body"] == pairs[1][0].name
     with pytest.raises(AmbiguousRecipient, match=ours.repo):
         alpha.call("room_history", room="#backend:design")
 
@@ -146,10 +149,10 @@ def test_two_projects_rooms_of_one_name_never_mix(alpha, tmp_path):
 def test_a_guest_from_another_project_can_answer_where_it_was_asked(alpha, project, other):
     host, guest = project.session(alpha), other.session(alpha)
     host("room_create", room="foyer")
-    with pytest.raises(UnknownRecipient, match=f"#{project.name}:foyer"):
+    with pytest.raises(UnknownRecipient):
         guest("room_join", room="foyer")
     guest("room_create", room="foyer")
-    guest("room_join", room=f"{project.name}:foyer")
+    guest("room_join", room=f"{project.name}:foyer", reader="operator")
     host.send("#foyer", "question")
     (post,) = guest.inbox()
     guest.send(post["room"], "answer", in_reply_to=post["msg_id"])

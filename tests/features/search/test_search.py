@@ -153,7 +153,7 @@ def test_every_kind_is_found_and_can_be_filtered(solo, project, other):
         session.send("#birds", f"{word} from {session.name}")
 
     def kinds(**filters):
-        return [hit["kind"] for hit in us("search", query=word, **filters)["hits"]]
+        return [hit["kind"] for hit in solo.call("search", query=word, **filters)["hits"]]
 
     assert kinds() == ["task", "room", "room", "mail", "doc"]  # A title first, then the newest.
     assert kinds(kind="doc") == ["doc"]
@@ -164,7 +164,7 @@ def test_every_kind_is_found_and_can_be_filtered(solo, project, other):
     assert snippets(solo, word, me=us.id, room="#birds") == [f"{word} from {us.name}"]
     by_kind = {hit["kind"]: hit for hit in find(solo, word)}
     assert (by_kind["task"]["id"], by_kind["mail"]["id"]) == (task, mail["msg_id"])
-    assert word in them("doc_get", name=by_kind["doc"]["id"])["text"]
+    assert word in us("doc_get", name=by_kind["doc"]["id"])["text"]
     assert [hit["id"] for hit in find(solo, "bird-12")] == [mail["msg_id"]]
     with pytest.raises(UnknownRecipient):
         kinds(sender="nobody")
