@@ -7,7 +7,7 @@ import pytest
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import until
 from tests.helpers import files_holding
-from tests.mock_models import Reply
+from tests.mock_models import Call, Reply
 
 
 def swb(account, *args):
@@ -21,10 +21,16 @@ def test_a_session_in_an_assigned_folder_is_in_that_mesh_alone(desks, harness):
     program, account, models = desk.install(harness), desk.account, desk.models
     colleague.host.start()
     assert swb(account, "mesh", "assign", "team")["meshes"][1]["folders"] == [str(account.project)]
+    (private := account.project / "private").mkdir()
+    swb(account, "mesh", "assign", "default", "private")
     colleague.host.call("join", code=swb(account, "invite")["code"])
 
     terminal = desk.open(harness)
-    models.script(Reply(calls=[program.shell("cd .. && swb send operator@bravo -m from-afar")]))
+    send = "swb send operator@bravo -m from-afar"
+    call = program.shell(f"cd private && {send}")
+    if harness == "codex":  # It would run both commands in its sandbox.
+        call = Call("exec_command", {"cmd": send, "workdir": str(private)})
+    models.script(Reply(calls=[call]))
     terminal.submit("start work")
     assert "You are project@alpha" in models.wait_for("start work").text
     (mail,) = colleague.host.call("inbox", me="operator", wait_seconds=55)["messages"]

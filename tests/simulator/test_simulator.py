@@ -1,4 +1,6 @@
+import asyncio
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -7,21 +9,43 @@ from pathlib import Path
 import pytest
 
 from tests.simulator.faults import EXPECTED
+from tests.simulator.hosts import PAGE_BYTES
+from tests.simulator.scripts import cut_off, play
 from tests.simulator.simulation import simulate
 
-PER_TEST = 50
-FIRST_SEEDS = [0, *(pytest.param(first, marks=pytest.mark.long) for first in (50, 100, 150))]
+PER_TEST = 100
 
 
-@pytest.mark.parametrize("first", FIRST_SEEDS)
+@pytest.mark.parametrize("seed", range(10))
+def test_a_seed_heals_with_every_promise_kept(seed):
+    assert simulate(seed).fired
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("first", [10, 110])
 def test_seeds_heal_with_every_promise_kept_and_every_fault_fired(first):
     fired = sum((simulate(seed).fired for seed in range(first, first + PER_TEST)), Counter())
     assert [fault for fault in EXPECTED if not fired[fault]] == []
 
 
-@pytest.mark.parametrize("seed", [1112, 5262])
-def test_a_host_copes_with_a_damaged_record_of_a_member_or_a_session(seed):
-    assert simulate(seed).fired["damaged page"]
+def test_a_host_copes_with_losing_the_record_that_admitted_a_removed_host():
+    async def script(sim, alpha, bravo, charlie):
+        for _ in range(3):  # So that the admission and what follows are on different pages.
+            await charlie.call("doc_put", me="a", name="pad", text=sim.random.randbytes(1800).hex())
+            await sim.settle()
+        sim.removed = charlie
+        await bravo.call("host_remove", name=charlie.name)
+        await sim.settle()
+        with cut_off(sim, alpha):
+            await alpha.stop()
+            admissions = re.finditer(b'"host.vouched"', alpha.path.read_bytes())
+            assert alpha.damage(*{found.start() // PAGE_BYTES + 1 for found in admissions})
+            await alpha.start()
+            await asyncio.sleep(5)
+            assert not (await alpha.call("storage")).failures
+
+    play(script, size=3)
 
 
 @pytest.mark.long
