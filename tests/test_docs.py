@@ -31,6 +31,8 @@ def blocks(page, language):
 
 def problem_with(line):
     command, words = CLI, shlex.split(line, comments=True)[1:]
+    if words[:1] == ["--mesh"]:  # The thin client takes it out.
+        words = words[2:]
     while words and words[0] in getattr(command, "commands", {}):
         command = command.commands[words.pop(0)]
     if hasattr(command, "commands") and words and words[0].isalpha() and words[0].islower():
