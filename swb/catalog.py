@@ -18,10 +18,9 @@ def _features(*folders: str) -> list[type[Feature]]:
     return [kind for name in folders for kind in import_module(f"swb.features.{name}").FEATURES]
 
 
-# These touch nothing outside the log, so the simulator runs them too.
-REPLICATED = _features(
-    "hosts", "sessions", "mail", "claims", "rooms", "documents", "tasks", "redaction"
-)
+# These touch nothing outside the state folder, so the simulator runs them too.
+REPLICATED = _features("hosts", "blobs", "sessions", "snapshots", "mail", "claims", "rooms")
+REPLICATED += _features("documents", "tasks", "attachments", "redaction")
 FEATURES = [*REPLICATED, *_features("search", "teams", "overview"), *harnesses.FEATURES]
 FEATURES += [Overrides]
 

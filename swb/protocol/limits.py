@@ -9,6 +9,7 @@ MIB = 1024 * 1024
 BODY_BYTES = 16_384
 # A 1 MiB document or result can grow sixfold when JSON escapes it.
 REQUEST_BYTES = 8 * MIB
+BLOB_BYTES = 4096 * MIB
 # Below the 60 s after which most harnesses give up on an MCP call.
 WAIT_SECONDS = 55
 

@@ -16,6 +16,7 @@ EXPECTED = [
     *("join", "removal", "unknown event"),
     *("damaged page", "unknown field", "failed fold"),
     *("redacted message", "redacted document", "redacted task"),
+    *("file copied", "spare copy", "redacted file", "rotten file"),
 ]
 
 

@@ -282,7 +282,8 @@ class Simulation:
         everywhere = set.intersection(*topics.values())
         for host, held in topics.items():
             for topic in held - everywhere:
-                kept_days = host.node.log.projections.kept_days(topic)
+                # What hosts say of a topic's blobs is kept until that topic goes.
+                kept_days = host.node.log.projections.kept_days(topic.removeprefix("blob:"))
                 assert kept_days is not None, f"{topic} is open on {host}, and pruned elsewhere"
 
     async def _check_tables(self):
