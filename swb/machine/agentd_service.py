@@ -19,6 +19,7 @@ from swb.system.environment import state_dir
 from swb.system.files import write_atomically
 from swb.thin import autostart, connection
 
+HUNG_AFTER_S = 10
 # Only variables that begin with these are copied from the shell into a service.
 _KEPT = ("PATH", "LANG", "LC_", "XDG_CONFIG_HOME", "SWB_", "OTEL_")
 
@@ -60,7 +61,8 @@ def bring_up(settings: Settings, manager: Manager) -> None:
             return connection.Connection(os.environ).close()
         raise
     managed = not isinstance(manager, Detached)
-    outdated = store_name(settings) or _has_other_settings(settings) or runs_another_copy(folder)
+    outdated = store_name(settings) or _has_other_settings(settings)
+    outdated = outdated or _is_hung(folder) or runs_another_copy(folder)
     try:
         if outdated or (managed and not manager.is_running(agentd)):
             (folder / "down").touch()  # Or a hook would start it in between.
@@ -109,13 +111,30 @@ def runs_another_copy(folder: Path) -> bool:
     pid, note = state.running_pid(folder), occupancy.read_note(folder)
     if pid and not (note and note.pid == pid):
         # It is of version 0.1, which upgrades itself when called if it was installed over.
-        with (
-            suppress(connection.NoDaemon),
-            closing(connection.Connection(os.environ, 60)) as agentd,
-        ):
-            agentd.request("GET", "/healthz")
+        _times_out(folder, 60)
         note = occupancy.read_note(folder)
     return bool(pid) and not (note and (note.pid, note.packages) == (pid, installation.PACKAGES))
+
+
+def _is_hung(folder: Path) -> bool:
+    def is_ready() -> bool:
+        note = occupancy.read_note(folder)
+        return bool(note and note.stage == "ready" and note.pid == state.running_pid(folder))
+
+    # The call may set off an upgrade, during which it rightly waits.
+    return is_ready() and _times_out(folder, HUNG_AFTER_S) and is_ready()
+
+
+def _times_out(folder: Path, timeout_s: float) -> bool:
+    """Call agentd, and say whether it took the call and gave no answer."""
+    try:
+        agentd = connection.Connection({"SWB_STATE_DIR": str(folder)}, timeout_s)
+    except connection.NoDaemon:
+        return False
+    with closing(agentd), suppress(connection.NoDaemon):
+        agentd.request("GET", "/healthz")
+        return False
+    return True
 
 
 def _has_other_settings(settings: Settings) -> bool:

@@ -2,6 +2,7 @@
 
 import plistlib
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -73,6 +74,14 @@ def test_up_applies_changed_settings(fresh):
 
     swb(host, "up", SWB_METRICS_LISTEN="127.0.0.1:0")
     wait_until((host.state_dir / "metrics.port").exists)
+
+
+@pytest.mark.long
+def test_up_replaces_an_agentd_that_has_frozen(fresh):
+    host = fresh("laptop").start()
+    host.process.send_signal(signal.SIGSTOP)
+    swb(host, "up")
+    assert state.running_pid(host.state_dir) not in (None, host.process.pid)
 
 
 def test_a_mistyped_code_starts_nothing(fresh):
