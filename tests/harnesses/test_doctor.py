@@ -2,13 +2,14 @@ import json
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 from swb import harnesses, settings
 from swb.harnesses import claude
 from swb.machine import agentd_service, host_checks, wiring_checks
-from swb.system import launcher
+from swb.system import installation, launcher
 from tests.harnesses.fakes import Hooks, send, state
 from tests.harnesses.test_install import visit
 
@@ -115,6 +116,22 @@ def test_it_passes_what_install_has_just_written(home, name):
     assert not (home.parent / "state/agentd.log").exists(), "trying it out starts no agentd"
 
 
+def test_it_sees_where_the_launcher_leads(home):
+    visit(home, "claude")
+    edit(launcher.path(home), "SWB_STATE_DIR=", "SWB_STATE_DIR=/another")
+    assert "uses another state folder, /another" in verdict(home, "claude").detail
+
+    visit(home, "claude")
+    shutil.copytree(Path(installation.PACKAGES, "swb"), home / "copy/swb")
+    other = launcher.load(home)
+    other.installations[0].packages = str(home / "copy")
+    launcher.save(other, home)
+    assert f"starts another swb, in {home}/copy" in verdict(home, "claude").detail
+
+    visit(home, "claude")
+    assert verdict(home, "claude").status == "ok"
+
+
 @pytest.mark.parametrize(
     ("name", "file", "pattern", "replacement", "words"),
     [
@@ -147,7 +164,7 @@ def test_the_remedies_for_agentd_and_for_a_failed_hook_work(mesh):
 
     def follow_remedy():
         for verb in re.findall(r"`swb (.*?)`", doctor(host)["agentd"]):
-            host.swb(verb)
+            assert host.swb(verb).returncode == 0
         assert doctor(host)["agentd"].startswith("ok")
 
     try:
@@ -164,6 +181,7 @@ def test_the_remedies_for_agentd_and_for_a_failed_hook_work(mesh):
         agentd_service.end_agentd(host.state_dir)
 
 
+@pytest.mark.long
 def test_a_hook_that_ran_earlier_proves_nothing_now(mesh):
     host = mesh.add("patient", PATH="/usr/bin:/bin").start()
     host.swb("install", "claude", "codex")

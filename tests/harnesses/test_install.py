@@ -332,6 +332,21 @@ def test_an_approval_that_the_user_deleted_stays_deleted(home, machine):
     assert approves(home, "send") == list(APPROVALS)
 
 
+@pytest.mark.parametrize(
+    ("name", "approval"),
+    [
+        (".copilot/hooks/swb-tools.json", "swb-send|"),
+        (".cursor/cli-config.json", '"Mcp(swb:send)",'),
+    ],
+)
+def test_so_does_one_in_a_file_that_holds_only_approvals(home, name, approval):
+    harness = re.findall(r"\w+", name)[0]
+    visit(home, harness)
+    assert approval in (home / name).read_text()
+    (home / name).write_text(text := (home / name).read_text().replace(approval, ""))
+    assert visit(home, harness) == [] and (home / name).read_text() == text
+
+
 def test_an_approval_that_the_user_tightened_or_a_file_that_they_deleted_stays_so(home):
     visit(home)
     for name in (".kimi-code/config.toml", ".gemini/policies/swb.toml"):

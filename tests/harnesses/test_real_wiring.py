@@ -21,7 +21,7 @@ def without_swb(path):
     return os.pathsep.join(each for each in folders if not Path(each, "swb").exists())
 
 
-@pytest.mark.parametrize("name", ["claude", "codex", "opencode", "pi", "gemini", "kimi"])
+@pytest.mark.parametrize("name", ["claude", "codex", "opencode", "pi", "gemini", "kimi", "copilot"])
 def test_a_desktop_s_harness_finds_swb_and_the_mesh_of_its_settings_folder(desk, name):
     account, harness = desk.account, harnesses.named(name)
     program = desk.install(name)

@@ -145,6 +145,7 @@ def wait_replicated(host, replica, text):
     wait_until(arrived, f"{text!r} to reach the replica")
 
 
+@pytest.mark.long
 def test_litestream_follows_to_a_folder_and_is_restarted_if_it_dies(site):
     require("litestream")
     alpha, bravo = join(*site.lan("alpha", "bravo", SWB_DISCOVERY="off"))
@@ -168,6 +169,7 @@ def test_litestream_follows_to_a_folder_and_is_restarted_if_it_dies(site):
         wait_replicated(alpha, replica, "followed again")
 
 
+@pytest.mark.long
 def test_litestream_follows_to_s3_as_a_service(site):
     require("litestream", "moto_server")
     alpha = site.add("alpha", **DUMMY_KEYS, AWS_EC2_METADATA_DISABLED="true")
@@ -212,11 +214,14 @@ def test_retention_gives_the_disk_space_back_while_agentd_runs(mesh):
     host = mesh.add("alpha", SWB_SEND_BURST="0").start()
     (me,) = sessions(host)
     unacked = host.call("send", from_=me, to=me, body="never acked")["msg_id"]
-    for _ in range(200):
-        acked = host.call("send", from_=me, to=me, body=os.urandom(8000).hex(" ", 8)[:16000])[
-            "msg_id"
-        ]
-        host.call("ack", me=me, msg_id=acked)
+
+    def send_and_ack(_):
+        sent = host.call("send", from_=me, to=me, body=os.urandom(8000).hex(" ", 8)[:16000])
+        host.call("ack", me=me, msg_id=sent["msg_id"])
+        return sent["msg_id"]
+
+    with ThreadPoolExecutor(10) as pool:  # Together, they share their syncs to disk.
+        *_, acked = pool.map(send_and_ack, range(200))
 
     def size():
         return sum(file.stat().st_size for file in host.state_dir.glob("swb.db*"))

@@ -90,6 +90,7 @@ def test_a_session_that_wanders_stays_in_its_mesh_and_tells_it_nothing(machine, 
     here, there = machine.repo("work"), machine.repo("private")
     if own == "default":
         ours, theirs, here, there = theirs, ours, there, here
+    mail, title = f"from-afar-{own}", f"a full command in {own}"  # The meshes are shared.
     session = Session(machine, here)
     assert session.entry(ours)["project"] == here.name
 
@@ -100,16 +101,16 @@ def test_a_session_that_wanders_stays_in_its_mesh_and_tells_it_nothing(machine, 
     ours.call("send", from_="operator", to=here.name, body="for-this-mesh")
     assert "for-this-mesh" in session.hook(there, "PostToolUse")
     assert "You are" in session.hook(there, "SessionStart", source="compact")
-    assert session.shell(there, "send", "operator", "-m", "from-afar").returncode == 0
+    assert session.shell(there, "send", "operator", "-m", mail).returncode == 0
     assert json.loads(session.shell(there, "peers").stdout)["mesh"] == own
     refused = session.shell(there, "claim", "./a.py")
     assert refused.returncode == 3 and "belongs to the mesh" in refused.stdout + refused.stderr
-    assert session.shell(there, "task", "create", "a full command", "--json").returncode == 0
+    assert session.shell(there, "task", "create", title, "--json").returncode == 0
 
     assert session.entry(ours)["project"] == here.name
-    assert files_holding(ours.state_dir, "from-afar")
+    assert files_holding(ours.state_dir, mail)
     assert not files_holding(ours.state_dir, there.name)
-    for word in (session.id, here.name, "from-afar", "a full command"):
+    for word in (session.id, here.name, mail, title):
         assert not files_holding(theirs.state_dir, word)
 
 

@@ -13,6 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import swb
+from swb import harnesses
 from swb.machine import agentd_service, state
 from swb.machine.scratch import wait_until
 from swb.system import assets, launcher
@@ -141,16 +142,8 @@ def test_up_replaces_the_agentd_and_the_hooks_of_another_installation(machine, t
 def test_two_machines_share_their_dotfiles(machine, tmp_path):
     hosts = machine("laptop"), machine("desktop")
     folders = homebrew(tmp_path / "brew", "1.0.0"), Path(sys.executable).parent
-    names = (
-        ".claude",
-        ".codex",
-        ".gemini",
-        ".kimi-code",
-        ".junie",
-        ".pi/agent",
-        ".config/opencode",
-    )
-    for name in names:
+    for harness in harnesses.known().values():
+        name = harness.folder({}).relative_to(Path.home())
         (tmp_path / "dotfiles" / name).mkdir(parents=True)
         for host in hosts:
             link(host.home / name, tmp_path / "dotfiles" / name)
