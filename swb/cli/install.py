@@ -67,6 +67,8 @@ def apply_to(installer: Installer, harness: Harness, remove: bool, dry_run: bool
         # A partial install would fail inside the harness, so one bad file stops all of it.
         changes = [each for each in changes if not each.is_read_only and (remove or not problems)]
     try:
+        if changes and not (dry_run or remove):
+            installer.write_launcher()  # First, since the entries fail without it.
         for change in changes:
             if not dry_run:
                 installer.apply(change, remove=remove)

@@ -15,6 +15,7 @@ from shlex import quote
 import msgspec
 from msgspec import Struct
 
+from swb.protocol.errors import DaemonFailed
 from swb.system import installation
 from swb.system.files import write_atomically
 
@@ -138,7 +139,11 @@ def install(home: Path | None = None) -> Path:
     """Make the launcher start this copy of swb."""
     launcher = load(home)
     launcher.prefer(Installation.of_this_process(installation.find_program()))
-    save(launcher, home)
+    try:
+        save(launcher, home)
+    except OSError as error:
+        problem = f"{folder(home)} can't be written ({error.strerror}). Correct that."
+        raise DaemonFailed(problem) from None
     return path(home)
 
 

@@ -20,7 +20,8 @@ from swb.harnesses.install import jsonc
 from swb.harnesses.install.entries import Launch
 from swb.harnesses.install.installer import Installer
 from swb.machine.scratch import Host
-from swb.system import assets
+from swb.protocol.errors import DaemonFailed
+from swb.system import assets, launcher
 
 USERS_FILES = {
     ".claude/settings.json": (
@@ -226,6 +227,15 @@ def test_a_file_that_cannot_be_edited_is_named_and_nothing_changes(home, name, t
     before = snapshot(home)
     (problem,) = visit(home, re.findall(r"\w+", name)[0])
     assert name in problem and snapshot(home) == before
+
+
+def test_no_entry_is_written_unless_the_launcher_that_it_names_can_be(home):
+    write(home, {".local/share": "in the way"})
+    before = snapshot(home)
+    (problem,) = visit(home, "claude")
+    assert ".local/share" in problem and snapshot(home) == before
+    with pytest.raises(DaemonFailed, match="can't be written"):
+        launcher.install()  # As `swb up` does, for a service or for entries from dotfiles.
 
 
 def test_no_rule_allows_what_starts_work_or_reads_a_file(home):

@@ -161,6 +161,13 @@ class Installer:
         )
         self._forget(harness)
         self._launcher.wirings.append(wiring)
+        self._save_launcher()
+
+    def write_launcher(self) -> None:
+        self._launcher = launcher.load()
+        self._save_launcher()
+
+    def _save_launcher(self) -> None:
         self._launcher.prefer(self._this_swb)
         launcher.save(self._launcher)
 
