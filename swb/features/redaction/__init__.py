@@ -3,7 +3,8 @@
 from swb.features.redaction import shapes
 from swb.features.redaction.eraser import Eraser, Redacted
 from swb.features.redaction.feature import Redaction
+from swb.features.redaction.orphans import Orphans
 
-FEATURES = (Eraser, Redaction)
+FEATURES = (Eraser, Orphans, Redaction)
 
 __all__ = ["FEATURES", "Eraser", "Redacted", "shapes"]
