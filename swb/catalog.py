@@ -21,7 +21,7 @@ def _features(*folders: str) -> list[type[Feature]]:
 # These touch nothing outside the state folder, so the simulator runs them too.
 REPLICATED = _features("hosts", "blobs", "sessions", "snapshots", "mail", "claims", "rooms")
 REPLICATED += _features("documents", "tasks", "attachments", "redaction")
-FEATURES = [*REPLICATED, *_features("search", "teams", "overview"), *harnesses.FEATURES]
+FEATURES = [*REPLICATED, *_features("search", "teams", "tokens", "overview"), *harnesses.FEATURES]
 FEATURES += [Overrides]
 
 OPERATIONS = operations_of(FEATURES)

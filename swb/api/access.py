@@ -1,8 +1,10 @@
 """Keeps a session to itself. Every call that is known to come from one passes through here.
 
-The channel and the command line know their session. An operation then runs with that session as
-`me`, whatever the request says, and shows it what its `Viewer` sees.
+The channel, the command line and an agent's token know their session. An operation then runs with
+that session as `me`, and shows it what its `Viewer` sees. `for_tokens.py` limits a token further.
 """
+
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,6 +19,11 @@ FOR_ANY_CALLER = frozenset({
     "register", "whoami", "diagnose", "hosts", "team_list", "storage", "storage_acknowledge",
     "invite", "join", "host_remove", "host_leave", "task_resume",
 })  # fmt: skip
+
+
+def with_caller(op: Operation, fields: dict[str, Any], session: Mailbox | None) -> dict[str, Any]:
+    """A session that is known need not name itself."""
+    return {op.caller_field: session.agent_id, **fields} if session and op.caller_field else fields
 
 
 def as_session(node: Node, op: Operation, request: Request, session: Mailbox) -> Request:

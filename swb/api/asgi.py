@@ -56,6 +56,7 @@ async def _run(app: App, request: web.Request, body: bytes, send: Send) -> None:
         "scheme": request.scheme,
         "path": request.path,
         "root_path": "",
+        "aiohttp.request": request,
         "query_string": request.rel_url.raw_query_string.encode(),
         "headers": [(name.lower(), value) for name, value in request.raw_headers],
     }

@@ -12,11 +12,11 @@ from aiohttp import web
 from msgspec import DecodeError, Struct, field, json, structs, to_builtins
 
 from swb import harnesses, settings
-from swb.api import present, tools
-from swb.api.server import Agentd, json_response
+from swb.api import for_tokens, present, tools
+from swb.api.server import Agentd, json_response, token_of
 from swb.catalog import OPERATIONS
 from swb.features.mail import Mail
-from swb.features.sessions import Mailbox
+from swb.features.sessions import Mailbox, token_session_id
 from swb.harnesses.shared.delivery import ENTRIES_AT_ONCE, Delivery
 from swb.harnesses.shared.feature import PROMPTED
 from swb.harnesses.shared.greeting import Greeting
@@ -79,17 +79,25 @@ class _Handlers:
         self._waking, self._terminals = node.feature(Waking), node.feature(Terminals)
         self._every_tool = {name: op for name, op in OPERATIONS.items() if op.tools and op.mcp}
 
+    async def _read(self, request: web.Request) -> ThinRequest:
+        thin = ThinRequest.parse(await request.read())
+        if token := token_of(request):
+            thin.caller = for_tokens.caller(thin.caller, token, self._agentd.tokens.session(token))
+        return thin
+
     async def tools(self, request: web.Request) -> web.Response:
         ours = self._agentd.settings
         # The session's own environment may choose its groups.
-        theirs = ThinRequest.parse(await request.read()).caller.env
+        theirs = (await self._read(request)).caller.env
         chosen = tools.offered(
             OPERATIONS.values(), structs.replace(ours, environ=ours.environ | theirs)
         )
+        if token_of(request):
+            chosen = {name: op for name, op in chosen.items() if name in for_tokens.OPERATIONS}
         return json_response({"tools": tools.definitions(chosen)})
 
     async def call(self, request: web.Request) -> web.Response:
-        thin, me = ThinRequest.parse(await request.read()), None
+        thin, me = await self._read(request), None
         try:
             call = _decode(thin, ToolCall)
             if (op := self._every_tool.get(call.name)) is None:
@@ -100,6 +108,7 @@ class _Handlers:
             named = arguments.pop("swb_session", None) or call.meta.get("sessionId")
             channel.session_id = str(named or channel.session_id or call.meta.get("threadId", ""))
             me = await self._find_session(channel) or await self._register(channel)
+            assert me.id == (channel.caller.token_mailbox or me.id)
             fields = _completed(op, arguments, me)
             answer, failed = await self._agentd.call(op.name, op.from_fields(fields), me), False
             output = to_builtins(answer)
@@ -118,7 +127,10 @@ class _Handlers:
         except Unregistered:
             return None
         if not harness.one_session_per_process:
-            return identity.current(harness.name, channel.session_id)
+            session_id, held = channel.session_id, caller.token_mailbox
+            return identity.current(
+                harness.name, token_session_id(held, session_id) if held else session_id
+            )
         found = identity.of_process(caller, harness.name)
         if found or harness.name in harnesses.known():
             return found
@@ -139,7 +151,7 @@ class _Handlers:
         return mailbox
 
     async def next(self, request: web.Request) -> web.Response:
-        thin = ThinRequest.parse(await request.read())
+        thin = await self._read(request)
         channel, cursor = _Channel.of(thin), _decode(thin, Poll).cursor
         if not is_contained(channel.caller):
             self._waking.watch_sessions(channel.harness, channel.caller)
@@ -178,6 +190,7 @@ class _Handlers:
     async def _orders(
         self, channel: _Channel, mailbox: Mailbox, cursor: int
     ) -> tuple[list[dict[str, Any]], int]:
+        assert mailbox.id == (channel.caller.token_mailbox or mailbox.id)
         self._mail.sessions.liveness.touch(mailbox)
         session = self._delivery.to(mailbox)
         if mailbox.harness == channel.harness.name:
@@ -196,6 +209,9 @@ class _Handlers:
 
         await session.wait_for(lambda: session.orders or not session.is_open or unpushed(), POLL_S)
         orders, session.orders, entries = session.orders, [], unpushed()
+        for order in orders:
+            if "thread" in order:
+                order["thread"] = session.mailbox.own_session_id
         orders += [channel_event(e, self._delivery.framed([e], sys.maxsize)[0]) for e in entries]
         return orders, entries[-1].local_id if entries else cursor
 
@@ -216,7 +232,7 @@ def _decode(thin: ThinRequest, kind: type[T]) -> T:
 def install(agentd: Agentd) -> None:
     handlers = _Handlers(agentd)
     for handler in (handlers.tools, handlers.call, handlers.next):
-        agentd.route("POST", f"/thin/channel/{handler.__name__}", handler)
+        agentd.route("POST", f"/thin/channel/{handler.__name__}", handler, for_tokens=True)
 
 
 if __name__ == "__main__":  # How a channel lists its tools while agentd is down.

@@ -22,7 +22,8 @@ def install(agentd: Agentd) -> None:
 
     async def events(request: web.Request) -> web.StreamResponse:
         after = _resume_point(request, node.log)
-        me = node.feature(Visibility).of_caller(request.query.get("me")).me
+        named = request.query.get("me")
+        me = agentd.session_of(request) or node.feature(Visibility).of_caller(named).me
         response = web.StreamResponse(
             headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
         )
@@ -32,7 +33,7 @@ def install(agentd: Agentd) -> None:
             await _stream(node, response, after, me)
         return response
 
-    agentd.route("GET", "/v1/events", events)
+    agentd.route("GET", "/v1/events", events, for_tokens=True)
 
 
 def _resume_point(request: web.Request, log: Log) -> int:

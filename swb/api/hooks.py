@@ -8,7 +8,10 @@ import msgspec
 from aiohttp import web
 
 from swb import harnesses
-from swb.api.server import Agentd
+from swb.api import for_tokens
+from swb.api.server import Agentd, token_of
+from swb.features.sessions import Checkouts
+from swb.features.tokens import Token
 from swb.harnesses.shared.delivery import Delivery
 from swb.harnesses.shared.feature import Harnesses, HookAnswer, every_event
 from swb.harnesses.shared.identity import Identity
@@ -26,23 +29,38 @@ def install(agentd: Agentd) -> None:
         thin = ThinRequest.parse(await request.read())
         if len(thin.args) != 2:
             raise InvalidArgument("Give a harness and an event: `swb hook claude SessionStart`.")
-        answer = await answer_hook(
-            hooks, thin.args[0], thin.args[1], thin.stdin or b"", thin.caller
-        )
+        name, event, stdin = thin.args[0], thin.args[1], thin.stdin or b""
+        if token := token_of(request):
+            answer = await answer_with_token(token, name, event, stdin, thin.caller)
+        else:
+            answer = await answer_hook(hooks, name, event, stdin, thin.caller)
         return web.Response(body=f"{answer.receipt}\0{answer.output}".encode())
 
+    async def answer_with_token(
+        token: Token, name: str, event: str, stdin: bytes, said: Caller
+    ) -> HookAnswer:
+        caller = for_tokens.caller(said, token, agentd.tokens.session(token))
+        if (read := _read_hook(name, event, stdin, caller)) is None:
+            return HookAnswer()
+        with agentd.node.feature(Checkouts).confined_to(token.mount):
+            return await hooks.hook(name, read[0], for_tokens.payload(read[1], token), caller)
+
     async def receipt(request: web.Request) -> web.Response:
-        for token in ThinRequest.parse(await request.read()).args:
-            delivery.confirm(token)
+        only = agentd.session_of(request)
+        for offer in ThinRequest.parse(await request.read()).args:
+            if only is None or (
+                offer in delivery.offers and delivery.offers[offer][0].id == only.id
+            ):
+                delivery.confirm(offer)
         return web.Response(body=b"")
 
     async def recognize(request: web.Request) -> web.Response:
         verdict, folder = _recognize(identity, ThinRequest.parse(await request.read()))
         return web.Response(body=f"{verdict}\0{folder}".encode(errors="replace"))
 
-    agentd.route("POST", "/thin/hook", hook)
+    agentd.route("POST", "/thin/hook", hook, for_tokens=True)
     agentd.route("POST", "/thin/recognize", recognize)
-    agentd.route("POST", "/thin/receipt", receipt)
+    agentd.route("POST", "/thin/receipt", receipt, for_tokens=True)
 
 
 async def answer_hook(

@@ -1,10 +1,12 @@
 """`POST /v1/<name>` for every operation, and GET for those that only read."""
 
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from msgspec.inspect import ListType
 
+from swb.api import access, for_tokens
 from swb.api.server import Agentd, json_response
 from swb.features.sessions import Directory
 from swb.node.operations import Operation, plain_type
@@ -14,20 +16,27 @@ def install(agentd: Agentd) -> None:
     directory = agentd.node.feature(Directory)
 
     async def post(op: Operation, request: web.Request) -> web.Response:
-        fields = op.from_json(await request.read())
-        # The command line says whose shell it runs in.
-        shell = request.query.get("shell") if request.query_string else None
-        return json_response(
-            await agentd.call(op.name, fields, directory.own(shell) if shell else None)
-        )
+        body, by = await request.read(), agentd.session_of(request)
+        if by:
+            given = op.from_fields(access.with_caller(op, op.fields_in(body), by))
+        else:
+            given = op.from_json(body)
+            # The command line says whose shell it runs in.
+            if request.query_string and (shell := request.query.get("shell")):
+                by = directory.own(shell)
+        return json_response(await agentd.call(op.name, given, by))
 
     async def get(op: Operation, request: web.Request) -> web.Response:
         lists = [name for name, item in op.fields.items() if isinstance(plain_type(item), ListType)]
-        query = request.query
-        fields = {name: query.getall(name) if name in lists else query[name] for name in query}
-        return json_response(await agentd.call(op.name, op.from_fields(fields, from_text=True)))
+        query, by = request.query, agentd.session_of(request)
+        fields: dict[str, Any] = {
+            name: query.getall(name) if name in lists else query[name] for name in query
+        }
+        given = op.from_fields(access.with_caller(op, fields, by), from_text=True)
+        return json_response(await agentd.call(op.name, given, by))
 
     for op, _ in agentd.node.operations.values():
-        agentd.route("POST", f"/v1/{op.name}", partial(post, op))
+        path, is_open = f"/v1/{op.name}", op.name in for_tokens.OPERATIONS
+        agentd.route("POST", path, partial(post, op), for_tokens=is_open)
         if op.read_only:
-            agentd.route("GET", f"/v1/{op.name}", partial(get, op))
+            agentd.route("GET", path, partial(get, op), for_tokens=is_open)

@@ -5,13 +5,15 @@ import hmac
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from aiohttp import web
 from msgspec import json
 
-from swb.api import access
-from swb.features.sessions import Mailbox
+from swb.api import access, for_tokens
+from swb.features.sessions import Checkouts, Mailbox
+from swb.features.tokens import PREFIX, Token, Tokens, revoked
 from swb.log.database import is_corruption
 from swb.node import Answer, Node, Request
 from swb.protocol import limits
@@ -24,6 +26,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 SHUTDOWN_S = 0.25
 
 encode = json.Encoder().encode
+_TOKEN = web.RequestKey("token", Token)
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -31,12 +34,27 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=encode(value), status=status, headers=_JSON)
 
 
-def has_bearer_token(request: web.Request, *tokens: str | None) -> bool:
+class _Route(NamedTuple):
+    method: str
+    path: str
+    handler: Handler
+    public: bool
+    for_tokens: bool
+
+
+def _bearer(request: web.Request) -> str:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    offered = given.strip().encode(errors="replace")
-    return scheme.lower() == "bearer" and any(
-        hmac.compare_digest(offered, token.encode()) for token in tokens if token
-    )
+    return given.strip() if scheme.lower() == "bearer" else ""
+
+
+def has_bearer_token(request: web.Request, *tokens: str | None) -> bool:
+    offered = _bearer(request).encode(errors="replace")
+    return any(hmac.compare_digest(offered, token.encode()) for token in tokens if token)
+
+
+def token_of(request: web.Request) -> Token | None:
+    """The agent's token that a request came with, if it came with one."""
+    return request.get(_TOKEN)
 
 
 @asynccontextmanager
@@ -70,11 +88,24 @@ class Agentd:
         self.authenticators: list[Callable[[web.Request], bool]] = []
         # Told of each operation: its name, its error code or "ok", and the seconds it took.
         self.on_call: list[Callable[[str, str, float], None]] = []
-        self._routes: list[tuple[str, str, Handler, bool]] = []
+        self._routes: list[_Route] = []
+        self.tokens = node.feature(Tokens)
 
-    def route(self, method: str, path: str, handler: Handler, *, public: bool = False) -> None:
-        """A `public` route needs no token."""
-        self._routes.append((method, path, handler, public))
+    def route(
+        self,
+        method: str,
+        path: str,
+        handler: Handler,
+        *,
+        public: bool = False,
+        for_tokens: bool = False,
+    ) -> None:
+        """A `public` route needs no token. One `for_tokens` must keep to its `session_of`."""
+        self._routes.append(_Route(method, path, handler, public, for_tokens))
+
+    def session_of(self, request: web.Request) -> Mailbox | None:
+        """The one session that a request with an agent's token acts as."""
+        return self.tokens.session(token) if (token := token_of(request)) else None
 
     async def call(self, name: str, request: Request, by: Mailbox | None = None) -> Answer:
         """Run an operation. Every interface comes through here, and gives `by` if it knows it."""
@@ -82,7 +113,12 @@ class Agentd:
         started, outcome = clock(), "cancelled"
         try:
             op, run = self.node.operations[name]
-            answer = await run(access.as_session(self.node, op, request, by) if by else request)
+            if by:
+                request = access.as_session(self.node, op, request, by)
+            if by and by.has_token:
+                answer = await self._call_with_token(name, request, by)
+            else:
+                answer = await run(request)
             outcome = "ok"
         except Exception as error:
             refusal = self.explain(error)
@@ -92,6 +128,15 @@ class Agentd:
             for listener in self.on_call:
                 listener(name, outcome, clock() - started)
         return answer
+
+    async def _call_with_token(self, name: str, request: Request, by: Mailbox) -> Answer:
+        if (token := self.tokens.of(by)) is None:
+            raise revoked()
+        op, run = self.node.operations[name]
+        # Here as well as round the route, since /mcp runs a call in a task of its own.
+        async with self.tokens.until_revoked(token):
+            with self.node.feature(Checkouts).confined_to(token.mount):
+                return await run(for_tokens.request(op, request, token, by))
 
     def explain(self, error: Exception) -> SwbError:
         if isinstance(error, SwbError):
@@ -109,39 +154,47 @@ class Agentd:
 
     def app(self, *, guarded: bool, only: Collection[str] = ()) -> web.Application:
         """A `guarded` app checks the Host, the Origin and the token. `only` limits its paths."""
-        routes = [route for route in self._routes if not only or route[1] in only]
+        routes = [route for route in self._routes if not only or route.path in only]
 
         async def unknown(request: web.Request) -> web.StreamResponse:
-            methods = [method for method, path, _, _ in routes if path == request.path]
+            methods = [route.method for route in routes if route.path == request.path]
             if methods:
                 error = NotFound(f"{request.path} takes {' or '.join(methods)}.").as_json()
                 return web.json_response(error, status=405, headers={"Allow": ", ".join(methods)})
             path = one_line(request.path, 100)
-            raise NotFound(f"There is no {path}.{suggestion(path, [route[1] for route in routes])}")
+            raise NotFound(
+                f"There is no {path}.{suggestion(path, [route.path for route in routes])}"
+            )
 
         app = web.Application(client_max_size=limits.REQUEST_BYTES, logger=logging.getLogger("swb"))
-        for method, path, handler, public in [*routes, ("*", "/{rest:.*}", unknown, False)]:
-            app.router.add_route(method, path, self._wrap(handler, guarded=guarded, public=public))
+        for route in [*routes, _Route("*", "/{rest:.*}", unknown, public=False, for_tokens=True)]:
+            app.router.add_route(route.method, route.path, self._wrap(route, guarded=guarded))
         return app
 
-    def _wrap(self, handler: Handler, *, guarded: bool, public: bool) -> Handler:
+    def _wrap(self, route: _Route, *, guarded: bool) -> Handler:
         # Not a middleware, which would cost the hottest routes a tenth of their time.
         async def handle(request: web.Request) -> web.StreamResponse:
             try:
-                if guarded:
-                    self._guard(request, public=public)
+                token = self._guard(request, route) if guarded else None
                 if (request.content_length or 0) > limits.REQUEST_BYTES:
                     raise web.HTTPRequestEntityTooLarge(limits.REQUEST_BYTES, 0)
-                return await handler(request)
+                if token is None:
+                    return await route.handler(request)
+                request[_TOKEN] = token
+                async with self.tokens.until_revoked(token):
+                    return await route.handler(request)
             except (web.HTTPRedirection, ConnectionError):
                 raise
             except Exception as error:
                 refusal = self.explain(error)
+                if request.writer.output_size and request.transport:  # A stream has no status left.
+                    request.transport.close()
                 return json_response(refusal.as_json(), refusal.status)
 
         return handle
 
-    def _guard(self, request: web.Request, *, public: bool) -> None:
+    def _guard(self, request: web.Request, route: _Route) -> Token | None:
+        """Gives the agent's token, if that is all that the request has."""
         # Loopback proves nothing: a web page can reach it, and so can a userspace tailnet's peers.
         host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
         if not self._is_allowed(f"//{host}"):
@@ -150,13 +203,23 @@ class Agentd:
             )
         if origin is not None and not self._is_allowed(origin):
             raise Forbidden(f"Pages from {one_line(ascii(origin))} may not call agentd.")
-        if public or has_bearer_token(request, self.token, self.settings.token):
-            return
+        if route.public:
+            return None
+        # First, since SWB_TOKEN may have been left in the shell that started agentd.
+        if (secret := _bearer(request)).startswith(PREFIX):
+            if (token := self.tokens.with_secret(secret)) is None:
+                raise revoked()
+            if not route.for_tokens:
+                raise for_tokens.refusal(route.path)
+            return token
+        if has_bearer_token(request, self.token, self.settings.token):
+            return None
         if not any(accepts(request) for accepts in self.authenticators):
             raise Unauthorized(
                 "The token is missing or wrong. It is the file `token` in agentd's state folder. "
                 "Send it as `Authorization: Bearer <token>`, or for swb's commands set SWB_TOKEN."
             )
+        return None
 
     def _is_allowed(self, url: str) -> bool:
         try:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from swb.api import access, render
-from swb.api.server import Agentd
+from swb.api.server import Agentd, token_of
 from swb.catalog import OPERATIONS
 from swb.harnesses.shared.identity import Identity
 from swb.protocol.caller import Caller, ThinRequest
@@ -29,18 +29,20 @@ def install(agentd: Agentd) -> None:
             return web.Response(body=b"stdin\0\0")
         colour = "NO_COLOR" not in thin.caller.env
         screen = render.Screen(0 if invocation.json else thin.columns, colour)
-        op, me = invocation.operation, None
+        op, me = invocation.operation, agentd.session_of(request)
         try:
             if invocation.needs_stdin:
                 invocation.give_stdin(thin.stdin or b"")
-            if op.name not in access.FOR_ANY_CALLER:
+            if me is None and op.name not in access.FOR_ANY_CALLER:
                 me = await identify(thin.caller)
             fields = invocation.completed(thin.caller, me.agent_id if me else None)
             answer = await agentd.call(op.name, op.from_fields(fields), me)
             outcome = render.answered(answer, screen)
         except SwbError as error:
             outcome = render.failed(error, screen)
-        if outcome != outcome.for_model() and not await is_person(thin.caller):
+        if outcome != outcome.for_model() and (
+            token_of(request) or not await is_person(thin.caller)
+        ):
             outcome = outcome.for_model()
         body = f"{outcome.exit_code}\0{outcome.stderr}\0{outcome.stdout}"
         return web.Response(body=body.encode(errors="replace"))
@@ -50,7 +52,7 @@ def install(agentd: Agentd) -> None:
             return (await identify(caller)).is_operator
         return False
 
-    agentd.route("POST", "/thin/cli", run)
+    agentd.route("POST", "/thin/cli", run, for_tokens=True)
 
 
 @cache

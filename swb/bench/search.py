@@ -18,6 +18,9 @@ QUERIES: dict[str, dict[str, Any]] = {
     "a prefix": {"query": "migr*"},
     "a prefix of very common words": {"query": "tes*"},
     "a common word from one sender": {"query": "the", "sender": "s7"},
+    "a common word, as one session": {"query": "the", "me": "s7"},
+    "three common words, as one session": {"query": "deploy timeout staging", "me": "s7"},
+    "a common word, as a session with no mail": {"query": "the", "me": "newcomer"},
     "a phrase of common words that never occurs": {"query": '"lint staging retry timeout"'},
     "the worst phrase, of the five commonest words": {"query": '"to the a in of"'},
 }
@@ -33,6 +36,7 @@ def run(scale: Scale) -> Iterator[Row]:
 
 def _searches(host: Host, messages: int, runs: int) -> Iterator[Row]:
     call = Caller(host)
+    host.register("newcomer")
 
     def after_a_send() -> float:
         call("send", from_="s1", to="s2", body="a needle in the haystack")

@@ -11,6 +11,7 @@ from swb.features.search import shapes as search_shapes
 from swb.features.sessions import shapes as sessions_shapes
 from swb.features.tasks import shapes as tasks_shapes
 from swb.features.teams import shapes as teams_shapes
+from swb.features.tokens import shapes as tokens_shapes
 
 
 class _Create(tasks_shapes.Create, kw_only=True):
@@ -85,3 +86,6 @@ class Operations(BaseSession):
     team_revive = MethodAsMe(teams_shapes.NameMember, teams_shapes.TeamView)
     team_delete = MethodAsMe(teams_shapes.NameTeam, teams_shapes.TeamView)
     team_list = Method(teams_shapes.ListTeams, teams_shapes.TeamList)
+    token_create = Method(tokens_shapes.CreateToken, tokens_shapes.CreatedToken)
+    tokens = Method(tokens_shapes.ListTokens, tokens_shapes.TokenList)
+    token_revoke = Method(tokens_shapes.RevokeToken, tokens_shapes.RevokedToken)

@@ -12,7 +12,7 @@ from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -25,6 +25,9 @@ from swb.protocol.view import Block, Line
 
 # The fields that name the acting session. The CLI and `swb channel` fill them in.
 CALLER_FIELDS = ("me", "from")
+_ANY_OBJECT = msgspec.json.Decoder(dict[str, Any])
+
+T = TypeVar("T")
 
 
 def doc(description: str) -> Meta:
@@ -120,8 +123,15 @@ class Operation:
         return msgspec.json.Decoder(self.request)
 
     def from_json(self, body: bytes) -> Request:
+        return self._decoded(self._decoder, body)
+
+    def fields_in(self, body: bytes) -> dict[str, Any]:
+        """Unchecked, for a caller that adds to them before `from_fields`."""
+        return self._decoded(_ANY_OBJECT, body)
+
+    def _decoded(self, decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
         try:
-            return self._decoder.decode(body.removeprefix(BOM_UTF8) or b"{}")
+            return decoder.decode(body.removeprefix(BOM_UTF8) or b"{}")
         except msgspec.ValidationError as error:
             raise self._invalid(error) from None
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

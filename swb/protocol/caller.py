@@ -10,6 +10,7 @@ class Caller(Struct):
     cwd: str = ""
     space: str = ""  # The pid's namespace, which in a container differs from agentd's.
     env: dict[str, str] = {}  # Only the variables that bear on identity.
+    token_mailbox: str = ""  # agentd sets it for the holder of an agent's token.
 
 
 class ThinRequest(Struct):

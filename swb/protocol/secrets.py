@@ -40,6 +40,7 @@ _KEYS = {
     "Vault token": r"hv[sb]\.[\w-]{90,}+",
     "age key": r"AGE-SECRET-KEY-1[0-9A-Z]{58}",
     "API key": r"sk-[^\W_]{32,}+",  # Many providers of models have copied this prefix.
+    "swb token": r"swbt_[a-z2-7]{48}",
     "swb invite": r"swb1[A-Za-z2-7]{80,}+",
 }
 # Without a group for each kind, `re` can skip ahead to a letter that starts one of them.

@@ -36,6 +36,7 @@ def one_of_each():
         "OpenRouter key": f"sk-or-v1-{some(64, HEX)}",
         "Google API key": f"AIza{some(34)}-",
         "Google OAuth secret": f"GOCSPX-{some(28)}",
+        "swb token": f"swbt_{some(48, UPPER).lower()}",
         "Groq key": f"gsk_{some(52)}",
         "xAI key": f"xai-{some(80)}",
         "Perplexity key": f"pplx-{some(48)}",

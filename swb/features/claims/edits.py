@@ -25,7 +25,6 @@ from swb.protocol.framing import quote
 from swb.protocol.ids import host_of
 from swb.protocol.limits import HOUR_MS, MINUTE_MS
 from swb.protocol.text import first_few, one_line
-from swb.repos.cache import file_version
 from swb.repos.checkouts import Files, OtherMesh, Unreadable
 
 RECENT_MS = 5 * MINUTE_MS
@@ -170,10 +169,12 @@ class Edits(Feature):
             return
         paths = list(intended)
         try:
-            versions = await self._checkouts.on_disk(
-                _folder_of(me, paths), lambda: list(map(file_version, paths)), REPORT_WAIT_S
+            versions, trouble = await self._checkouts.look(
+                _folder_of(me, paths), lambda files: list(map(files.version, paths)), REPORT_WAIT_S
             )
         except Unreadable:
+            return
+        if trouble:  # Memory knows no versions.
             return
         files: list[Subject] = []
         for path, now in zip(paths, versions, strict=True):

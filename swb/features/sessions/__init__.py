@@ -2,7 +2,7 @@
 
 from swb.features.sessions import projects, shapes
 from swb.features.sessions.checkouts import HOOK_WAIT_S, Checkouts, Looked
-from swb.features.sessions.directory import NOTICES, OPERATOR, Directory, Mailbox
+from swb.features.sessions.directory import NOTICES, OPERATOR, Directory, Mailbox, token_session_id
 from swb.features.sessions.feature import Sessions
 from swb.features.sessions.liveness import Liveness, Pause
 from swb.features.sessions.repositories import Repositories
@@ -15,5 +15,5 @@ FEATURES = (Repositories, Directory, Liveness, Checkouts, Tracker, Sessions, Vis
 __all__ = [
     "FEATURES", "HOOK_WAIT_S", "NOTICES", "OPERATOR", "Checkouts", "Directory", "Liveness",
     "Looked", "Mailbox", "Me", "Pause", "Repositories", "Sessions", "Viewer", "Visibility",
-    "project_reader", "projects", "shapes",
+    "project_reader", "projects", "shapes", "token_session_id",
 ]  # fmt: skip

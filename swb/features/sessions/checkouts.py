@@ -6,8 +6,9 @@ is then answered from the checkouts that were seen there before.
 
 import asyncio
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ from swb.node import Feature, Node
 from swb.protocol.errors import DaemonFailed, StorageFull
 from swb.repos.checkouts import Checkout, Disk, Files, Location, Memory, OtherMesh, Unreadable
 from swb.repos.clones import Clone
+from swb.repos.mounted import Mount
 from swb.system.environment import has_meshes
 
 T = TypeVar("T")
@@ -27,6 +29,8 @@ WAIT_S = 5
 # A session that starts has its checkout read afresh, unless that was done this recently.
 FRESH_S = 60
 MAX_FOUND = 4096
+
+_mount: ContextVar[Mount | None] = ContextVar("mount", default=None)
 
 
 class Looked(NamedTuple, Generic[T]):
@@ -49,10 +53,21 @@ class Checkouts(Feature):
             if mailbox.checkout:
                 self._disk.recall_checkout(mailbox.checkout, is_in_use=not mailbox.ended)
 
+    @contextmanager
+    def confined_to(self, mount: Mount) -> Iterator[None]:
+        """For a call from a token's holder: within it, no look sees anything but its mount."""
+        before = _mount.set(mount)
+        try:
+            yield
+        finally:
+            _mount.reset(before)
+
     async def look(
         self, folder: str, work: Callable[[Files], T], wait_s: float = WAIT_S
     ) -> Looked[T]:
         """Do `work`, which is about `folder`. It raises `Unreadable` if memory has no answer."""
+        if mount := _mount.get():
+            return Looked(await self._on_thread(mount.root, partial(work, mount), wait_s), None)
         try:
             return Looked(await self.on_disk(folder, partial(work, self._disk), wait_s), None)
         except OtherMesh:
@@ -62,6 +77,11 @@ class Checkouts(Feature):
 
     async def on_disk(self, folder: str, work: Callable[[], T], wait_s: float) -> T:
         """Raises `Unreadable` once any look at the same folder has taken `wait_s`."""
+        if _mount.get():
+            raise Unreadable(folder, "an agent's token opens none of this host's files.")
+        return await self._on_thread(folder, work, wait_s)
+
+    async def _on_thread(self, folder: str, work: Callable[[], T], wait_s: float) -> T:
         now_s = self.node.world.steady_ms() / 1000
         pending = self._pending.setdefault(folder, {})
         left_s = wait_s - (now_s - next(iter(pending.values()), now_s))

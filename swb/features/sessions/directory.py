@@ -21,6 +21,14 @@ OPERATOR = "operator"
 NOTICES = "swb"
 # Of a name that comes from a folder. It leaves room for a number.
 MAX_FOLDER_NAME = 48
+# Follows the host in the id of a token's mailbox, and starts the id of every session bound to it.
+TOKEN = "token-"
+
+
+def token_session_id(mailbox_id: str, session_id: str) -> str:
+    """The id under which a token's holder is registered, which can't be any other session's."""
+    prefix = f"{mailbox_id.partition('.')[2]}."
+    return prefix + session_id.removeprefix(prefix)
 
 
 class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -61,6 +69,16 @@ class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def is_operator(self) -> bool:
         return self.id == f"{self.host}.{OPERATOR}"
+
+    @property
+    def has_token(self) -> bool:
+        """Whether it belongs to an agent's token, which fixes its name and its project."""
+        return self.id.startswith(f"{self.host}.{TOKEN}")
+
+    @property
+    def own_session_id(self) -> str:
+        """As its harness knows it."""
+        return self.session_id.partition(".")[2] if self.has_token else self.session_id
 
     @property
     def place(self) -> str | None:

@@ -1,5 +1,6 @@
 """Binding sessions to mailboxes, naming them, and listing them."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,9 +18,11 @@ from swb.features.sessions.directory import (
     MAX_FOLDER_NAME,
     NOTICES,
     OPERATOR,
+    TOKEN,
     Directory,
     Mailbox,
     MailboxUpdated,
+    token_session_id,
 )
 from swb.features.sessions.liveness import LIVE_MS, Liveness
 from swb.features.sessions.tracker import Tracker
@@ -31,7 +34,10 @@ from swb.protocol.errors import Forbidden, InvalidArgument, Unregistered
 from swb.protocol.ids import agent_id
 from swb.protocol.text import as_name, one_line
 from swb.repos.checkouts import Unreadable
+from swb.repos.mounted import Mount
 from swb.system import processes
+
+_TOKEN_SESSION = re.compile(rf"{TOKEN}[a-z0-9]{{12}}\.")
 
 
 class Sessions(Feature):
@@ -87,7 +93,21 @@ class Sessions(Feature):
 
     def follow(self, mailbox: Mailbox, folder: str | None, model: str | None) -> None:
         """Note where a session's harness says that it is, and which model it uses."""
-        self._tracker.follow(mailbox, folder, model)
+        self._tracker.follow(mailbox, None if mailbox.has_token else folder, model)
+
+    def reserve(self, name: str, mount: Mount) -> Mailbox:
+        """Inside a write: make a token's mailbox. A name keeps its own within one checkout."""
+        seed = f"{name.lower()}:{mount.checkout and (mount.checkout.root, mount.checkout.repo)}"
+        mailbox_id = f"{self.node.host}.{TOKEN}{base32(sha256(seed.encode()).digest())[:12]}"
+        unused = agent_id("token", self.node.name, 0, token_session_id(mailbox_id, "unused"))
+        # It counts as gone until its first call.
+        mailbox = Mailbox(mailbox_id, unused, name, checkout=mount.logged, ended="lapsed")
+        return self.save(self._take_name(mailbox, name))
+
+    def retire(self, mailbox_id: str) -> None:
+        """Inside a write: end a token's mailbox, and free its name."""
+        if mailbox := self.directory.mailboxes.get(mailbox_id):
+            self.save(replace(mailbox, ended="ended", successor=mailbox.id))
 
     async def bind(self, request: shapes.Register) -> shapes.Registered:
         """Register a session without waiting for its folder."""
@@ -192,6 +212,15 @@ class Sessions(Feature):
         if request.harness in (OPERATOR, NOTICES):
             raise InvalidArgument(f"`harness` {request.harness!r} is swb's own. Use another word.")
         new_id = agent_id(request.harness, self.node.name, request.pid, request.session_id)
+        if _TOKEN_SESSION.match(request.session_id):
+            # Whatever its holder starts takes the mailbox over, and changes nothing that is fixed.
+            held, stamp, headless = (
+                self._token_mailbox(request),
+                request.proc_start,
+                request.headless,
+            )
+            moved = replace(held, agent_id=new_id, proc_start=stamp, ended=None, headless=headless)
+            return self.save(_updated(moved, request))
         earlier = self._earlier_mailbox(request)
         mailbox = replace(
             earlier or Mailbox(self._new_mailbox_id(request), new_id, request.harness),
@@ -212,13 +241,20 @@ class Sessions(Feature):
             return self.save(mailbox)
         return self.save(self._take_name(mailbox, self._default_name(mailbox)))
 
+    def _token_mailbox(self, request: shapes.Register) -> Mailbox:
+        mailbox_id = f"{self.node.host}.{request.session_id.partition('.')[0]}"
+        mailbox = self.directory.mailboxes.get(mailbox_id)
+        if mailbox is None or mailbox.successor:
+            raise InvalidArgument("That `session_id` is of a token that was revoked. Use another.")
+        return mailbox
+
     def _earlier_mailbox(self, request: shapes.Register) -> Mailbox | None:
         mailbox = self.directory.by_session(request.harness, request.session_id)
         # A later session in its terminal may have taken the mailbox, and keeps it while it runs.
         if mailbox and (mailbox.session_id == request.session_id or self._is_over(mailbox)):
             return mailbox
         replaced = self.directory.own(request.replaces) if request.replaces else None
-        return None if replaced is None or replaced.is_operator else replaced
+        return None if not replaced or replaced.is_operator or replaced.has_token else replaced
 
     def _new_mailbox_id(self, request: shapes.Register) -> str:
         # Not random, so that after a restore the session gets the mail that peers send back.
@@ -258,17 +294,22 @@ class Sessions(Feature):
             raise InvalidArgument(
                 "The operator's name is fixed. Register a session to have another."
             )
+        if mailbox.has_token and name != mailbox.name:
+            raise InvalidArgument(
+                f"Your token fixes your name as {mailbox.name}. Leave out `name`."
+            )
         if name.lower() == NOTICES:
             raise InvalidArgument(f"`name` {name!r} is kept for swb's own notices. Choose another.")
         holder = self.directory.holder_of(name, self.node.host)
         if holder and holder.id != mailbox.id:
-            if not self._is_over(holder):
+            if not self._is_over(holder) or (holder.has_token and not mailbox.has_token):
                 raise InvalidArgument(
                     f"`name` {name!r} is taken by {holder.agent_id}. Choose another."
                 )
             # Mail to a name passes to the next session only within the same checkout. Otherwise
             # the mailbox names itself, which frees the name and keeps the mail.
-            successor = mailbox.id if holder.place == mailbox.place else holder.id
+            is_heir = holder.place == mailbox.place and not mailbox.has_token
+            successor = mailbox.id if is_heir else holder.id
             self.save(replace(holder, ended=holder.ended or "crashed", successor=successor))
         return replace(mailbox, name=name)
 

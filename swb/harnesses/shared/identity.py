@@ -10,7 +10,7 @@ import msgspec
 import psutil
 
 from swb import harnesses
-from swb.features.sessions import OPERATOR, Mailbox, Sessions
+from swb.features.sessions import OPERATOR, Mailbox, Sessions, token_session_id
 from swb.features.sessions.shapes import Register, Registered
 from swb.harnesses.shared.harness import Process, terminal_of
 from swb.node import Feature, Node, Request, Verb, doc, operation
@@ -29,6 +29,8 @@ class WhoAmI(Request):
 
 def is_contained(caller: Caller) -> bool:
     """Whether its pids and paths mean nothing here, as in a dev container."""
+    if caller.token_mailbox:
+        return True
     if caller.space in ("", here := process_space()):
         return False
     # A channel keeps the hostname that it started with, and a laptop's changes with its network.
@@ -259,6 +261,8 @@ class Identity(Feature):
 
         `source` is set when the harness says that the session starts.
         """
+        if caller.token_mailbox:
+            session_id = token_session_id(caller.token_mailbox, session_id)
         if source is None and (found := self.current(harness, session_id)):
             return found
         process = await self.process(caller, harness, session_id)
