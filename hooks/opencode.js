@@ -1,5 +1,6 @@
 // OpenCode plugin. One process holds many sessions, and a subagent's session has a parent.
 export const Swb = async ({ client, directory }) => {
+  const POWER_TOOLS = ["swb_run"];
   // These commands exit, or belong to an editor, so nobody would see a turn that mail started.
   const headless = process.argv.slice(2).some((word) => word === "run" || word === "acp");
   const known = new Map(); // Session id -> promise of { session, agent_id }.
@@ -48,6 +49,15 @@ export const Swb = async ({ client, directory }) => {
   }
 
   return {
+    // OpenCode allows any MCP tool unless a rule says otherwise, and its last matching rule wins.
+    async config(config) {
+      const given = config.permission ?? {};
+      const rules = Object.entries(typeof given === "string" ? { "*": given } : given);
+      const allowAll = rules.findIndex(([tool, action]) => tool === "*" && action === "allow");
+      rules.splice(allowAll + 1, 0, ...POWER_TOOLS.map((tool) => [tool, "ask"]));
+      config.permission = Object.fromEntries(rules);
+    },
+
     async event({ event: { type, properties } }) {
       const id = properties?.sessionID;
       if (type === "session.created") created.add(id);

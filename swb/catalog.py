@@ -21,8 +21,8 @@ def _features(*folders: str) -> list[type[Feature]]:
 # These touch nothing outside the state folder, so the simulator runs them too.
 REPLICATED = _features("hosts", "blobs", "sessions", "snapshots", "mail", "claims", "rooms")
 REPLICATED += _features("documents", "tasks", "attachments", "redaction")
-FEATURES = [*REPLICATED, *_features("search", "teams", "tokens", "overview"), *harnesses.FEATURES]
-FEATURES += [Overrides]
+FEATURES = [*REPLICATED, *_features("search", "runs", "teams", "tokens", "overview")]
+FEATURES += [*harnesses.FEATURES, Overrides]
 
 OPERATIONS = operations_of(FEATURES)
 EVENTS: dict[str, type[Event]] = {

@@ -15,14 +15,15 @@ from swb.protocol.errors import SwbError
 
 # Modules of this package. Each has an `add(commands)` for what is more than one operation.
 MODULES = """
-    showcase service serve install meshes doctor backup watch ui claims documents tasks worker ask
+    showcase service serve install meshes doctor backup watch ui claims documents tasks run
+    worker ask
 """
 
 SECTIONS = {
     "Set up": "demo up down invite join hosts mesh allow disallow install uninstall doctor",
     "Look": "ui watch peers whoami search",
     "Talk": "send reply inbox ack status thread room doc",
-    "Share work": "claim claims release handoff task worker team ask",
+    "Share work": "claim claims release handoff run task worker team ask",
 }
 
 

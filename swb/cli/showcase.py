@@ -13,7 +13,18 @@ from swb.node import Table
 from swb.protocol.limits import BODY_BYTES
 
 # Modules of `swb.bench`, each with a `measure(scale)`.
-SUITES = ["mail", "hooks", "claims", "tasks", "search", "workers", "dashboard", "scale", "laptop"]
+SUITES = [
+    "mail",
+    "hooks",
+    "claims",
+    "tasks",
+    "search",
+    "workers",
+    "dashboard",
+    "scale",
+    "laptop",
+    "remote",
+]
 
 
 def _number(value: float | None) -> str:

@@ -7,6 +7,7 @@ from swb.features.hosts import shapes as hosts_shapes
 from swb.features.mail import shapes as mail_shapes
 from swb.features.redaction import shapes as redaction_shapes
 from swb.features.rooms import shapes as rooms_shapes
+from swb.features.runs import shapes as runs_shapes
 from swb.features.search import shapes as search_shapes
 from swb.features.sessions import shapes as sessions_shapes
 from swb.features.tasks import shapes as tasks_shapes
@@ -80,6 +81,7 @@ class Operations(BaseSession):
     task_wait = Method(tasks_shapes.Wait, tasks_shapes.Waited)
     redact = Method(_Redact, redaction_shapes.Redactions)
     search = Method(search_shapes.Find, search_shapes.Hits)
+    run = MethodAsMe(runs_shapes.Run, runs_shapes.Ran)
     team_create = MethodAsMe(teams_shapes.NameTeam, teams_shapes.TeamView)
     team_add = MethodAsMe(teams_shapes.AddMember, teams_shapes.TeamView)
     team_remove = MethodAsMe(teams_shapes.NameMember, teams_shapes.TeamView)

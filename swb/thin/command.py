@@ -72,6 +72,12 @@ def _run() -> int | None:
         from swb.thin import hook
 
         return hook.main(rest)
+    if verb == "run":
+        from swb.thin import run as remote
+
+        return remote.main(
+            rest, lambda: _choose_mesh(verb, rest) if has_meshes(os.environ) else None
+        )
     if has_meshes(os.environ) and verb not in _MESHLESS_VERBS and "--help" not in rest:
         _choose_mesh(verb, rest)
     if [verb, *rest] == ["channel", "--list-tools"]:  # For a channel that finds agentd down.

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # A socket's path holds 104 bytes on macOS and 108 on Linux. agentd links a longer one to a short.
 MAX_SOCKET_PATH = 100
 MAX_STDIN_BYTES = 4 * 1024 * 1024
+SWITCHING_PROTOCOLS = 101
 
 
 class NoDaemon(Exception):
@@ -145,8 +146,9 @@ class Connection:
         self.send(method, path, body)
         return self.response()
 
-    def send(self, method: str, path: str, body: bytes) -> None:
-        head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(body)}\r\n\r\n"
+    def send(self, method: str, path: str, body: bytes, headers: str = "") -> None:
+        headers = f"{self._headers}{headers}Content-Length: {len(body)}\r\n"
+        head = f"{method} {path} HTTP/1.1\r\n{headers}\r\n"
         try:
             self.socket.sendall(head.encode() + body)
         except OSError as error:
@@ -169,16 +171,19 @@ class Connection:
             if len(self._unread) > 65536:
                 raise ValueError("its answer is not HTTP")
             self._unread += self._receive()
-        head, _, body = self._unread.partition(b"\r\n\r\n")
+        head, _, self._unread = self._unread.partition(b"\r\n\r\n")
         status = int(head[9:12])
-        length = int(head.lower().partition(b"\r\ncontent-length:")[2].partition(b"\r\n")[0])
-        parts, size = [body], len(body)
+        length = head.lower().partition(b"\r\ncontent-length:")[2].partition(b"\r\n")[0]
+        return status, b"" if status == SWITCHING_PROTOCOLS else self.read(int(length))
+
+    def read(self, length: int) -> bytes:
+        parts, size = [self._unread], len(self._unread)
         while size < length:
             parts.append(self._receive())
             size += len(parts[-1])
-        body = b"".join(parts)
-        self._unread = body[length:]
-        return status, body[:length]
+        data = b"".join(parts)
+        self._unread = data[length:]
+        return data[:length]
 
     def _receive(self) -> bytes:
         if data := self.socket.recv(65536):

@@ -100,6 +100,10 @@ class Powers(Feature):
 
         await self.node.write(check_and_log)
 
+    def was_used(self, id: str) -> bool:
+        """Whether `use` has logged this id, even before a restart."""
+        return bool(self.node.log.events_of(f"power:{id}"))
+
     def require(self, host: str, power: str, on: str | None = None) -> None:
         """Refuse unless `host` has the power here, or as far as the log says, on another host."""
         on = on or self.node.host
