@@ -57,6 +57,10 @@ class Queues:
         self._rank()
         return [key for key in self._heaps if suits(*key)]
 
+    def ids_in(self, keys: list[QueueKey]) -> list[str]:
+        ranks = (rank for key in keys for rank in self._heaps.get(key, ()))
+        return [rank[3] for rank in ranks if self._ranks.get(rank[3]) is rank]
+
     def best(self, keys: list[QueueKey]) -> Task | None:
         best = None
         for key in keys:

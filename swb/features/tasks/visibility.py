@@ -14,17 +14,17 @@ from swb.features.tasks.model import WAITING, Task
 from swb.node import Feature, Node
 
 _AMONG = "IN (SELECT value FROM json_each(?))"
-# True of every listed task that `sees` allows, so that a listing never decodes most of the others.
+# The tasks that a listing asks `sees` about, so that it never decodes another project's thousands.
+# A few that it leaves out are still seen by their ids, such as one that is about to be ready.
 _CANDIDATES = f"""(
-    project {_AMONG} OR project IS NULL OR status IN ('pending', 'blocked')
-    OR creator {_AMONG} OR assignee {_AMONG}
+    project {_AMONG} OR project IS NULL OR creator {_AMONG} OR assignee {_AMONG}
     OR EXISTS (
         SELECT 1 FROM tasks AS other WHERE other.id = tasks.parent
         AND (other.creator {_AMONG} OR other.assignee {_AMONG})
     ) OR EXISTS (
         SELECT 1 FROM task_dependencies JOIN tasks AS other ON other.id = task
         WHERE dependency = tasks.id AND (other.creator {_AMONG} OR other.assignee {_AMONG})
-    )
+    ) OR id {_AMONG}
 )"""
 
 
@@ -66,8 +66,12 @@ class TaskVisibility(Feature):
 
     def candidates(self, viewer: Viewer) -> tuple[str, tuple[object, ...]]:
         """SQL for a listing, with its values."""
-        projects, mailboxes = (json.encode(x).decode() for x in (viewer.projects, viewer.mailboxes))
-        return _CANDIDATES, (projects, *[mailboxes] * (_CANDIDATES.count("?") - 1))
+        assert viewer.me
+        queues, taker = self._board.queues, Taker.of(viewer.me)
+        suited = queues.matching(lambda _, audience: may_take(taker, audience, self.node.members))
+        lists = (viewer.projects, viewer.mailboxes, queues.ids_in(suited))
+        projects, mailboxes, takeable = (json.encode(each).decode() for each in lists)
+        return _CANDIDATES, (projects, *[mailboxes] * (_CANDIDATES.count("?") - 2), takeable)
 
     def _around(self, task: Task) -> Iterator[Task]:
         """The task, those above it, and those that depend on it."""
