@@ -1,4 +1,8 @@
-"""What becomes of mail that isn't read: it passes on when its session ends, or it expires."""
+"""What becomes of open mail: it passes on when its session ends or moves, or it expires.
+
+Only a mailbox's host can put mail in it. So when a session moves, the old host logs that it has
+passed each message on, and the new host then takes it. Later mail it takes at once.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -7,6 +11,7 @@ from functools import partial
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, Step
 from swb.features.sessions import Directory, Mailbox
 from swb.node import Feature, Node
+from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS
 
 # How long a host that has just woken or been restored gets to collect the receipts that it missed.
@@ -24,12 +29,14 @@ class MailExpiry(Feature):
         self._inboxes = node.feature(Inboxes)
         self._directory.on_change.append(self._mailbox_changed)
         self._inboxes.on_added.append(self._added)
+        self._inboxes.on_left_behind.append(self._note_left_behind)
         self._rest_until_ms = self._first_pass_ms = 0
         # Called inside the write in which a message expires unshown, with its mailbox.
         self.on_lost: list[Callable[[Sent, str], None]] = []
 
     def reload(self) -> None:
         self._next_expiry_ms = 0.0
+        self._left_behind: list[tuple[str, str, bool]] = []
         # By mailbox: the local id after which there may be mail to pass on.
         self._forwards = {mailbox.id: 0 for mailbox in self._directory.local() if mailbox.ended}
 
@@ -42,16 +49,40 @@ class MailExpiry(Feature):
         if (owner := self._directory.mailboxes.get(mailbox)) is None or owner.ended:
             self._forwards[mailbox] = min(self._forwards.get(mailbox, local_id), local_id - 1)
 
+    def _note_left_behind(self, topic: str, mailbox: str, was_shown: bool) -> None:
+        self._left_behind.append((topic, mailbox, was_shown))
+
     # Passing on
 
     def settle(self) -> None:
         while self._forwards:
             self._pass_on(*self._forwards.popitem())
+        left_behind, self._left_behind = self._left_behind, []
+        for each in left_behind:
+            self._take_after_move(*each)
+
+    def _take_after_move(self, topic: str, mailbox_id: str, was_shown: bool) -> None:
+        def now_at(each: str) -> str:
+            found = self._directory.mailboxes.get(each)
+            return self._directory.after_moves(found).id if found else each
+
+        new, sent = now_at(mailbox_id), self._inboxes.by_topic(topic)
+        if host_of(new) != self.node.host or not sent or new in sent.recipients:
+            return
+        steps = self._inboxes.steps(topic)
+        earlier = [step for each, step in steps.items() if now_at(each) == new]
+        if new not in steps and max(earlier, default=0) < Step.EXPIRED:
+            was_shown = was_shown or Step.SHOWN in earlier
+            self._inboxes.advance(topic, new, Step.SHOWN if was_shown else Step.INHERITED)
 
     def _pass_on(self, mailbox: str, after: int) -> None:
-        entries = self._inboxes.waiting(mailbox, unshown=True, after=after, limit=AT_ONCE)
+        owner = self._directory.mailboxes.get(mailbox)
+        has_moved = bool(owner and self._directory.moved_to(owner))
+        entries = self._inboxes.waiting(mailbox, unshown=not has_moved, after=after, limit=AT_ONCE)
         for entry in entries:
-            if (successor := self._successor(mailbox, entry)) not in (None, mailbox):
+            if has_moved:
+                self._inboxes.advance(entry.sent.topic, mailbox, Step.PASSED_ON)
+            elif (successor := self._successor(mailbox, entry)) not in (None, mailbox):
                 self._inboxes.advance(entry.sent.topic, str(successor), Step.INHERITED)
                 self._inboxes.advance(entry.sent.topic, mailbox, Step.PASSED_ON)
             elif entry.sent.is_notice and entry.sent.to_name and self._has_ended(mailbox):
@@ -73,7 +104,7 @@ class MailExpiry(Feature):
         # The sender was away for so long that the mailbox has been pruned.
         name = entry.sent.to_name.strip().removeprefix("@").partition("@")[0]
         holder = self._directory.holder_of(name, self.node.host)
-        return holder.id if holder else None
+        return holder.id if holder and not self._directory.moved_to(holder) else None
 
     # Expiry
 
@@ -121,7 +152,11 @@ class MailExpiry(Feature):
 
     def _log_expiry(self, due: list[tuple[str, int]]) -> None:
         for mailbox, local_id in due:
-            if entry := self._inboxes.entry(mailbox, local_id):
+            if not (entry := self._inboxes.entry(mailbox, local_id)):
+                continue
+            if self._inboxes.has_followed(mailbox, self._inboxes.steps(entry.sent.topic)):
+                self._inboxes.advance(entry.sent.topic, mailbox, Step.PASSED_ON)
+            else:
                 self._inboxes.advance(entry.sent.topic, mailbox, Step.EXPIRED)
                 for listener in () if entry.shown else self.on_lost:
                     listener(entry.sent, mailbox)

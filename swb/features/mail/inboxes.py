@@ -8,7 +8,7 @@ from msgspec import Meta, json
 from msgspec.structs import replace
 
 from swb.features.mail.arrivals import Arrivals
-from swb.features.sessions import NOTICES
+from swb.features.sessions import NOTICES, Moves
 from swb.node import Event, Feature, Node, Origin, folds, keep_highest
 from swb.protocol import limits
 from swb.protocol.envelope import REDACTED, Envelope
@@ -153,6 +153,9 @@ class Inboxes(Feature):
 
     def setup(self, node: Node) -> None:
         self._arrivals = node.feature(Arrivals)
+        self._moves = node.feature(Moves)
+        # Called from the fold with a message, a mailbox that has moved, and whether it was shown.
+        self.on_left_behind: list[Callable[[str, str, bool], None]] = []
         # Called from the fold with a mailbox here, a message's local id, and when it expires.
         self.on_added: list[Callable[[str, int, int], None]] = []
         # Called with a message and its mailbox here, if it is pruned before its expiry is logged.
@@ -252,7 +255,11 @@ class Inboxes(Feature):
         if sent.is_withdrawn:
             return "redacted"
         steps = self.steps(sent.topic)
-        held = [m for m in {*sent.recipients, *steps} if steps.get(m) != Step.PASSED_ON]
+        held = [
+            mailbox
+            for mailbox in {*sent.recipients, *steps}
+            if steps.get(mailbox) != Step.PASSED_ON and not self.has_followed(mailbox, steps)
+        ]
         step = min((steps.get(mailbox, 0) for mailbox in held), default=0)
         if step >= Step.SHOWN:
             return "acked" if step == Step.ACKED else "shown" if step == Step.SHOWN else "expired"
@@ -263,6 +270,10 @@ class Inboxes(Feature):
         if message and not all(self._arrivals.has_arrived(message[1], host) for host in hosts):
             return "stored"
         return "arrived"
+
+    def has_followed(self, mailbox: str, steps: dict[str, int]) -> bool:
+        """Whether a message is with the mailbox that this one moved to, as its `steps` show."""
+        return self._moves.moved_to.get(mailbox) in steps
 
     # Receipts
 
@@ -316,17 +327,22 @@ class Inboxes(Feature):
             self._remove_from_all_inboxes(first[0], first[1].local_id)
             self.db.execute(f"REPLACE {into}", row)
         me = self.node.host
-        if here := [mailbox for mailbox in event.recipients if mailbox.startswith(me)]:
+        here = [mailbox for mailbox in event.recipients if mailbox.startswith(me)]
+        if here or self._moves.any_came_here:
             steps = self.steps(topic)
             for mailbox in {*here, *(m for m in steps if m.startswith(me))}:
                 self._add_to_inbox(mailbox, event, origin, steps.get(mailbox, 0))
-            if origin.host != me:
+            for mailbox in (*event.recipients, *steps):
+                self._note_if_moved(topic, mailbox, steps)
+            if here and origin.host != me:
                 self._arrivals.note_soon(origin.stream)
 
     @folds
     def _receipt(self, event: Receipt, origin: Origin) -> None:
         if host_of(event.mailbox) != origin.host:
             return
+        if event.step == Step.PASSED_ON:
+            self._note_if_moved(event.message, event.mailbox, self.steps(event.message))
         turn = _LAST_TURN if event.step >= Step.EXPIRED else event.turn
         row = {"topic": event.message, "mailbox": event.mailbox, "step": event.step.value}
         rose = keep_highest(self.db, "receipts", by="turn, step", turn=turn, **row)
@@ -335,8 +351,13 @@ class Inboxes(Feature):
             self._remove_from_inbox(
                 event.mailbox, sent_origin.local_id, closed=event.step > Step.SHOWN
             )
-            if any(mailbox.startswith(origin.host) for mailbox in sent.recipients):
+            is_here = any(mailbox.startswith(origin.host) for mailbox in sent.recipients)
+            if is_here or self._moves.any_came_here:
                 self._add_to_inbox(event.mailbox, sent, sent_origin, event.step)
+
+    def _note_if_moved(self, topic: str, mailbox: str, steps: dict[str, int]) -> None:
+        for listener in self.on_left_behind if mailbox in self._moves.moved_to else ():
+            listener(topic, mailbox, steps.get(mailbox) == Step.SHOWN)
 
     @folds
     def _undelivered(self, event: Undelivered, origin: Origin) -> None:

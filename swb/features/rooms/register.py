@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, json
 
-from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions import Directory, Mailbox, Takeover
 from swb.features.sessions.projects import short_name
 from swb.log.keys import base32
 from swb.node import Event, Feature, Node, Origin, folds, keep_highest, keep_lowest
@@ -80,6 +80,7 @@ class RoomRegister(Feature):
     def setup(self, node: Node) -> None:
         self._directory = node.feature(Directory)
         self._directory.on_change.append(self._mailbox_changed)
+        node.feature(Takeover).on_arrival.append(self._take_over)
 
     def reload(self) -> None:
         self._by_project: dict[str, list[str]] | None = None
@@ -171,6 +172,11 @@ class RoomRegister(Feature):
             row for part in self.parts(room) for row in self.db.execute(query, (part.id, *more))
         ]
         return {mailbox: bool(joined) for _, mailbox, joined in sorted(rows)}
+
+    def _take_over(self, old: Mailbox, new: Mailbox) -> None:
+        query = "SELECT room, joined FROM room_members WHERE mailbox = ? ORDER BY stamp"
+        for room_id, joined in self.db.execute(query, (old.id,)).fetchall():
+            self.node.emit(RoomMembershipChanged(room_id, new.id, bool(joined)))
 
     # The fold
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field, json
 
+from swb.features.sessions.moves import Moves
 from swb.features.sessions.repositories import Repositories
 from swb.node import Event, Feature, Node, Origin, folds, keep_highest
 from swb.protocol import ids
@@ -46,7 +47,7 @@ class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
     capabilities: tuple[str, ...] = ()
     # "ended" is a clean end. A "crashed" one's process died, and a "lapsed" one's lease ran out.
     ended: Literal["ended", "crashed", "lapsed"] | None = None
-    # The mailbox that took this one's name after it ended.
+    # The mailbox that took this one's name after it ended. On another host, it moved there.
     successor: str | None = field(name="heir", default=None)
     headless: bool = False  # Only scripts have run its conversation.
 
@@ -79,6 +80,11 @@ class Mailbox(Struct, frozen=True, omit_defaults=True, gc=False):
     def own_session_id(self) -> str:
         """As its harness knows it."""
         return self.session_id.partition(".")[2] if self.has_token else self.session_id
+
+    @property
+    def keeps_name(self) -> bool:
+        """One that has moved does, so that mail to that name can follow it."""
+        return not self.successor or host_of(self.successor) != self.host
 
     @property
     def place(self) -> str | None:
@@ -121,6 +127,7 @@ class Directory(Feature):
 
     def setup(self, node: Node) -> None:
         self.relatives = node.feature(Repositories).relatives
+        self._moves = node.feature(Moves)
         # Called from the fold with the old state and the new, for any host's mailbox.
         self.on_change: list[Callable[[Mailbox | None, Mailbox], None]] = []
         # Each gives the days for which its feature needs an ended mailbox to be kept.
@@ -184,8 +191,23 @@ class Directory(Feature):
 
     def last_successor(self, mailbox: Mailbox) -> Mailbox:
         """The last of its successors, or itself if it has none."""
+        return self._last(mailbox, self._successor)
+
+    def after_moves(self, mailbox: Mailbox) -> Mailbox:
+        """The mailbox that the same session has now, on whichever host."""
+        return self._last(mailbox, self.moved_to)
+
+    def moved_to(self, mailbox: Mailbox) -> str | None:
+        """The target's word comes first, since the source may have gone to sleep."""
+        as_logged = mailbox.successor if mailbox.keeps_name else None
+        return self._moves.moved_to.get(mailbox.id, as_logged)
+
+    def _successor(self, mailbox: Mailbox) -> str | None:
+        return self._moves.moved_to.get(mailbox.id, mailbox.successor)
+
+    def _last(self, mailbox: Mailbox, step: Callable[[Mailbox], str | None]) -> Mailbox:
         seen = {mailbox.id}
-        while (later := self.mailboxes.get(mailbox.successor or "")) and later.id not in seen:
+        while (later := self.mailboxes.get(step(mailbox) or "")) and later.id not in seen:
             seen.add(later.id)
             mailbox = later
         return mailbox
@@ -194,20 +216,21 @@ class Directory(Feature):
         """The ids of the mailboxes whose chain of successors leads to this one."""
         earlier: dict[str, list[str]] = {}
         for each in self.mailboxes.values():
-            if each.successor:
-                earlier.setdefault(each.successor, []).append(each.id)
+            if successor := self._successor(each):
+                earlier.setdefault(successor, []).append(each.id)
         found = [mailbox.id]
         for mailbox_id in found:
             found += earlier.pop(mailbox_id, ())
         return set(found) - {mailbox.id}
 
     def is_gone(self, mailbox: Mailbox) -> bool:
-        return bool(mailbox.ended) or mailbox.host in self.node.members.removed
+        has_moved = mailbox.id in self._moves.moved_to
+        return bool(mailbox.ended) or has_moved or mailbox.host in self.node.members.removed
 
     def recipient(self, who: str, near: Mailbox | None = None) -> Mailbox:
         """The mailbox that `who` means. A bare name is looked for in `near`'s project first."""
         if found := self._find(who, near):
-            return found
+            return self.after_moves(found)
         members, host_name = self.node.members, who.rpartition("@")[2].strip().lower()
         if "@" in who and not members.named(host_name):
             for host in members.removed:
@@ -258,7 +281,8 @@ class Directory(Feature):
             hosts = [self.node.host]
         else:
             hosts = [h for h in {m.host: None for m in self._named(name)} if members.is_member(h)]
-        found = [mailbox for host in hosts if (mailbox := self.holder_of(name, host))]
+        holders = filter(None, (self.holder_of(name, host) for host in hosts))
+        found = [*{mailbox.id: mailbox for mailbox in map(self.after_moves, holders)}.values()]
         if near and near.repo:
             found = [m for m in found if self.relatives.are_one(m.repo, near.repo)] or found
         found = [mailbox for mailbox in found if not mailbox.ended] or found
@@ -301,7 +325,7 @@ class Directory(Feature):
     def _remember(self, mailbox: Mailbox, stamp: str) -> None:
         self.mailboxes[mailbox.id] = mailbox
         self.stamps[mailbox.id] = stamp
-        if not mailbox.successor:
+        if mailbox.keeps_name:
             self._by_name.setdefault(mailbox.name.lower(), {})[mailbox.id] = None
 
     def _remember_agent_id(self, mailbox: str, agent_id: str, stamp: str) -> None:
@@ -314,7 +338,7 @@ class Directory(Feature):
     def _unlist(self, mailbox_id: str) -> Mailbox | None:
         self._rosters.clear()
         mailbox = self.mailboxes.pop(mailbox_id, None)
-        if mailbox and not mailbox.successor:
+        if mailbox and mailbox.keeps_name:
             named = self._by_name[mailbox.name.lower()]
             del named[mailbox_id]
             if not named:

@@ -4,7 +4,6 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from hashlib import sha256
 from itertools import count, islice
 from operator import itemgetter
@@ -102,7 +101,7 @@ class Sessions(Feature):
         unused = agent_id("token", self.node.name, 0, token_session_id(mailbox_id, "unused"))
         # It counts as gone until its first call.
         mailbox = Mailbox(mailbox_id, unused, name, checkout=mount.logged, ended="lapsed")
-        return self.save(self._take_name(mailbox, name))
+        return self.save(self.take_name(mailbox, name))
 
     def retire(self, mailbox_id: str) -> None:
         """Inside a write: end a token's mailbox, and free its name."""
@@ -123,7 +122,7 @@ class Sessions(Feature):
         def update() -> Mailbox:
             current = self.directory.own(mailbox.agent_id)
             if request.name and request.name != current.name:
-                current = self._take_name(current, request.name)
+                current = self.take_name(current, request.name)
             return self.save(_updated(current, request))
 
         if request != shapes.Heartbeat(request.me):
@@ -236,10 +235,10 @@ class Sessions(Feature):
             mailbox = replace(mailbox, cwd=secrets.mask(request.cwd), checkout=checkout)
         mailbox = _updated(mailbox, request)
         if request.name:
-            return self.save(self._take_name(mailbox, request.name))
+            return self.save(self.take_name(mailbox, request.name))
         if earlier and not earlier.successor:
             return self.save(mailbox)
-        return self.save(self._take_name(mailbox, self._default_name(mailbox)))
+        return self.save(self.take_name(mailbox, self._default_name(mailbox)))
 
     def _token_mailbox(self, request: shapes.Register) -> Mailbox:
         mailbox_id = f"{self.node.host}.{request.session_id.partition('.')[0]}"
@@ -250,6 +249,8 @@ class Sessions(Feature):
 
     def _earlier_mailbox(self, request: shapes.Register) -> Mailbox | None:
         mailbox = self.directory.by_session(request.harness, request.session_id)
+        if mailbox and self.directory.moved_to(mailbox):  # Its work stays with the one that moved.
+            mailbox = None
         # A later session in its terminal may have taken the mailbox, and keeps it while it runs.
         if mailbox and (mailbox.session_id == request.session_id or self._is_over(mailbox)):
             return mailbox
@@ -286,10 +287,17 @@ class Sessions(Feature):
             stamps = self.directory.stamps
             return max(vacated, key=lambda m: (not m.headless, m.name == base, stamps[m.id])).name
         names = (f"{base}-{number}" if number > 1 else base for number in count(1))
-        taken = partial(self.directory.holder_of, host=self.node.host)
-        return next(name for name in names if name != NOTICES and not taken(name))
+        return next(name for name in names if name != NOTICES and not self._is_taken(name))
 
-    def _take_name(self, mailbox: Mailbox, name: str) -> Mailbox:
+    def _is_taken(self, name: str) -> bool:
+        """A session that has moved away keeps its name here for as long as it runs there."""
+        holder = self.directory.holder_of(name, self.node.host)
+        if holder and self.directory.moved_to(holder):
+            return not self.directory.is_gone(self.directory.after_moves(holder))
+        return holder is not None
+
+    def take_name(self, mailbox: Mailbox, name: str) -> Mailbox:
+        """Inside a write: the mailbox with that name, which the caller must save."""
         if mailbox.is_operator:
             raise InvalidArgument(
                 "The operator's name is fixed. Register a session to have another."
@@ -301,7 +309,7 @@ class Sessions(Feature):
         if name.lower() == NOTICES:
             raise InvalidArgument(f"`name` {name!r} is kept for swb's own notices. Choose another.")
         holder = self.directory.holder_of(name, self.node.host)
-        if holder and holder.id != mailbox.id:
+        if holder and holder.id != mailbox.id and not self.directory.moved_to(holder):
             if not self._is_over(holder) or (holder.has_token and not mailbox.has_token):
                 raise InvalidArgument(
                     f"`name` {name!r} is taken by {holder.agent_id}. Choose another."

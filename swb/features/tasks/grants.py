@@ -224,8 +224,9 @@ class Grants(Feature):
                 if take and take.mailbox == event.holder:
                     take.grants.append((event.task, origin.stamp))
                     self.node.wake(("take", event.take))
-                # After a restore, it may be an old grant that its taker is still working on.
-                elif not self._restore_guard.paused:
+                # After a restore, it may be an old grant that its taker is still working on. One
+                # with no take came with a session that moved here.
+                elif event.take and not self._restore_guard.paused:
                     unwanted.append((event.task, origin.stamp))
         if unwanted:
             self.node.write_soon(partial(self._hand_back, unwanted))

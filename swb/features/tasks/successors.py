@@ -2,11 +2,14 @@
 
 An assignee's host logs the change, so that a home of any version gives the task to the successor.
 A creator stays as it was posted, and its successor is looked up when needed.
+
+A session that moves takes its running tasks too. Its new host grants it each in the home's place,
+since the home may be asleep, and the old host then hands the earlier attempt back.
 """
 
-from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions import Directory, Mailbox, Takeover
 from swb.features.tasks.board import MAY_BE_NEEDED_DAYS, Board
-from swb.features.tasks.events import Amended
+from swb.features.tasks.events import Amended, Granted, Reported
 from swb.features.tasks.model import WAITING, Task
 from swb.features.tasks.notices import Notices
 from swb.node import Feature, Node, Origin, folds
@@ -20,10 +23,12 @@ class TaskSuccession(Feature):
         self._board.on_change.append(self._task_changed)
         self._directory.on_change.append(self._session_changed)
         self._directory.keepers.append(self._kept_days)
+        node.feature(Takeover).on_arrival.append(self._take_over)
 
     def reload(self) -> None:
         self._due = {task.id: None for task in self._board.open.values() if task.spec.assignee}
         self._resumed: set[str] = set()
+        self._moved_away: set[str] = set()
         self._needed: set[str] | None = None
 
     def _task_changed(self, task: Task, _before: str, _before_round: int) -> None:
@@ -40,25 +45,46 @@ class TaskSuccession(Feature):
             self._due |= {t.id: None for t in self._board.open.values() if t.spec.assignee}
             if has_resumed:
                 self._resumed.add(mailbox.id)
+            if self._directory.moved_to(mailbox):
+                self._moved_away.add(mailbox.id)
+
+    def _take_over(self, old: Mailbox, new: Mailbox) -> None:
+        for task in list(self._board.open.values()):
+            if task.spec.assignee == old.id:
+                self._due[task.id] = None
+            if (attempt := task.running) and attempt.holder == old.id:
+                holder, model = (new.id, new.agent_id), attempt.model
+                self.node.emit(Granted(task.id, *holder, "", model, task.round, inherited=True))
+
+    def _hand_back(self, holder: str) -> None:
+        reason = "its holder moved to another host, and goes on with it there"
+        for task in list(self._board.open.values()):
+            for attempt in task.attempts:
+                if attempt.holder == holder and not attempt.outcome and attempt is not task.running:
+                    self.node.emit(Reported(task.id, attempt.id, holder, "returned", reason=reason))
 
     def settle(self) -> None:
         self._needed = None
+        while self._moved_away:
+            self._hand_back(self._moved_away.pop())
         due, resumed, self._due, self._resumed = self._due, self._resumed, {}, set()
         for task_id in due:
             task = self._board.open.get(task_id)
             assignee = task and self._directory.mailboxes.get(task.spec.assignee or "")
-            if task and assignee and task.status in WAITING and assignee.host == self.node.host:
-                successor, spec = self._directory.last_successor(assignee), task.spec
-                moves = successor.id != assignee.id and not spec.by_agent_id
-                if moves:
-                    follows = task.amended_stamp.partition("+")[0]
-                    self.node.emit(
-                        Amended(
-                            task.id, successor.id, spec.priority, spec.documents, follows=follows
-                        )
-                    )
-                if task.status == "assigned" and (moves or assignee.id in resumed):
-                    self._notices.tell_assignee(task)
+            if task and assignee and task.status in WAITING:
+                self._follow(task, assignee, has_resumed=assignee.id in resumed)
+
+    def _follow(self, task: Task, assignee: Mailbox, *, has_resumed: bool) -> None:
+        spec, same_session = task.spec, self._directory.after_moves(assignee)
+        if self.node.host not in (assignee.host, same_session.host):
+            return
+        successor = same_session if spec.by_agent_id else self._directory.last_successor(assignee)
+        if passes := successor.id != assignee.id:
+            follows = task.amended_stamp.partition("+")[0]
+            kept = (spec.priority, spec.documents, spec.by_agent_id)
+            self.node.emit(Amended(task.id, successor.id, *kept, follows=follows))
+        if task.status == "assigned" and (passes or has_resumed):
+            self._notices.tell_assignee(task)
 
     def _kept_days(self, mailbox: Mailbox) -> int:
         """An ended session is kept while it leads from an open task's creator to a successor."""

@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from swb.features.sessions import Mailbox, Sessions
+from swb.features.sessions import Mailbox, Sessions, Takeover
 from swb.features.teams import shapes
 from swb.features.teams.roster import Member, Ordered, Team, TeamRoster, TeamSet
 from swb.features.teams.watch import TeamWatch
@@ -25,6 +25,12 @@ class Teams(Feature):
         self._roster = node.feature(TeamRoster)
         self.harnesses: list[str] = []  # Those that a worker can run. `Harnesses` fills it in.
         self._directory.on_change.append(self._session_changed)
+        node.feature(Takeover).obstacles.append(self._why_it_must_stay)
+
+    def _why_it_must_stay(self, mailbox: Mailbox) -> str | None:
+        led = (team.name for team in self._local_teams() if self._lead(team) == mailbox)
+        name = next(led, None)
+        return name and f"it leads the team {name}, which stays on one host. Delete the team first"
 
     def reload(self) -> None:
         self._leads_may_have_changed = True
