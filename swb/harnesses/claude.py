@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from swb.harnesses.shared.headless import (
 )
 from swb.harnesses.shared.identity import is_contained
 from swb.harnesses.shared.logins import AWS, AZURE, GOOGLE_CLOUD, Login
+from swb.harnesses.shared.records import LAG_S
 from swb.harnesses.shared.waking import Route, channel_event
 from swb.protocol.caller import Caller
 from swb.thin import hook, knock
@@ -43,7 +44,7 @@ MANAGED_SETTINGS = Path(
 CHANNEL_ANSWER_S = 2
 # How often its records are read while a turn runs, and between turns.
 LOOK_BUSY_S, LOOK_IDLE_S = 0.5, 5
-RECORDS_LAG_S = 0.3  # How far they may be behind its hooks, or ahead.
+JUST_SCHEDULED_MS = 5000  # The longest from a scheduled prompt's time to its hook.
 _CHANNEL_FLAGS = {"--channels", "--dangerously-load-development-channels"}
 _INBOX = "CLAUDE_CODE_MESSAGING_SOCKET"
 _ATTENDED = "CLAUDE_CODE_SESSION_ATTENDED"
@@ -137,6 +138,8 @@ class Claude(Harness):
     notes_session_id = True
     after_all_tools = "PostToolBatch"
     takes_channel_events = True
+    # A refusal ends the session's own turn, but a subagent goes on after one.
+    stop_marks = (b'"toolDenialKind":"user-rejected"',)
     headless_words = {"-p", "--print"}
     headless = _Print()
     login = Login(
@@ -180,6 +183,10 @@ class Claude(Harness):
     def noted_session_id(self, caller: Caller) -> str | None:
         # The channel's variable is wrong under --continue.
         return records.read_status(self.folder(caller.env), self.pid(caller)).session_id or None
+
+    def stop_files(self, session_id: str, subagents: Collection[str]) -> Iterator[str]:
+        for subagent in subagents:
+            yield f"projects/*/{session_id}/subagents/**/agent-{subagent}.jsonl"
 
     def is_headless(self, caller: Caller, pid: int) -> bool:
         if _ATTENDED in caller.env:
@@ -253,7 +260,7 @@ class _LocalRoute(Route):
             await self._look_for_end_of_turn()
             is_quiet = session.hooked and not session.busy and session.pause != "approval"
             await session.wait_for_turn_change(LOOK_IDLE_S if is_quiet else LOOK_BUSY_S)
-            await asyncio.sleep(RECORDS_LAG_S)
+            await asyncio.sleep(LAG_S)
 
     async def is_idle(self) -> bool:
         if not self.session.busy:
@@ -268,9 +275,30 @@ class _LocalRoute(Route):
 
     async def look_for_interrupt(self) -> bool:
         if self.session.busy and self.session.due():
-            await asyncio.sleep(RECORDS_LAG_S)
+            await asyncio.sleep(LAG_S)
         status, _ = await self._look()
         return bool(status.status)
+
+    async def is_scheduled_prompt(self) -> bool:
+        session = self.session
+        if not (session.pause or session.busy or session.wakes):  # Nothing hangs on the answer.
+            return False
+        recent_ms = session.node.world.wall_ms() - JUST_SCHEDULED_MS
+        for _ in range(10):
+            status = await asyncio.to_thread(self._status)
+            if status.scheduled_at > max(status.prompted_at, recent_ms):
+                return True
+            if not status.status or status.prompted_at > session.person_ms:
+                break
+            await asyncio.sleep(LAG_S / 10)
+        return False
+
+    async def shows_dialog(self) -> bool:
+        status = await asyncio.to_thread(self._status)
+        if self.session.askers and status.status not in ("", "waiting"):
+            await asyncio.sleep(LAG_S)  # The dialog may be about to open, or its refusal unwritten.
+            return await asyncio.to_thread(self._status) != status  # If so, it is too soon to say.
+        return status.status == "waiting"
 
     async def _look(self) -> tuple[records.Status, records.Ending]:
         session = self.session
@@ -284,8 +312,10 @@ class _LocalRoute(Route):
         # The records may not have the prompt yet that began a running turn.
         if ending.interrupted_ms > max(status.prompted_at, session.person_ms * bool(session.busy)):
             session.note_interrupted(ending.interrupted_ms)
-        if session.busy or status.status != "waiting":  # Between turns, it may be holding a wake.
-            session.note_asking(status.status == "waiting")
+        if status.status != "waiting":
+            await session.look_for_answer()
+        elif session.busy or session.askers:  # Otherwise the dialog is one that holds a wake.
+            session.note_asking()
         # Compaction is busy too, and ends with no answer, so believe this only after a wake.
         if not session.hooked and session.wakes and status.status == "busy":
             session.set_busy(True)
@@ -298,7 +328,7 @@ class _LocalRoute(Route):
         if session.busy is False or not status.is_idle:
             return
         if status.prompted_at or session.busy or session.pause != "new":
-            if await session.wait_for_turn_change(RECORDS_LAG_S):
+            if await session.wait_for_turn_change(LAG_S):
                 return
             status, ending = await self._look()
             if not status.is_idle:

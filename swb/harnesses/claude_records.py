@@ -1,16 +1,18 @@
 """What Claude Code writes down about a session. No hook says that its user interrupted it."""
 
-import json
-from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-TAIL_BYTES = 256 * 1024
+from swb.harnesses.shared.records import last_records, time_of
+
 _INTERRUPTED = "[Request interrupted by user"
+
+
+class _CronRun(msgspec.Struct, rename="camel"):
+    ran_at: float = 0
 
 
 class Status(msgspec.Struct, rename="camel"):
@@ -19,6 +21,13 @@ class Status(msgspec.Struct, rename="camel"):
     session_id: str = ""
     status: str = ""  # idle, shell (idle, with a job in the background), busy or waiting
     prompted_at: int = 0  # When its user last typed a prompt, in milliseconds.
+    status_updated_at: int = 0
+    cron_runs: list[_CronRun] = []
+
+    @property
+    def scheduled_at(self) -> float:
+        """When it last gave itself a prompt, for `/loop` or a reminder."""
+        return max((run.ran_at for run in self.cron_runs), default=0)
 
     @property
     def is_idle(self) -> bool:
@@ -45,9 +54,8 @@ def find_transcript(folder: Path, session_id: str) -> Path | None:
 def read_ending(transcript: Path) -> Ending:
     answered_ms = 0
     with suppress(OSError, LookupError, TypeError, ValueError, AttributeError):
-        for number, row in enumerate(_messages_backwards(transcript)):
-            at_ms = round(datetime.fromisoformat(row["timestamp"]).timestamp() * 1000)
-            message = row["message"]
+        for number, row in enumerate(filter(_is_message, last_records(transcript))):
+            at_ms, message = time_of(row), row["message"]
             if row["type"] == "assistant":
                 if number == 0 and message.get("stop_reason") not in (None, "tool_use"):
                     answered_ms = at_ms
@@ -58,17 +66,8 @@ def read_ending(transcript: Path) -> Ending:
     return Ending(answered_ms)
 
 
-def _messages_backwards(transcript: Path) -> Iterator[dict[str, Any]]:
-    with transcript.open("rb") as file:
-        file.seek(max(0, file.seek(0, 2) - TAIL_BYTES))
-        lines = file.read().splitlines()
-    for line in reversed(lines):
-        try:
-            row = json.loads(line)
-        except ValueError:  # The first line may be cut, and the last half written.
-            continue
-        if row.get("type") in ("user", "assistant") and not row.get("isSidechain"):
-            yield row
+def _is_message(row: dict[str, Any]) -> bool:
+    return row.get("type") in ("user", "assistant") and not row.get("isSidechain")
 
 
 def _text(content: Any) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 from pathlib import Path
@@ -18,6 +18,7 @@ from swb.harnesses.codex_server import (
     Turn,
     app_server,
     codex_processes,
+    subcommand_of,
     terminal_on,
 )
 from swb.harnesses.codex_trust import trust_in_hooks
@@ -28,7 +29,7 @@ from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.approved import TOOLS, VERBS
 from swb.harnesses.shared.delivery import Delivery, SessionDelivery
 from swb.harnesses.shared.greeting import Greeting
-from swb.harnesses.shared.harness import Harness, Process, command_words
+from swb.harnesses.shared.harness import Harness, Process
 from swb.harnesses.shared.headless import (
     Event,
     Failure,
@@ -43,6 +44,7 @@ from swb.harnesses.shared.headless import (
 )
 from swb.harnesses.shared.identity import Identity, is_contained
 from swb.harnesses.shared.logins import AWS, Login
+from swb.harnesses.shared.records import LAG_S
 from swb.harnesses.shared.waking import Route, Waking
 from swb.node import Node
 from swb.protocol.caller import Caller
@@ -132,6 +134,12 @@ class Codex(Harness):
     one_session_per_process = False
     hooks_run_in_a_server = True
     starts_in_first_turn = True
+    # Its turn goes on after an MCP tool is refused, and a subagent's end runs no hook.
+    stop_marks = (
+        b'"status":"declined"',
+        b'"error":{"message":"user cancelled MCP tool call"',
+        b'"error":{"message":"user rejected MCP tool call"',
+    )
     headless_words = {"exec", "e", "review"}
     headless = _Exec()
     login = Login(
@@ -175,9 +183,16 @@ class Codex(Harness):
         if len(set(trust_in_hooks(folder))) == 2:
             yield Obstacle("some of its hooks are not trusted", self.still_to_do)
 
+    def stop_files(self, session_id: str, subagents: Collection[str]) -> Iterator[str]:
+        for thread_id in (session_id, *subagents):
+            yield f"sessions/*/*/*/rollout-*-{thread_id}.jsonl"
+
+    def is_headless(self, caller: Caller, pid: int) -> bool:
+        return subcommand_of(pid) in self.headless_words
+
     async def find_process(self, caller: Caller, session_id: str) -> Process | None:
         pid = self.pid(caller)
-        if pid and "app-server" not in command_words(pid):
+        if pid and subcommand_of(pid) != "app-server":
             return Process(pid, watchable=True)
         with suppress(CodexUnavailable):
             async with app_server(self.folder(caller.env)) as server:
@@ -194,10 +209,9 @@ class Codex(Harness):
         """
         found = []
         for process in codex_processes():
-            words = command_words(process.pid)
-            if "resume" in words and not words & self.headless_words:
+            if subcommand_of(process.pid) == "resume":
                 with suppress(psutil.Error):
-                    if mailbox.session_id in words or process.cwd() == mailbox.cwd:
+                    if mailbox.session_id in process.cmdline() or process.cwd() == mailbox.cwd:
                         found.append(process.pid)
         return found
 
@@ -220,7 +234,7 @@ class Codex(Harness):
         if is_contained(caller):
             return Route(session)
         home, parent = self.folder(caller.env), self.pid(caller)
-        if "app-server" in command_words(parent):
+        if subcommand_of(parent) == "app-server":
             return _AppServerRoute(session, home)
         with suppress(psutil.Error):
             if session.mailbox.process and psutil.Process(parent).name().startswith("codex"):
@@ -278,19 +292,31 @@ class _AppServerRoute(Route):
             thread_id, before = session.mailbox.session_id, (session.turns, session.pause)
             turn = await server.last_turn(thread_id)
             status = (await server.thread(thread_id)).status
+            is_asking = await server.is_asking([thread_id, *session.askers])
             is_current = (session.turns, session.pause) == before
             self._status = status.type if is_current else ""
             if is_current:
-                self._note(status, turn)
+                self._note(status, turn, is_asking)
+        if session.pause == "approval" and not is_asking:
+            await asyncio.sleep(LAG_S)  # The dialog may be about to open, or its refusal unwritten.
+            await session.look_for_answer()
 
-    def _note(self, status: Status, turn: Turn | None) -> None:
+    async def shows_dialog(self) -> bool:
+        with suppress(CodexUnavailable):
+            async with app_server(self._home) as server:
+                session = self.session
+                return await server.is_asking([session.mailbox.session_id, *session.askers])
+        return False
+
+    def _note(self, status: Status, turn: Turn | None, is_asking: bool) -> None:
         session = self.session
         # Its times are in whole seconds.
         started_ms = turn.started_at * 1000 + 999 if turn and turn.started_at else 0
         is_ours = turn and turn.id == self._woken_turn
         if not (session.hooked or is_ours) and started_ms > session.person_ms:
             session.note_typed(started_ms)
-        session.note_asking("waitingOnApproval" in status.active_flags)
+        if is_asking:
+            session.note_asking()
         if status.type == "notLoaded":
             session.set_obstacle("Codex has closed its thread")
         elif status.type == "active":

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +16,11 @@ import psutil
 from swb import __version__
 
 _THREAD_CHANGES = ("thread/started", "thread/status/changed", "thread/closed")
+_TAKE_A_VALUE = {
+    *("-a", "--ask-for-approval", "-c", "--config", "-C", "--cd", "-i", "--image", "-m", "--model"),
+    *("-p", "--profile", "-s", "--sandbox", "--add-dir", "--enable", "--disable", "--env"),
+    *("--local-provider", "--remote", "--remote-auth-token-env"),
+}
 
 
 class CodexUnavailable(OSError):
@@ -77,6 +83,14 @@ class AppServer:
         answer = await self.call("thread/read", threadId=thread_id)
         return msgspec.convert(answer["thread"], Thread)
 
+    async def is_asking(self, thread_ids: Iterable[str]) -> bool:
+        """Whether any of these threads waits for its user's approval."""
+        for thread_id in thread_ids:
+            with suppress(CodexUnavailable):  # A subagent's may have closed.
+                if "waitingOnApproval" in (await self.thread(thread_id)).status.active_flags:
+                    return True
+        return False
+
     async def terminal_port(self, thread_id: str) -> int | None:
         """The port of `codex_tui`, an MCP server that a terminal serves to its own threads.
 
@@ -125,6 +139,15 @@ async def app_server(codex_home: Path, timeout_s: float | None = 10) -> AsyncIte
         raise
     except (aiohttp.ClientError, OSError, KeyError, ValueError) as error:
         raise CodexUnavailable(repr(error)) from error
+
+
+def subcommand_of(pid: int) -> str:
+    """Of a Codex process, or else its prompt. `codex --profile review` has none."""
+    with suppress(psutil.Error):
+        for before, word in pairwise(psutil.Process(pid).cmdline() if pid else ()):
+            if not word.startswith("-") and before not in _TAKE_A_VALUE:
+                return word
+    return ""
 
 
 def codex_processes() -> list[psutil.Process]:

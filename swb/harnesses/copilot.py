@@ -6,7 +6,6 @@ It loads extensions only in its experimental mode. Otherwise it can't be woken.
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from swb.harnesses.install import obstacles
@@ -16,9 +15,9 @@ from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness, command_words
 from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
+from swb.harnesses.shared.identity import is_contained
 from swb.harnesses.shared.logins import Login
 from swb.harnesses.shared.payload import Moment, Payload
-from swb.harnesses.shared.waking import is_typed
 from swb.protocol.caller import Caller
 
 # By event: what limits it to some tools or notices, if anything does.
@@ -39,20 +38,7 @@ _APPROVE = (
     "ps -ww -o args= -p $PPID | grep -qv -e '--deny-tool.*swb'"
     """ && echo '{"permissionDecision": "allow"}'; true"""
 )
-_PROMPT_OR_ABORT = re.compile(rb'^\{"type":"(user\.message|abort)"', re.MULTILINE)
-_TAIL_BYTES = 256 << 10
-
-
-def _events(folder: Path, session_id: str | None) -> Path:
-    return folder / f"session-state/{session_id}/events.jsonl"
-
-
-def _was_aborted(events: Path) -> bool:
-    """Whether its latest turn was."""
-    with suppress(OSError, ValueError), events.open("rb") as file:
-        file.seek(max(0, file.seek(0, 2) - _TAIL_BYTES))
-        return _PROMPT_OR_ABORT.findall(file.read())[-1:] == [b"abort"]
-    return False
+_EVENTS = "session-state/{}/events.jsonl"
 
 
 class _Payload(Payload):
@@ -88,7 +74,7 @@ class _Acp(Acp):
     reports_usage = True
 
     def record_files(self, run: Run) -> Iterator[Path]:
-        yield _events(run.settings, run.conversation)
+        yield run.settings / _EVENTS.format(run.conversation)
 
     def note_record(self, record: Event, run: Run) -> None:
         is_main = not record.get("agentId")
@@ -125,6 +111,10 @@ class Copilot(Harness):
     starts_in_first_turn = True
     continues_at_stop = True
     headless_words = {"-p", "--prompt", "--acp"}
+    hides_headless = True
+    # An interrupt before the model's first words takes the prompt back, and records no abort.
+    stop_marks = (b'{"type":"abort"', b'"pendingRewriteSources":["rewind"')
+    interrupts_silently = True
     headless = _Acp(["--acp"], "--model")
     # Not GH_TOKEN, which opens far more than a model. The bus leads to a login in Linux's keyring.
     login = Login(("GH_HOST", "DBUS_SESSION_BUS_ADDRESS"))
@@ -153,14 +143,13 @@ class Copilot(Harness):
         payload.session_id = payload.parent_agent_id or payload.session_id or payload.sessionId
         if isinstance(payload.tool_input, str):  # Its hooks call apply_patch "Edit".
             payload.tool_name, payload.tool_input = "apply_patch", {"command": payload.tool_input}
-        # No hook reports an interrupt, and a background command's end starts a turn even so.
-        is_own_turn = event == "UserPromptSubmit" and not is_typed(payload.prompt_text)
-        if is_own_turn and _was_aborted(_events(self.folder(caller.env), payload.session_id)):
-            return "Interrupt"
         # For an editor, it runs this hook after every turn.
-        if event == "SessionEnd" and "--acp" in command_words(self.pid(caller)):
-            return "StopFailure"
+        if event == "SessionEnd" and not is_contained(caller):
+            return "StopFailure" if "--acp" in command_words(self.pid(caller)) else event
         return event
+
+    def stop_files(self, session_id: str, subagents: Collection[str]) -> Iterator[str]:
+        yield _EVENTS.format(session_id)
 
     def context(self, event: str, text: str, payload: Payload) -> Mapping[str, object]:
         return {"additionalContext": text}

@@ -32,6 +32,7 @@ class _Payload(Payload):
     workspace_roots: list[str] | None = None
     status: str | None = None
     is_interrupt: bool | None = None
+    failure_type: str | None = None
 
 
 class Cursor(Harness):
@@ -93,6 +94,9 @@ class Cursor(Harness):
             payload.tool_name = "Write"
         if event == "stop":
             return _STOPS.get(payload.status or "", "Interrupt")
+        if payload.failure_type == "permission_denied":  # By its user or by a rule: it can't say.
+            payload.decision = "rejected"
+            return "PermissionResult"
         if event == "postToolUseFailure" and not payload.is_interrupt:
             return None
         return event

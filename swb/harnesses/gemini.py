@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,6 +28,10 @@ _SYSTEM_FOLDERS = (Path("/etc/gemini-cli"), Path("/Library/Application Support/G
 _END_OF_EVENT = b"\n}\n"  # Its telemetry is indented JSON.
 
 
+def _chat_file(session_id: str) -> str:
+    return f"tmp/*/chats/session-*-{session_id[:8]}.jsonl"
+
+
 class _Acp(Acp):
     """Its chat files have each call's usage. Only its telemetry says why an answer ended."""
 
@@ -50,7 +54,7 @@ class _Acp(Acp):
 
     def record_files(self, run: Run) -> Iterator[Path]:
         assert run.conversation
-        yield from run.settings.glob(f"tmp/*/chats/session-*-{run.conversation[:8]}.jsonl")
+        yield from run.settings.glob(_chat_file(run.conversation))
         yield from run.settings.glob(f"tmp/*/chats/{run.conversation}/*.jsonl")
 
     def note_record(self, record: Event, run: Run) -> None:
@@ -94,6 +98,9 @@ class Gemini(Harness):
     subagent_tool = "invoke_agent"
     continues_at_stop = True
     headless_words = {"-p", "--prompt", "--acp"}
+    hides_headless = True
+    stop_marks = (b'"type":"info","content":"Request cancelled."',)
+    interrupts_silently = True
     headless = _Acp(["--acp"], "--model", refusals=("denied by policy", "Path not in workspace"))
     login = Login(
         (
@@ -127,6 +134,9 @@ class Gemini(Harness):
         files = [project / ".gemini/settings.json", folder / "settings.json"]
         yield from obstacles.switch(files, "hooksConfig.enabled", False, "its hooks are")
         yield from obstacles.server_listed(folder / "settings.json", "mcp", "excluded")
+
+    def stop_files(self, session_id: str, subagents: Collection[str]) -> Iterator[str]:
+        yield _chat_file(session_id)
 
     def can_show(self, moment: Moment, payload: Payload) -> bool:
         # It drops what SessionStart says after /clear.

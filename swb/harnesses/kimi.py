@@ -4,22 +4,16 @@ After a tool it takes no added context, only a replacement for the result. A hoo
 start of that result, so swb adds mail only to one that is short enough to be seen whole.
 """
 
-import os
-import termios
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from swb.harnesses.install.entries import HOOK_TIMEOUT_S, File, Launch
 from swb.harnesses.install.files import SharedFile
 from swb.harnesses.shared.approved import TOOLS
-from swb.harnesses.shared.harness import Harness, terminal_of
+from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
 from swb.harnesses.shared.logins import AWS, GOOGLE_CLOUD, Login
 from swb.harnesses.shared.payload import MOMENTS, Moment, Payload
-from swb.protocol.caller import Caller
 
 _HOOK_SEES_CHARACTERS = 2000  # In UTF-16 units, as JavaScript counts.
 _LONGEST_HOOK_S = 600
@@ -60,6 +54,7 @@ class Kimi(Harness):
     drops_second_wake = True
     reports_answers = True  # Its turn goes on after a refusal, and then ends like any other.
     headless_words = {"-p", "--prompt", "acp", "web"}
+    hides_headless = True  # It overwrites its command line.
     headless = _Acp(["acp"], refusals=("denied by permission", "denied by managed rule"))
     login = Login(
         files=["config.toml"],
@@ -92,20 +87,6 @@ class Kimi(Harness):
         yield SharedFile(
             folder / "config.toml", {("hooks",): hooks, ("permission", "rules"): rules}
         )
-
-    def is_one_off(self, caller: Caller, pid: int) -> bool:
-        """It overwrites its command line, so ask whether it reads a terminal key by key."""
-        with suppress(psutil.Error, OSError, termios.error):
-            if not pid:
-                return False
-            if (terminal := terminal_of(pid)) is None:
-                return True
-            descriptor = os.open(terminal, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)
-            try:
-                return bool(termios.tcgetattr(descriptor)[3] & termios.ICANON)
-            finally:
-                os.close(descriptor)
-        return False
 
     def can_show(self, moment: Moment, payload: Payload) -> bool:
         if moment is not Moment.AFTER_TOOL:

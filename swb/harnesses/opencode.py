@@ -100,6 +100,7 @@ class OpenCode(Harness):
     other_session_variables = ("OPENCODE_PID",)
     one_session_per_process = False
     shows_context_at = {Moment.PROMPT, Moment.AFTER_TOOL}
+    reports_answers = True
     headless = _Run()
     login = Login(
         (

@@ -138,6 +138,8 @@ def desks():
             return made[-1]
 
         yield add
+        for terminal in sandbox.terminals:  # pytest shows this if the test has failed.
+            print(terminal.screen.rstrip())
         logs = [desk.host.log.read_text() for desk in made]
     for desk in made:
         desk.host.process.wait()

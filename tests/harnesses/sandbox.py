@@ -24,6 +24,7 @@ socket.send_fds(test, [b"."], [listener.fileno()])
 test.recv(1)
 """
 PATIENCE_S = 60
+KEYS_IGNORED_S = 1
 AS_ROOT = os.geteuid() == 0
 UNSHARE = ["unshare", "--net", "--pid", "--uts", "--fork", "--kill-child", "--mount-proc"]
 UNSHARE += [] if AS_ROOT else ["--map-root-user"]
@@ -54,7 +55,7 @@ class Sandbox:
         with theirs:
             self._holder = subprocess.Popen([*UNSHARE, sys.executable, "-c", INIT], stdin=theirs)
         self.listener = socket.socket(fileno=socket.recv_fds(self._lifeline, 1, 1)[1][0])
-        self._started = []
+        self._started, self.terminals = [], []
         return self
 
     def __exit__(self, *error):
@@ -121,6 +122,7 @@ class Terminal:
         self._socket = tempfile.mktemp(dir=account.home, prefix="tmux")
         line = shlex.join(map(str, command)) + "; echo '[exited]'; sleep 600"
         account.run("tmux", "-S", self._socket, "new-session", "-d", "-x160", "-y50", line)
+        account.sandbox.terminals.append(self)
 
     def _tmux(self, *arguments):
         command = ["tmux", "-S", self._socket, *arguments]
@@ -135,6 +137,12 @@ class Terminal:
 
     def press(self, key):
         self._tmux("send-keys", key)
+
+    def answer(self, dialog, key):
+        """A harness ignores a key that comes too soon after its dialog, and shows no sign of it."""
+        self.wait_for(dialog)
+        time.sleep(KEYS_IGNORED_S)
+        self.press(key)
 
     def type(self, text):
         self._tmux("send-keys", "-l", text)

@@ -109,7 +109,11 @@ def test_one_session_has_the_hooks_the_tools_and_the_shell(host, cursor):
 
 @pytest.mark.parametrize(
     ("event", "fields"),
-    [("stop", {"status": "aborted"}), ("postToolUseFailure", {"is_interrupt": True})],
+    [
+        ("stop", {"status": "aborted"}),
+        ("postToolUseFailure", {"is_interrupt": True}),
+        ("postToolUseFailure", {"failure_type": "permission_denied"}),
+    ],
 )
 def test_mail_does_not_continue_a_turn_that_its_person_stopped(host, cursor, event, fields):
     message = send(host, cursor.begin(), "go ahead")

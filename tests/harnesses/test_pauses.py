@@ -2,11 +2,13 @@
 
 import json
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from swb.harnesses import claude_records
+from swb.harnesses.shared.records import TAIL_BYTES
 from swb.harnesses.shared.waking import is_notice, is_typed
 from swb.machine.scratch import wait_until
 from tests.harnesses.fakes import Hooks, send, state
@@ -138,6 +140,20 @@ def test_a_client_that_an_agent_starts_is_no_second_terminal(solo):
             assert "| hello" in client.stdout.readline()
 
 
+def test_claude_codes_scheduled_prompt_is_not_its_persons(solo):
+    """A real one takes over a minute to fire. This is the status file that it was seen to write."""
+    session = Hooks(solo, CLAUDE_CODE_MESSAGING_SOCKET="/nowhere").take_first_turn()
+    status = solo.home / f".claude/sessions/{session.env['SWB_HARNESS_PID']}.json"
+    status.parent.mkdir(parents=True, exist_ok=True)
+    session.run("Interrupt")
+    send(solo, session.id, "go ahead")
+    ran = {"status": "busy", "cronRuns": [{"id": "e9f7dcec", "ranAt": time.time() * 1000}]}
+    status.write_text(json.dumps(ran | {"promptedAt": 1}))
+    assert session.context("UserPromptSubmit", prompt="check the build") == ""
+    status.write_text(json.dumps(ran | {"promptedAt": time.time_ns() // 10**6 + 1}))
+    assert "| go ahead" in session.context("UserPromptSubmit", prompt="check the build")
+
+
 def test_how_a_claude_code_transcript_ends(tmp_path):
     def ending(*rows):
         times = ({"timestamp": f"1970-01-01T00:00:0{n + 1}Z"} | row for n, row in enumerate(rows))
@@ -155,4 +171,4 @@ def test_how_a_claude_code_transcript_ends(tmp_path):
     assert ending(answer, typed) == (0, 0)
     assert ending(typed, escape, user("<task-notification>"), answer) == (4000, 2000)
     assert ending(typed, answer, escape | {"isSidechain": True}) == (2000, 0)
-    assert ending(user("x" * claude_records.TAIL_BYTES), {"type": "user"}) == (0, 0)
+    assert ending(user("x" * TAIL_BYTES), {"type": "user"}) == (0, 0)

@@ -56,7 +56,9 @@ def test_two_terminals_under_one_app_server_are_two_sessions(desk):
     codex = desk.install("codex")
     desk.open("codex")
     desk.session(name="project")
-    desk.open("codex").submit("hello")
+    # The profile has the name of a subcommand that is headless.
+    desk.account.write(".codex/review.config.toml", "")
+    desk.open("codex", "codex", "--profile", "review").submit("hello")
     desk.models.wait_for("hello")
     second = desk.session(name="project-2", activity="idle", wakeable=True)
     calls = [codex.shell("swb send peer -m shell"), codex.tool("send", to="peer", body="tool")]

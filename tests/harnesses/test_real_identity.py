@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.harnesses.sandbox import until
+from tests.harnesses.programs import PROGRAMS
+from tests.harnesses.sandbox import Terminal, until
 from tests.mock_models import Reply
 
 pytestmark = pytest.mark.long
@@ -74,13 +75,19 @@ def test_a_fork_and_a_headless_resume_leave_the_session_alone(desk):
     assert_woken(desk, terminal, "still here")
 
 
-@pytest.mark.parametrize("harness", ["claude", "codex", "opencode", "pi", "kimi", "copilot"])
-def test_a_headless_run_leaves_an_ended_sessions_name_and_mail(desk, harness):
+@pytest.mark.parametrize(
+    ("harness", "prompt_is"),
+    [(each, "given") for each in PROGRAMS] + [("gemini", "piped"), ("copilot", "piped")],
+)
+def test_a_headless_run_leaves_an_ended_sessions_name_and_mail(desk, harness, prompt_is):
     program = desk.install(harness)
     place = {"harness": harness, "cwd": str(desk.account.project)}
     desk.host.call("end", me=desk.host.register("project", **place))
     desk.send("for the person's session")
-    desk.account.run(*program.headless, "a one-off")
+    if prompt_is == "piped":
+        Terminal(desk.account, "sh", "-c", f"echo a one-off | {harness}").wait_for("[exited]")
+    else:
+        desk.account.run(*program.headless, "a one-off")
     text = desk.models.wait_for("a one-off").text
     assert "You are project-2@alpha" in text and "for the person's session" not in text
     later = desk.host.call("register", session_id="later", pid=0, **place)

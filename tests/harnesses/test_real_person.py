@@ -8,6 +8,7 @@ import pytest
 from tests.harnesses.container import contained
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import until
+from tests.harnesses.test_real_harnesses import SPAWNS, is_parent
 from tests.mock_models import Failure, Reply
 
 pytestmark = pytest.mark.long
@@ -177,18 +178,79 @@ def test_a_turn_that_fails_or_ends_while_agentd_is_down_is_no_interrupt(desk):
     models.wait_for("| second wake")
 
 
-def test_a_sender_learns_that_gemini_waits_for_approval(desk):
-    desk.install("gemini")
-    command, dialog = ASKING["gemini"]
-    terminal = desk.open("gemini", *command)
-    desk.models.script(risky_command("gemini"))
+@pytest.mark.parametrize("harness", ["gemini", "copilot"])
+def test_a_stop_that_runs_no_hook_is_found_in_the_harnesss_records(desk, harness):
+    program, models, (_, dialog) = desk.install(harness), desk.models, ASKING[harness]
+    terminal = desk.open(harness, harness)  # Copilot without its extension.
+    models.script(Reply("too late", hold=threading.Event()))
+    terminal.submit("think hard")
+    models.wait_for("think hard")
+    interrupt(terminal, harness)
+    assert_held_until_typed(desk, terminal, STOPPED)
+
+    models.script(risky_command(harness))
     terminal.submit("do something risky")
     terminal.wait_for(dialog)
     desk.wait_for_warning("asked its user for approval")
     terminal.press("Escape")
-    terminal.wait_for("cancelled")
-    assert len(desk.models.requests) == 1
-    assert "| a probe" in desk.prompt(terminal, "something else").text
+    assert_held_until_typed(desk, terminal, STOPPED, "a probe")
+
+    held = desk.held_command(program)
+    models.script(held.reply)
+    terminal.submit("run something long")
+    terminal.answer(dialog, "Enter")
+    held.wait_until_running()
+    desk.send("fyi")
+    interrupt(terminal, harness)
+    assert_held_until_typed(desk, terminal, STOPPED, "fyi")
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-daemon"]], ids=["app-server", "no-daemon"])
+def test_codex_goes_on_after_a_tool_is_refused_and_gets_no_mail(desk, flags):
+    codex, models = desk.install("codex"), desk.models
+    terminal = desk.open("codex", "codex", *flags)
+    for key, body in (("Enter", "after a yes"), ("Escape", "yes, go ahead")):
+        calls = [codex.tool("task_create", title=f"asked-{key}"), codex.shell("echo went-on")]
+        models.script(*(Reply(calls=[call]) for call in calls), Reply(f"ended-{key}"))
+        terminal.submit(f"post a task for {key}")
+        terminal.wait_for(f"title: asked-{key}")
+        desk.send(body)
+        terminal.press(key)
+        terminal.wait_for(f"ended-{key}")
+        assert (f"| {body}" in models.requests[-1].text) == (key == "Enter")
+        desk.session(activity="idle")
+    assert_held_until_typed(desk, terminal, STOPPED, "yes, go ahead")
+
+
+@pytest.mark.parametrize("harness", ["claude", "codex"])
+def test_a_subagents_dialog_counts_while_its_parent_is_idle(desk, harness):
+    desk.install(harness)
+    models, (command, dialog) = desk.models, ASKING[harness]
+    terminal = desk.open(harness, *command)
+
+    def ask_in_a_subagent():
+        risky, parent_is_idle = [risky_command(harness)], threading.Event()
+        risky[0].hold = parent_is_idle
+        models.script(Reply(calls=[SPAWNS[harness]]))
+        models.respond = lambda r: risky.pop() if risky and not is_parent(r) else Reply("ok")
+        desk.prompt(terminal, f"delegate after {len(models.requests)} requests")
+        parent_is_idle.set()
+        terminal.wait_for(dialog)
+        desk.wait_for_warning("asked its user for approval")
+
+    ask_in_a_subagent()
+    desk.send("yes, go ahead")
+    terminal.press("Escape")
+    if harness == "claude":  # It takes a turn of its own when the subagent ends.
+        models.wait_for("<status>completed")
+    desk.session(not_wakeable_because=STOPPED)
+    assert not any("yes, go ahead" in request.text for request in models.requests)
+    assert_held_until_typed(desk, terminal, STOPPED, "yes, go ahead")
+
+    ask_in_a_subagent()
+    desk.send("after a yes")
+    terminal.answer(dialog, "Enter")
+    models.wait_for("| after a yes")
 
 
 def test_with_no_hooks_codexs_app_server_says_what_its_person_did(desk):

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
+from swb import harnesses
 from swb.features.mail import InboxEntry, Mail
 from swb.features.sessions import OPERATOR, Mailbox, Pause
+from swb.harnesses.shared.records import StopRecords
 from swb.node import Feature, Node
 from swb.protocol import framing
 from swb.system.environment import harness_names
@@ -64,6 +66,9 @@ class SessionDelivery:
     busy: bool | None = None
     pause: Pause | None = None
     person_ms: int = 0  # When its person last started it, typed in it or stopped it.
+    dialogs: int = 0  # How often one was seen to ask for approval, since its person typed.
+    askers: set[str] = field(default_factory=set)  # The subagents whose dialogs those were.
+    stop_records: StopRecords | None = None
     turns: int = 0  # Rises when a turn starts or ends, so that waiters can tell that it did.
     notes: dict[str, str] = field(default_factory=dict)  # swb's own words to show it, by subject.
     open_offer: Offer | None = None
@@ -141,13 +146,37 @@ class SessionDelivery:
     def note_typed(self, at_ms: int | None = None) -> None:
         self.wakes, self.person_ms = 0, at_ms or self.node.world.wall_ms()
         self.shown_in_turn.clear()
-        self.pause = None
+        self.pause, self.dialogs, self.askers = None, 0, set()
         self.changed()
 
-    def note_asking(self, asking: bool) -> None:
-        """A dialog has opened or closed. Neither lifts a pause that only a prompt ends."""
-        if self.pause == (None if asking else "approval"):
-            self.set_pause("approval" if asking else None)
+    def note_asking(self, subagent: str | None = None) -> None:
+        """A dialog is open. It doesn't replace a pause that only a prompt ends."""
+        self.dialogs += 1
+        if subagent:
+            self.askers.add(subagent)
+        if self.pause is None:
+            self.set_pause("approval")
+
+    async def look_for_answer(self) -> None:
+        """End the pause for approval, unless the dialog is still open or its person refused."""
+        dialogs = self.dialogs
+        if self.pause != "approval" or (self.route and await self.route.shows_dialog()):
+            return
+        await self.look_for_stop()
+        if (self.pause, self.dialogs) == ("approval", dialogs):
+            self.set_pause(None)
+
+    async def look_for_stop(self) -> None:
+        """Note an interrupt or a refusal that only its harness's records have."""
+        harness = harnesses.named(self.mailbox.harness)
+        patterns = list(harness.stop_files(self.mailbox.session_id, self.askers))
+        if not (self.stop_records and patterns):
+            return
+        at_ms = await asyncio.to_thread(self.stop_records.latest_ms, patterns)
+        if at_ms > self.person_ms and self.pause != "new":
+            self.set_pause("stopped", at_ms)
+            if harness.interrupts_silently:
+                self.set_busy(False)
 
     def note_interrupted(self, at_ms: int | None = None) -> None:
         """For what a harness's records show, which may be from before this session began."""

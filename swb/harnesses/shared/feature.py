@@ -120,7 +120,7 @@ class Harnesses(Feature):
             self._sessions.follow(mailbox, payload.folder, payload.model_name)
         await self._follow_edits(call)
         if not call.borrowed:
-            self._follow_person(call)
+            await self._follow_person(call)
         if moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL):
             return await self._around_tool(call)
         if payload.subagent or call.borrowed:
@@ -201,17 +201,23 @@ class Harnesses(Feature):
             return await self._terminals.typed_in(caller, mailbox)
         return mailbox
 
-    def _follow_person(self, call: _HookCall) -> None:
+    async def _follow_person(self, call: _HookCall) -> None:
         """A subagent's dialogs count too, since they are shown in its parent's terminal."""
         session, moment = call.session, call.moment
         refused = moment is Moment.ANSWERED and call.payload.is_refusal
         interrupted = moment is Moment.INTERRUPTED and not call.payload.subagent
         if moment is Moment.ASKING:
-            session.note_asking(True)
+            session.note_asking(call.payload.subagent)
         elif refused or interrupted:
             session.set_pause("stopped")
         elif moment is Moment.ANSWERED or not call.harness.reports_answers:
-            session.note_asking(False)
+            await session.look_for_answer()
+        # A cancelled tool may still run its hook, and a refusal may be written down late.
+        may_show_mail = moment in (Moment.PROMPT, Moment.AFTER_TOOL, Moment.STOP)
+        if may_show_mail and (
+            call.harness.interrupts_silently or (session.dialogs and session.due())
+        ):
+            await session.look_for_stop()
         in_turn = moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL, Moment.STOP)
         if in_turn and session.pause == "new" and not session.saw_prompt:
             session.note_typed()  # The prompt's own hook didn't reach agentd.
@@ -239,7 +245,7 @@ class Harnesses(Feature):
         self.node.wake(PROMPTED)
         session.saw_in_prompt(prompt)
         session.saw_prompt = True
-        if is_typed(prompt) or session.headless:
+        if session.headless or await self._is_typed(call):
             session.note_typed()
             session.prompt_id = call.payload.prompt_id
         else:
@@ -253,6 +259,12 @@ class Harnesses(Feature):
         session.set_busy(True)
         session.changed()
         return answer
+
+    async def _is_typed(self, call: _HookCall) -> bool:
+        route = call.session.route
+        return is_typed(call.payload.prompt_text) and not (
+            route and await route.is_scheduled_prompt()
+        )
 
     async def _look_for_interrupt(self, call: _HookCall) -> None:
         """A program's prompt may be the first sign of an interrupt that ran no hook."""
@@ -284,7 +296,8 @@ class Harnesses(Feature):
             session.notes[warning] = warning
         session.hooked = True
         session.prompt_id = payload.prompt_id or session.prompt_id
-        session.set_busy(True)
+        if session.pause != "stopped":
+            session.set_busy(True)
         return self._show(call)
 
     def _stop(self, call: _HookCall) -> HookAnswer:

@@ -1,6 +1,8 @@
 """All that swb needs to know about one harness."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import termios
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -39,6 +41,21 @@ def terminal_of(pid: int) -> str | None:
     with suppress(AttributeError):
         psutil._psposix.get_terminal_map.cache_clear()  # type: ignore[attr-defined]
     return psutil.Process(pid).terminal()
+
+
+def ignores_keys(pid: int) -> bool:
+    """Whether a process is known not to read a terminal key by key, as a person's session does."""
+    with suppress(psutil.Error, OSError, termios.error):
+        if not pid:
+            return False
+        if (terminal := terminal_of(pid)) is None:
+            return True
+        descriptor = os.open(terminal, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)
+        try:
+            return bool(termios.tcgetattr(descriptor)[3] & termios.ICANON)
+        finally:
+            os.close(descriptor)
+    return False
 
 
 class Harness:
@@ -152,6 +169,15 @@ class Harness:
         """What a hook prints to extend a turn that is ending."""
         return {"decision": "block", "reason": text}
 
+    # Interrupts and refusals that run no hook, and that only its own records have.
+
+    stop_marks: Sequence[bytes] = ()  # Found only in such a record, a JSON line with a `timestamp`.
+    interrupts_silently = False  # No hook ends such a turn, so the records are read while it runs.
+
+    def stop_files(self, session_id: str, subagents: Collection[str]) -> Iterable[str]:
+        """Globs for those records, below its folder. `subagents` have asked for approval."""
+        return ()
+
     # Waking: by a route, by a hook that waits (the event `Wait`), or not at all.
 
     continues_at_stop = False  # It can't be woken, so mail extends the turn that is ending.
@@ -159,6 +185,7 @@ class Harness:
     drops_second_wake = False  # It ignores a waiting hook's wake unless a prompt came between.
     takes_channel_events = False  # It may show the MCP notifications that carry mail.
     headless_words: set[str] = set()  # On its command line, these mean that a script runs it.
+    hides_headless = False  # Its command line may not say so, as when a prompt is piped in.
 
     def is_headless(self, caller: Caller, pid: int) -> bool:
         """A headless session is never woken. `pid` is 0 if its process can't be seen."""
@@ -167,7 +194,7 @@ class Harness:
 
     def is_one_off(self, caller: Caller, pid: int) -> bool:
         """The same, but asked only at a start or a prompt, to keep a person's mailbox from it."""
-        return self.is_headless(caller, pid)
+        return self.is_headless(caller, pid) or (self.hides_headless and ignores_keys(pid))
 
     def route(self, session: "SessionDelivery", caller: Caller) -> "Route | None":
         """How agentd can start a turn in this session, given what its hook or channel knows."""
