@@ -19,8 +19,8 @@ def _features(*folders: str) -> list[type[Feature]]:
 
 
 # These touch nothing outside the state folder, so the simulator runs them too.
-REPLICATED = _features("hosts", "blobs", "sessions", "snapshots", "mail", "claims", "rooms")
-REPLICATED += _features("documents", "tasks", "attachments", "redaction")
+REPLICATED = _features("hosts", "blobs", "sessions", "snapshots", "attachments", "mail", "claims")
+REPLICATED += _features("rooms", "documents", "tasks", "redaction")
 FEATURES = [*REPLICATED, *_features("search", "runs", "teams", "tokens", "overview")]
 FEATURES += [*harnesses.FEATURES, Overrides]
 

@@ -17,7 +17,7 @@ from aiohttp import web
 
 from swb.agentd import a2a, damage, dashboard, express, upgrade
 from swb.agentd.telemetry import audit, metrics, tracing
-from swb.api import channel, events, hooks, mcp, rest, run, thin_cli
+from swb.api import channel, events, files, hooks, mcp, rest, run, thin_cli
 from swb.api.server import SHUTDOWN_S, Agentd, running
 from swb.catalog import FEATURES
 from swb.features.hosts import Hosts
@@ -32,7 +32,8 @@ from swb.system import occupancy
 from swb.thin.connection import MAX_SOCKET_PATH
 
 # Each has an `install(agentd)`.
-PARTS = [rest, events, mcp, thin_cli, run, hooks, channel, dashboard, a2a, metrics, audit, tracing]
+PARTS = [rest, events, mcp, thin_cli, files, run, hooks, channel, dashboard, a2a]
+PARTS += [metrics, audit, tracing]
 DEFAULT_LISTEN = "127.0.0.1:7780"
 # A TCP connection may never have shown a token, so an idle one is dropped soon.
 TCP_IDLE_S = 75

@@ -25,6 +25,7 @@ KEY_HEADER = "X-Swb-Page-Key"
 # All that a browser may call. It can't invite a host or read an inbox.
 PAGE_PATHS = {
     "/v1/events",
+    "/v1/download",
     "/ui/sign-out",
     *(f"/v1/{n}" for n, op in OPERATIONS.items() if op.page),
 }

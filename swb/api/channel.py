@@ -12,9 +12,10 @@ from aiohttp import web
 from msgspec import DecodeError, Struct, field, json, structs, to_builtins
 
 from swb import harnesses, settings
-from swb.api import for_tokens, present, tools
+from swb.api import files, for_tokens, present, tools
 from swb.api.server import Agentd, json_response, token_of
 from swb.catalog import OPERATIONS
+from swb.features.attachments import is_about_files
 from swb.features.mail import Mail
 from swb.features.sessions import Mailbox, token_session_id
 from swb.harnesses.shared.delivery import ENTRIES_AT_ONCE, Delivery
@@ -110,8 +111,13 @@ class _Handlers:
             me = await self._find_session(channel) or await self._register(channel)
             assert me.id == (channel.caller.token_mailbox or me.id)
             fields = _completed(op, arguments, me)
-            answer, failed = await self._agentd.call(op.name, op.from_fields(fields), me), False
-            output = to_builtins(answer)
+            if is_about_files(op.name, fields):
+                answer = await files.call_tool(
+                    self._agentd, request, channel.caller, me, op, fields
+                )
+            else:
+                answer = await self._agentd.call(op.name, op.from_fields(fields), me)
+            output, failed = to_builtins(answer), False
         except SwbError as error:
             output, failed = error.as_json(), True
         if me and me.harness != "worker" and (waiting := self._delivery.unread(me)):

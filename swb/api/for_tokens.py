@@ -24,8 +24,9 @@ from swb.protocol.errors import Forbidden
 # Before you add a field, see that it makes agentd touch no file and start no process.
 _READING = "peek reader"
 _DRAFT = """title description required_all required_any assigned_to depends_on priority parent
-    max_attempts documents options key task_id home notify"""
-_CHANGE = "task_id status result note summary attempt usage assigned_to priority documents"
+    max_attempts documents options key task_id home notify artifacts"""
+_CHANGE = """task_id status result note summary attempt usage assigned_to priority documents
+    artifacts"""
 _LISTED = {
     "whoami": "caller register",
     "diagnose": "caller",
@@ -42,6 +43,7 @@ _LISTED = {
     "inbox": f"limit wait_seconds after unshown {_READING}",
     "thread": f"thread_id after_seq after limit {_READING}",
     **dict.fromkeys(("shown", "ack", "status"), "msg_id"),
+    "fetch": "id name wait_seconds",
     "claim": "subject exclusive lease_hours note handoff_id",
     "release": "claim_id handoff_id note",
     "handoff": "claim_id to note",

@@ -176,7 +176,8 @@ class Agentd:
         async def handle(request: web.Request) -> web.StreamResponse:
             try:
                 token = self._guard(request, route) if guarded else None
-                if (request.content_length or 0) > limits.REQUEST_BYTES:
+                # An upload has a limit of its own, and is never whole in memory.
+                if (request.content_length or 0) > limits.REQUEST_BYTES and route.method != "PUT":
                     raise web.HTTPRequestEntityTooLarge(limits.REQUEST_BYTES, 0)
                 if token is None:
                     return await route.handler(request)

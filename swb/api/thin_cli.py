@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
-from swb.api import access, render
+from swb.api import access, files, render
 from swb.api.server import Agentd, token_of
 from swb.catalog import OPERATIONS
+from swb.features.attachments import is_about_files
 from swb.harnesses.shared.identity import Identity
 from swb.protocol.caller import Caller, ThinRequest
 from swb.protocol.errors import SwbError
@@ -25,6 +26,9 @@ def install(agentd: Agentd) -> None:
         invocation = _parse(thin.args)
         if invocation is None:
             return web.Response(body=b"local\0\0")
+        has_files = is_about_files(invocation.operation.name, invocation.fields)
+        if has_files and not files.is_local(request, thin.caller):
+            return web.Response(body=b"local\0\0")
         if invocation.needs_stdin and thin.stdin is None:
             return web.Response(body=b"stdin\0\0")
         colour = "NO_COLOR" not in thin.caller.env
@@ -36,7 +40,11 @@ def install(agentd: Agentd) -> None:
             if me is None and op.name not in access.FOR_ANY_CALLER:
                 me = await identify(thin.caller)
             fields = invocation.completed(thin.caller, me.agent_id if me else None)
-            answer = await agentd.call(op.name, op.from_fields(fields), me)
+            if has_files and me:
+                files.show_progress(request)
+                answer = await files.call(agentd, request, thin.caller, me, op, fields)
+            else:
+                answer = await agentd.call(op.name, op.from_fields(fields), me)
             outcome = render.answered(answer, screen)
         except SwbError as error:
             outcome = render.failed(error, screen)

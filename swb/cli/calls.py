@@ -14,6 +14,7 @@ from swb.api import present, render
 from swb.api.access import FOR_ANY_CALLER
 from swb.api.verbs import Invocation
 from swb.catalog import OPERATIONS
+from swb.features.attachments import is_about_files
 from swb.features.sessions import OPERATOR
 from swb.machine import requests
 from swb.node import Answer, Block
@@ -26,6 +27,10 @@ from swb.thin.connection import MAX_STDIN_BYTES
 def call(name: str, /, **fields: Any) -> Any:
     """Run an operation as this shell's session, starting agentd if need be."""
     op, shell = OPERATIONS[name], "" if name in FOR_ANY_CALLER else f"?shell={me()}"
+    if is_about_files(name, fields):
+        from swb.cli import uploads  # It loads aiohttp, which would slow every command.
+
+        return uploads.call(op, fields)
     return post(f"/v1/{name}{shell}", op.from_fields(fields), op.answer)
 
 

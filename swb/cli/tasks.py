@@ -48,13 +48,19 @@ def add(commands: Commands) -> None:
     def done(
         task_id: Annotated[str, typer.Argument(help="A task's id, or its last 6 characters.")],
         result: str | None = option("Read from standard input if piped.", None, "--result", "-m"),
+        attach: list[str] | None = option("A file to send with it.", "FILE"),
         me: MeOption = None,
         as_json: JsonFlag = False,
     ) -> None:
         """Complete a task, with its result."""
         if result is None and not sys.stdin.isatty():
             result = read_text(STDIN)
-        fields = {"task_id": task_id, "status": "completed", "result": result}
+        fields = {
+            "task_id": task_id,
+            "status": "completed",
+            "result": result,
+            "attach": attach or [],
+        }
         calls.show(calls.call("task_update", me=me or calls.me(), **fields), as_json)
 
 

@@ -3,12 +3,17 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, Self, TypeVar
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, Self, TypeVar
 
 import aiohttp
 from msgspec import ValidationError, json
 
-from swb.protocol.errors import DaemonFailed, SwbError, error_from_json
+from swb.client import files
+from swb.protocol import attachments, progress
+from swb.protocol.errors import DaemonFailed, InvalidArgument, SwbError, error_from_json
+from swb.protocol.limits import MIB
 from swb.system.environment import state_dir
 from swb.thin import connection, routing
 
@@ -55,16 +60,56 @@ class Client:
         return await self.post(operation, fields, dict[str, Any])
 
     async def post(self, operation: str, fields: Mapping[str, Any], answer: type[T]) -> T:
-        body = json.encode({name.removesuffix("_"): value for name, value in fields.items()})
+        given = {name.removesuffix("_"): value for name, value in fields.items()}
+        if paths := given.pop("attach", None):
+            me = given.get("from") or given.get("me")
+            uploaded = [await self.upload(path, me=me) for path in paths]
+            given["artifacts"] = list(dict.fromkeys([*(given.get("artifacts") or ()), *uploaded]))
+        async with self._request("POST", operation, data=json.encode(given)) as response:
+            return json.decode(await response.read(), type=answer)
+
+    async def upload(
+        self, file: str | Path | BinaryIO, *, name: str | None = None, me: str | None = None
+    ) -> str:
+        """Gives a reference to put in `artifacts` within the hour. `attach=[...]` does both."""
+        if isinstance(file, str) and attachments.parse(file):
+            return file
+        if isinstance(file, str | Path):
+            try:
+                opened = await asyncio.to_thread(_open, Path(file))
+            except OSError as error:
+                raise InvalidArgument(f"Can't read {file}: {error.strerror}.") from None
+            with opened:
+                return await self.upload(opened, name=name or Path(file).name, me=me)
+        start = file.tell()
+        size = file.seek(0, os.SEEK_END) - file.seek(start)
+        query = {"name": os.fsencode(name or "file").decode(errors="replace")}
+        options = {"data": files.read(file, size), "headers": {"Content-Length": str(size)}}
+        with progress.showing(f"uploading {attachments.safe_name(query['name'])}", file.tell, size):
+            async with self._request("PUT", "upload", params=query | _as(me), **options) as answer:
+                return str((await answer.json())["artifacts"][0])
+
+    async def download(
+        self, item_id: str, name: str, folder: str | Path, *, me: str | None = None
+    ) -> Path:
+        """Save a verified copy of a message's or task's attachment. Nothing is written over."""
+        query = {"id": item_id, "name": name} | _as(me)
+        async with self._request("GET", "download", params=query, read_bufsize=MIB) as response:
+            return await files.save(response, Path(folder), name)
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, name: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
-            async with self.http.post(f"{self.url}/v1/{operation}", data=body) as response:
+            async with self.http.request(method, f"{self.url}/v1/{name}", **options) as response:
                 if response.status != 200:
                     raise error_from_json(json.decode(await response.read()))
-                return json.decode(await response.read(), type=answer)
+                yield response
         except ValidationError as error:
             # Not DaemonFailed, which callers retry: the next answer would be just as unreadable.
             raise SwbError(
-                f"Can't read agentd's answer to {operation}: {error}. "
+                f"Can't read agentd's answer to {name}: {error}. "
                 "Check that it runs the same version of swb as this program."
             ) from None
         except (aiohttp.ClientError, ValueError) as error:
@@ -98,6 +143,16 @@ class Client:
                 if not connected:
                     raise _no_answer(error) from None
             await asyncio.sleep(0.25)
+
+
+def _as(me: str | None) -> dict[str, str]:
+    return {"me": me} if me else {}
+
+
+def _open(path: Path) -> BinaryIO:
+    if path.exists() and not path.is_file():
+        raise InvalidArgument(f"{path} is not an ordinary file. Pack a folder with tar.")
+    return path.open("rb")
 
 
 def _no_answer(error: Exception) -> DaemonFailed:

@@ -19,6 +19,10 @@ def ask(
             status, answer = connection.request(method, path, json.encode(body) if body else b"")
     except NoDaemon as error:
         raise DaemonFailed(str(error)) from None
+    return decoded(connection, status, answer, kind)
+
+
+def decoded(connection: Connection, status: int, answer: bytes, kind: Any) -> Any:
     try:
         if status != 200:
             raise error_from_json(json.decode(answer))

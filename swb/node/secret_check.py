@@ -92,14 +92,14 @@ class SecretCheck:
             if secret.value not in logged
         ]
         if new:
-            self._refuse_unless_allowed(sender, new)
+            path, first = new[0]
+            more = f", and {len(new) - 1:,} more after it" if len(new) > 1 else ""
+            what = f"{first.kind} in `{path}`, at {first.place}{more}"
+            self.refuse_unless_allowed(sender, {each.value for _, each in new}, what)
         return op.from_fields(fields)
 
-    def _refuse_unless_allowed(self, sender: str, found: list[tuple[str, secrets.Secret]]) -> None:
-        digest = sha256(json.encode([sender, sorted({each.value for _, each in found})])).digest()
-        path, first = found[0]
-        more = f", and {len(found) - 1:,} more after it" if len(found) > 1 else ""
-        what = f"{first.kind} in `{path}`, at {first.place}{more}"
+    def refuse_unless_allowed(self, sender: str, values: set[str], what: str) -> None:
+        digest = sha256(json.encode([sender, sorted(values)])).digest()
         refusal = self._refusals.pop(digest, None) or Refusal(self._world.ulid()[-6:], sender, what)
         self._refusals[digest] = refusal
         if len(self._refusals) > KEPT_REFUSALS:

@@ -6,10 +6,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from msgspec import Struct
+
 from swb.protocol.limits import BLOB_BYTES
-from swb.protocol.text import printable
+from swb.protocol.text import byte_size, printable
 
 PREFIX = "swb:file/"
+MAX_FILES = 20  # As many as `artifacts` holds.
+FOLDER = "attachments"  # In the state folder.
 _REFERENCE = re.compile(rf"{PREFIX}([0-9a-f]{{64}})/(0|[1-9][0-9]{{0,10}})/([!-~]+)")
 _NAME_BYTES = 200  # File systems allow 255, and a name may gain a number.
 
@@ -22,6 +26,17 @@ class Attachment(NamedTuple):
     @property
     def reference(self) -> str:
         return f"{PREFIX}{self.sha256}/{self.size}/{quote(self.name, safe='')}"
+
+
+class File(Struct, gc=False):
+    """An attachment as its reader gets it."""
+
+    name: str
+    size: int
+    path: str  # On the reader's host.
+
+    def __str__(self) -> str:
+        return f"{self.path} ({byte_size(self.size)})"
 
 
 def parse(artifact: str) -> Attachment | None:

@@ -6,8 +6,9 @@ leaves the text no way to end its frame or to open another.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+from swb.protocol.attachments import PREFIX, File
 from swb.protocol.envelope import Envelope
 from swb.protocol.text import duration, one_line, printable
 
@@ -49,17 +50,19 @@ def frame(
     mail: Iterable[tuple[str, Envelope]],
     limit_bytes: int = CONTEXT_BYTES,
     ages: Mapping[str, int] = {},
+    files: Mapping[str, Sequence[File]] = {},
 ) -> tuple[str, int]:
     """Frame (sender's name, message) pairs in order. Gives the text and how many it holds.
 
-    `ages` has the age in seconds of each late message, by its id.
+    `ages` has the age in seconds of each late message, by its id, and `files` its attachments.
     A message that doesn't fit waits for the next call, unless it is first: then it is a preview.
     """
     parts = [PREAMBLE]
     room = limit_bytes - len(PREAMBLE) - _NOTE_BYTES
     count = 0
     for sender, message in mail:
-        whole = _one(sender, message, ages.get(message.msg_id)).encode()
+        age_s, attached = ages.get(message.msg_id), files.get(message.msg_id, ())
+        whole = _one(sender, message, age_s, attached).encode()
         if len(whole) <= room:
             parts.append(whole.decode())
         elif count == 0 and room > 0:
@@ -81,7 +84,7 @@ def framed_ids(text: str) -> list[str]:
     return _HEADING.findall(text)
 
 
-def _one(sender: str, message: Envelope, age_s: int | None) -> str:
+def _one(sender: str, message: Envelope, age_s: int | None, files: Sequence[File]) -> str:
     facts = [f"mail {message.msg_id} from {_word(sender)}"]
     if age_s:
         facts.append(f"sent {duration(age_s)} ago")
@@ -98,7 +101,8 @@ def _one(sender: str, message: Envelope, age_s: int | None) -> str:
     extras = {
         claim: message.ruling,
         "reply format": message.reply_format,
-        "artifacts": "\n".join(message.artifacts or ()),
+        "artifacts": "\n".join(a for a in message.artifacts or () if not a.startswith(PREFIX)),
+        "attached; if one isn't there yet, swb `fetch` waits for it": "\n".join(map(str, files)),
     }
     for label, text in extras.items():
         if text:

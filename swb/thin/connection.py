@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 # A socket's path holds 104 bytes on macOS and 108 on Linux. agentd links a longer one to a short.
 MAX_SOCKET_PATH = 100
 MAX_STDIN_BYTES = 4 * 1024 * 1024
-SWITCHING_PROTOCOLS = 101
+SWITCHING_PROTOCOLS, PROCESSING = 101, 102
 
 
 class NoDaemon(Exception):
@@ -92,6 +92,12 @@ def describe(
     return "\0".join(fields).encode(errors="surrogateescape") + b"\0\0" + (stdin or b"")
 
 
+def show_progress(line: bytes) -> None:
+    """Each line replaces the last, and an empty one clears it."""
+    if posix.isatty(2):
+        posix.write(2, b"\r\x1b[K" + line)
+
+
 class Connection:
     """One connection, which may carry many requests in turn."""
 
@@ -166,13 +172,17 @@ class Connection:
             "have taken effect. Run `swb doctor`."
         )
 
-    def _response(self) -> "tuple[int, bytes]":
+    def _head(self) -> bytes:
         while b"\r\n\r\n" not in self._unread:
             if len(self._unread) > 65536:
                 raise ValueError("its answer is not HTTP")
             self._unread += self._receive()
         head, _, self._unread = self._unread.partition(b"\r\n\r\n")
-        status = int(head[9:12])
+        return head
+
+    def _response(self) -> "tuple[int, bytes]":
+        while (status := int((head := self._head())[9:12])) == PROCESSING:
+            show_progress(head.partition(b"\r\nProgress: ")[2])
         length = head.lower().partition(b"\r\ncontent-length:")[2].partition(b"\r\n")[0]
         return status, b"" if status == SWITCHING_PROTOCOLS else self.read(int(length))
 

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
 from swb.features.tasks import TaskRow
+from swb.protocol.attachments import File
 from swb.protocol.limits import MIB
 from swb.protocol.usage import Usage as Usage
 
@@ -93,6 +95,10 @@ class Job:
     """Appended to as it is spent, so that a failed or cancelled job reports it too."""
     remarks: list[str] = field(default_factory=list)
     """Sentences that whoever reads the answer should see with it."""
+    files: list[File] = field(default_factory=list)
+    """Those attached to the message, or to the task and the results that it depends on."""
+    result_folder: Path | None = None
+    """If the back end makes this folder, the files in it are attached to the task's result."""
 
     on_start: Callable[[], Awaitable[object]] | None = None
     """Called when the job's turn has come, just before the back end gets it."""

@@ -24,11 +24,13 @@ class CommandBackend(Backend):
             log.warning("%s", environment.how_to_pass(names))
 
     async def run(self, job: Job) -> str:
+        files = {"SWB_FILES": "\n".join(file.path for file in job.files)}
+        files |= {"SWB_RESULT_DIR": str(job.result_folder)} if job.result_folder else {}
         finished = await children.run(
             ["/bin/sh", "-c", self._command],
             job.prompt + "\n",
             folder=self._folder,
-            environment=self._environment | job.identity,
+            environment=self._environment | job.identity | files,
             max_bytes=MAX_RESULT_BYTES,
         )
         output = finished.text.removesuffix("\n")

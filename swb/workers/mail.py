@@ -10,13 +10,15 @@ from functools import partial
 from ulid import ULID
 
 from swb.features.sessions import NOTICES
+from swb.protocol.attachments import File
 from swb.protocol.envelope import Envelope
 from swb.protocol.errors import SwbError
 from swb.protocol.limits import BODY_BYTES, WAIT_SECONDS
 from swb.protocol.tags import FROM, takes_work_from
 from swb.protocol.text import duration, one_line, without_controls
+from swb.workers import files, prompt
 from swb.workers.backend import Job, Withdrawn
-from swb.workers.runner import JobRunner, cost_in_words, if_watched
+from swb.workers.runner import JobOutcome, JobRunner, cost_in_words, if_watched
 from swb.workers.session import HARNESS, RetryingSession
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,9 @@ class MailLoop:
                 limit=1, after=after, wait_seconds=WAIT_SECONDS, peek=True
             )
             for message in inbox.messages:
-                handling = self._handle(message, inbox.next_after)
+                handling = self._handle(
+                    message, inbox.next_after, inbox.files.get(message.msg_id, [])
+                )
                 try:
                     await asyncio.shield(self.runner.track(handling))
                 except Withdrawn:
@@ -58,7 +62,7 @@ class MailLoop:
                     log.warning("Can't answer %s: %s", message.msg_id, error)
                     after = inbox.next_after
 
-    async def _handle(self, message: Envelope, position: int) -> None:
+    async def _handle(self, message: Envelope, position: int, attached: list[File]) -> None:
         """Mail that is not answered stays in the inbox, for this worker's next start."""
         sender, host = message.from_, message.from_.split(":")[1]
         if sender.startswith(f"{NOTICES}:"):
@@ -67,9 +71,9 @@ class MailLoop:
             await self.session.ack(message.msg_id)
             return
         if takes_work_from([FROM + name for name in self.from_hosts], host):
-            job = Job(message.body, agent_id=self.session.agent_id)
+            job = Job(message.body, agent_id=self.session.agent_id, files=attached)
             job.on_start = partial(self._show, job, message.msg_id, position)
-            outcome = await self.runner.start(job, sender)
+            outcome = await self._add_files(job, message) or await self.runner.start(job, sender)
             log.info("Mail from %s: %s%s", sender, outcome.status, cost_in_words(job.usage))
             remark = f"[{outcome.note}]" if outcome.note else ""
             answer = "\n\n".join(filter(None, [remark, outcome.result]))
@@ -83,6 +87,16 @@ class MailLoop:
             await self.session.send(
                 sender, part, message.ticket, in_reply_to=message.msg_id, msg_id=str(ULID())
             )
+
+    async def _add_files(self, job: Job, message: Envelope) -> JobOutcome | None:
+        try:
+            await files.fetch(self.session, message.msg_id, job.files)
+            if job.files and not self.runner.backend.is_program:
+                inputs = await asyncio.to_thread(files.as_inputs, job.files)
+                job.prompt = prompt.with_inputs(job.prompt, inputs)
+        except (SwbError, OSError) as error:
+            return JobOutcome("failed", note=f"Its files can't be had: {error}")
+        return None
 
     async def _show(self, job: Job, msg_id: str, position: int) -> None:
         """Look again, since mail can expire while it waits, and its sender is told to resend it."""

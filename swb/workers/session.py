@@ -11,8 +11,9 @@ from swb.protocol.errors import DaemonFailed, RateLimited, StorageFull, Unreacha
 HARNESS = "worker"
 FIRST_RETRY_GAP_S, LONGEST_RETRY_GAP_S = 0.05, 1.0
 TRANSIENT = (DaemonFailed, RateLimited, StorageFull, Unreachable)
-# A take or a retry whose answer was lost must not happen twice. A worker that can't register exits.
-_TRIED_ONCE = ("task_take", "task_retry", "register")
+# A take or a retry whose answer was lost must not happen twice. A worker that can't register exits,
+# and one that can't get a job's files gives the job back.
+_TRIED_ONCE = ("task_take", "task_retry", "register", "fetch")
 
 
 class RetryingSession(Session):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -12,12 +13,12 @@ from msgspec.structs import asdict, replace
 from ulid import ULID
 
 from swb.features.tasks import TaskRow, shapes
-from swb.protocol.errors import InvalidArgument, NotFound, SwbError, TooLarge
+from swb.protocol.errors import InvalidArgument, NotFound, SwbError, TooLarge, Unreachable
 from swb.protocol.limits import WAIT_SECONDS
 from swb.protocol.spending import limits_in, why_unfit
 from swb.protocol.text import one_line
 from swb.protocol.usage import Usage, by_model, total_tokens, total_usd
-from swb.workers import prompt
+from swb.workers import files, prompt
 from swb.workers.backend import WORKER, Job, Options
 from swb.workers.notes import HOW_TO_ASK, QUICK_JOB_S, TaskNotes
 from swb.workers.runner import JobOutcome, JobRunner, cost_in_words, if_watched
@@ -118,9 +119,25 @@ class TaskLoop:
         if task.share and not (outcome or job.usage):
             # Without a report, its plan would count the whole share as spent.
             job.usage.append(Usage(self._runner.backend.name, calls=0))
-        ended = await self._report(task, outcome, job.usage)
+        artifacts: list[str] = []
+        if job.result_folder and job.result_folder.exists():
+            outcome, artifacts = await self._upload(job.result_folder, outcome)
+        ended = await self._report(task, outcome, job.usage, artifacts)
         if ended and outcome and outcome.status != "pending":
             await notes.tell_of_unread(ended.note_count)
+
+    async def _upload(
+        self, folder: Path, outcome: JobOutcome | None
+    ) -> tuple[JobOutcome | None, list[str]]:
+        try:
+            if outcome and outcome.status != "pending":
+                return outcome, await files.upload_all(self._session, folder)
+        except SwbError as error:
+            note = f"Its files were refused: {error}"
+            return JobOutcome("failed", outcome.result if outcome else "", note), []
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        return outcome, []
 
     def _refusal(self, task: TaskRow) -> JobOutcome | None:
         if time.monotonic() < self._paused_until:
@@ -140,9 +157,12 @@ class TaskLoop:
     async def _prepare(self, task: TaskRow) -> Job | JobOutcome:
         try:
             return await self._job_for(task)
+        except Unreachable as error:
+            self._pause()
+            return JobOutcome("pending", note=str(error))
         except TRANSIENT:
             return _STOPPED
-        except (SwbError, msgspec.ValidationError) as error:
+        except (SwbError, OSError, msgspec.ValidationError) as error:
             return JobOutcome("failed", note=f"Can't start it: {error}")
 
     async def _job_for(self, task: TaskRow) -> Job:
@@ -158,11 +178,18 @@ class TaskLoop:
             # With `me`, the name would be looked up in the project of the worker's folder.
             document = await self._session.doc_get(name, me=None)
             inputs.append(prompt.Input(f"document {name}", document.text or ""))
+        attached = []
+        for task_id, owned in task.input_files().items():
+            await files.fetch(self._session, task_id, owned)
+            attached += owned
         if is_program:
             text = prompt.for_program(task, inputs)
         else:
+            inputs += await asyncio.to_thread(files.as_inputs, attached) if attached else []
             text = prompt.for_model(task, inputs, options.dependency_bytes)
-        return Job(text, options, task, self._session.agent_id)
+        job = Job(text, options, task, self._session.agent_id, files=attached)
+        job.result_folder = self._runner.folder.path / f"result-{task.attempt}"
+        return job
 
     async def _run_job(self, job: Job, task: TaskRow) -> JobOutcome | None:
         """None if the task was taken away."""
@@ -218,11 +245,15 @@ class TaskLoop:
         return job.cancel()
 
     async def _report(
-        self, task: TaskRow, outcome: JobOutcome | None, usage: Sequence[Usage] = ()
+        self,
+        task: TaskRow,
+        outcome: JobOutcome | None,
+        usage: Sequence[Usage] = (),
+        artifacts: Sequence[str] = (),
     ) -> shapes.TaskState | None:
         change = shapes.Change(task.task_id, attempt=task.attempt, usage=list(by_model(usage)))
         if outcome:
-            change.status = outcome.status
+            change.status, change.artifacts = outcome.status, list(artifacts)
             change.result, change.note = outcome.result or None, outcome.note or None
         status = outcome.status.replace("pending", "given back") if outcome else "cancelled"
         log.info("%s %s%s%s", task.task_id, status, cost_in_words(usage), if_watched(change.note))

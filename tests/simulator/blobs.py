@@ -203,7 +203,7 @@ PLANTED = [
     ),
     (
         "a file outlives a redacted message",
-        "swb/features/attachments/naming.py",
+        "swb/features/mail/files.py",
         " or event.redacted) and host_of",
         ") and host_of",
         *_ALONE,
@@ -232,8 +232,8 @@ PLANTED = [
     (
         "no other member is asked to keep a file",
         _FEATURE,
-        "return is_mine_alone and bundle.needed_by != only_me",
-        "return False",
+        "return is_mine_alone and",
+        "return False and",
         *_ALONE,
     ),
     (

@@ -6,6 +6,11 @@ const UNITS = [
   ["m", 60],
   ["s", 1],
 ];
+const BYTE_UNITS = [
+  ["GB", 1e9],
+  ["MB", 1e6],
+  ["kB", 1e3],
+];
 
 export function duration(ms) {
   const seconds = Math.max(0, ms / 1000);
@@ -26,6 +31,11 @@ export function relative(time) {
 
 export function counted(number, noun) {
   return `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+export function byteSize(size) {
+  const [unit, step] = BYTE_UNITS.find(([, each]) => size >= each) ?? [];
+  return unit ? `${(size / step).toFixed(1)} ${unit}` : counted(size, "byte");
 }
 
 /** agentd stops counting unread mail at 100. */

@@ -65,13 +65,13 @@ class Blobs(Feature):
         self._added_ms: dict[Blob, float] = {}  # Those that wait to be named.
         self._strays: dict[Blob, None] = {}  # Those that nothing named when agentd started.
         self._is_deleting = True  # Nothing may be, until the disk has been read.
-        self._removed_count = 0
+        self._members: list[str] = []
         node.on_commit.append(lambda _changes: self._take_changes())
 
     async def start(self) -> None:
         self._is_deleting = False
         self._topics_due = dict.fromkeys(self.names.topics())
-        self._removed_count = len(self.node.members.removed)
+        self._members = self._others()
         files = self._disk.held | self._disk.parts
         self._strays = {blob: None for blob in files if not self.names.topics(blob)}
         self.node.spawn(self._review_forever())
@@ -142,11 +142,20 @@ class Blobs(Feature):
             "The transfer goes on: try again."
         )
 
-    def copies(self, topic: str) -> list[str]:
+    def sent_bytes(self, blob: Blob) -> int:
+        """How far the latest transfer to another host has got."""
+        return self._transfers.sent_bytes.get(blob, 0)
+
+    def copies(self, topic: str, *, only_own: bool = False) -> list[str]:
         """The other hosts that hold all of a topic's blobs, and so the events that name them."""
-        bundles = self.names.bundles(topic)
-        others = [host for host in bundles[0].holders if host != self.node.host] if bundles else []
+        me = self.node.host
+        bundles = [b for b in self.names.bundles(topic) if b.author == me or not only_own]
+        others = [host for host in bundles[0].holders if host != me] if bundles else []
         return [host for host in others if all(host in each.holders for each in bundles)]
+
+    def uncopied(self, topic: str) -> list[Bundle]:
+        """This host's bundles that another host should hold, and none does."""
+        return list(filter(self._lacks_copy, self.names.bundles(topic)))
 
     async def wait_until_copied(self, topic: str, timeout_s: float) -> list[str]:
         return await self.node.wait_for([("blobs", topic)], partial(self.copies, topic), timeout_s)
@@ -188,12 +197,12 @@ class Blobs(Feature):
         self.node.wake("blobs")
 
     async def tick(self) -> None:
-        node, now_ms = self.node, self.node.world.steady_ms()
+        now_ms = self.node.world.steady_ms()
         for topic, duties in self._duties.items():
             if any(0 < duty.retry_at_ms <= now_ms for duty in duties.values()):
                 self._review_soon(topic)
-        if self._removed_count != len(node.members.removed):
-            self._removed_count = len(node.members.removed)
+        if self._members != (members := self._others()):
+            self._members = members
             self._changed(self.names.topics())
         expired = [blob for blob, at_ms in self._added_ms.items() if now_ms - at_ms > UNNAMED_MS]
         for blob in expired:
@@ -201,6 +210,9 @@ class Blobs(Feature):
         if self._strays and self._is_caught_up():
             expired, self._strays = [*expired, *self._strays], {}
         self._delete_if_unnamed(expired)
+
+    def _others(self) -> list[str]:
+        return [member.id for member in self.node.members.others()]
 
     def _is_caught_up(self) -> bool:
         """After a restore or a salvage, the events that name a blob may be still to come back."""
@@ -227,6 +239,7 @@ class Blobs(Feature):
                 blob, _ = self._maybe_unnamed.popitem()
                 try:
                     if not self._is_wanted(blob):
+                        self._transfers.sent_bytes.pop(blob, None)
                         await self._transfers.stop(blob)
                         await self._disk.delete_part(blob)
                         await self._disk.delete(blob, unless=partial(self._is_wanted, blob))
@@ -280,7 +293,7 @@ class Blobs(Feature):
     def _lacks_copy(self, bundle: Bundle) -> bool:
         only_me = [self.node.host]
         is_mine_alone = bundle.author == self.node.host and bundle.holders == only_me
-        return is_mine_alone and bundle.needed_by != only_me
+        return is_mine_alone and bundle.needed_by != only_me and bool(self.node.members.others())
 
     async def _do(self, duty: _Duty, bundle: Bundle) -> None:
         routes, has_failed = self.node.routes, True

@@ -38,6 +38,7 @@ class Transfers(Feature):
         # Called when a blob has come to this host's disk, or has been found damaged.
         self.on_disk_changed: Callable[[Blob], None] = lambda _blob: None
         self._pulls: dict[Blob, _Pull] = {}
+        self.sent_bytes: dict[Blob, int] = {}
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def start(self) -> None:
@@ -131,8 +132,10 @@ class Transfers(Feature):
             raise NotFound(f"{me} no longer holds the file.")
         try:
             if not request.verify or await self.disk.is_intact(blob):
-                async for piece in self.disk.read(blob, request.offset):
+                offset = request.offset
+                async for piece in self.disk.read(blob, offset):
                     await stream.send(piece)
+                    self.sent_bytes[blob] = offset = offset + len(piece)
                 return
         except FileNotFoundError:
             pass

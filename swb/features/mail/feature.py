@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from swb.features.attachments import Attachments, refuse_paths
 from swb.features.mail import shapes
+from swb.features.mail.files import MailFiles
 from swb.features.mail.history import History
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, State, Step
 from swb.features.mail.rate import SendRate
 from swb.features.sessions import NOTICES, OPERATOR, Mailbox, Sessions, Viewer, Visibility
 from swb.features.sessions.projects import project_of
 from swb.node import Event, Feature, Node, Searchable, Verb, operation
-from swb.protocol import limits
+from swb.protocol import attachments, limits
 from swb.protocol.envelope import Envelope, clean_body, time_at
 from swb.protocol.errors import Conflict, InvalidArgument, MsgIdConflict, NotFound
 from swb.protocol.ids import agent_id, host_of
@@ -55,6 +57,8 @@ class Mail(Feature):
         self.directory = self.sessions.directory
         self.inboxes = node.feature(Inboxes)
         self.history = History(node)
+        self.files = node.feature(MailFiles).of
+        self._attachments = node.feature(Attachments)
         self._visibility = node.feature(Visibility)
         self._visibility.rules["mail"] = self._sees_topic
         self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
@@ -73,7 +77,7 @@ class Mail(Feature):
             hidden=["cwd", "authority", "v", "seq", "sent_at", "transport", "reply_to"],
         ),
         tools="mail",
-        tool_fields=["to", "body", "ticket", "in_reply_to", "wait_seconds"],
+        tool_fields=["to", "body", "ticket", "in_reply_to", "wait_seconds", "attach"],
         page=True,
     )
     async def send(self, request: shapes.Send) -> shapes.Posted:
@@ -85,12 +89,17 @@ class Mail(Feature):
         posted = await self.node.write(lambda: self.post(sender, request))
         if request.wait_seconds:
             await self._wait_for_reply(sender, posted, request)
+        if request.artifacts:
+            topic = f"mail:{posted.msg_id}:{sender.id}"
+            copying = self._attachments.wait_until_copied(topic, request.wait_seconds)
+            posted.copied_to, warning = await copying
+            posted.warning = " ".join(filter(None, [posted.warning, warning])) or None
         return posted
 
     @operation(
         verb=_verb("reply MSG_ID", f"{_ID} -m 'Yes, it is final.'", stdin="body"),
         tools="mail",
-        tool_fields=["msg_id", "body", "wait_seconds"],
+        tool_fields=["msg_id", "body", "wait_seconds", "attach"],
     )
     async def reply(self, request: shapes.Reply) -> shapes.Posted:
         """Answer a message, which also acks it."""
@@ -101,7 +110,7 @@ class Mail(Feature):
             request.me, to, request.body, request.ticket or message.ticket, message.msg_id
         )
         send.wait_seconds, send.artifacts = request.wait_seconds, request.artifacts
-        send.peek, send.reader = request.peek, request.reader
+        send.peek, send.reader, send.attach = request.peek, request.reader, request.attach
         return await self.send(send)
 
     @operation(
@@ -124,7 +133,9 @@ class Mail(Feature):
         messages = self.deliver(me, entries) if self.is_own_read(me, request) else peeked
         next_after = entries[-1].local_id if entries else after
         ages = self.ages(entry.local_id for entry in entries)
-        return shapes.Messages(messages, self.names(messages), next_after, ages)
+        return shapes.Messages(
+            messages, self.names(messages), next_after, ages, self.files(messages)
+        )
 
     @operation(mcp=False)
     async def shown(self, request: shapes.Ack) -> shapes.Status:
@@ -191,7 +202,8 @@ class Mail(Feature):
             self.inboxes.mark_shown(me.id, self.entries_among(me, page))
         messages = [self.inboxes.read(local_id).envelope for local_id in page]
         messages.sort(key=lambda message: (message.seq, message.msg_id))
-        return shapes.Messages(messages, self.names(messages), next_after, self.ages(page))
+        names, files = self.names(messages), self.files(messages)
+        return shapes.Messages(messages, names, next_after, self.ages(page), files)
 
     # For other features
 
@@ -333,6 +345,8 @@ class Mail(Feature):
         else:
             if self.node.members.removed or self.node.members.refused_by:
                 self._check_deliverable(audience.mailboxes)
+            if request.artifacts:
+                self._attachments.check(request.artifacts, map(host_of, audience.mailboxes))
             self._rate.check(sender.id, self.node.world.steady_ms())
             sent = self._emit(sender, audience, request, by_name=bool(recipient))
             self._rate.spend(sender.id)
@@ -413,6 +427,7 @@ class Mail(Feature):
         sent = self._find(posted.msg_id)[0]
         if found:
             posted.reply, posted.warning = found[0].sent.envelope, None
+            posted.files = self.files([posted.reply])
             if self.is_own_read(me, request):
                 (posted.reply,) = self.deliver(me, found[:1])
         elif why := self._why_unanswered(sent):
@@ -493,6 +508,10 @@ def _original(earlier: list[Sent], sender: Mailbox, to: Audience, request: shape
 
 def _normalize(request: shapes.Send) -> None:
     """Check what needs no lookup, and put ids and text in their stored form."""
+    if request.attach:
+        refuse_paths(request.attach)
+    if request.artifacts and not request.body.strip():
+        request.body = ", ".join(each.name for each in attachments.among(request.artifacts))
     request.body = clean_body(request.body)
     request.msg_id = request.msg_id and request.msg_id.upper()
     request.thread_id = request.thread_id and request.thread_id.upper()

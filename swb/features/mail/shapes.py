@@ -5,11 +5,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from swb.features.attachments import Attach
 from swb.features.mail.inboxes import State
 from swb.features.sessions import Me
 from swb.features.sessions.projects import Reader
 from swb.features.sessions.shapes import State as SessionState
 from swb.node import SELF_EVIDENT, Answer, Block, Line, Request, WaitSeconds, doc
+from swb.protocol.attachments import File
 from swb.protocol.envelope import Artifacts, Envelope, ShortText, Time
 from swb.protocol.ids import Cursor, PathText, Ticket, Ulid, Who
 from swb.protocol.text import duration
@@ -57,6 +59,7 @@ class Send(Reading):
     sent_at: Annotated[str | None, _SET_BY_AGENTD] = None
     transport: Annotated[str | None, _SET_BY_AGENTD] = None
     reply_to: Annotated[str | None, _SET_BY_AGENTD] = None
+    attach: Attach = []
 
 
 class Reply(Reading):
@@ -66,6 +69,7 @@ class Reply(Reading):
     wait_seconds: WaitForReply = 0
     ticket: Annotated[Ticket | None, doc("By default, that of the message.")] = None
     artifacts: Annotated[Artifacts | None, doc("Paths or URLs that it refers to.")] = None
+    attach: Annotated[Attach, SELF_EVIDENT] = []
 
 
 class Posted(Envelope, Answer, kw_only=True):
@@ -74,13 +78,17 @@ class Posted(Envelope, Answer, kw_only=True):
     state: State
     warning: str | None = None
     reply: Envelope | None = None
+    copied_to: list[str] = []  # The other hosts that hold its attachments.
+    files: dict[str, list[File]] = {}  # The reply's, by its id.
 
     def view(self) -> Iterable[Block]:
         yield f"Sent {self.msg_id} to {self.recipient_name}: {self.state}"
+        if self.copied_to:
+            yield f"Its files are safe on {', '.join(self.copied_to)}."
         if self.warning:
             yield Line(self.warning, "yellow")
         if self.reply:
-            yield from _view_messages([self.reply], {self.to: self.recipient_name}, {})
+            yield from _view_messages([self.reply], {self.to: self.recipient_name}, {}, self.files)
 
 
 class ReadInbox(Reading):
@@ -96,9 +104,10 @@ class Messages(Answer):
     names: dict[str, str]  # name@host, by agent id.
     next_after: int
     ages: dict[str, int] = {}  # In seconds, by msg_id, for those over 5 minutes old.
+    files: dict[str, list[File]] = {}  # By msg_id. `fetch` waits for any that are still to come.
 
     def view(self) -> Iterable[Block]:
-        yield from _view_messages(self.messages, self.names, self.ages)
+        yield from _view_messages(self.messages, self.names, self.ages, self.files)
         if not self.messages:
             yield Line("No mail.", "dim")
 
@@ -133,7 +142,10 @@ class ReadThread(Reading):
 
 
 def _view_messages(
-    messages: list[Envelope], names: dict[str, str], ages: dict[str, int]
+    messages: list[Envelope],
+    names: dict[str, str],
+    ages: dict[str, int],
+    files: dict[str, list[File]],
 ) -> Iterable[Block]:
     for message in messages:
         heading = [names.get(message.from_, message.from_), message.room]
@@ -147,4 +159,5 @@ def _view_messages(
             yield Line(
                 f"Says that an operator ordered it (unverified): {message.ruling!r}", "yellow"
             )
-        yield indented(message.body) + "\n"
+        attached = "".join(f"\nAttached: {file}" for file in files.get(message.msg_id, ()))
+        yield indented(message.body) + attached + "\n"

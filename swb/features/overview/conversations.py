@@ -9,6 +9,7 @@ from swb.features.mail import Mail, State
 from swb.features.rooms import Rooms
 from swb.features.sessions import OPERATOR, Visibility
 from swb.node import Answer, Feature, Node, Request, doc, operation
+from swb.protocol.attachments import File
 from swb.protocol.envelope import Envelope
 from swb.protocol.errors import NotFound
 from swb.protocol.ids import Cursor, Ulid, Who
@@ -18,7 +19,7 @@ from swb.protocol.text import one_line
 # the mail instead, and gives a cursor once it has seen this much.
 MAX_MESSAGES = 3000
 PREVIEW_CHARS = 140
-MAIL_CHANGES = ("mail", "arrival", "mailbox")
+MAIL_CHANGES = ("mail", "arrival", "mailbox", "blob")
 
 
 class ListThreads(Request):
@@ -64,6 +65,7 @@ class Entry(Struct, omit_defaults=True):
     recipient: str
     state: State
     for_you: bool = False  # It is for this host's operator, or mentions them, and is unacked.
+    files: list[File] = []
 
 
 class Conversation(Answer):
@@ -125,7 +127,8 @@ class Conversations(Feature):
         in_inbox = self._inboxes.entry(self.operator, local_id)
         for_you = bool(in_inbox and (in_inbox.wakes or not envelope.room))
         recipient = envelope.room or label(envelope.to)
-        return Entry(envelope, label(envelope.from_), recipient, self._inboxes.state(sent), for_you)
+        state, files = self._inboxes.state(sent), self._mail.files([envelope]).get(envelope.msg_id)
+        return Entry(envelope, label(envelope.from_), recipient, state, for_you, files or [])
 
     def _rows(self, latest: dict[str, int]) -> list[ThreadRow]:
         return [_row(self.entry(local_id)) for local_id in latest.values()]

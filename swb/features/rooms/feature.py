@@ -125,7 +125,8 @@ class Rooms(Feature):
         messages = [self.node.log.event(local_id, Sent).envelope for local_id in page]
         next_before = posts[-2][0] if len(posts) > request.limit else None
         names, ages = self._mail.names(messages), self._mail.ages(page)
-        return shapes.History(self.label(room, here), messages, names, next_before, ages)
+        files = self._mail.files(messages)
+        return shapes.History(self.label(room, here), messages, names, next_before, ages, files)
 
     # Who sees a room
 

@@ -10,6 +10,7 @@ from swb.features.mail.shapes import Messages, Reading
 from swb.features.sessions import Me
 from swb.features.sessions.projects import Cwd, FromProject, Reader
 from swb.node import SELF_EVIDENT, Answer, Block, Line, Table, doc
+from swb.protocol.attachments import File
 from swb.protocol.envelope import Envelope
 from swb.protocol.ids import Who
 
@@ -86,12 +87,13 @@ class History(Answer):
     names: dict[str, str]  # name@host, by agent id.
     next_before: str | None
     ages: dict[str, int] = {}  # As in `inbox`.
+    files: dict[str, list[File]] = {}
 
     def view(self) -> Iterable[Block]:
         if self.next_before:
             earlier = f"swb room history '{self.room}' --before {self.next_before}"
             yield Line(f"Earlier: {earlier}\n", "dim")
         if self.messages:
-            yield from Messages(self.messages, self.names, 0, self.ages).view()
+            yield from Messages(self.messages, self.names, 0, self.ages, self.files).view()
         else:
             yield Line(f"No posts in {self.room}.", "dim")

@@ -5,6 +5,7 @@ from swb.features.tasks.board import Board
 from swb.features.tasks.changes import family_of
 from swb.features.tasks.events import Status
 from swb.features.tasks.feature import Tasks
+from swb.features.tasks.files import TaskFiles
 from swb.features.tasks.grants import Grants
 from swb.features.tasks.model import OPEN, READY, SATISFIED, Task
 from swb.features.tasks.notices import Notices
@@ -20,8 +21,8 @@ from swb.features.tasks.views import Views
 from swb.features.tasks.visibility import TaskVisibility
 
 FEATURES = (
-    RestoreGuard, Board, TaskVisibility, Grants, TaskReconciler, DependencySnapshots, Notices,
-    TaskSuccession, TaskWatch, TaskSearch, Tasks,
+    RestoreGuard, Board, TaskVisibility, TaskFiles, Grants, TaskReconciler, DependencySnapshots,
+    Notices, TaskSuccession, TaskWatch, TaskSearch, Tasks,
 )  # fmt: skip
 
 __all__ = [

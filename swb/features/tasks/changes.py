@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from swb.features.attachments import Attachments
 from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox, Visibility
 from swb.features.tasks import events
@@ -17,6 +18,7 @@ from swb.features.tasks.shapes import Change, Retry
 from swb.features.tasks.visibility import TaskVisibility
 from swb.node import Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, TooLarge
+from swb.protocol.ids import host_of
 from swb.protocol.text import one_line, without_controls
 
 MAX_NOTES = 1000
@@ -153,6 +155,8 @@ class Changes:
             if outcome not in ("completed", "failed"):
                 raise InvalidArgument("`result` and `summary` need `status` completed or failed.")
             check_size("result", change.result or "")
+        if change.artifacts and outcome not in ("completed", "failed"):
+            raise InvalidArgument("Files go with a result, so set `status` completed or failed.")
         if not (outcome or change.usage or change.status == "in_progress"):
             return None
         attempt, usage = self._own_attempt(task, change.attempt), tuple(change.usage)
@@ -175,9 +179,14 @@ class Changes:
             )
         reason = one_line(change.note, 500) if change.note else None
         summary = change.summary and without_controls(change.summary)
-        return events.Reported(
+        report = events.Reported(
             task.id, attempt.id, attempt.holder, outcome, change.result, summary, reason, usage
         )
+        if change.artifacts:
+            report.artifacts = tuple(change.artifacts)
+            report.for_hosts = (host_of(task.spec.creator),)
+            self._node.feature(Attachments).check(report.artifacts, report.for_hosts)
+        return report
 
     def _own_attempt(self, task: Task, attempt_id: str | None) -> Attempt:
         for attempt in reversed(task.attempts):

@@ -169,9 +169,11 @@ def details(task: TaskRow) -> Iterator[Block]:
     }
     yield from (f"{name:10} {one_line(str(fact), 500)}" for name, fact in facts.items() if fact)
     yield from _section("Description", task.description)
+    yield from _section("Attached", "\n".join(map(str, task.files)))
     # A taker needs its inputs. Once it has ended, they would only bury the result.
     for each in task.dependencies if task.status == "in_progress" else ():
         yield from _section(f"From {short(each.task_id)}, {one_line(each.title)}", each.result)
+        yield from _section("Its files", "\n".join(map(str, each.files)))
     if len(task.history) > 1:
         lines = [
             ": ".join(filter(None, [f"{number}. {past.worker}", past.outcome, past.reason]))
@@ -182,6 +184,8 @@ def details(task: TaskRow) -> Iterator[Block]:
         yield from _section(f"Note by {note.by}, {note.at.astimezone():%b %d %H:%M}", note.text)
     yield from _section("Summary", task.summary)
     yield from _section("Result", task.result)
+    made = "\n".join(map(str, task.result_files))
+    yield from _section(f"Files of the result (swb fetch {short(task.task_id)})", made)
 
 
 def _section(heading: str, text: str | None) -> Iterable[Block]:

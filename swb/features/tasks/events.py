@@ -83,10 +83,11 @@ class Opened(TaskEvent, tag="task.opened"):
     # Its options replace the earlier ones, and the task now counts as posted on this host.
     revised: bool = False
     redacted: bool = False
+    artifacts: tuple[str, ...] = ()
 
     def without_text(self) -> Self:
-        spec = replace(self.spec, title=REDACTED)
-        return replace(self, spec=spec, description="", options={}, redacted=True)
+        spec, gone = replace(self.spec, title=REDACTED), self.artifacts and (REDACTED,)
+        return replace(self, spec=spec, description="", options={}, redacted=True, artifacts=gone)
 
 
 class Amended(TaskEvent, tag="task.amended"):
@@ -126,10 +127,13 @@ class Reported(TaskEvent, tag="task.reported"):
     summary: str | None = None
     reason: str | None = None
     usage: tuple[Usage, ...] = ()  # The attempt's total so far.
+    artifacts: tuple[str, ...] = ()
+    for_hosts: tuple[str, ...] = ()  # Those that need its attachments.
 
     def without_text(self) -> Self:
         result, reason = self.result and REDACTED, self.reason and REDACTED
-        return replace(self, result=result, summary=None, reason=reason)
+        gone = self.artifacts and (REDACTED,)
+        return replace(self, result=result, summary=None, reason=reason, artifacts=gone)
 
 
 class Stopped(TaskEvent, tag="task.stopped"):

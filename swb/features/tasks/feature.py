@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from swb.features.attachments import Attachments, refuse_paths
 from swb.features.sessions import Mailbox, Sessions, Visibility
 from swb.features.sessions.projects import UNKNOWN, find_project
 from swb.features.tasks import shapes
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.changes import Changes
+from swb.features.tasks.events import TOPIC
 from swb.features.tasks.grants import Grants
 from swb.features.tasks.listing import Listing
 from swb.features.tasks.matching import Matching
@@ -22,6 +24,8 @@ from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, SwbError, 
 MAX_RELATED = 50
 # How long a call that waits allows for a task to arrive from the host that has just posted it.
 ARRIVAL_S = 5
+# How long a taker waits for small files, so that they are there when it is given their paths.
+FILES_S = 2
 _FLAGS = {
     "description": ["--description", "-m"],
     "required_all": ["--needs", "--required-all"],
@@ -29,6 +33,7 @@ _FLAGS = {
     "assigned_to": ["--to", "--assigned-to"],
     "depends_on": ["--after", "--depends-on"],
     "documents": ["--doc"],
+    "artifacts": ["--artifact"],
 }
 
 
@@ -41,6 +46,7 @@ class Tasks(Feature):
         self.sessions = node.feature(Sessions)
         self.board = node.feature(Board)
         self._grants = node.feature(Grants)
+        self._attachments = node.feature(Attachments)
         self._viewers = node.feature(Visibility)
         self._visibility = node.feature(TaskVisibility)
 
@@ -61,11 +67,13 @@ class Tasks(Feature):
             "assigned_to",
             "depends_on",
             "priority",
+            "attach",
         ],
         page=True,
     )
     async def task_create(self, request: shapes.Create) -> shapes.TaskState:
         """Post a task for any session that has the tags. You are woken when it ends."""
+        refuse_paths(request.attach)
         me = self.sessions.caller(request.me)
         project = await find_project(self.sessions, me, request.cwd, if_unreadable=UNKNOWN)
 
@@ -74,7 +82,7 @@ class Tasks(Feature):
             posting.post(request.home, None, "task" if request.notify else "never")
             return posting.ids[0]
 
-        return self._state(await self.node.write(post))
+        return await self._state(await self.node.write(post), request.artifacts)
 
     @operation()
     async def task_graph(self, request: shapes.PostGraph) -> shapes.PostedGraph:
@@ -111,7 +119,9 @@ class Tasks(Feature):
         else:
             taken = await self._grants.take(me, 1, None, request.wait_seconds)
         if taken:
-            return shapes.Taken(Views(self.node).full(taken[0], history=False))
+            row = Views(self.node).full(taken[0], history=False)
+            await self._attachments.bring_briefly(list(row.input_files()), FILES_S)
+            return shapes.Taken(row)
         if request.task_id:
             named = self.board.find(request.task_id)  # Another may just have taken it from view.
             return shapes.Taken(None, Obstacles(self.node).why_not_given(named))
@@ -120,16 +130,18 @@ class Tasks(Feature):
     @operation(
         verb=_task_verb("update", "--note 'Half of the tests are ported.'"),
         tools="tasks",
-        tool_fields=["task_id", "status", "result", "note"],
+        tool_fields=["task_id", "status", "result", "note", "attach"],
     )
     async def task_update(self, request: shapes.Update) -> shapes.TaskState:
         """Finish, give back, skip or cancel a task, or add a note."""
+        refuse_paths(request.attach)
         me = self.sessions.caller(request.me)
         if request == shapes.Update(request.task_id, me=request.me):
             raise InvalidArgument("Nothing to change. Give a `status`, a `note` or another field.")
         if request.status in ("in_progress", "completed", "failed") and not request.attempt:
             await self._take_if_ready(me, request)
-        return self._state(await self.node.write(lambda: Changes(self.node, me).update(request)))
+        task_id = await self.node.write(lambda: Changes(self.node, me).update(request))
+        return await self._state(task_id, request.artifacts)
 
     @operation(mcp=False)
     async def task_batch(self, request: shapes.Batch) -> shapes.Batched:
@@ -256,11 +268,15 @@ class Tasks(Feature):
         ids = {self.board.full_id(each.task_id) for each in parts if getattr(each, "task_id", None)}
         return [Views(self.node).full(task) for task in filter(None, map(self.board.known, ids))]
 
-    def _state(self, task_id: str) -> shapes.TaskState:
+    async def _state(self, task_id: str, artifacts: list[str]) -> shapes.TaskState:
         task = self.board.get(task_id)
         assert task and task.status != "unknown"
         why = Views(self.node).waiting_because(task)
-        return shapes.TaskState(task.id, task.status, why, len(task.local_note_ids))
+        state = shapes.TaskState(task.id, task.status, why, len(task.local_note_ids))
+        if artifacts:
+            copying = self._attachments.wait_until_copied(TOPIC + task.id)
+            state.copied_to, state.warning = await copying
+        return state
 
     async def _act(
         self, changes: Changes, request: shapes.Act, act: Callable[[Task], list[str]]

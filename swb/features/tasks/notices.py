@@ -5,11 +5,12 @@ from swb.features.sessions import Mailbox
 from swb.features.tasks import plans
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.events import TOPIC
+from swb.features.tasks.files import TaskFiles
 from swb.features.tasks.grants import ANSWER_S
 from swb.features.tasks.model import IN_WORDS, OPEN, Task
 from swb.features.tasks.views import Views
 from swb.node import Feature, Node
-from swb.protocol.text import one_line
+from swb.protocol.text import counted, one_line
 
 # A session gets one notice for a whole transaction, which may have cancelled a whole graph.
 MAX_LINES = 10
@@ -169,6 +170,8 @@ class Notices(Feature):
         by = f" by {view.worker}" if task.status == "completed" else ""
         detail = one_line(view.reason or view.summary or view.result or "", EXCERPT_CHARS)
         more = f" (`swb task show {short(task.id)}` has the rest)" if view.result_cut else ""
+        if files := self.node.feature(TaskFiles).of(task)[1]:
+            more += f" (`fetch` with its id gives its {counted(len(files), 'file')})"
         return (
             f"Your {_name(task)} {IN_WORDS[task.status]}{by}{': ' if detail else '.'}{detail}{more}"
         )

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import json
 from msgspec.structs import replace
 
+from swb.features.attachments import Attachments
 from swb.features.documents import Documents
 from swb.features.sessions import Directory, Mailbox, Viewer, Visibility
 from swb.features.tasks.board import ID_LENGTH, Board
@@ -19,6 +20,7 @@ from swb.features.tasks.visibility import TaskVisibility
 from swb.node import Node
 from swb.protocol.depth import check_depth
 from swb.protocol.errors import Conflict, InvalidArgument, NotFound, TooLarge
+from swb.protocol.ids import host_of
 from swb.protocol.limits import MIB
 from swb.protocol.text import one_line, suggestion
 
@@ -32,7 +34,7 @@ def check_size(name: str, text: str) -> None:
     if len(text) > TEXT_BYTES // 4 and (size := len(text.encode())) > TEXT_BYTES:
         raise TooLarge(
             f"`{name}` is {size:,} bytes, and the most is {TEXT_BYTES:,}. Nothing was stored. "
-            "Shorten it, or give the path of a file."
+            "Shorten it, or attach it as a file."
         )
 
 
@@ -209,7 +211,12 @@ class Posting:
                 [self._documents.reference(name, self._viewer) for name in draft.documents]
             ),
         )
-        return Opened(task_id, spec, draft.description, draft.options)
+        if draft.artifacts:
+            # A host that knows nothing of files could take it, and work without them.
+            hosts = [host_of(assigned)] if assigned else self._node.members.all
+            self._node.feature(Attachments).check(draft.artifacts, hosts)
+        artifacts = tuple(draft.artifacts)
+        return Opened(task_id, spec, draft.description, draft.options, artifacts=artifacts)
 
 
 def _tags(tags: list[str]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from swb.features.tasks.events import Outcome, Share, Status
+from swb.protocol.attachments import File
 from swb.protocol.usage import Usage
 
 
@@ -16,6 +17,7 @@ class Dependency(Struct, omit_defaults=True, gc=False):
     result: str | None
     summary: str | None = None
     result_cut: bool = False  # `tasks` with its id gives all of it.
+    files: list[File] = []  # Its result's.
 
 
 class Note(Struct, gc=False):
@@ -78,3 +80,12 @@ class TaskRow(Struct, omit_defaults=True, gc=False):
     history: list[AttemptRow] = []
     plan_max_cost_usd: float | None = None  # The limit on the graph that it was posted in.
     share: Share | None = None  # How much of that its current attempt may spend.
+    files: list[File] = []  # `fetch` waits for any that are still to come.
+    result_files: list[File] = []
+
+    def input_files(self) -> dict[str, list[File]]:
+        """Its own, and those of the results that it depends on, by the id to fetch them with."""
+        files = {self.task_id: self.files} | {
+            each.task_id: each.files for each in self.dependencies
+        }
+        return {task_id: each for task_id, each in files.items() if each}

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from swb.features.attachments import Attach
 from swb.features.sessions import Me
 from swb.features.sessions.projects import Cwd, Reader
 from swb.features.sessions.shapes import Tags
@@ -12,7 +13,8 @@ from swb.features.tasks import drawing
 from swb.features.tasks.events import Priority, Status
 from swb.features.tasks.grants import MAX_AT_ONCE
 from swb.features.tasks.rows import TaskRow
-from swb.node import Answer, Block, Line, Request, WaitSeconds, doc
+from swb.node import SELF_EVIDENT, Answer, Block, Line, Request, WaitSeconds, doc
+from swb.protocol.envelope import Artifacts
 from swb.protocol.ids import Cursor, Name, Ulid, Who
 from swb.protocol.usage import Usage
 
@@ -21,6 +23,7 @@ MAX_IN_GRAPH = 10_000
 Reference = Annotated[str, Meta(min_length=1, max_length=64)]
 TaskId = Annotated[Reference, doc("A task's id, or its last 6 characters.")]
 Documents = Annotated[list[Annotated[str, Meta(max_length=400)]], Meta(max_length=20)]
+Uploads = Annotated[Artifacts, doc("Attachments that were uploaded.")]
 NoteText = Annotated[str, Meta(max_length=16_384)]
 Why = Annotated[NoteText | None, doc("Why, for the task's notes.")]
 Home = Annotated[Name | None, doc("The host that gives it out, if this one may be off.")]
@@ -46,6 +49,7 @@ class Draft(Request):
     options: Annotated[dict[str, Any], doc("Handed to the taker untouched.")] = {}
     key: Annotated[Reference | None, doc("Its name within a graph.")] = None
     task_id: Annotated[Ulid | None, doc("A ULID of your own, which makes a retry safe.")] = None
+    artifacts: Uploads = []
 
 
 class Create(Draft, kw_only=True):
@@ -53,6 +57,7 @@ class Create(Draft, kw_only=True):
     home: Home = None
     notify: Notify = True
     cwd: Cwd = None
+    attach: Annotated[Attach, SELF_EVIDENT] = []
 
 
 class Graph(Request):
@@ -100,10 +105,12 @@ class Change(Request):
     ] = None
     priority: Annotated[Priority | None, doc("Its new priority.")] = None
     documents: Annotated[Documents, doc("More pinned documents to attach.")] = []
+    artifacts: Uploads = []
 
 
 class Update(Change, kw_only=True):
     me: Me
+    attach: Annotated[Attach, SELF_EVIDENT] = []
 
 
 class Batch(Request):
@@ -164,11 +171,17 @@ class TaskState(Answer):
     status: Status
     waiting_because: str | None = None
     note_count: int = 0
+    copied_to: list[str] = []  # The other hosts that hold the files that the call attached.
+    warning: str | None = None
 
     def view(self) -> Iterable[Block]:
         yield f"{self.task_id}: {self.status}"
         if self.waiting_because:
             yield Line(f"Waiting, because {self.waiting_because}.", "yellow")
+        if self.copied_to:
+            yield f"Its files are safe on {', '.join(self.copied_to)}."
+        if self.warning:
+            yield Line(self.warning, "yellow")
 
 
 class PostedGraph(Answer):

@@ -5,6 +5,7 @@ from functools import lru_cache
 from swb.features.sessions import Directory
 from swb.features.tasks.board import Board, short
 from swb.features.tasks.events import DependencySnapshot, Noted
+from swb.features.tasks.files import TaskFiles
 from swb.features.tasks.matching import Matching
 from swb.features.tasks.model import READY, SATISFIED, WAITING, Attempt, Audience, Task
 from swb.features.tasks.restore import RestoreGuard
@@ -28,6 +29,7 @@ class Views:
     def __init__(self, node: Node, *, rows: int = 1) -> None:
         self._node = node
         self._board = node.feature(Board)
+        self._files = node.feature(TaskFiles)
         self._directory = node.feature(Directory)
         self._dependency_chars = DEPENDENCY_CHARS // max(rows, 1)
         self._why_nobody: dict[Audience, str | None] = {}
@@ -86,6 +88,7 @@ class Views:
         if task.has_details:
             opened = self._board.opened(task)
             row.description, row.options = opened.description if inputs else "", opened.options
+        row.files, row.result_files = self._files.of(task)
         if inputs and task.spec.depends_on:
             row.dependencies = self._dependencies(task)
         if task.local_note_ids:
@@ -171,7 +174,9 @@ class Views:
             source = self._board.snapshot(found, needed_by=task.id)
         else:
             return None
-        return Dependency(dependency_id, source.title, source.status, source.result, source.summary)
+        row = Dependency(dependency_id, source.title, source.status, source.result, source.summary)
+        row.files = self._files.of(found)[1] if found and found.stamp else []
+        return row
 
     def _session(self, mailbox_id: str, agent_id: str) -> tuple[str, str]:
         """Its present agent id and name, or `agent_id` for both if it has left the roster."""

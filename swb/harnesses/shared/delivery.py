@@ -323,9 +323,10 @@ class Delivery(Feature):
 
     def framed(self, entries: list[InboxEntry], limit: int) -> tuple[str, int]:
         """The text for a model, and how many of the entries fit in its `limit` of bytes."""
-        messages = (entry.sent.envelope for entry in entries)
+        messages = [entry.sent.envelope for entry in entries]
         named = ((self.mail.label(each.from_), each) for each in messages)
-        return framing.frame(named, limit, self.mail.ages(entry.local_id for entry in entries))
+        ages = self.mail.ages(entry.local_id for entry in entries)
+        return framing.frame(named, limit, ages, self.mail.files(messages))
 
     def confirm(self, token: str) -> None:
         """The harness has taken an offer's text. That counts even after the offer is withdrawn."""

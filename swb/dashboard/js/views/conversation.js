@@ -7,6 +7,7 @@ import { live } from "../live.js";
 import { avatar, badge, time, who, whoLink } from "../parts.js";
 import { prose } from "../prose.js";
 import { link } from "../router.js";
+import { fileList } from "./files.js";
 
 const STATES = {
   stored: ["clock", "Stored, and not yet on the recipient's host"],
@@ -52,8 +53,9 @@ export function transcript({ entries, earlier, has_later }, here) {
   );
 }
 
-export function message({ envelope, sender, recipient, state, for_you }, focus) {
-  const { msg_id, room, ticket, ruling, artifacts = [] } = envelope;
+export function message({ envelope, sender, recipient, state, for_you, files }, focus) {
+  const { msg_id, room, ticket, ruling } = envelope;
+  const artifacts = (envelope.artifacts ?? []).filter((each) => !each.startsWith("swb:file/"));
   const isOurs = envelope.from === live("overview").data?.operator;
   return h(
     "article.message",
@@ -73,6 +75,7 @@ export function message({ envelope, sender, recipient, state, for_you }, focus) 
       envelope.operator_directed &&
         h("p.note", `Says that a person ordered this (unverified): ${ruling}`),
       prose(envelope.body),
+      fileList(msg_id, files),
       artifacts.length > 0 &&
         h(
           ".tags",

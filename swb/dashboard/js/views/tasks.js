@@ -8,6 +8,7 @@ import { badge, iconButton, loaded, time, who, whoLink } from "../parts.js";
 import { prose } from "../prose.js";
 import { link } from "../router.js";
 import { message } from "./conversation.js";
+import { fileList } from "./files.js";
 import { graph } from "./graph.js";
 import { newTaskButton, plansPage, size } from "./plans.js";
 import {
@@ -70,7 +71,9 @@ function panel(plan, task_id) {
     h(".controls", actions(task)),
     facts(task),
     section("Brief", task.description && prose(task.description)),
+    section("Attached", fileList(task_id, task.files)),
     section("Result", task.result && prose(task.result)),
+    section("Files of the result", fileList(task_id, task.result_files)),
     section("Attempts", task.history?.length > 1 && task.history.map(attempt)),
     section(
       "Notes",

@@ -1,0 +1,106 @@
+"""Taking a file's bytes into the blob store, unless they hold a credential."""
+
+import os
+from collections.abc import AsyncIterable, AsyncIterator
+from functools import partial
+from pathlib import PurePath
+
+from swb.features.attachments.opening import Bounds, open_file
+from swb.features.blobs import Blobs
+from swb.features.sessions import Directory, Mailbox
+from swb.node import Node
+from swb.protocol import attachments, progress, secrets
+from swb.protocol.attachments import Attachment
+from swb.protocol.limits import MIB
+from swb.repos.omissions import has_credentials_name
+
+# A search holds Python's lock, so a longer one would hold up the loop.
+SEARCH_BYTES = 64 * 1024
+# Longer than any secret's recognisable start, so that none is missed between two searches.
+OVERLAP_BYTES = 2048
+MAX_SECRETS = 1000
+
+
+class _Search:
+    """Looks for secrets in all of a text file, and in the start of any other."""
+
+    def __init__(self) -> None:
+        self.values: set[str] = set()
+        self.first = ""  # Its kind and place.
+        self._tail = b""
+        self._lines = self._searched_bytes = 0
+
+    def is_wanted(self, piece: bytes) -> bool:
+        return self._searched_bytes < SEARCH_BYTES or b"\0" not in piece
+
+    def feed(self, piece: bytes) -> None:
+        for start in range(0, len(piece), SEARCH_BYTES):
+            if not self.is_wanted(part := piece[start : start + SEARCH_BYTES]):
+                continue
+            text = (self._tail + part).decode("latin-1")
+            for found in secrets.find(text)[: MAX_SECRETS - len(self.values)]:
+                line = self._lines + found.source.count("\n", 0, found.start) + 1
+                self.first = self.first or f"{found.kind} at line {line:,}"
+                self.values.add(found.value)
+            self._lines += text.count("\n", 0, max(len(text) - OVERLAP_BYTES, 0))
+            self._tail = (self._tail + part)[-OVERLAP_BYTES:]
+            self._searched_bytes += len(part)
+
+
+class Intake:
+    """The files of one call. Each becomes a reference, for a request's `artifacts`."""
+
+    def __init__(self, node: Node, sender: Mailbox) -> None:
+        self._node, self._sender = node, sender
+        self._size = 0
+
+    def bounds(self) -> Bounds:
+        me, directory = self._sender, self._node.feature(Directory)
+        return Bounds(
+            me.checkout.root if me.checkout else None,
+            str(self._node.settings.state_dir),
+            me.process and me.process[0],
+            me.session_id,
+            {each.session_id for each in directory.local()} - {me.session_id},
+        )
+
+    async def from_path(self, typed: str, cwd: str, bounds: Bounds | None) -> str:
+        if attachments.parse(typed):
+            return typed
+        in_thread = self._node.world.in_thread
+
+        async def pieces() -> AsyncIterator[bytes]:
+            # Only as much as there was, since a log may grow for ever.
+            left = size
+            while left and (piece := await in_thread(partial(file.read, min(left, 2 * MIB)))):
+                left -= len(piece)
+                yield piece
+
+        with await in_thread(partial(open_file, typed, cwd, bounds)) as file:
+            size, name = os.fstat(file.fileno()).st_size, PurePath(typed).name
+            with progress.showing(f"reading {attachments.safe_name(name)}", self._read, size):
+                return await self.from_bytes(name, pieces(), size)
+
+    def _read(self) -> int:
+        return self._size
+
+    async def from_bytes(self, name: str, pieces: AsyncIterable[bytes], size: int) -> str:
+        shown = attachments.safe_name(name)
+        blob = await self._node.feature(Blobs).add(self._checked(name, shown, pieces), size)
+        return Attachment(shown, blob.size, blob.sha256).reference
+
+    async def _checked(
+        self, name: str, shown: str, pieces: AsyncIterable[bytes]
+    ) -> AsyncIterator[bytes]:
+        search, self._size = _Search(), 0
+        async for piece in pieces:
+            yield piece
+            self._size += len(piece)
+            if search.is_wanted(piece[:SEARCH_BYTES]) or search.is_wanted(piece[-SEARCH_BYTES:]):
+                await self._node.world.in_thread(partial(search.feed, piece))
+        what = f"{search.first} of the file {shown}"
+        if not search.values and has_credentials_name(name.encode(errors="replace")):
+            search.values, what = {name}, f"the file {shown}, by its name"
+        if search.values:
+            check = self._node.secret_check
+            check.refuse_unless_allowed(self._sender.agent_id, search.values, what)
