@@ -1,7 +1,7 @@
 """What one clone says of the repository that it belongs to. adr/repository-identity.md has why."""
 
 # Paths are plain text here, because pathlib is too slow for what runs before every edit.
-# ruff: noqa: PTH110, PTH111, PTH118, PTH120
+# ruff: noqa: PTH110, PTH111, PTH118
 
 import os
 from collections.abc import Iterable
@@ -37,6 +37,8 @@ class Clone(Struct, frozen=True, omit_defaults=True):
     """What it was known by before its remotes changed. That may be a template too."""
     commit: str = ""
     """One that it holds, which tells it from another repository that is put in its folder."""
+    is_whole: bool = False
+    """It is neither shallow nor partial, so it has all that lies behind `commit`."""
 
 
 class _Remotes(NamedTuple):
@@ -46,6 +48,7 @@ class _Remotes(NamedTuple):
 
 def read_clone(folder: str, before: Clone | None, watch: Watch) -> Clone:
     """`before` is what was last known of the same folder."""
+    watch(f"{folder}/shallow")
     own, upstream = _remotes(folder, watch, MAX_LOCAL_HOPS)
     own, upstream = list(map(loggable, own)), list(map(loggable, upstream))
     if before and before.commit and not _holds(folder, before.commit):
@@ -63,11 +66,16 @@ def read_clone(folder: str, before: Clone | None, watch: Watch) -> Clone:
         _distinct(upstream, without=own),
         _distinct(former, without=own),
         commit,
+        is_whole=not (_is_partial(folder) or os.path.exists(f"{folder}/shallow")),
     )
 
 
 def _distinct(addresses: Iterable[str], without: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(a for a in addresses if a not in without))[:MAX_ADDRESSES]
+
+
+def _is_partial(folder: str) -> bool:
+    return any(Path(folder).glob("objects/pack/*.promisor"))
 
 
 def _holds(folder: str, commit: str) -> bool:
@@ -84,11 +92,7 @@ def _some_commit(folder: str, watch: Watch) -> str:
 def _remotes(folder: str, watch: Watch, hops_left: int) -> _Remotes:
     watch(f"{folder}/config", f"{Path.home()}/.gitconfig", str(ssh_config()))
     settings = git.settings_in(git.ask(folder, "config", "--list", "--show-origin", "-z"))
-    for source, key, value in settings:
-        if source.startswith("file:/"):
-            watch(file := source.removeprefix("file:"))
-            if key.startswith("include") and key.endswith(".path"):  # It may be empty so far.
-                watch(os.path.join(os.path.dirname(file), os.path.expanduser(value)))
+    git.watch_sources(settings, "/", watch)
     urls = [
         (key.removeprefix("remote.").rpartition(".")[0], value)
         for kind in (".url", ".pushurl")

@@ -40,6 +40,7 @@ _IN_PROGRESS = {
 class Reason(Enum):
     CREDENTIALS = "they look like credentials. To send one, `git add` it"
     FILTERED = "a git filter, which swb doesn't run, may encrypt them. To send one, `git add` it"
+    STATE = "it has this host's key and mail"
     REPOSITORY = "they are repositories of their own"
     UNREADABLE = "they can't be read"
     SPECIAL = "they are pipes, sockets or devices"

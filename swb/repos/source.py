@@ -35,8 +35,12 @@ _JJ_NOTE = "In a jj workspace with no .git, the files that git doesn't ignore go
 
 
 class Source:
-    def __init__(self, root: Path, scratch: Path, layouts: Layouts, *, is_limited: bool) -> None:
+    def __init__(
+        self, root: Path, scratch: Path, layouts: Layouts, private: Path, *, is_limited: bool
+    ) -> None:
+        """No new file in the folder `private` is taken."""
         self.root = root
+        self._private = os.fsencode(os.path.relpath(private, root)) + b"/"
         self._scratch, self._layouts, self._is_limited = scratch, layouts, is_limited
         self._lock = threading.Lock()
         self._borrowed: object = None
@@ -44,6 +48,11 @@ class Source:
         self._start_afresh()
 
     def take(self) -> Snapshot:
+        if Path.home().resolve().is_relative_to(self.root):
+            raise InvalidArgument(
+                f"The checkout {self.root} holds your whole home folder, so swb sends none of it. "
+                "Give the project a repository of its own."
+            )
         with self._lock:
             layout = self._prepare()
             for _ in range(ATTEMPTS - 1):
@@ -65,6 +74,24 @@ class Source:
 
     def changes(self, snapshot: Snapshot) -> Changes:
         return history.summarize(self.git(), snapshot)
+
+    def lies_in(self, folder: str) -> bool:
+        """Whether its files are in a folder, and its repository is too or has it as a worktree.
+
+        Whoever may write in a folder could put a `.git` there that names any repository.
+        """
+        outer = Path(folder).resolve()
+        if not self.root.resolve().is_relative_to(outer):
+            return False
+        if self._is_jj() or (layout := self._layout()).common.is_relative_to(outer):
+            return True
+        pointer = layout.own / "gitdir"
+        return (
+            layout.own.parent.parent == layout.common
+            and pointer.is_file()
+            and (layout.own / os.fsdecode(pointer.read_bytes()).strip()).resolve()
+            == self.root / ".git"
+        )
 
     def git(self) -> Git:
         """One that can read this source's snapshots."""
@@ -121,6 +148,9 @@ class Source:
         left_out = Omissions()
         left_out.add(Reason.UNREADABLE, *status.unreadable)
         left_out.add(Reason.HIDDEN, *self._index.tracked.hidden)
+        if private := [path for path in status.untracked if path.startswith(self._private)]:
+            left_out.add(Reason.STATE, self._private)
+            status.untracked = sorted({*status.untracked} - {*private})
         files = self._contents.store(layout, self._in_scratch(layout), status, left_out)
         merge_head = layout.own / "MERGE_HEAD"
         merging = merge_head.read_text().split() if status.head and merge_head.is_file() else []

@@ -12,17 +12,18 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from swb.protocol.errors import InvalidArgument
 from swb.repos import unpacking, worktrees
 from swb.repos.addresses import repo_name
 from swb.repos.copies import Copy
-from swb.repos.git import GitFailed
+from swb.repos.git import Git, GitFailed
 from swb.repos.layout import Layouts, create_bare
 from swb.repos.repository import Repository
-from swb.repos.snapshots import Incomplete, Snapshot
+from swb.repos.snapshots import Held, Incomplete, Snapshot
 from swb.repos.source import Source
 from swb.repos.worktrees import Worktree
 from swb.system.drafts import draft_folder
@@ -31,8 +32,9 @@ _LABEL = re.compile(r"[A-Za-z0-9][\w-]{0,99}", re.ASCII)
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
+    def __init__(self, folder: Path, private: Path | None = None) -> None:
+        """`private` is a folder that no snapshot may carry, should it lie in a checkout."""
+        self.folder, self._private = folder.resolve(), (private or folder).resolve()
         self._layouts = Layouts()
         self._lock = threading.RLock()
         self._sources: dict[Path, Source] = {}
@@ -43,37 +45,39 @@ class Store:
     def source(self, root: str | Path, *, is_limited: bool = True) -> Source:
         root = Path(root)
         with self._lock:
-            if not self._is_swept:
-                self._make_folder()
-                shutil.rmtree(self.folder / "scratch", ignore_errors=True)
-                self._is_swept = True
             if root not in self._sources:
+                self._sweep()
+                self._make_folder()
                 scratch = self.folder / "scratch" / _digest(str(root))
-                self._sources[root] = Source(root, scratch, self._layouts, is_limited=is_limited)
+                self._sources[root] = Source(
+                    root, scratch, self._layouts, self._private, is_limited=is_limited
+                )
             return self._sources[root]
 
     def repository(self, repo: str, snapshot: Snapshot, clones: Iterable[str]) -> Repository:
         """The first of the git folders `clones` that can take the snapshot, or else swb's own."""
-        for folder in map(Path, clones):
-            if self._is_usable(folder, snapshot):
-                return self._repository(folder, is_clone=True)
-        name = f"{repo_name(repo).lstrip('.')[:40]}-{_digest(repo + snapshot.object_format)}.git"
-        folder = self.folder / "repositories" / name
+        if clone := next(self._usable(clones, snapshot), None):
+            return clone
+        folder = self._own_folder(repo, snapshot)
         with self._lock:
             if not folder.exists():
                 self._make_folder()
                 _create_own(folder, repo, snapshot.object_format)
         return self._repository(folder, is_clone=False)
 
+    def holds(self, repo: str, snapshot: Snapshot, clones: list[str], commits: list[str]) -> Held:
+        """What the first repository that has any of these commits has. `receive` will find it."""
+        for repository in self._usable(clones, snapshot):
+            if (held := repository.holds(commits)).commits:
+                return held
+        own = self._own_folder(repo, snapshot)
+        return self._repository(own, is_clone=False).holds(commits) if own.exists() else Held()
+
     def receive(self, repo: str, snapshot: Snapshot, path: Path, clones: list[str]) -> Repository:
         """Into the first clone that has what the pack leaves out, or else swb's own repository."""
-        for folder in map(Path, clones):
-            if self._is_usable(folder, snapshot):
-                repository = self._repository(folder, is_clone=True)
-                try:
-                    repository.receive(snapshot, path)
-                except Incomplete:
-                    continue
+        for repository in self._usable(clones, snapshot):
+            with suppress(Incomplete):
+                repository.receive(snapshot, path)
                 return repository
         repository = self.repository(repo, snapshot, [])
         repository.receive(snapshot, path)
@@ -91,22 +95,25 @@ class Store:
             raise InvalidArgument(f"{label!r} can't be the name of a branch.")
         branch = f"swb/{label}"
         with repository.lock:
-            ref, tip = f"refs/swb/{label}", f"refs/heads/{branch}"
-            listed = repository.git.words(
-                "for-each-ref", "--format=%(refname) %(objectname)", ref, tip
-            )
-            refs = dict(zip(listed[::2], listed[1::2], strict=True))
-            if os.path.lexists(folder):
-                if refs.get(ref) != snapshot.commit or not (folder / ".git").is_file():
-                    raise InvalidArgument(f"{folder} is in the way of a worktree. Move it.")
-            elif refs.get(tip, snapshot.head) != snapshot.head:
+            if earlier := self.opened(snapshot, label, folder):
+                return earlier
+            if _commit_at(repository.git, f"refs/heads/{branch}") not in (None, snapshot.head):
                 raise InvalidArgument(
                     f"The branch {branch} has other commits. Check it out, or rename it and retry."
                 )
-            else:
-                repository.git("update-ref", ref, snapshot.commit)
-                unpacking.create(repository, snapshot, folder, branch)
+            repository.git("update-ref", f"refs/swb/{label}", snapshot.commit)
+            unpacking.create(repository, snapshot, folder, branch)
         return Worktree(str(folder), branch, snapshot.commit)
+
+    def opened(self, snapshot: Snapshot, label: str, folder: Path) -> Worktree | None:
+        """The worktree that `open` has made with these arguments, if it has."""
+        if not os.path.lexists(folder):
+            return None
+        if not (folder / ".git").is_file() or snapshot.commit != _commit_at(
+            self._layouts.of_tree(folder).git, f"refs/swb/{label}"
+        ):
+            raise InvalidArgument(f"{folder} is in the way of a worktree. Move it.")
+        return Worktree(str(folder), f"swb/{label}", snapshot.commit)
 
     def remove(self, worktree: Worktree, snapshot: Snapshot) -> str | None:
         """Remove a worktree that is still exactly `snapshot`, or say why it is kept.
@@ -135,6 +142,28 @@ class Store:
                 source = self.source(folder, is_limited=False)
                 self._copies[folder] = Copy(source, self._layouts)
             return self._copies[folder]
+
+    def forget(self) -> None:
+        """Delete what the snapshots that were taken here have left in `scratch/`."""
+        with self._lock:
+            sources = list(self._sources.values())
+            self._sweep()
+        for source in sources:
+            source.forget()
+
+    def _sweep(self) -> None:
+        """What an earlier agentd left there was never synced to disk."""
+        if not self._is_swept:
+            shutil.rmtree(self.folder / "scratch", ignore_errors=True)
+            self._is_swept = True
+
+    def _own_folder(self, repo: str, snapshot: Snapshot) -> Path:
+        name = f"{repo_name(repo).lstrip('.')[:40]}-{_digest(repo + snapshot.object_format)}.git"
+        return self.folder / "repositories" / name
+
+    def _usable(self, clones: Iterable[str], snapshot: Snapshot) -> Iterator[Repository]:
+        folders = (Path(each) for each in clones if self._is_usable(Path(each), snapshot))
+        return (self._repository(folder, is_clone=True) for folder in folders)
 
     def _make_folder(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -167,6 +196,10 @@ def _create_own(folder: Path, repo: str, object_format: str) -> None:
         # By its remote, sessions that work here count as being in the same project.
         git("remote", "add", "--", "origin", repo if repo.startswith("/") else f"https://{repo}")
         (draft / "new").rename(folder)
+
+
+def _commit_at(git: Git, ref: str) -> str | None:
+    return next(iter(git.words("for-each-ref", "--format=%(objectname)", ref)), None)
 
 
 def _digest(text: str) -> str:

@@ -9,6 +9,7 @@ from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line
 from swb.repos import git
 
+INSIDE = ".swb/worktrees"
 # Folders that a tool can make again. Others say so with one of the files in CACHE_MARKS.
 CACHES = {"__pycache__", "node_modules"}
 CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
@@ -25,7 +26,7 @@ class Worktree(Struct, frozen=True):
 
 def inside(folder: Path, label: str) -> Path:
     """A place that a harness which works in `folder` may write, and that git ignores."""
-    parent = folder.resolve() / ".swb/worktrees"
+    parent = folder.resolve() / INSIDE
     if parent.resolve() != parent:
         raise InvalidArgument(f"{parent} is behind a symbolic link. Remove the link.")
     parent.mkdir(parents=True, exist_ok=True)

@@ -39,6 +39,18 @@ def commit(folder, message="first"):
     return folder
 
 
+def write(root, **files):
+    for name, content in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def save(root, **files):
+    write(root, **files)
+    git(root, "add", "--all")
+    return commit(root, "save")
+
+
 def clone(source, folder, remote=None, *options):
     git(source, "clone", *options, f"file://{source}", folder)
     if remote:

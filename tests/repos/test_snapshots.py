@@ -12,23 +12,21 @@ from swb.repos import contents, history, repository, worktrees
 from swb.repos import git as swb_git
 from swb.repos.snapshots import Held, Incomplete, Snapshot
 from swb.repos.store import Store
-from tests.repos.repositories import GIT_ENV, add_submodule, clone, commit, git, jj, make_repo
+from tests.repos.repositories import (
+    GIT_ENV,
+    add_submodule,
+    clone,
+    commit,
+    git,
+    jj,
+    make_repo,
+    save,
+    write,
+)
 from tests.repos.trees import as_seen, files_in, fingerprint, git_bytes
 
 REPO = "example.com/acme/api"
 LARGE = Random(0).randbytes(200_000)
-
-
-def write(root, **files):
-    for name, content in files.items():
-        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-
-
-def save(root, **files):
-    write(root, **files)
-    git(root, "add", "--all")
-    return commit(root, "save")
 
 
 class Hosts:
@@ -379,3 +377,13 @@ def test_a_worktree_inside_a_checkout_is_ignored_there_and_follows_no_link(hosts
     (tmp_path / ".swb").symlink_to(root)
     with pytest.raises(InvalidArgument, match="symbolic link"):
         worktrees.inside(tmp_path, "x")
+
+
+def test_neither_a_home_folder_nor_the_state_folder_is_sent(hosts, root, tmp_path):
+    write(root, **{"state/key": "private", "new": ""})
+    hosts.sender = Store(root / "state/snapshots", private=root / "state")
+    assert files_in(hosts.open(root)).keys() == {"a", ".gitignore", "new"}
+    assert hosts.notes.startswith("Left out state/")
+    git(tmp_path, "init")
+    with pytest.raises(InvalidArgument, match="whole home folder"):
+        hosts.send(tmp_path)

@@ -9,14 +9,21 @@ from itertools import combinations
 
 from msgspec.structs import replace
 
-from swb.features.claims import Ledger
-from swb.features.claims.events import ClaimChanged, Forced, HandedOver, HandoffChanged
+from swb.features.claims import Handoffs, Ledger
+from swb.features.claims.events import (
+    ClaimChanged,
+    Forced,
+    HandedOver,
+    HandoffChanged,
+    OfferChanged,
+)
 from swb.features.mail import Sent
 from swb.features.sessions import Sessions
 from swb.features.sessions.directory import MailboxUpdated
 from swb.mesh.members import Removed
 from swb.protocol.ids import host_of
 from swb.protocol.limits import DAY_MS, KEEP_ABANDONED_DAYS
+from tests.simulator.offers import Offers
 from tests.simulator.workload import Workload
 
 # What each subject covers. The two halves don't overlap, and each overlaps the third.
@@ -50,6 +57,7 @@ class Claims(Workload):
             self.race: 4,
             self.release: 8,
             self.hand_over: 5,
+            self.hand_over_and_leave: 2,
             self.force: 1,
             self.claim_and_leave: 1,
         }
@@ -104,7 +112,7 @@ class Claims(Workload):
         target, receiver = self.sim.any_session()
         note = self.random.randbytes(4).hex()
         fields = {"me": claim.holder, "claim_id": claim.claim_id, "to": receiver, "note": note}
-        offer = await host.call("handoff", **fields)
+        offer = await self._offer(host, **fields)
 
         async def maybe(chance, host, operation, me):
             await asyncio.sleep(self.random.choice([0, 0.01, 0.3]))
@@ -117,16 +125,49 @@ class Claims(Workload):
             maybe(0.1, target, "release", receiver),
             maybe(0.3, host, "release", claim.holder),
         )
+        withdrawn = withdrawn and withdrawn.state == "withdrawn"
         if taken and taken.outcome == "recorded":
             self.sim.fired["handoff"] += 1
             assert not withdrawn or host.restores, f"{offer} was both accepted and withdrawn"
 
+    async def _offer(self, host, **fields):
+        if host.up:  # Some are decided by the giver's host, as with a host of protocol 1.
+            is_new = self.random.random() < 0.8
+            host.node.feature(Handoffs).can_decide = lambda _host: is_new
+        offer = await host.call("handoff", **fields)
+        if offer.safe_to_close:
+            self.sim.fired["safe to close"] += 1
+            others = [each for each in self.sim.hosts if each is not host]
+            assert any(
+                not each.up or each.restores or each.node.feature(Ledger).handoff(offer.handoff_id)
+                for each in others
+            ), f"only its giver holds {offer}"
+        return offer
+
+    async def hand_over_and_leave(self):
+        host, me = await self._new_session()
+        target, receiver = self.sim.any_session()
+        subject = self.random.choice(list(COVERS))
+        if not (await host.call("claim", me=me, subject=subject, exclusive=True)).claim_id:
+            return
+        offer = await self._offer(host, me=me, claim_id=subject, to=receiver, note="left")
+        await self._leave(host, me)
+        await asyncio.sleep(self.random.choice([0.3, 5]))
+        taken = await target.call("claim", me=receiver, handoff_id=offer.handoff_id)
+        assert taken.outcome != "pending" or not offer.safe_to_close, f"{offer} needs its giver"
+        self.sim.fired["handoff from a giver that left"] += taken.outcome == "recorded"
+
     async def claim_and_leave(self):
+        host, me = await self._new_session()
+        await self.claim(host, me)
+        await self._leave(host, me)
+
+    async def _new_session(self):
         host, session_id = self.sim.any_host(), self.random.randbytes(4).hex()
         fields = {"harness": "temp", "pid": 0, "session_id": session_id, "name": f"t{session_id}"}
-        me = (await host.call("register", **fields)).agent_id
-        await self.claim(host, me)
+        return host, (await host.call("register", **fields)).agent_id
 
+    async def _leave(self, host, me):
         def leave(node):
             sessions = node.feature(Sessions)
             ended = self.random.choice(["ended", "crashed"])
@@ -178,6 +219,7 @@ class Claims(Workload):
             for offer in ledger.offers.values():
                 if offer.state == "accepting" and host_of(offer.receiver) == host.id:
                     raise AssertionError(f"the receiver of {offer} still waits")
+                assert offer.decider != host.id, f"{offer} was never decided"
 
     def _counted(self):
         """The events that the mesh kept: not lost in a restore, nor past a removed host's cut."""
@@ -195,6 +237,7 @@ class Claims(Workload):
             set(),
         )
         hosts, ends_ms = {host.id: host for host in self.sim.hosts}, {}
+        offers = Offers(self.sim)
         for event, origin in self._counted():
             now_ms = self.sim.born[origin.stamp]
             match event:
@@ -204,11 +247,15 @@ class Claims(Workload):
                     forced.add(event.claim_id)
                 case MailboxUpdated() if event.mailbox.ended == "ended":
                     ended.add(event.mailbox.id)
+                case OfferChanged():
+                    offers.note(event.handoff)
                 case HandoffChanged() if event.handoff.state == "accepting":
                     accepted[event.handoff.id] = event.handoff
             if not isinstance(event, ClaimChanged):
                 continue
             claim, before = event.claim, claims.get(event.claim.id)
+            if before and claim.handoffs < before.handoffs:
+                continue  # Its giver had yet to hear that it was accepted.
             # A restored host acts on a past state until its peers bring it up to date.
             if before and self._acts_on_the_past(hosts[origin.host], origin, claim.id):
                 doubtful.add(claim.id)
@@ -228,13 +275,17 @@ class Claims(Workload):
                     before.rank,
                     before.certainty,
                 ) or not before.rank
+            elif before and claim.holder != before.holder:
+                offers.check_move(before, claim, origin)
+                before = None
             elif before:
                 assert before.is_open, f"{before} was over, and came back as {claim}"
                 assert before.holder == claim.holder and claim.host == origin.host
             if before and before.certainty == "confirmed":
                 assert {
                     "held": claim.certainty == "confirmed",
-                    "released": claim.id in self.releasing or claim.holder in ended,
+                    "released": claim.id in self.releasing
+                    or (claim.holder in ended and not offers.open_for(claim)),
                     "lapsed": not self.sim.ages_are_exact or now_ms + 1000 >= ends_ms[claim.id],
                     "forced": claim.id in forced,
                     "lost": any(other.id in doubtful for other in rivals),
@@ -297,5 +348,41 @@ PLANTED = [
         "swb/features/claims/leases.py",
         "if now_ms >= claim.lapses_ms:",
         "if False:",
+    ),
+    (
+        "a giver's exit ends the claim that it has offered",
+        "swb/features/claims/leases.py",
+        'if ended == "ended" and not is_offered:',
+        'if ended == "ended":',
+        "claims",
+    ),
+    (
+        "a giver's host withdraws an offer without asking the receiver's",
+        "swb/features/claims/handoffs.py",
+        "                self._save(current, wish, reason)",
+        '                self._save(current, wish if wish == "accepting" else "cancelled", reason)',
+        "claims",
+    ),
+    (
+        "a claim is offered again while its first receiver may accept",
+        "swb/features/claims/handoffs.py",
+        "if earlier := next(filter(None, map(self._ledger.offer_of, claims)), None):",
+        "if earlier := None:",
+        "claims",
+        "faults",
+    ),
+    (
+        "a giver is told that it may close before another host holds its offer",
+        "swb/features/claims/handoff_calls.py",
+        "elif wait_s and (await node.barrier.with_everyone()).passed:",
+        "elif wait_s:",
+        "claims",
+    ),
+    (
+        "an accepted claim loses its rank",
+        "swb/features/claims/handoffs.py",
+        "holder=offer.receiver,",
+        'holder=offer.receiver, rank="0",',
+        "claims",
     ),
 ]

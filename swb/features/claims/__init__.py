@@ -8,7 +8,19 @@ from swb.features.claims.feature import Claims
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.leases import Leases
 from swb.features.claims.ledger import Ledger
+from swb.features.claims.work import Work, WorkAttached, work_topic
 
-FEATURES = (Ledger, Leases, ClaimArbiter, Handoffs, Edits, Claims)
+FEATURES = (Ledger, Leases, ClaimArbiter, Handoffs, Work, Edits, Claims)
 
-__all__ = ["FEATURES", "Claim", "Editor", "Edits", "Ledger", "shapes"]
+__all__ = [
+    "FEATURES",
+    "Claim",
+    "Editor",
+    "Edits",
+    "Handoffs",
+    "Ledger",
+    "Work",
+    "WorkAttached",
+    "shapes",
+    "work_topic",
+]

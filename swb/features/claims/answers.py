@@ -62,6 +62,7 @@ class Answers:
             offer.state,
             offer.note,
             offer.reason,
+            related=[str(each.subject) for each in map(self._ledger.claim, offer.related) if each],
         )
 
     def state(self, claim: Claim) -> ListedState:

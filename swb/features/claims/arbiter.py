@@ -75,7 +75,7 @@ class ClaimArbiter(Feature):
             return self._grant(wanted)
         if holders := self._ledger.held_rivals(wanted):
             return Verdict("refused", wanted, holders)
-        return self._ledger.save(self._leased(wanted), state="requested")
+        return self._ledger.save(self._ledger.leased(wanted), state="requested")
 
     def _can_decide(self, request: Claim) -> bool:
         rivals = self._ledger.rivals(request)
@@ -123,7 +123,7 @@ class ClaimArbiter(Feature):
         others = self._ledger.held_rivals(wanted)
         held = next(iter(self._ledger.held_on(wanted.holder, wanted.subject)), None)
         if held is None:
-            return Verdict("recorded", self._ledger.save(self._leased(wanted)), others)
+            return Verdict("recorded", self._ledger.save(self._ledger.leased(wanted)), others)
         claim = replace(
             wanted if wanted.exclusive and not held.exclusive else held,
             id=held.id,
@@ -131,10 +131,7 @@ class ClaimArbiter(Feature):
             note=wanted.note or held.note,
             lease_ms=wanted.lease_ms or held.lease_ms,
         )
-        return Verdict("renewed", self._ledger.save(self._leased(claim)), others)
-
-    def _leased(self, claim: Claim) -> Claim:
-        return claim.leased_from(self.node.world.wall_ms())
+        return Verdict("renewed", self._ledger.save(self._ledger.leased(claim)), others)
 
     # What other hosts' claims mean for ours
 

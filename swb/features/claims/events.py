@@ -16,6 +16,9 @@ from swb.protocol.ids import Count, Ulid, host_of
 from swb.protocol.limits import HOUR_MS
 
 DEFAULT_LEASE_MS = 4 * HOUR_MS
+# The lease of a claim that is on offer. It lasts a weekend, as the mail that offers it does.
+OFFER_LEASE_MS = 72 * HOUR_MS
+MAX_RELATED = 100
 # Even at four bytes each, a note fits in the mail that offers it.
 MAX_NOTE_CHARS = 3800
 
@@ -25,13 +28,14 @@ Certainty = Literal["provisional", "confirmed"]
 # crash, or merged into a claim that its session already held.
 State = Literal["requested", "void", "held", "released", "lapsed", "lost", "forced"]
 HandoffState = Literal[
-    "offered", "accepting", "declining", "accepted", "declined", "withdrawn", "cancelled"
-]
+    "offered", "accepting", "declining", "withdrawing",
+    "accepted", "declined", "withdrawn", "cancelled",
+]  # fmt: skip
 
 
 class Claim(Struct, frozen=True, omit_defaults=True, gc=False):
     id: Ulid
-    holder: str  # A mailbox. Only its host changes the claim.
+    holder: str  # A mailbox. Only its host changes the claim, or one that it is offered to.
     subject: Subject
     state: State
     lease_ms: WallMs = 0
@@ -89,11 +93,22 @@ class Handoff(Struct, frozen=True, omit_defaults=True):
     state: HandoffState
     note: Note = ""
     reason: Note = ""  # Why it was declined, withdrawn or cancelled.
+    receiver_decides: bool = False  # False if either host spoke protocol 1.
+    related: Annotated[tuple[Ulid, ...], Meta(max_length=MAX_RELATED)] = ()  # Claims that go too.
+
+    @property
+    def claim_ids(self) -> tuple[str, ...]:
+        return self.claim_id, *self.related
+
+    @property
+    def decider(self) -> str:
+        """The host that logs the outcome."""
+        return host_of(self.receiver if self.receiver_decides else self.giver)
 
     @property
     def is_reply(self) -> bool:
-        """The receiver's host logs replies. The giver's logs the offer and its outcome."""
-        return self.state in ("accepting", "declining")
+        """Whether it is what the other host asks of the one that decides."""
+        return self.state in ("accepting", "declining", "withdrawing")
 
     @property
     def is_open(self) -> bool:
@@ -115,19 +130,29 @@ class ClaimChanged(Event, tag="claim.changed"):
 
 
 class HandedOver(ClaimChanged, tag="claim.handed_over"):
-    """One event moves the claim, with its rank and the note, so it is never without a holder."""
+    """The giver's host moves the claim, in a handoff of protocol 1."""
 
     audited = (*ClaimChanged.audited, "handoff.giver", "handoff.receiver", "handoff.state")
     handoff: Handoff
 
 
 class HandoffChanged(Event, tag="claim.handoff_changed"):
+    """A handoff of protocol 1, which the giver's host decides."""
+
     audited = ("handoff.giver", "handoff.receiver", "handoff.state")
     handoff: Handoff
 
     @property
     def topic(self) -> str:
         return f"claim:{self.handoff.claim_id}"
+
+
+class OfferChanged(HandoffChanged, tag="claim.offer_changed"):
+    """A handoff that the receiver's host decides.
+
+    That host moves the claims with a `ClaimChanged` each, in the same record. Hosts of protocol 1
+    follow those, and skip this kind.
+    """
 
 
 class Forced(Event, tag="claim.forced"):

@@ -12,6 +12,7 @@ from swb.features.claims import shapes
 from swb.features.claims.answers import Answers
 from swb.features.claims.arbiter import ClaimArbiter
 from swb.features.claims.events import Claim, Forced, Handoff
+from swb.features.claims.handoff_calls import HandoffCalls
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.index import SubjectIndex
 from swb.features.claims.ledger import Ledger
@@ -20,7 +21,7 @@ from swb.features.claims.subjects import Subject
 from swb.features.sessions import Mailbox, Sessions
 from swb.features.sessions.shapes import Peer
 from swb.node import Feature, Node, Verb, operation
-from swb.protocol.errors import Conflict, Forbidden, InvalidArgument, NotFound
+from swb.protocol.errors import Forbidden, InvalidArgument, NotFound
 from swb.protocol.limits import HOUR_MS
 from swb.protocol.text import one_line, without_controls
 from swb.repos.checkouts import Files, Unreadable
@@ -47,6 +48,7 @@ class Claims(Feature):
         self._directory = self._sessions.directory
         self._arbiter = node.feature(ClaimArbiter)
         self._handoffs = node.feature(Handoffs)
+        self._calls = HandoffCalls(node)
         self._sessions.on_describe.append(self._add_to_roster)
 
     @operation(
@@ -58,7 +60,8 @@ class Claims(Feature):
         """Tell other sessions what you are working on. Claim again to renew."""
         me = self._sessions.running_caller(request.me)
         if request.handoff_id and not request.subject:
-            return await self._accept(me, request.handoff_id)
+            offer = await self._offer(request.handoff_id)
+            return await self._calls.accept(me, offer, no_work=request.no_work)
         if request.handoff_id or not request.subject:
             raise InvalidArgument("Give a `subject` to claim, or else a `handoff_id` to accept.")
         wanted = Claim(
@@ -84,7 +87,7 @@ class Claims(Feature):
         if request.handoff_id and not request.claim_id:
             offer = await self._offer(request.handoff_id)
             reason = without_controls(request.note)
-            offer = await self.node.write(lambda: self._handoffs.call_off(me, offer, reason))
+            offer = await self._handoffs.call_off(me, offer, reason)
             state = "declined" if offer.state == "declining" else offer.state
             return shapes.Released(
                 offer.claim_id, self.answers.offered(offer).subject, state, offer.id
@@ -109,21 +112,14 @@ class Claims(Feature):
             "handoff CLAIM_ID TO", "ENG-7 api@bravo --note 'The fix is in; the tests remain.'"
         ),
         tools="claims",
-        tool_fields=["claim_id", "to", "note"],
+        tool_fields=["claim_id", "to", "note", "no_work"],
     )
     async def handoff(self, request: shapes.Offer) -> shapes.Offered:
-        """Offer a claim to another session. It stays yours until they accept."""
+        """Offer a claim, with your checkout's unpushed and uncommitted work, to another session."""
         me = self._sessions.caller(request.me)
         named, *_ = await self._named(request.claim_id, me, request.cwd)
         receiver = self._directory.recipient(request.to, near=me)
-
-        def offer() -> Handoff:
-            claim = self._own(me, named)
-            if not self.ledger.is_held(claim):
-                raise Conflict(f"Your claim on {claim.subject} is over. Claim it again first.")
-            return self._handoffs.offer(claim, receiver, without_controls(request.note))
-
-        offered = self.answers.offered(await self.node.write(offer))
+        offered = await self._calls.offer(me, partial(self._own, me, named), receiver, request)
         offered.recipient_state = self._sessions.liveness.state(receiver)
         return offered
 
@@ -273,8 +269,6 @@ class Claims(Feature):
         found = index.overlapping(subject)
         return [claim for claim in claims if claim.id in found]
 
-    # Releasing and accepting
-
     def _release(self, me: Mailbox, named: Claim, *, force: bool) -> shapes.Released:
         claim = (self.ledger.claim(named.id) or named) if force else self._own(me, named)
         if self.ledger.stands(claim):
@@ -283,27 +277,6 @@ class Claims(Feature):
             else:
                 self.node.emit(Forced(claim.id, self._directory.label(me)))
         return shapes.Released(claim.id, str(claim.subject), self.answers.state(claim))
-
-    async def _accept(self, me: Mailbox, handoff_id: str) -> shapes.Taken:
-        offer = await self._handoffs.accept(me, await self._offer(handoff_id))
-        claim = await self._find(lambda: self.ledger.claim(offer.claim_id))
-        if claim is None:
-            raise NotFound(f"The claim of handoff {offer.id} has not reached this host. Try again.")
-        holders = self.ledger.held([claim])
-        if offer.state == "accepted" and holders and claim.holder == me.id:
-            taken = self.answers.taken("recorded", claim, self.ledger.held_rivals(claim))
-            taken.note = claim.note
-        elif offer.state == "accepting":
-            taken = self.answers.taken("pending", claim, holders)
-            taken.warning = (
-                f"{self.ledger.label(offer.giver)} holds it until its host hears that you accept. "
-                "You will be told the outcome."
-            )
-        else:
-            taken = self.answers.taken("refused", claim, holders)
-            state = {"accepted": "taken up before", "declining": "declined"}.get(offer.state)
-            taken.warning = f"The offer was {state or offer.state}. {offer.reason}".strip()
-        return taken
 
 
 def _folders_and_files(paths: list[str], files: Files) -> tuple[list[Subject], list[Subject]]:

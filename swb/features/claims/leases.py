@@ -5,10 +5,11 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from swb.features.claims.events import Claim
+from swb.features.claims.events import Claim, Handoff
 from swb.features.claims.ledger import Ledger
 from swb.features.sessions import Directory, Mailbox
 from swb.node import Feature, Node
+from swb.protocol.ids import host_of
 from swb.protocol.limits import MINUTE_MS
 
 GRACE_MS = 15 * MINUTE_MS
@@ -21,6 +22,7 @@ class Leases(Feature):
         self._ledger = node.feature(Ledger)
         self._directory = node.feature(Directory)
         self._ledger.on_claim.append(self._claim_changed)
+        self._ledger.on_handoff.append(self._offer_changed)
         self._directory.on_change.append(self._mailbox_changed)
 
     def reload(self) -> None:
@@ -32,6 +34,10 @@ class Leases(Feature):
         if claim.host == self.node.host and claim.state == "held":
             self._due[claim.id] = None
             self._next_lapse_ms = min(self._next_lapse_ms, self._lapses_ms(claim))
+
+    def _offer_changed(self, offer: Handoff) -> None:
+        if host_of(offer.giver) == self.node.host:
+            self._due |= dict.fromkeys(offer.claim_ids)
 
     def _lapses_ms(self, claim: Claim) -> int:
         return self.node.log.calendar_ms() + claim.lapses_ms - self._ledger.now_for(claim)
@@ -90,10 +96,14 @@ class Leases(Feature):
         ended = holder.ended if holder else "crashed"
         if claim.id in self._ledger.forced:
             return replace(claim, state="forced")
-        if ended == "ended":
+        is_offered = self._ledger.awaits_receiver(claim)
+        if ended == "ended" and not is_offered:
             return replace(claim, state="released")
         if now_ms >= claim.lapses_ms:
             return replace(claim, state="lapsed")
+        if not is_offered and claim.expires_ms > now_ms + claim.lease_ms + MINUTE_MS:
+            return self._ledger.leased(claim)  # It has the long lease of an offer that is off.
         if bool(ended) != bool(claim.grace_ends_ms):
-            return replace(claim, grace_ends_ms=now_ms + GRACE_MS if ended else None)
+            grace_ends_ms = claim.expires_ms if is_offered else now_ms + GRACE_MS
+            return replace(claim, grace_ends_ms=grace_ends_ms if ended else None)
         return None

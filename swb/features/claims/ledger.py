@@ -62,6 +62,7 @@ class Ledger(Feature):
             self._remember(_decode_claim(claim), clock_ms)
         offers = self.db.execute("SELECT id, handoff FROM handoffs WHERE open")
         self.offers = {handoff_id: _decode_handoff(handoff) for handoff_id, handoff in offers}
+        self._offers_by_claim: dict[tuple[str, str], events.Handoff] | None = None
 
     # Questions
 
@@ -98,6 +99,27 @@ class Ledger(Feature):
         """Whether the giver still holds the claim."""
         claim = self.open.get(offer.claim_id)
         return claim is not None and claim.holder == offer.giver and self.is_held(claim)
+
+    def offer_of(self, claim: events.Claim) -> events.Handoff | None:
+        """The open offer in which its holder is giving it away."""
+        if self._offers_by_claim is None:
+            self._offers_by_claim = {
+                (offer.giver, claim_id): offer
+                for offer in self.offers.values()
+                for claim_id in offer.claim_ids
+            }
+        return self._offers_by_claim.get((claim.holder, claim.id))
+
+    def awaits_receiver(self, claim: events.Claim) -> bool:
+        """Whether it must last with its holder gone, because its receiver may yet accept it."""
+        return bool((offer := self.offer_of(claim)) and offer.receiver_decides)
+
+    def leased(self, claim: events.Claim) -> events.Claim:
+        """With a lease that starts now."""
+        claim = claim.leased_from(now_ms := self.node.world.wall_ms())
+        if self.awaits_receiver(claim):
+            return replace(claim, expires_ms=now_ms + events.OFFER_LEASE_MS)
+        return claim
 
     def held(self, claims: Iterable[events.Claim]) -> list[events.Claim]:
         return [claim for claim in claims if self.is_held(claim)]
@@ -140,6 +162,13 @@ class Ledger(Feature):
     def handoff(self, handoff_id: str) -> events.Handoff | None:
         row = self.db.execute("SELECT handoff FROM handoffs WHERE id = ?", (handoff_id,)).fetchone()
         return _decode_handoff(row[0]) if row else None
+
+    def accepted(self, claim: events.Claim) -> list[events.Handoff]:
+        """The handoffs that brought it to its holder, newest first."""
+        query = "SELECT handoff FROM handoffs WHERE instr(handoff, ?) ORDER BY id DESC"
+        rows = self.db.execute(query, (claim.id.encode(),)) if claim.handoffs else ()
+        found = (_decode_handoff(handoff) for (handoff,) in rows)
+        return [each for each in found if (each.state, each.receiver) == ("accepted", claim.holder)]
 
     def recent(self) -> tuple[list[events.Claim], list[events.Handoff]]:
         """The claims and handoffs that are open or finished in the last week."""
@@ -213,6 +242,15 @@ class Ledger(Feature):
             self._fold_handoff(handoff, origin)
 
     @folds
+    def _offer_changed(self, event: events.OfferChanged, origin: Origin) -> None:
+        handoff = event.handoff
+        sides = [handoff.giver if handoff.is_open else handoff.receiver]
+        if handoff.state == "cancelled":  # As when the receiver's host has been removed.
+            sides.append(handoff.giver)
+        if origin.host in map(host_of, sides):
+            self._fold_handoff(handoff, origin)
+
+    @folds
     def _forced(self, event: events.Forced, origin: Origin) -> None:
         operator = min(event.by, self.forced.get(event.claim_id, event.by))
         self.forced[event.claim_id] = operator
@@ -241,6 +279,7 @@ class Ledger(Feature):
         row = {"claim_id": handoff.claim_id, "handoff": json.encode(handoff)}
         if self._keep("handoffs", handoff, origin, **row):
             self.offers.pop(handoff.id, None)
+            self._offers_by_claim = None
             if handoff.is_open:
                 self.offers[handoff.id] = handoff
             self.node.changed(CHANGED)
@@ -273,7 +312,7 @@ class Ledger(Feature):
         return claim
 
     def kept_days(self, topic: str) -> int:
-        # A lease lasts a day at most, so a claim still open after a month's silence is over too.
+        # A lease lasts 3 days at most, so a claim still open after a month's silence is over too.
         claim = self.open.get(topic.removeprefix("claim:"))
         return KEEP_ABANDONED_DAYS if claim else KEEP_FINISHED_DAYS
 
@@ -284,6 +323,7 @@ class Ledger(Feature):
         gone = self.db.execute("DELETE FROM handoffs WHERE claim_id = ? RETURNING id", (claim_id,))
         for (handoff_id,) in gone.fetchall():
             self.offers.pop(handoff_id, None)
+            self._offers_by_claim = None
         self.forced.pop(claim_id, None)
         self._unlist(claim_id)
         self._index.discard(claim_id)

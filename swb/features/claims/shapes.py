@@ -1,5 +1,6 @@
 """The requests and answers of the claim operations."""
 
+import shlex
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Literal
@@ -10,9 +11,9 @@ from swb.features.claims.events import Certainty, HandoffState, Note
 from swb.features.claims.subjects import MAX_SUBJECT_CHARS
 from swb.features.sessions import Me
 from swb.features.sessions.shapes import State
-from swb.node import Answer, Block, Line, Request, Table, doc
+from swb.node import Answer, Block, Line, Request, Table, WaitSeconds, doc
 from swb.protocol.ids import PathText, Ulid, Who
-from swb.protocol.text import one_line
+from swb.protocol.text import first_few, one_line
 
 EXIT_CLAIMED = 3
 EXIT_EXCLUSIVE = 4
@@ -38,6 +39,7 @@ class TakeClaim(Request):
     note: Annotated[Note, doc("Why you need it.")] = ""
     handoff_id: Annotated[Ulid | None, doc("Accept this offer instead.")] = None
     cwd: Cwd = None
+    no_work: Annotated[bool, doc("Accept the offer without opening its code.")] = False
 
 
 class Release(Request):
@@ -55,6 +57,8 @@ class Offer(Request):
     to: Annotated[Who, doc("Who is to have it.")]
     note: Annotated[Note, doc("What is done, and what is left.")] = ""
     cwd: Cwd = None
+    no_work: Annotated[bool, doc("Send only the claim and the note, not your code.")] = False
+    wait_seconds: Annotated[WaitSeconds, doc("How long to wait for another host to hold it.")] = 30
 
 
 class ListClaims(Request):
@@ -84,6 +88,21 @@ class Listed(Struct, omit_defaults=True, gc=False):
     unreached: list[str] = []
 
 
+class WorkSent(Struct, omit_defaults=True):
+    source: str  # The checkout that it was taken from.
+    commit: str
+    summary: str
+    notes: list[str] = []  # What was left out.
+
+
+class WorkOpened(Struct, omit_defaults=True):
+    path: str
+    branch: str
+    commit: str  # The snapshot, which has the uncommitted changes too.
+    summary: str
+    notes: list[str] = []
+
+
 class Offered(Answer):
     handoff_id: str
     claim_id: str
@@ -94,9 +113,21 @@ class Offered(Answer):
     note: str = ""
     reason: str = ""
     recipient_state: State | None = None
+    related: list[str] = []  # The subjects of other claims that go with it.
+    work: WorkSent | None = None
+    safe_to_close: bool | None = None  # Whether it can be accepted with this host off.
+    warning: str = ""
 
     def view(self) -> Iterable[Block]:
         yield Line(f"Offered {self.subject} to {self.receiver}. You hold it until they accept.")
+        if self.related:
+            yield Line(f"With your claims on {first_few(self.related, 10)}.")
+        if self.work:
+            yield from _work_lines(f"With the work in {self.work.source}", self.work)
+        if self.safe_to_close:
+            yield Line("Another host holds it all, so this one is safe to close.", "green")
+        if self.warning:
+            yield Line(self.warning, "yellow")
         if self.recipient_state != "live":
             yield Line(f"{self.receiver} is {self.recipient_state}.", "yellow")
         yield Line(f"To withdraw: swb release --handoff {self.handoff_id}", "dim")
@@ -115,6 +146,8 @@ class Taken(Answer):
     expires_at: datetime | None = None
     note: str = ""
     warning: str = ""
+    related: list[str] = []  # The subjects of other claims that came with a handoff.
+    work: WorkOpened | None = None
 
     def view(self) -> Iterable[Block]:
         kind = f" ({self.certainty}, exclusive)" if self.certainty else ""
@@ -122,6 +155,11 @@ class Taken(Answer):
         yield Line(f"{self.outcome.capitalize()}: {self.subject}{kind}", style)
         if self.note:
             yield Line(self.note)
+        if self.related:
+            yield Line(f"You also hold {first_few(self.related, 10)}.")
+        if self.work:
+            yield from _work_lines(f"The work, on the branch {self.work.branch}", self.work)
+            yield Line(f"cd {shlex.quote(self.work.path)}", "bold")
         if self.warning:
             yield Line(self.warning, "yellow")
         if others := self.held_by or self.overlaps:
@@ -145,6 +183,10 @@ class Released(Answer):
     def view(self) -> Iterable[Block]:
         what = "The offer of" if self.handoff_id else "The claim on"
         yield Line(f"{what} {self.subject}: {self.state}")
+        if self.state == "withdrawing":
+            yield Line(
+                "The receiver's host decides, and hasn't answered. You will get mail.", "yellow"
+            )
 
 
 class Listing(Answer):
@@ -162,6 +204,12 @@ class Listing(Answer):
             )
         if self.next_cursor:
             yield Line(f"More: swb claims --cursor {self.next_cursor}", "dim")
+
+
+def _work_lines(heading: str, work: WorkSent | WorkOpened) -> Iterable[Block]:
+    yield Line(f"{heading}: {work.summary}")
+    for note in work.notes:
+        yield Line(note, "yellow")
 
 
 def _table(claims: list[Listed]) -> Table:

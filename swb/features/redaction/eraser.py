@@ -9,6 +9,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from swb.features.claims import WorkAttached
 from swb.features.documents import Pinned, Versions
 from swb.features.mail import Sent
 from swb.features.tasks import events as task_events
@@ -23,7 +24,7 @@ class Redacted(Event, tag="redaction.made"):
     """It is never pruned, since a host may come back with the text at any time."""
 
     audited = ("of", "by")
-    of: Annotated[str, Meta(pattern="^(mail|task):")]  # A topic.
+    of: Annotated[str, Meta(pattern="^(mail|task|handoff):")]  # A topic.
     by: str  # An agent id.
 
     @property
@@ -142,6 +143,7 @@ class Eraser(Feature):
     def _text_logged(
         self,
         event: Sent
+        | WorkAttached
         | task_events.Opened
         | task_events.Reported
         | task_events.Stopped

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import NamedTuple
 
+from swb.features.claims import Ledger, Work, work_topic
 from swb.features.documents import Documents, Reads
 from swb.features.mail import Mail, Step
 from swb.features.redaction import shapes
@@ -23,6 +24,7 @@ WARNING = (
     "it. Reading by a search, a history or the dashboard is not recorded. If it was a secret, "
     "replace it."
 )
+IN_WORKTREE = "If the code was opened, it stays in that worktree and its repository. "
 
 
 class ErasureReply(PeerReply, tag="redaction.erased", kw_only=True):
@@ -56,7 +58,7 @@ class Redaction(Feature):
 
     @operation(verb=Verb("redact ID", "01JGFJJZ00Y8M4Z0V3T6W9XQ2B"))
     async def redact(self, request: shapes.Redact) -> shapes.Redactions:
-        """Erase the text of a message, post, document or task from every host."""
+        """Erase a message, post, document, task or a handoff's code from every host."""
         node, me = self.node, self._sessions.caller(request.me)
         viewer = await node.feature(Visibility).of_caller_in(request.me, request.cwd)
         target = self._find(request.id.strip(), viewer)
@@ -79,7 +81,9 @@ class Redaction(Feature):
             sorted({label for reply in replies if reply for label in reply.shown_to}),
             [name for name, is_erased in zip(names, erased, strict=True) if is_erased],
             [name for name, is_erased in zip(names, erased, strict=True) if not is_erased],
-            self._left_in_graph(target) + WARNING,
+            self._left_in_graph(target)
+            + (IN_WORKTREE if target.kind == "handoff" else "")
+            + WARNING,
         )
 
     def _find(self, typed: str, viewer: Viewer) -> Target:
@@ -91,6 +95,9 @@ class Redaction(Feature):
         if task and viewer.sees(task_events.TOPIC + task.id):
             topics = [task_events.TOPIC + each.id for each in family_of(self._board, task)]
             return Target("task", task.id, topics, [task.spec.creator, *_holders(task)])
+        offer = self.node.feature(Ledger).handoff(typed.upper())
+        if offer and self.node.feature(Work).was_attached(offer):
+            return Target("handoff", offer.id, [work_topic(offer.id)], [offer.giver])
         with suppress(NotFound):
             topic = self._documents.find_own(typed, viewer, deleted_too=True)
             versions = self._documents.versions.history(topic, limit=-1)

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from swb.features.claims.arbiter import ClaimArbiter
+from swb.features.claims.handoffs import Handoffs
 from swb.protocol.limits import HOUR_MS
 from tests.features.tasks.scripts import session
 from tests.simulator.hosts import PAGE_BYTES
@@ -69,7 +70,8 @@ def test_a_session_on_a_lease_keeps_its_task_through_its_hosts_sleep():
 def test_a_receiver_that_waits_for_a_lost_giver_is_told(how):
     async def script(sim, alpha, bravo):
         await take(bravo)
-        offer = await bravo.call("handoff", me="a", claim_id="ENG-1", to="a@h0")
+        with mock.patch.object(Handoffs, "can_decide", return_value=False):  # As of protocol 1.
+            offer = await bravo.call("handoff", me="a", claim_id="ENG-1", to="a@h0")
         await sim.settle()
         await bravo.stop()
         assert (await alpha.call("claim", me="a", handoff_id=offer.handoff_id)).outcome == "pending"

@@ -11,6 +11,7 @@ import pytest
 
 from swb.bench.measure import Caller
 from swb.machine.scratch import join, wait_linked, wait_until
+from swb.protocol.errors import Conflict
 from tests.conftest import checked_mesh
 from tests.features.claims.conftest import Session, listed, sessions, wait_listed
 
@@ -190,10 +191,10 @@ def test_a_handoff_has_one_owner_whichever_host_is_killed_at_each_step(pair, tic
     offer = giver("handoff", claim_id=ticket, to=receiver.id, note="what is left")
     reach("offered")
     receiver.hears("what is left")
-    accepted_before = logged(receiver.host, '"accepting"')
+    accepted_before = logged(receiver.host, '"accepted"')
     caller = Caller(receiver.host)
     caller.start("claim", me=receiver.id, handoff_id=offer["handoff_id"])
-    wait_until(lambda: logged(receiver.host, '"accepting"') > accepted_before)
+    wait_until(lambda: logged(receiver.host, '"accepted"') > accepted_before)
     reach("accepting")
     caller.connection.close()
     revive(*pair)
@@ -203,7 +204,7 @@ def test_a_handoff_has_one_owner_whichever_host_is_killed_at_each_step(pair, tic
     giver.hears("was accepted")
 
 
-def test_an_acceptance_is_pending_while_the_givers_host_is_away(pair, ticket):
+def test_the_receivers_host_decides_while_the_givers_is_away(pair, ticket):
     giver, receiver = sessions(*pair)
     offers = {}
     for subject in (ticket, "taken-back"):
@@ -211,15 +212,17 @@ def test_an_acceptance_is_pending_while_the_givers_host_is_away(pair, ticket):
         offers[subject] = giver("handoff", claim_id=subject, to=receiver.id)["handoff_id"]
         receiver.hears(offers[subject])
     giver.host.kill()
-    for handoff_id in offers.values():
-        answer = receiver("claim", handoff_id=handoff_id)
-        assert (answer["outcome"], answer["held_by"][0]["holder"]) == ("pending", giver.id)
+    assert receiver("claim", handoff_id=offers[ticket])["outcome"] == "recorded"
     receiver.host.kill()
     giver.host.start()
-    assert giver("release", handoff_id=offers["taken-back"])["state"] == "withdrawn"
+    for handoff_id in offers.values():
+        assert giver("release", handoff_id=handoff_id)["state"] == "withdrawing"
+    with pytest.raises(Conflict, match="may have accepted it"):
+        giver("handoff", claim_id=ticket, to="operator")
     revive(*pair)
-    assert ticket in receiver.hears("You now hold it")
-    assert "taken-back" in receiver.hears("was withdrawn")
+    assert ticket in giver.hears("was accepted")
+    for session in (giver, receiver):
+        assert "taken-back" in session.hears("was withdrawn")
     wait_listed(pair, ticket, [(receiver.id, "active")])
     wait_listed(pair, "taken-back", [(giver.id, "active")])
 

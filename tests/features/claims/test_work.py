@@ -1,0 +1,154 @@
+"""Handoffs that carry code, between real daemons and repositories."""
+
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from swb.machine.scratch import wait_until
+from swb.protocol.errors import Forbidden, InvalidArgument, TooLarge
+from swb.repos.contents import MAX_BYTES
+from tests.conftest import checked_mesh
+from tests.features.claims.conftest import Session, wait_listed
+from tests.repos.repositories import clone, git, make_repo, save, write
+from tests.repos.trees import as_seen, files_in
+
+LARGE = Random(0).randbytes(300_000)
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with checked_mesh() as mesh:
+        yield mesh.joined("laptop", "server", "spare")
+
+
+@pytest.fixture
+def project(hosts, tmp_path, ticket):
+    """A giver with work under way, and a receiver with a clone."""
+    remote = f"example.com:acme/{ticket}"
+    origin = save(make_repo(tmp_path / "origin"), large=LARGE, **{"src/a.py": "one\n"})
+    ours, theirs = (clone(origin, tmp_path / name, remote) for name in ("ours", "theirs"))
+    write(save(ours, b="unpushed"), **{"src/a.py": "two\n", "new": "untracked"})
+    giver, receiver = Session(hosts[0], cwd=str(ours)), Session(hosts[1], cwd=str(theirs))
+    for host in hosts:
+        host.wait_to_know(giver.id, receiver.id)
+    giver.take(ticket)
+    return giver, receiver, ours, theirs
+
+
+def blob_sizes(host):
+    files = (host.state_dir / "blobs").rglob("*")
+    return {path.name: path.stat().st_size for path in files if path.is_file()}
+
+
+def test_the_code_and_its_claims_go_on_with_the_giver_gone_and_come_back(hosts, project, ticket):
+    giver, receiver, ours, theirs = project
+    for subject in ("src/**", "src/a.py", f"{ticket}0"):
+        giver.take(subject)
+    sent, before = as_seen(ours), as_seen(theirs)
+    write(ours, **{".env": "KEY=1"})
+    offer = giver("handoff", claim_id=ticket, to=receiver.id, note="tests remain")
+    assert (offer["safe_to_close"], len(offer["related"])) == (True, 2)
+    assert offer["work"]["notes"][0].startswith("Left out .env")
+    assert max(blob_sizes(receiver.host).values()) < 2000
+    assert giver("handoff", claim_id=ticket, to=receiver.id, note="tests remain") == offer
+    giver.host.kill()
+
+    assert "1 unpushed commit and 2 uncommitted files" in receiver.hears(offer["handoff_id"])
+    with pytest.raises(Forbidden):
+        receiver.host.call("claim", me="operator", handoff_id=offer["handoff_id"])
+    taken = receiver("claim", handoff_id=offer["handoff_id"])
+    assert (taken["certainty"], taken["related"]) == ("confirmed", offer["related"])
+    work = Path(taken["work"]["path"])
+    assert (as_seen(work), work.is_relative_to(theirs)) == (sent, True)
+    assert "M src/a.py" in taken["work"]["summary"]
+    assert git(work, "branch", "--show-current").strip() == taken["work"]["branch"]
+    assert (git(theirs, "status", "--short"), as_seen(theirs)[1:]) == ("", before[1:])
+    write(work, tests="done")
+    assert receiver("claim", handoff_id=offer["handoff_id"])["work"] == taken["work"]
+
+    giver.host.start()
+    wait_listed(hosts, f"{ticket}0", [(giver.id, "active")])
+    back = receiver("handoff", claim_id=ticket, to=giver.id)
+    assert back["work"]["source"] == str(work)
+    home = Path(giver("claim", handoff_id=back["handoff_id"])["work"]["path"])
+    assert as_seen(home) == as_seen(work)
+
+
+def test_a_third_host_keeps_the_code_while_the_receivers_is_away(hosts, project, ticket):
+    giver, receiver, ours, _ = project
+    stranger = Session(hosts[1])
+    giver.host.wait_to_know(stranger.id)
+    giver.take(other := f"{ticket}0")
+    receiver.host.kill()
+    known = blob_sizes(hosts[2])
+    offers = [
+        giver("handoff", claim_id=subject, to=session.id)
+        for subject, session in ((ticket, receiver), (other, stranger))
+    ]
+    assert [offer["safe_to_close"] for offer in offers] == [True, True]
+    # The receiver is known to have a clone, so only the stranger is sent the large file.
+    small, large = sorted(size for name, size in blob_sizes(hosts[2]).items() if name not in known)
+    assert small < 2000 < len(LARGE) < large
+    giver.host.kill()
+    receiver.host.start()
+    for session, offer in zip((receiver, stranger), offers, strict=True):
+        session.hears(offer["handoff_id"])
+        work = session("claim", handoff_id=offer["handoff_id"])["work"]
+        assert as_seen(Path(work["path"])) == as_seen(ours)
+    giver.host.start()
+
+
+def test_no_code_goes_unasked_or_from_outside_the_sessions_folder(project, ticket, tmp_path):
+    giver, receiver, ours, _ = project
+    private = save(make_repo(tmp_path / "private"), secret="text")
+    write(ours, **{"door/.git": f"gitdir: {private}/.git\n"})
+    for number, fields in enumerate(({"cwd": str(private)}, {"cwd": f"{ours}/door"})):
+        offer = giver("handoff", claim_id=ticket, to=receiver.id, note=str(number), **fields)
+        assert ("work" in offer, offer["safe_to_close"]) == (False, False)
+        assert "not in this session's folder" in offer["warning"]
+    with (ours / "dump").open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(TooLarge, match=r"The largest is dump.*--no-work"):
+        giver("handoff", claim_id=ticket, to=receiver.id)
+    offer = giver("handoff", claim_id=ticket, to=receiver.id, no_work=True)
+    assert "work" not in offer | receiver("claim", handoff_id=offer["handoff_id"])
+
+
+def test_a_failure_to_open_leaves_the_offer_and_a_withdrawal_leaves_no_code(project, ticket):
+    giver, receiver, _, theirs = project
+    offer = giver("handoff", claim_id=ticket, to=receiver.id)["handoff_id"]
+    (theirs / ".swb").symlink_to(theirs.parent)
+    with pytest.raises(InvalidArgument, match=r"symbolic link.*--no-work"):
+        receiver("claim", handoff_id=offer)
+    (theirs / ".swb").unlink()
+    before = files_in(theirs, with_git=True)
+    assert giver("release", handoff_id=offer)["state"] == "withdrawn"
+    assert "work" not in receiver("claim", handoff_id=offer)
+    assert files_in(theirs, with_git=True) == before
+
+
+def test_the_code_outlasts_a_receiver_that_ends(project, ticket):
+    giver, receiver, ours, _ = project
+    offer = giver("handoff", claim_id=ticket, to=receiver.id)["handoff_id"]
+    receiver("end")
+    giver.hears("has ended")
+    taken = receiver.host.call("claim", me="operator", handoff_id=offer)
+    assert (taken["outcome"], as_seen(Path(taken["work"]["path"]))) == ("refused", as_seen(ours))
+
+
+def test_redacting_erases_the_code_and_its_summary_everywhere(hosts, project, ticket):
+    giver, receiver, ours, _ = project
+    write(ours, **{"name-of-a-client": "text"})
+    known = blob_sizes(receiver.host)
+    offer = giver("handoff", claim_id=ticket, to=receiver.id)["handoff_id"]
+    (pack,) = blob_sizes(receiver.host).keys() - known
+    wait_until(lambda: all(each["connected"] for each in giver.host.call("hosts")["hosts"]))
+    assert giver("redact", id=offer)["not_erased_on"] == []
+    for host in hosts:
+        assert pack not in blob_sizes(host)
+        assert not list(host.state_dir.glob("snapshots/scratch/*"))
+        stored = b"".join(path.read_bytes() for path in host.state_dir.glob("swb.db*"))
+        assert b"name-of-a-client" not in stored
+    taken = receiver("claim", handoff_id=offer)
+    assert (taken["outcome"], taken["warning"]) == ("recorded", "Its code was redacted.")
