@@ -1,4 +1,4 @@
-"""Three hosts race for one ticket, and the winner hands it on."""
+"""Three hosts race for one ticket."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,11 +8,6 @@ TICKET = "ENG-7"
 
 
 def show(demo: Demo) -> None:
-    winner = _race(demo)
-    _hand_over(demo, winner, next(name for name in demo.hosts if name != winner))
-
-
-def _race(demo: Demo) -> str:
     demo.heading(f"Three sessions claim {TICKET} at once, with no server to referee")
     hosts, wanted = demo.hosts, {"subject": TICKET, "exclusive": True}
     with demo.timed("all three have their answer"), ThreadPoolExecutor(len(hosts)) as pool:
@@ -24,18 +19,4 @@ def _race(demo: Demo) -> str:
         demo.tell(f"{name}@{hosts[name].name}: {verdict}")
     winners = [name for name, answer in answers.items() if answer["outcome"] == "recorded"]
     demo.expect(len(winners) == 1, "one winner")
-    return winners[0]
-
-
-def _hand_over(demo: Demo, giver: str, receiver: str) -> None:
-    demo.heading(f"{giver} hands {TICKET} to {receiver}")
-    note = "The fix is on branch eng-7. The tests remain."
-    with demo.timed("offered and accepted"):
-        offer = demo.call_as(giver, "handoff", claim_id=TICKET, to=receiver, note=note)
-        taken = demo.call_as(receiver, "claim", handoff_id=offer["handoff_id"])
-    demo.expect(taken.get("note") == note, "the claim and its note to move together")
-    demo.tell(f"{receiver}@{demo.hosts[receiver].name} holds it, with the note: {note}")
-    demo.call_as(receiver, "release", claim_id=TICKET)
-    for name in (giver, receiver):
-        for notice in demo.call_as(name, "inbox")["messages"]:
-            demo.call_as(name, "ack", msg_id=notice["msg_id"])
+    demo.call_as(winners[0], "release", claim_id=TICKET)
