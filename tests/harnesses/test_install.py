@@ -254,7 +254,9 @@ def test_no_rule_allows_what_starts_work_or_reads_a_file(home):
     tools |= {"docs", "doc_get", "doc_put", "tasks", "task_take", "task_update"}
     verbs = {"room_list", "doc_list", "doc_history", "task_list", "task_show", "task_done"}
     names = {"_".join(re.findall("[a-z]+", rule.rpartition("swb")[2])) for rule in rules}
-    assert names == mail | claims | tools | verbs
+    files = {"fetch", "room_post", "attachments"}
+    assert names == mail | claims | tools | verbs | files
+    assert "Bash(swb fetch *)" not in allowed
     assert "Bash(swb doc put *)" not in allowed
     assert "trusted_hash" not in (home / ".codex/config.toml").read_text()
     assert "PermissionRequest" not in (home / ".junie/config.json").read_text()

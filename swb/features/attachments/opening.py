@@ -95,12 +95,13 @@ def _objection_to_place(path: Path, bounds: Bounds) -> str | None:
             return "is ignored by git" if is_ignored(root, inside) else None
         except GitFailed as error:
             return f"may be ignored ({one_line(str(error), 200).rstrip('.')})"
+    # The nearest of these decides, since TMPDIR may be in the home folder, and a home in /tmp.
+    private = (state_dir, Path.home().resolve())
     folders = [Path(each).resolve() for each in ("/tmp", "/var/tmp", tempfile.gettempdir())]
-    if not (temporary := next(filter(path.is_relative_to, folders), None)):
+    temporary = next((each for each in path.parents if each in (*folders, *private)), None)
+    if temporary is None or temporary in private:
         return "is outside this session's checkout"
     inside = path.relative_to(temporary)
-    if path.is_relative_to(state_dir) or path.is_relative_to(Path.home().resolve()):
-        return "is outside this session's checkout"
     above = [temporary / each for each in inside.parents[:-1]]
     if any((folder / mark).exists() for folder in above for mark in _CHECKOUT_MARKS):
         return "is in another checkout"
