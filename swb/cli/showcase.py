@@ -24,6 +24,7 @@ SUITES = [
     "scale",
     "laptop",
     "remote",
+    "attachments",
 ]
 
 
