@@ -21,6 +21,7 @@ from swb.harnesses.codex_server import (
     subcommand_of,
     terminal_on,
 )
+from swb.harnesses.codex_terminal import CodexTerminal
 from swb.harnesses.codex_trust import trust_in_hooks
 from swb.harnesses.install import obstacles
 from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
@@ -141,6 +142,7 @@ class Codex(Harness):
         b'"error":{"message":"user rejected MCP tool call"',
     )
     headless_words = {"exec", "e", "review"}
+    interactive = CodexTerminal()
     headless = _Exec()
     login = Login(
         ("OPENAI_*", "DBUS_SESSION_BUS_ADDRESS"),  # The bus leads to a login in Linux's keyring.

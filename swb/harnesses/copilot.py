@@ -16,6 +16,7 @@ from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness, command_words
 from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
 from swb.harnesses.shared.identity import is_contained
+from swb.harnesses.shared.interactive import Command, Interactive
 from swb.harnesses.shared.logins import Login
 from swb.harnesses.shared.payload import Moment, Payload
 from swb.protocol.caller import Caller
@@ -92,6 +93,15 @@ class _Acp(Acp):
                 run.failure = Failure(f"copilot: {error['message']}", busy=busy)
 
 
+class _Terminal(Interactive):
+    dialogs = {"Do you trust the files in this folder": "whether to trust the folder"}
+    joins_at_launch = False
+    takes_prompt = True
+
+    def add_prompt(self, command: Command, prompt: str) -> None:
+        command.arguments.append(f"--interactive={prompt}")
+
+
 class Copilot(Harness):
     title = "GitHub Copilot CLI"
     folder_variable = ("COPILOT_HOME", "")
@@ -115,6 +125,7 @@ class Copilot(Harness):
     # An interrupt before the model's first words takes the prompt back, and records no abort.
     stop_marks = (b'{"type":"abort"', b'"pendingRewriteSources":["rewind"')
     interrupts_silently = True
+    interactive = _Terminal()
     headless = _Acp(["--acp"], "--model")
     # Not GH_TOKEN, which opens far more than a model. The bus leads to a login in Linux's keyring.
     login = Login(("GH_HOST", "DBUS_SESSION_BUS_ADDRESS"))

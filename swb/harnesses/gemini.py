@@ -21,6 +21,7 @@ from swb.harnesses.shared.headless import (
     ignoring_unknown_shapes,
     mentions,
 )
+from swb.harnesses.shared.interactive import Command, Import, Interactive, Site
 from swb.harnesses.shared.logins import GOOGLE_CLOUD, Login
 from swb.harnesses.shared.payload import Moment, Payload
 
@@ -81,6 +82,29 @@ class _Acp(Acp):
             run.calls[response["event.timestamp"]] = call
 
 
+class _Terminal(Interactive):
+    dialogs = {
+        "Do you trust the files in this folder": "whether to trust the folder",
+        "How would you like to authenticate": "for a login",
+        "Enter Gemini API Key": "for a login",
+        "Enter the authorization code": "for a login",
+        "Waiting for authentication": "for a login",
+    }
+    permission_files = (".gemini/settings.json", ".gemini/policies/*")
+    asks_after_joining = takes_prompt = moves = True
+
+    def add_prompt(self, command: Command, prompt: str) -> None:
+        command.arguments.append(f"--prompt-interactive={prompt}")
+
+    def export(self, site: Site, session_id: str, scratch: Path) -> dict[str, Path]:
+        found = site.settings.glob(f"tmp/*/chats/session-*-{session_id[:8]}.jsonl")
+        latest = max(found, key=os.path.getmtime, default=None)
+        return {"session.jsonl": latest} if latest else {}
+
+    def resume(self, conversation: Import) -> Command:
+        return Command(["--session-file", str(conversation.files / "session.jsonl")])
+
+
 class Gemini(Harness):
     title = "Gemini CLI"
     folder_variable = ("GEMINI_CLI_HOME", ".gemini")
@@ -101,6 +125,7 @@ class Gemini(Harness):
     hides_headless = True
     stop_marks = (b'"type":"info","content":"Request cancelled."',)
     interrupts_silently = True
+    interactive = _Terminal()
     headless = _Acp(["--acp"], "--model", refusals=("denied by policy", "Path not in workspace"))
     login = Login(
         (

@@ -10,6 +10,7 @@ from typing import Any
 
 from swb.harnesses.install.entries import File, Launch, plugin
 from swb.harnesses.install.files import SharedFile, has_our_entries
+from swb.harnesses.opencode_terminal import OpenCodeTerminal
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import (
     Event,
@@ -101,6 +102,7 @@ class OpenCode(Harness):
     one_session_per_process = False
     shows_context_at = {Moment.PROMPT, Moment.AFTER_TOOL}
     reports_answers = True
+    interactive = OpenCodeTerminal()
     headless = _Run()
     login = Login(
         (

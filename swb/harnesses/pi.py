@@ -16,6 +16,7 @@ from swb.harnesses.shared.headless import (
     is_busy,
     json_lines,
 )
+from swb.harnesses.shared.interactive import Command, Import, Interactive, Site
 from swb.harnesses.shared.logins import AWS, GOOGLE_CLOUD, MODEL_VENDORS, Login
 from swb.harnesses.shared.payload import Moment
 
@@ -58,12 +59,24 @@ def _call(model: str, used: Event) -> ModelCall:
     return ModelCall(model, *tokens, used["cost"]["total"] or None)  # Zero means no price.
 
 
+class _Terminal(Interactive):
+    takes_prompt = moves = True
+
+    def export(self, site: Site, session_id: str, scratch: Path) -> dict[str, Path]:
+        found = next(site.settings.glob(f"sessions/*/*_{session_id}.jsonl"), None)
+        return {"session.jsonl": found} if found else {}
+
+    def resume(self, conversation: Import) -> Command:
+        return Command(["--fork", str(conversation.files / "session.jsonl")])
+
+
 class Pi(Harness):
     title = "Pi"
     default_folder = ".pi/agent"
     folder_variable = ("PI_CODING_AGENT_DIR", "")
     session_variable = "PI_SESSION_ID"
     shows_context_at = {Moment.PROMPT, Moment.AFTER_TOOL}
+    interactive = _Terminal()
     headless = _Print()
     login = Login(
         (*MODEL_VENDORS, "ZAI_*", "QWEN_TOKEN_PLAN_*", "XIAOMI_*", "COPILOT_GITHUB_TOKEN"),

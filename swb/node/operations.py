@@ -89,6 +89,7 @@ class Verb:
 class Operation:
     """Decorates a method, which gives the operation its name, help, request and answer."""
 
+    name: str = ""  # If the method can't have it, as a feature has a `start` already.
     verb: Verb | None = None
     tools: str | None = None  # The group of tools in which a session gets it, if any.
     tool_fields: Sequence[str] | None = None  # The fields shown to a model. None means all.
@@ -100,7 +101,7 @@ class Operation:
 
     def __call__(self, method: Method) -> Method:
         hints = get_type_hints(method)
-        self.name: str = method.__name__
+        self.name = self.name or method.__name__
         self.help: str = (method.__doc__ or "").strip().partition("\n")[0]
         self.request: type[Request] = hints["request"]
         self.answer: type[Answer] = hints["return"]

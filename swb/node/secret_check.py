@@ -27,7 +27,7 @@ LONG_TEXT_CHARACTERS = 256_000
 # These only say who is calling.
 _NEVER_LOGGED = (*CALLER_FIELDS, "reader", "caller")
 # Operations that are given a secret in order to use it, and that log nothing of their request.
-_TAKE_A_SECRET = ("join",)
+_TAKE_A_SECRET = ("join", "start", "move")
 
 
 class Refusal(NamedTuple):

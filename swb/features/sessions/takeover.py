@@ -21,8 +21,6 @@ class Takeover(Feature):
         self.obstacles: list[Callable[[Mailbox], str | None]] = []
         # Called inside the target's write, with the old mailbox and the new.
         self.on_arrival: list[Callable[[Mailbox, Mailbox], None]] = []
-        # The moves that this host is working on as their target. It refuses any other.
-        self.expected: set[str] = set()
         self._sessions.liveness.on_death.insert(0, self._is_leaving)
 
     # The source
@@ -65,6 +63,13 @@ class Takeover(Feature):
             listener(old, new)
         return new
 
+    def refuse(self, move: Move) -> None:
+        """Inside a write, once nothing of the session is running here."""
+        if self.moves.undecided(move.mailbox) == move:
+            self.node.emit(MoveDecided(move.id, move.mailbox))
+
+    # The source again
+
     def settle(self) -> None:
         # Before tasks and claims see the change, so that they find the old session ended.
         while self.moves.newly_moved:
@@ -72,7 +77,3 @@ class Takeover(Feature):
             old = self._directory.mailboxes.get(old_id)
             if old and old.host == self.node.host and old.successor != new_id:
                 self._sessions.save(replace(old, ended="ended", successor=new_id))
-        # After damage, its own decision may be among what peers have yet to send back.
-        for move in () if self.node.log.missing else self.moves.all_undecided():
-            if move.target == self.node.host and move.id not in self.expected:
-                self.node.emit(MoveDecided(move.id, move.mailbox))

@@ -100,6 +100,10 @@ class SessionDelivery:
         """False once the session has ended, or has been resumed in another process."""
         return self.delivery.sessions.get(self.id) is self
 
+    @property
+    def is_held(self) -> bool:
+        return self.id in self.delivery.held
+
     # Showing
 
     def offer(self, *, mail: bool = True, at_most: int = ENTRIES_AT_ONCE) -> Offer | None:
@@ -108,7 +112,7 @@ class SessionDelivery:
             return None
         notes = list(self.notes)
         words = "\n".join(self.notes.values()).encode()[:NOTES_BYTES]
-        entries = self._unshown(at_most) if mail and not self.pause else []
+        entries = self._unshown(at_most) if mail and not (self.pause or self.is_held) else []
         if not entries and not notes:
             return None
         text, count = self.delivery.framed(entries, framing.CONTEXT_BYTES - len(words))
@@ -222,6 +226,8 @@ class SessionDelivery:
                 obstacle = f"wake budget spent: {self.wakes} wakes since its user last typed"
             if not self.headless:
                 obstacle = _OBSTACLES.get(self.pause or "", obstacle)
+            if self.is_held:
+                obstacle = "it is being moved to another host"
             self.delivery.store(self)
             self._liveness.report(
                 self.mailbox,
@@ -234,7 +240,7 @@ class SessionDelivery:
 
     def due(self) -> list[InboxEntry]:
         """Mail that would justify starting a turn now."""
-        if self.open_offer or self.pause or self.headless or not self.is_open:
+        if self.open_offer or self.pause or self.headless or self.is_held or not self.is_open:
             return []
         waiting = partial(self._inboxes.waiting, self.id, unshown=True, waking=True)
         if self.wakes < self.delivery.wake_budget:
@@ -277,6 +283,7 @@ class Delivery(Feature):
         self.wake_budget = node.settings.section("wake", WakeSettings).budget
         self.sessions: dict[str, SessionDelivery] = {}  # By mailbox.
         self.offers: dict[str, tuple[SessionDelivery, Offer]] = {}  # By token, until a receipt.
+        self.held: set[str] = set()  # Mailboxes that are being moved, whose mail waits.
         self.on_pause: list[Callable[[SessionDelivery], None]] = []
         self._stored: dict[str, StoredTurn] = {}  # By mailbox.
         self._harness_names = harness_names()

@@ -1,6 +1,6 @@
 """Answers a harness's hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -28,6 +28,9 @@ from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line, suggestion
 
 PROMPTED = "prompted"  # Channels wait on this key, since a prompt may name their session.
+
+# Sees a hook before anything else does. If it gives what the hook prints, nothing else sees it.
+Gate = Callable[[Harness, str, Moment, Payload], Awaitable[Mapping[str, object] | None]]
 
 
 @dataclass
@@ -78,6 +81,7 @@ class Harnesses(Feature):
         self._started_ms = node.world.wall_ms()
         self._last_hook_ms: dict[str, int] = {}
         self._by_plugin: dict[str, bool] = {}
+        self.gates: list[Gate] = []
         node.feature(Teams).harnesses += harnesses.headless_names()
 
     @operation(mcp=False)
@@ -98,6 +102,9 @@ class Harnesses(Feature):
         kind, events = harnesses.named(harness), every_event()
         if (moment := kind.events.get(event) or events.get(event)) is None:
             raise InvalidArgument(f"No hook event {one_line(event)!r}.{suggestion(event, events)}")
+        for gate in self.gates:
+            if (output := await gate(kind, event, moment, payload)) is not None:
+                return _json(output)
         mailbox = await self._mailbox(harness, moment, payload, caller)
         self._last_hook_ms[harness] = self.node.world.wall_ms()
         self._by_plugin[harness] = kind.plugin_variable in caller.env

@@ -12,6 +12,7 @@ import psutil
 from swb.harnesses.install.entries import File, Launch
 from swb.harnesses.install.obstacles import Obstacle
 from swb.harnesses.shared.headless import Acp, Headless
+from swb.harnesses.shared.interactive import Interactive
 from swb.harnesses.shared.logins import Login
 from swb.harnesses.shared.payload import Moment, Payload
 from swb.protocol.caller import Caller
@@ -199,6 +200,10 @@ class Harness:
     def route(self, session: "SessionDelivery", caller: Caller) -> "Route | None":
         """How agentd can start a turn in this session, given what its hook or channel knows."""
         return None
+
+    # For `swb start` and `swb move`
+
+    interactive = Interactive()
 
     # As a worker
 

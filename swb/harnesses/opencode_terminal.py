@@ -1,0 +1,51 @@
+"""Starting OpenCode in a terminal, and moving one of its conversations."""
+
+import json
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from swb.harnesses.shared.interactive import Command, Import, Interactive, Site
+from swb.protocol.errors import Conflict
+
+_EXPORT = "session.json"
+# Read by the plugin. OpenCode drops `--prompt` when it resumes, and announces no such session.
+_RESUMED, _PROMPT = "SWB_SESSION_RESUMED", "SWB_SESSION_PROMPT"
+# An id is a kind, twelve digits that sort by time, and fourteen random characters.
+_ID = re.compile(r'(?<!\\)"((?:ses|msg|prt)_[0-9a-f]{12}\w{6})\w{8}(\w*)"')
+
+
+class OpenCodeTerminal(Interactive):
+    joins_at_launch = False
+    permission_files = ("opencode.json*", ".opencode/opencode.json*", ".opencode/agent*/*")
+    takes_prompt = moves = True
+
+    def add_prompt(self, command: Command, prompt: str) -> None:
+        if _RESUMED in command.variables:
+            command.variables[_PROMPT] = prompt
+        else:
+            command.arguments.append(f"--prompt={prompt}")
+
+    def export(self, site: Site, session_id: str, scratch: Path) -> dict[str, Path]:
+        site.run("export", session_id, cwd=scratch, output=scratch / _EXPORT)
+        return {_EXPORT: scratch / _EXPORT}
+
+    def resume(self, conversation: Import) -> Command:
+        # An import keeps its ids, and would be merged into a copy that this host has from before.
+        file, ending = conversation.files / _EXPORT, secrets.token_hex(4)
+        try:
+            exported = json.loads(_ID.sub(rf'"\g<1>{ending}\2"', file.read_text()))
+            new_id = str(exported["info"]["id"])
+            exported["info"].pop("permission", None)  # Rules for this session alone.
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise Conflict("OpenCode's export can't be read. Use one version on both.") from None
+        file.write_text(json.dumps(exported))
+        conversation.site.run("import", str(file), cwd=conversation.cwd)
+        conversation.undo.callback(_delete, conversation, new_id)
+        return Command([f"--session={new_id}"], {_RESUMED: new_id})
+
+
+def _delete(conversation: Import, session_id: str) -> None:
+    with suppress(Conflict):
+        conversation.site.run("session", "delete", session_id, cwd=conversation.cwd)

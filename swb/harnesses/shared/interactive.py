@@ -1,0 +1,85 @@
+"""How `swb start` and `swb move` open a harness in a terminal. Every method may block."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from swb.protocol.errors import Conflict
+
+HELPER_S = 60
+
+
+@dataclass
+class Site:
+    """Where one harness runs on this host."""
+
+    program: str
+    settings: Path  # Its folder.
+    environment: dict[str, str]
+
+    def run(self, *arguments: str, cwd: Path, output: Path | None = None) -> None:
+        """One of its own commands. What that prints may quote a conversation, so no error does."""
+        failure = Conflict(f"`{Path(self.program).name} {arguments[0]}` failed. Try it by hand.")
+        with ExitStack() as files:
+            try:
+                subprocess.run(
+                    [self.program, *arguments],
+                    cwd=cwd,
+                    env=self.environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=files.enter_context(output.open("wb")) if output else subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    timeout=HELPER_S,
+                    check=True,
+                )
+            except subprocess.SubprocessError:
+                raise failure from None
+
+
+@dataclass
+class Import:
+    """A conversation that has come from another host."""
+
+    site: Site
+    files: Path  # A folder with what `export` gave. It lasts until the harness has started.
+    session_id: str
+    cwd: Path
+    undo: ExitStack = field(default_factory=ExitStack)  # Runs if the move fails.
+
+
+@dataclass
+class Command:
+    arguments: list[str]
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+class Interactive:
+    """By default a harness takes no prompt on its command line, and can't be moved."""
+
+    # What its screen shows when it can't start without a person, and what that asks for.
+    dialogs: Mapping[str, str] = {}
+    asks_after_joining = False  # Such a dialog may open after its first hook.
+    login_check: Sequence[str] = ()  # Arguments that fail if it has no login, though it starts.
+    joins_at_launch = True  # Otherwise it is on the roster only after its first prompt.
+    permission_files: Sequence[str] = ()  # Globs for a project's files that can widen its rights.
+    takes_prompt = False
+
+    def add_prompt(self, command: Command, prompt: str) -> None:
+        # The space keeps it from passing for a flag, a subcommand or a file to attach.
+        command.arguments.append(f" {prompt}")
+
+    # Moving
+
+    moves = False
+    # It can be copied in the middle of a turn, because a hook can end that with `continue: false`.
+    moves_mid_turn = False
+
+    def export(self, site: Site, session_id: str, scratch: Path) -> dict[str, Path]:
+        """A conversation's files, by the names that `resume` finds them under. Empty if none."""
+        raise NotImplementedError
+
+    def resume(self, conversation: Import) -> Command:
+        """Open it under a new id, with no permission that this host's settings don't give."""
+        raise NotImplementedError
