@@ -256,6 +256,7 @@ class _LocalRoute(Route):
         self._folder = folder
         self._status = partial(records.read_status, folder, session.mailbox.pid)
         self._transcript: Path | None = None
+        self._scheduled_at = 0.0  # Of the last scheduled prompt whose hook has run.
         self.inbox = caller.env.get(_INBOX, "")
         self.channel_loaded = bool(_CHANNEL_FLAGS & command_words(session.mailbox.pid))
 
@@ -292,13 +293,16 @@ class _LocalRoute(Route):
         return bool(status.status)
 
     async def is_scheduled_prompt(self) -> bool:
+        """The status file says which kind a prompt is, often a moment after its hook starts."""
         session = self.session
         if not (session.pause or session.busy or session.wakes):  # Nothing hangs on the answer.
             return False
         recent_ms = session.node.world.wall_ms() - JUST_SCHEDULED_MS
         for _ in range(10):
             status = await asyncio.to_thread(self._status)
-            if status.scheduled_at > max(status.prompted_at, recent_ms):
+            accounted_for = (status.prompted_at, session.person_ms, self._scheduled_at)
+            if status.scheduled_at > max(recent_ms, *accounted_for):
+                self._scheduled_at = status.scheduled_at
                 return True
             if not status.status or status.prompted_at > session.person_ms:
                 break

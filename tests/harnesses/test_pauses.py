@@ -4,6 +4,7 @@ import json
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -140,6 +141,23 @@ def test_a_client_that_an_agent_starts_is_no_second_terminal(solo):
             assert "| hello" in client.stdout.readline()
 
 
+def test_a_refusal_that_is_written_down_late_still_keeps_mail_out_of_the_turn(solo):
+    session = Hooks(solo, "codex", SWB_SESSION_PID="0", SWB_HARNESS_PID="0").take_first_turn()
+    rollout = solo.home / f".codex/sessions/2027/01/04/rollout-1-{session.session_id}.jsonl"
+    rollout.parent.mkdir(parents=True)
+
+    def is_shown_after_a_refusal_at(at):
+        session.run("PermissionRequest")
+        session.run("PostToolUse")
+        record = {"timestamp": at.isoformat(), "payload": {"item": {"status": "declined"}}}
+        rollout.write_text(json.dumps(record, separators=(",", ":")) + '\n{"status":"declined","ha')
+        send(solo, session.id, "go ahead")
+        return "| go ahead" in session.context("PostToolUse")
+
+    assert is_shown_after_a_refusal_at(datetime.now(UTC) - timedelta(hours=1))  # Before the prompt.
+    assert not is_shown_after_a_refusal_at(datetime.now(UTC))
+
+
 def test_claude_codes_scheduled_prompt_is_not_its_persons(solo):
     """A real one takes over a minute to fire. This is the status file that it was seen to write."""
     session = Hooks(solo, CLAUDE_CODE_MESSAGING_SOCKET="/nowhere").take_first_turn()
@@ -147,11 +165,11 @@ def test_claude_codes_scheduled_prompt_is_not_its_persons(solo):
     status.parent.mkdir(parents=True, exist_ok=True)
     session.run("Interrupt")
     send(solo, session.id, "go ahead")
-    ran = {"status": "busy", "cronRuns": [{"id": "e9f7dcec", "ranAt": time.time() * 1000}]}
-    status.write_text(json.dumps(ran | {"promptedAt": 1}))
+    runs = [{"id": "e9f7dcec", "ranAt": time.time() * 1000}]
+    status.write_text(json.dumps({"status": "busy", "promptedAt": 1, "cronRuns": runs}))
     assert session.context("UserPromptSubmit", prompt="check the build") == ""
-    status.write_text(json.dumps(ran | {"promptedAt": time.time_ns() // 10**6 + 1}))
-    assert "| go ahead" in session.context("UserPromptSubmit", prompt="check the build")
+    # A typed prompt's hook may run before the file changes.
+    assert "| go ahead" in session.context("UserPromptSubmit", prompt="now you may")
 
 
 def test_how_a_claude_code_transcript_ends(tmp_path):
