@@ -182,6 +182,7 @@ async def test_a_worker_asks_by_mail_and_the_callers_next_message_answers(host, 
 
 
 @pytest.mark.long
+@pytest.mark.long
 async def test_a_workers_model_asks_by_answering_with_a_question(host, http, start_worker):
     pytest.importorskip("pydantic_ai", reason="needs the models extra")
     with MockModels() as models:

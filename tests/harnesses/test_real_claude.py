@@ -66,6 +66,7 @@ def test_the_session_keeps_its_mailbox_through_its_life(desk):
     assert desk.session(name="project")["agent_id"].endswith(killed.rpartition(":")[2])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("place", ["host", "container"])
 def test_a_wake_does_not_pass_the_dialog_of_bypass_mode(desk, place):
     desk.install("claude")
@@ -84,6 +85,7 @@ def test_a_wake_does_not_pass_the_dialog_of_bypass_mode(desk, place):
     desk.wait_for_state(message, "arrived")
 
 
+@pytest.mark.long
 def test_without_an_inbox_socket_a_waiting_hook_wakes_it(desk):
     desk.install("claude")
     settings = desk.read(".claude/settings.json")
@@ -102,6 +104,7 @@ def test_without_an_inbox_socket_a_waiting_hook_wakes_it(desk):
         assert "hook blocking error" in text and text.count("| first wake") == 1
 
 
+@pytest.mark.long
 def test_the_plugin_works_in_place_of_install(desk):
     desk.install("claude")
     desk.account.run("swb", "uninstall", "claude")
@@ -114,6 +117,7 @@ def test_the_plugin_works_in_place_of_install(desk):
     assert "ok   claude: wired by the plugin" in desk.doctor()
 
 
+@pytest.mark.long
 def test_it_starts_agentd_and_is_woken_after_a_restart(desk):
     desk.install("claude")
     stop_agentd = ["sh", "-c", "kill -9 $(cat ~/.local/state/swb/agentd.lock)"]
