@@ -268,7 +268,8 @@ class Claims(Workload):
                 if other.certainty == "confirmed" and conflict(claim, other)
             ]
             if isinstance(event, HandedOver):
-                reply = accepted[event.handoff.id]
+                is_local = claim.host == origin.host
+                reply = event.handoff if is_local else accepted[event.handoff.id]
                 assert (before.holder, before.state) == (reply.giver, "held")
                 assert (claim.holder, claim.note) == (reply.receiver, reply.note)
                 assert (claim.rank, claim.certainty) == (
