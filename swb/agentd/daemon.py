@@ -107,20 +107,19 @@ async def _serve(agentd: Agentd, handover: upgrade.Handover) -> bool:
         async with AsyncExitStack() as listeners:
             for part in PARTS:
                 part.install(agentd)
-            port = None
             if settings.listen != "off":
                 saved = settings.state_dir / "http.port"
                 bind = partial(
                     addresses.listen, "SWB_LISTEN", settings.listen, DEFAULT_LISTEN, saved
                 )
                 listener = handover.listener("TCP", bind)
-                agentd.url, port = _url_of(listener), listener.getsockname()[1]
+                agentd.url = _url_of(listener)
                 await _listen(listeners, agentd.app(guarded=True), listener)
             # The socket opens late, because clients take it to mean that agentd is ready.
             path = settings.state_dir / "agentd.sock"
             local = handover.listener("SOCKET", partial(_bind_socket, path))
             listeners.callback(lambda: None if agentd.restart else _remove_socket(path))
-            occupancy.write_note(settings.state_dir, "ready", port)
+            occupancy.write_note(settings.state_dir, "ready")
             listeners.callback(occupancy.write_note, settings.state_dir, "stopping")
             await _listen_locally(listeners, agentd, local)
             if settings.metrics_listen not in (None, "off"):

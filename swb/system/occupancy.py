@@ -45,16 +45,15 @@ class Note(msgspec.Struct):
     pid: int
     packages: str
     on_shared_disk: bool  # The machine that serves the disk can't tell by itself.
-    port: int | None = None  # Of its TCP listener.
 
     @property
     def is_starting(self) -> bool:
         return self.stage == "starting" and not self.on_shared_disk
 
 
-def write_note(folder: Path, stage: Stage, port: int | None = None) -> None:
+def write_note(folder: Path, stage: Stage) -> None:
     shared = _is_on_shared_disk(folder)
-    note = Note(machine_name(), stage, os.getpid(), installation.PACKAGES, shared, port)
+    note = Note(machine_name(), stage, os.getpid(), installation.PACKAGES, shared)
     with suppress(OSError):  # A full disk must not keep agentd from serving what it has.
         write_atomically(folder / NOTE, msgspec.json.encode(note))
 

@@ -29,7 +29,8 @@ def spawn(environ: Mapping[str, str], *, asked: bool = False) -> "subprocess.Pop
     if not asked and is_mounted(os.path.realpath(folder)):
         raise NoDaemon(
             f"agentd is not running, and {folder} is mounted from elsewhere. Run `swb up` on the "
-            "host that it belongs to, or here if it is this container's own."
+            "host that it belongs to, or here if it is this container's own. Docker Desktop passes "
+            "no socket through: there, use a token from `swb token create`."
         )
     kept = {k: v for k, v in environ.items() if not k.startswith(NOT_INHERITED)}
     try:

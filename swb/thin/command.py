@@ -10,7 +10,6 @@ from swb.thin.connection import (
     NoDaemon,
     connect_or_start,
     describe,
-    gateway,
 )
 
 # The verbs declared with `thin=True`. A test keeps the two in step.
@@ -98,20 +97,19 @@ def _run() -> int | None:
     if verb == "locate":  # For `installation.find_program`.
         from swb.system.installation import PACKAGES
 
-        return _print_fields(PACKAGES)
+        return _print_path(PACKAGES)
     if verb == "wired-to":  # For plugins. The launcher has set the state folder of their harness.
         from swb.thin import mounts
 
         mounts.settle(os.environ)
-        url, _ = gateway(os.environ) or ("", "")
-        return _print_fields(state_dir(os.environ), url)
+        return _print_path(state_dir(os.environ))
     if verb in THIN_VERBS and "--help" not in rest:
         return forward(sys.argv[1:])
     return None
 
 
-def _print_fields(*fields: str) -> int:
-    os.write(1, os.fsencode("\0".join(fields)))
+def _print_path(path: str) -> int:
+    os.write(1, os.fsencode(path))
     return 0
 
 

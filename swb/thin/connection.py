@@ -59,15 +59,6 @@ def broker(environ: "Mapping[str, str]") -> "tuple[str, str] | None":
     return url.rstrip("/"), token or _read(f"{folder}/token").decode(errors="replace").strip()
 
 
-def gateway(environ: "Mapping[str, str]") -> "tuple[str, str] | None":
-    """The URL and token to use if the socket is there, but is another machine's."""
-    if not posix.access(f"{state_dir(environ)}/agentd.sock", posix.F_OK):
-        return None
-    from swb.thin import mounts
-
-    return mounts.docker_host(environ)
-
-
 def process_space() -> str:
     """Equal for two processes if a pid means the same to both."""
     try:
@@ -105,19 +96,6 @@ class Connection:
         self._headers = "Host: localhost\r\n"
         self._unread = b""
         remote = broker(environ)
-        try:
-            self._connect(environ, remote, timeout_s)
-        except NoDaemon:
-            if remote or not (remote := gateway(environ)):
-                raise
-            self._connect(environ, remote, timeout_s)
-
-    def _connect(
-        self,
-        environ: "Mapping[str, str]",
-        remote: "tuple[str, str] | None",
-        timeout_s: "float | None",
-    ) -> None:
         self.where = remote[0] if remote else socket_path(state_dir(environ))
         try:
             if remote:

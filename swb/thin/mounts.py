@@ -1,16 +1,11 @@
 """A state folder that may be another machine's. A hook loads this only if the socket fails."""
 
 import json
-import os
-import socket
 import subprocess
 from collections.abc import Mapping
 
 from swb.system import installation
 from swb.system.environment import machine_name, state_dir
-from swb.thin.connection import socket_path
-
-DOCKER_HOST = "host.docker.internal"
 
 
 def settle(environ: Mapping[str, str]) -> None:
@@ -18,27 +13,6 @@ def settle(environ: Mapping[str, str]) -> None:
     if _note(state_dir(environ)).get("machine", machine_name()) != machine_name():
         command = [*installation.command(), "settle"]
         subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, capture_output=True)
-
-
-def docker_host(environ: Mapping[str, str]) -> tuple[str, str] | None:
-    """The URL and token of the host's agentd, in a container that can't use its mounted socket.
-
-    Docker Desktop's containers run in a virtual machine, which sees the host's files but not its
-    sockets. It passes this name on to the host's loopback.
-    """
-    folder = state_dir(environ)
-    note = _note(folder)
-    if not note.get("port") or note.get("machine") == machine_name():
-        return None
-    with socket.socket(socket.AF_UNIX) as probe:
-        if not is_mounted(os.path.realpath(folder)) or not probe.connect_ex(socket_path(folder)):
-            return None
-    try:
-        socket.getaddrinfo(DOCKER_HOST, None)
-        with open(f"{folder}/token") as token:
-            return f"http://{DOCKER_HOST}:{note['port']}", token.read().strip()
-    except OSError:
-        return None
 
 
 def _note(folder: str) -> dict[str, object]:

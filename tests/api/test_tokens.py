@@ -268,6 +268,7 @@ def test_a_new_token_of_the_same_name_has_the_mail_only_in_the_same_checkout(
         box("inbox")
 
 
+@pytest.mark.long
 def test_it_is_stored_hashed_and_outlasts_a_restart_and_a_restore_revives_none(mesh, tmp_path):
     host = mesh.add("alpha").start()
     env_file, backup = tmp_path / "swb.env", str(tmp_path / "backup.db")
@@ -280,7 +281,7 @@ def test_it_is_stored_hashed_and_outlasts_a_restart_and_a_restore_revives_none(m
     assert host.swb("backup", backup).returncode == 0
     host.call("token_revoke", name=revoked.name)
     host.stop()
-    assert host.swb("restore", backup, "--force").returncode == 0
+    assert host.swb("restore", backup).returncode == 0
     host.start()
     assert files_holding(host.state_dir, secret) == []
     assert over_tcp(host, "GET", "/v1/inbox", Authorization=f"Bearer {secret}")[0] == 200

@@ -205,6 +205,7 @@ def test_an_agents_shell_reads_as_no_other_session_and_a_persons_does(solo, plan
     assert MARK in solo.swb(*command).stdout
 
 
+@pytest.mark.long
 def test_a_script_is_any_of_the_sessions_that_it_registered(solo):
     script = """
         swb register script a $$ --name one && swb register script b $$ --name two &&

@@ -18,7 +18,7 @@ def create_token(desk):
     return checkout
 
 
-@pytest.mark.parametrize("harness", ["claude", "codex"])
+@pytest.mark.parametrize("harness", ["claude", "codex", "pi"])
 def test_it_is_woken_and_answers_as_its_session_until_the_token_is_revoked(desk, harness):
     program, models = desk.install(harness), desk.models
     checkout = create_token(desk)

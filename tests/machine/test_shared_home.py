@@ -6,7 +6,7 @@ import pytest
 
 from swb.system import occupancy
 from swb.system.environment import state_dir, usual_state_dir
-from tests.harnesses.sandbox import Account, Sandbox, until, why_unavailable
+from tests.harnesses.sandbox import Account, Sandbox, why_unavailable
 
 QUIET = {"SWB_DISCOVERY": "off", "SWB_MESH_LISTEN": "127.0.0.1:0"}
 DEAD_SOCKET = "import socket, sys; socket.socket(socket.AF_UNIX).bind(sys.argv[1])"
@@ -75,25 +75,17 @@ def test_a_folder_that_the_user_named_is_refused_and_nothing_is_signalled(machin
 
 
 @pytest.mark.long
-def test_a_docker_desktop_container_reaches_its_host_without_the_socket(sandboxes):
+def test_a_docker_desktop_container_with_the_folder_mounted_is_told_to_use_a_token(sandboxes):
     host = Machine(sandboxes[0], "mac")
     host.sh("swb up")
     container = Machine(sandboxes[0], "container")
     mounts = f"""set -e; mkdir -p ~/swb; mount --bind {host.home}/.local/state/swb ~/swb
         python -c '{DEAD_SOCKET}' ~/dead; mount --bind ~/dead ~/swb/agentd.sock
-        echo 127.0.0.1 host.docker.internal > ~/hosts; mount --bind ~/hosts /etc/hosts
         export SWB_STATE_DIR=~/swb"""
-    container.account.write(
-        "inside.sh",
-        f"""{mounts}
-        swb up >&2; swb install claude pi >&2
-        echo '{{"session_id": "boxed"}}' | ~/.local/share/swb/bin/swb hook claude SessionStart >&2
-        swb wired-to pi >&2; swb peers""",
-    )
+    container.account.write("inside.sh", f"{mounts}; ! swb peers")
     done = container.sh("unshare --mount --pid --fork --mount-proc sh ~/inside.sh")
-    assert [peer["host"] for peer in json.loads(done.stdout)["peers"]] == ["mac"]
-    assert "http://host.docker.internal:7780" in done.stderr
-    until(lambda: "boxed" in host.sh("swb peers").stdout, "the host lost the session")
+    assert "swb token create" in done.stderr
+    assert host.host_name() == "mac"
 
 
 @pytest.fixture

@@ -23,8 +23,7 @@ function askLauncher(cwd) {
   const answer = spawnSync(program, args, { cwd, encoding: "utf8", timeout: 10000 });
   if (answer.error) throw answer.error;
   if (answer.status !== 0) return null; // No swb here, or it can't tell which mesh.
-  const [SWB_STATE_DIR, SWB_BROKER_URL] = answer.stdout.split("\\0");
-  return { SWB_STATE_DIR, ...(SWB_BROKER_URL && { SWB_BROKER_URL }) };
+  return { SWB_STATE_DIR: answer.stdout };
 }
 """
 
