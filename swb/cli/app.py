@@ -23,7 +23,7 @@ SECTIONS = {
     "Set up": "demo up down invite join hosts mesh allow disallow token install uninstall doctor",
     "Look": "ui watch peers whoami search",
     "Talk": "send reply inbox ack status thread fetch upload room doc",
-    "Share work": "claim claims release handoff run task worker team ask",
+    "Share work": "claim claims release handoff run start move task worker team ask",
 }
 
 

@@ -29,6 +29,7 @@ from swb.thin import hook as thin_hook
 from swb.thin.connection import Connection, process_space
 from tests.features.rooms.conftest import Project, unique
 from tests.helpers import files_holding, over_tcp, wait_for_state
+from tests.repos.repositories import commit, git
 
 INSIDE = "/workspaces/app"
 
@@ -226,6 +227,17 @@ def test_its_edits_are_checked_against_claims_and_told_to_others(solo, project, 
     assert f"{box.name}@solo edited" in warned
 
 
+def test_a_handoff_to_it_or_from_it_touches_no_files_here(solo, project, box):
+    peer = project.session(solo)
+    (commit(project.root) / "draft.py").write_text("uncommitted")
+    peer("claim", subject="ENG-9")
+    offer = peer("handoff", claim_id="ENG-9", to=box.name)
+    taken = box("claim", handoff_id=offer["handoff_id"])
+    assert taken["outcome"] == "recorded" and not taken.get("work", {}).get("path")
+    assert offer.get("work") and not box("handoff", claim_id="ENG-9", to=peer.name).get("work")
+    assert len(git(project.root, "worktree", "list").splitlines()) == 1
+
+
 async def test_revoking_ends_its_waits_its_session_and_its_claims(solo, project, box):
     box("claim", subject="ENG-77", exclusive=True)
     box.hook("SessionStart", harness="pi")
@@ -281,6 +293,8 @@ def test_it_is_stored_hashed_and_outlasts_a_restart_and_a_restore_revives_none(m
     assert host.swb("backup", backup).returncode == 0
     host.call("token_revoke", name=revoked.name)
     host.stop()
+    for file in host.state_dir.glob("swb.db*"):
+        file.unlink()
     assert host.swb("restore", backup).returncode == 0
     host.start()
     assert files_holding(host.state_dir, secret) == []

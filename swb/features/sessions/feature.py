@@ -98,9 +98,9 @@ class Sessions(Feature):
         """Inside a write: make a token's mailbox. A name keeps its own within one checkout."""
         seed = f"{name.lower()}:{mount.checkout and (mount.checkout.root, mount.checkout.repo)}"
         mailbox_id = f"{self.node.host}.{TOKEN}{base32(sha256(seed.encode()).digest())[:12]}"
-        unused = agent_id("token", self.node.name, 0, token_session_id(mailbox_id, "unused"))
+        first_id = agent_id("token", self.node.name, 0, token_session_id(mailbox_id, "direct"))
         # It counts as gone until its first call.
-        mailbox = Mailbox(mailbox_id, unused, name, checkout=mount.logged, ended="lapsed")
+        mailbox = Mailbox(mailbox_id, first_id, name, checkout=mount.logged, ended="lapsed")
         return self.save(self.take_name(mailbox, name))
 
     def retire(self, mailbox_id: str) -> None:
