@@ -116,6 +116,7 @@ def _git_state(snapshot: Snapshot) -> object:
 def _differences(git: Git, old: str, new: str) -> dict[bytes, Entry]:
     if old == new:
         return {}
+    git = git.with_env(GIT_INDEX_FILE="")  # It would read the index, for attributes.
     fields = git("diff-tree", "-r", "-z", "--no-renames", old, new).split(b"\0")
     rows = zip(map(bytes.split, fields[::2]), fields[1::2], strict=False)
     return {path: Entry(row[1], row[3]) for row, path in rows}

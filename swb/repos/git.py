@@ -183,6 +183,11 @@ def _as_variables(settings: Mapping[str, str], env: Mapping[str, str]) -> dict[s
 
 
 def _program() -> str:
+    return _program_on(os.environ.get("PATH"))
+
+
+@cache
+def _program_on(_path: str | None) -> str:
     if not (git := program("git")):
         raise GitFailed("git isn't installed, or isn't on the PATH. Install it.")
     return git

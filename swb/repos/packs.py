@@ -1,6 +1,9 @@
 """The file in which a snapshot travels: one line of JSON, and then a thin git pack."""
 
+import hashlib
 import os
+import tempfile
+import zlib
 from pathlib import Path
 from typing import IO
 
@@ -63,7 +66,14 @@ def _child_of(git: Git, snapshot: Snapshot, shared: list[str]) -> str:
     empty_tree = _EMPTY_TREES[snapshot.object_format]
     parents = "".join(f"parent {commit}\n" for commit in (snapshot.commit, *others))
     text = f"tree {empty_tree}\n{parents}author {person}\ncommitter {person}\n\nswb pack\n"
-    return git.words("hash-object", "-t", "commit", "-w", "--stdin", stdin=text.encode())[0]
+    # Starting `git hash-object` for this would be a twentieth of a whole `swb run`.
+    loose = f"commit {len(text)}\0{text}".encode()
+    name = hashlib.new(snapshot.object_format, loose).hexdigest()
+    (folder := Path(git.env["GIT_OBJECT_DIRECTORY"], name[:2])).mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
+        draft.write(zlib.compress(loose))
+    Path(draft.name).replace(folder / name[2:])
+    return name
 
 
 def read_header(file: IO[bytes]) -> Header:

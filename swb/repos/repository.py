@@ -1,5 +1,6 @@
 """A repository that snapshots are received into: a person's clone, or one of swb's own."""
 
+import os
 import re
 import shutil
 import threading
@@ -64,6 +65,8 @@ class Repository:
             if new:
                 (draft / "shallow").write_bytes(shallow)
                 git = git.with_env(GIT_SHALLOW_FILE=draft / "shallow")
+            if not self.is_clone:  # This affects only the bases that complete a thin pack.
+                git = git.with_config({"core.compression": "0"})
             if not _index(git, pack, draft, snapshot):
                 raise Incomplete(
                     "The snapshot builds on commits that this host lacks. Fetch them into its "
@@ -112,7 +115,9 @@ def _index(git: Git, pack: IO[bytes], draft: Path, snapshot: Snapshot) -> bool:
     """Gives whether the snapshot is all there."""
     (draft / "pack").mkdir()
     try:
-        git("index-pack", "--stdin", "--fix-thin", _STRICT, stdin=pack)
+        # For a small pack, threads cost more than they save.
+        threads = "--threads=" + ("1" if os.fstat(pack.fileno()).st_size < 1 << 20 else "0")
+        git("index-pack", threads, "--stdin", "--fix-thin", _STRICT, stdin=pack)
     except DiskFull:
         raise
     except GitFailed as error:

@@ -29,8 +29,9 @@ MAX_SCRATCH_BYTES = 256 << 20
 COMMIT_BYTES = 32 << 10  # About what the commits and trees of one snapshot take on disk.
 IDLE_S = 600
 
-# The scratch repository never outlives agentd, so it needs no fsync.
-_SCRATCH = {"core.fsync": "none", "core.looseCompression": "1"}
+# The scratch repository never outlives agentd, so it needs no fsync. A pack compresses afresh.
+_SCRATCH = {"core.fsync": "none", "core.looseCompression": "0"}
+_IMPORTING = {**_SCRATCH, "pack.compression": "0"}  # It holds only commits and trees.
 _JJ_NOTE = "In a jj workspace with no .git, the files that git doesn't ignore go without history."
 
 
@@ -195,7 +196,7 @@ class Source:
             for mark, name in enumerate(plan, 1)
         )
         if script != self._last_import[0]:
-            importer = self._layouts.of_git_folder(self._scratch).git.with_config(_SCRATCH)
+            importer = self._layouts.of_git_folder(self._scratch).git.with_config(_IMPORTING)
             self._last_import = (script, importer.words("fast-import", "--quiet", stdin=script))
             self._contents.written_bytes += COMMIT_BYTES
         return dict(zip(plan, self._last_import[1], strict=True))

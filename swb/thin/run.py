@@ -50,7 +50,8 @@ def main(args: "list[str]", choose_mesh: "Callable[[], None]") -> "int | None":
         choose_mesh()
     except NoDaemon as error:
         return _fail(str(error))
-    return run(options["--on"][0], options["--get"], args)
+    # Nothing is buffered, and the interpreter's own shutdown takes milliseconds.
+    os._exit(run(options["--on"][0], options["--get"], args))
 
 
 def run(host: str, globs: "list[str]", command: "list[str]") -> int:

@@ -8,27 +8,21 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from swb.features.runs import messages, outputs
-from swb.features.runs.conversation import Conversation
+from swb.features.runs.conversation import Conversation, draft_file
 from swb.features.runs.messages import RunCommand
 from swb.features.snapshots import Snapshots
 from swb.node import Node
-from swb.protocol.errors import (
-    Conflict,
-    StorageFull,
-    SwbError,
-    TooLarge,
-    Unreachable,
-    error_from_json,
-)
-from swb.protocol.limits import MINUTE_MS
+from swb.protocol.errors import Conflict, StorageFull, SwbError, TooLarge, Unreachable
+from swb.protocol.limits import MIB, MINUTE_MS
 from swb.protocol.text import one_line
-from swb.repos.snapshots import Held
-from swb.system import drafts
+from swb.repos.snapshots import Held, Snapshot
+from swb.repos.source import Source
 from swb.thin.run import FAILED
 
 # Time asleep doesn't count, so a laptop can be closed in the middle of a run.
 PATIENCE_MINUTES = 10
 RETRY_S = 0.25
+NOTABLE_BYTES = 5 * MIB
 
 
 class Console(Protocol):
@@ -113,11 +107,14 @@ class Call:
                 cause = error
             except SwbError as error:
                 return conversation.end(error)
+            except Exception:
+                conversation.end(SwbError("agentd failed. Its log has the details."))
+                raise
             if lost_ms is None and not conversation.ended:
                 lost_ms = node.awake_ms()
                 await self._console.say(f"Lost {name}. Waiting for it to return.", is_passing=True)
             is_late = lost_ms and node.awake_ms() - lost_ms > PATIENCE_MINUTES * MINUTE_MS
-            if is_late or not node.members.is_member(self._host):
+            if is_late or node.members.is_out or not node.members.is_member(self._host):
                 outcome = "The command may have run. If it still does, it is ended on contact."
                 conversation.end(Unreachable(f"Gave up on {name}. {cause} {outcome}"))
             await asyncio.sleep(RETRY_S)
@@ -131,7 +128,6 @@ class Call:
         for note in snapshot.notes:
             await self._console.say(note)
         key = (self._host, self.request.repo, self.request.root)
-        (scratch_parent := node.settings.state_dir / "runs").mkdir(exist_ok=True)
         # What it held last time, then what it says that it holds now, then nothing.
         for attempt in ("remembered", "asked", "whole"):
             held = self._held.get(key) if attempt == "remembered" else Held()
@@ -140,17 +136,25 @@ class Call:
             if attempt == "asked":
                 commits = await off_loop(partial(source.candidates, snapshot))
                 await conversation.send(messages.Offer(snapshot, commits))
-                held = (await self._receive(messages.Holding)).held
-            with drafts.draft_folder(scratch_parent) as scratch:
-                await off_loop(partial(source.pack, snapshot, held, scratch / "pack"))
-                await conversation.send(messages.Tree(snapshot))
-                with (scratch / "pack").open("rb") as pack:
-                    await conversation.send_file(pack)
-            answer = await self._receive(messages.Started | messages.Lacking)
+                held = (await self._conversation.receive(messages.Holding)).held
+            await self._send_pack(source, snapshot, held)
+            answer = await self._conversation.receive(messages.Started | messages.Lacking)
             if isinstance(answer, messages.Started):
                 self._held[key] = answer.held
                 return
         raise conversation.broken("can't use a whole copy of the tree")
+
+    async def _send_pack(self, source: Source, snapshot: Snapshot, held: Held) -> None:
+        with draft_file(self._node) as pack:
+            notes = await self._node.world.in_thread(partial(source.pack, snapshot, held, pack))
+            for note in notes:
+                await self._console.say(note)
+            if (size := pack.stat().st_size) > NOTABLE_BYTES:
+                text = f"Sending {size // MIB:,} MiB to {self.host_name}."
+                await self._console.say(text, is_passing=True)
+            await self._conversation.send(messages.Tree(snapshot))
+            with pack.open("rb") as file:
+                await self._conversation.send_file(file)
 
     async def _pass_input(self) -> None:
         with suppress(SwbError):
@@ -162,7 +166,7 @@ class Call:
         kinds = messages.Output | messages.Note | messages.File | messages.Exited
         bytes_left, files_left, is_whole = outputs.MAX_BYTES, outputs.MAX_FILES, True
         while True:
-            match await self._receive(kinds):
+            match await self._conversation.receive(kinds):
                 case messages.Output(is_error, data):
                     await self._console.write(data, is_error=is_error)
                 case messages.Note(text):
@@ -170,12 +174,8 @@ class Call:
                 case messages.File() as file:
                     if (files_left := files_left - 1) < 0:
                         raise TooLarge(f"--get brings {outputs.MAX_FILES:,} files at most.")
-                    with drafts.draft_folder(self._node.settings.state_dir / "runs") as scratch:
-                        draft = scratch / "file"
-                        receiving = self._conversation.receive_file(
-                            draft, bytes_left, self._receive
-                        )
-                        bytes_left -= await receiving
+                    with draft_file(self._node) as draft:
+                        bytes_left -= await self._conversation.receive_file(draft, bytes_left)
                         is_whole &= await self._place(destination, file, draft)
                 case messages.Exited(code):
                     return int(code or (0 if is_whole else FAILED))
@@ -188,6 +188,9 @@ class Call:
         except OSError as error:
             await self._console.say(f"Can't write {shown}: {error.strerror}.")
             return False
+        if ending is None:
+            await self._console.say(f"{shown} is newer here, and the command didn't write it.")
+            return True
         self.files.append(shown + ending)
         if ending:
             await self._console.say(
@@ -195,9 +198,3 @@ class Call:
                 f"The one from {self.host_name} is {shown}{ending}."
             )
         return not ending
-
-    async def _receive(self, kind: Any) -> Any:
-        message = await self._conversation.receive(kind | messages.Failed)
-        if isinstance(message, messages.Failed):
-            raise error_from_json({"code": message.code, "error": one_line(message.error, 2000)})
-        return message

@@ -7,18 +7,21 @@ stream itself is always read, which lets a signal overtake input that nobody is 
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 from msgspec import DecodeError, Meta, Struct, msgpack
 
-from swb.features.runs.messages import CHUNK_BYTES, Chunk, Message
+from swb.features.runs.messages import CHUNK_BYTES, Chunk, Failed, Message
 from swb.node import Node, Stream
-from swb.protocol.errors import SwbError, TooLarge
+from swb.protocol.errors import SwbError, TooLarge, error_from_json
 from swb.protocol.ids import Count
 from swb.protocol.limits import MIB
+from swb.protocol.text import one_line
+from swb.system import drafts
 
 WINDOW_BYTES = 4 * MIB
 OVERHEAD_BYTES = 100  # About what keeping one message costs, beyond its body.
@@ -35,6 +38,14 @@ class Progress(Struct, tag=True, array_like=True):
     signals: Annotated[list[int], Meta(max_length=MAX_SIGNALS)]  # All so far.
 
 
+@contextmanager
+def draft_file(node: Node) -> Iterator[Path]:
+    """A path for a file that is on its way."""
+    (parent := node.settings.state_dir / "runs").mkdir(exist_ok=True)
+    with drafts.draft_folder(parent) as folder:
+        yield folder / "file"
+
+
 class Conversation:
     """Every change wakes the node's waiters for this object."""
 
@@ -44,7 +55,7 @@ class Conversation:
         self._decode = msgpack.Decoder(incoming).decode
         self._kept: deque[bytes] = deque()
         self._first_kept = self._kept_bytes = 0
-        self._inbox: deque[bytes] = deque()
+        self._inbox: deque[tuple[Message, int]] = deque()  # Each with its size.
         self._inbox_bytes = self._unreported_bytes = 0
         self._progress = Progress(0, [])
         self.received = 0
@@ -66,38 +77,39 @@ class Conversation:
     def send_signal(self, number: int) -> None:
         self._report(self._progress.taken, [*self._progress.signals, number][:MAX_SIGNALS])
 
-    async def receive(self, kind: Any = Message) -> Any:
+    async def receive(self, kind: Any) -> Any:
         """What arrived before the end is still given."""
         await self._until(lambda: self._inbox)
         if self.ended and not self._inbox:
             raise self.ended
-        body = self._inbox.popleft()
-        self._inbox_bytes -= len(body) + OVERHEAD_BYTES
-        self._unreported_bytes += len(body) + OVERHEAD_BYTES
+        message, size = self._inbox.popleft()
+        self._inbox_bytes -= size
+        self._unreported_bytes += size
         if self._unreported_bytes >= WINDOW_BYTES // 4:
             self._unreported_bytes = 0
             self._report(self.received - len(self._inbox), self._progress.signals)
-        try:
-            message = self._decode(body)
-        except (DecodeError, UnicodeDecodeError, RecursionError):
-            raise self.broken("sent a message that can't be read") from None
         if not isinstance(message, kind):
             raise self.broken(f"sent {type(message).__name__} out of turn")
         return message
 
     async def send_file(self, file: BinaryIO) -> None:
-        while data := await self._node.world.in_thread(partial(file.read, CHUNK_BYTES)):
-            await self.send(Chunk(data))
-        await self.send(Chunk(b""))
+        is_last = False
+        while not is_last:
+            data = await self._node.world.in_thread(partial(file.read, CHUNK_BYTES))
+            await self.send(Chunk(data, is_last := len(data) < CHUNK_BYTES))
 
-    async def receive_file(self, path: Path, max_bytes: int, receive: Any = None) -> int:
+    async def receive_file(self, path: Path, max_bytes: int) -> int:
         """Gives its size."""
         with path.open("wb") as file:
-            while data := (await (receive or self.receive)(Chunk)).data:
-                if file.tell() + len(data) > max_bytes:
-                    raise TooLarge(f"{self._peer_name} sent more than the limit for files.")
-                await self._node.world.in_thread(partial(file.write, data))
-            return file.tell()
+            while True:
+                chunk = await self.receive(Chunk)
+                if file.tell() + len(chunk.data) > max_bytes:
+                    raise TooLarge(
+                        f"The files from {self._peer_name} are over the limit of 10 GiB."
+                    )
+                await self._node.world.in_thread(partial(file.write, chunk.data))
+                if chunk.is_last:
+                    return file.tell()
 
     def end(self, reason: SwbError) -> None:
         """From now on, waiting to send or receive raises `reason`."""
@@ -131,14 +143,25 @@ class Conversation:
                     self._first_kept += 1
                 self.signals_received = max(self.signals_received, arrived.signals, key=len)
             elif arrived.number == self.received:
-                self.received += 1
-                self._inbox.append(arrived.body)
-                self._inbox_bytes += len(arrived.body) + OVERHEAD_BYTES
-                if self._inbox_bytes > 2 * WINDOW_BYTES:
-                    return self.end(self.broken("sent more than there was room for"))
+                self._take_in(arrived.body)
             self._node.wake(self)
         if self.stream is stream:
             self.end(SwbError(f"{self._peer_name} has left this run."))
+
+    def _take_in(self, body: bytes) -> None:
+        size = len(body) + OVERHEAD_BYTES
+        if self._inbox_bytes + size > 2 * WINDOW_BYTES:
+            return self.end(self.broken("sent more than there was room for"))
+        try:
+            message = self._decode(body)
+        except (DecodeError, UnicodeDecodeError, RecursionError):
+            return self.end(self.broken("sent a message that can't be read"))
+        if isinstance(message, Failed):  # At once, since we may be waiting to send.
+            text = one_line(message.error, 2000)
+            return self.end(error_from_json({"code": message.code, "error": text}))
+        self.received += 1
+        self._inbox.append((message, size))
+        self._inbox_bytes += size
         return None
 
     async def _write(self, stream: Stream) -> None:

@@ -146,6 +146,9 @@ class Runs(Feature):
             recording.outcome = await call.run(recording)
         except SwbError as error:
             recording.outcome = error
+        except Exception as error:
+            self.node.report(error)
+            recording.outcome = SwbError("agentd failed. Its log has the details.")
         recording.ended_ms = self.node.world.steady_ms()
         mailbox = self._sessions.directory.mailboxes.get(recording.mailbox)
         if mailbox and not recording.waiters:

@@ -40,9 +40,10 @@ class Message(Struct, tag=True, array_like=True):
 
 
 class Chunk(Message):
-    """The next bytes of a file. An empty one ends it."""
+    """The next bytes of a file."""
 
     data: bytes
+    is_last: bool
 
 
 # From the caller
@@ -90,7 +91,7 @@ class File(Message):
 
     path: Annotated[bytes, Meta(max_length=4096)]
     is_executable: bool
-    age_ms: Count  # Since its last change.
+    age_ms: Count | None  # Since its last change, unless this command made that.
 
 
 class Note(Message):

@@ -20,7 +20,7 @@ from swb.protocol.limits import MIB
 from swb.protocol.text import one_line
 from swb.repos.cache import file_version
 
-MAX_GLOBS = 64
+MAX_GLOBS, MAX_GLOB_LENGTH = 64, 4096
 MAX_FILES = 100_000
 MAX_BYTES = 10 * 1024 * MIB
 
@@ -32,7 +32,8 @@ def parse(globs: Iterable[str]) -> Rest:
     found = set()
     for glob in globs:
         parts = [part for part in glob.split("/") if part not in ("", ".")]
-        if not glob or glob.startswith(("/", "~/")) or not all(map(_is_safe, parts)):
+        is_outside = glob.startswith(("/", "~/"))
+        if is_outside or not 0 < len(glob) <= MAX_GLOB_LENGTH or not all(map(_is_safe, parts)):
             raise InvalidArgument(
                 f"--get can't take {one_line(glob)!r}. Give a path or glob inside this folder, "
                 "and outside .git."
@@ -91,6 +92,10 @@ def find(folder: Path, globs: Rest) -> Iterator[str]:
                 yield way + entry.name
 
 
+def versions(folder: Path, globs: Rest) -> dict[str, object]:
+    return {path: file_version(f"{folder}/{path}") for path in find(folder, globs)}
+
+
 class Destination:
     """The caller's folder. Make it before the snapshot, so that it notices every later edit."""
 
@@ -98,10 +103,15 @@ class Destination:
         self._folder = folder
         self._globs = globs
         self._host_name = host_name
-        self._versions = {path: file_version(f"{folder}/{path}") for path in find(folder, globs)}
+        self._versions = versions(folder, globs)
 
-    def place(self, draft: Path, path: str, *, is_executable: bool, age_ms: int) -> str:
-        """Put a copy of `draft` at `path`. If that must stay, gives what was added to the name."""
+    def place(
+        self, draft: Path, path: str, *, is_executable: bool, age_ms: int | None
+    ) -> str | None:
+        """Put a copy of `draft` at `path`. If that must stay, gives what was added to the name.
+
+        `age_ms` is for a file that the command didn't write. If ours is newer, this gives None.
+        """
         rest = self._globs
         for name in path.split("/"):
             rest = _enter(rest, name)
@@ -113,6 +123,8 @@ class Destination:
         must_stay, ending = self._is_newer(target, path, age_ms), ""
         if is_same and (must_stay or is_executable == bool(target.stat().st_mode & 0o100)):
             return ""
+        if must_stay and age_ms is not None:
+            return None
         if must_stay:
             endings = (f".from-{self._host_name}{f'-{n}' * (n > 1)}" for n in count(1))
             ending = next(each for each in endings if not os.path.lexists(f"{target}{each}"))
@@ -129,13 +141,13 @@ class Destination:
                 folder.mkdir()
                 folder.chmod(mode)  # agentd's umask is stricter than a person's.
 
-    def _is_newer(self, target: Path, path: str, age_ms: int) -> bool:
+    def _is_newer(self, target: Path, path: str, age_ms: int | None) -> bool:
         """Whether what is here must stay. A warm copy may hold a file from long ago."""
         if not os.path.lexists(target):
             return False
         if not is_plain(target) or file_version(str(target)) != self._versions.get(path):
             return True
-        return (time.time() - target.stat().st_ctime) * 1000 < age_ms
+        return age_ms is not None and (time.time() - target.stat().st_ctime) * 1000 < age_ms
 
     def _write(self, draft: Path, target: Path, is_executable: bool) -> None:
         mode = target.stat().st_mode & 0o666 if target.exists() else 0o644

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from swb.features.hosts import Powers
 from swb.features.runs import command, messages, outputs
-from swb.features.runs.conversation import Conversation
+from swb.features.runs.conversation import Conversation, draft_file
 from swb.features.runs.copies import Copies
 from swb.features.runs.messages import AskWanted, RunCommand
 from swb.features.snapshots import Snapshots
@@ -25,8 +25,7 @@ from swb.protocol.errors import (
 from swb.protocol.limits import HOUR_MS
 from swb.protocol.text import first_few
 from swb.repos.repository import Repository
-from swb.repos.snapshots import Held, Incomplete
-from swb.system import drafts
+from swb.repos.snapshots import Held, Incomplete, Snapshot
 
 MAX_RUNS = 32
 # How long a run goes on, or its result is kept, while its caller's host is out of reach.
@@ -104,9 +103,10 @@ class Runner(Feature):
             with self._copies.borrowed(host, request) as root:
                 repository, held = await self._update_copy(conversation, request, root)
                 folder = _folder_in(root, request.inside)
+                before = await self._find_outputs(request, folder)
                 await conversation.send(messages.Started(held))
                 code = await command.execute(self.node, conversation, request, folder)
-                await self._send_outputs(conversation, request, folder)
+                await self._send_outputs(conversation, request, folder, before)
             conversation.send_now(messages.Exited(code))
             self.node.spawn(self._tidy(repository))
         except Exception as error:
@@ -127,51 +127,63 @@ class Runner(Feature):
         self, conversation: Conversation, request: RunCommand, root: Path
     ) -> tuple[Repository, Held]:
         store, off_loop = self._snapshots.store, self.node.world.in_thread
-        copy = await off_loop(partial(store.copy, root))
-        await off_loop(copy.look)  # Meanwhile the caller takes its snapshot.
-        while True:
-            message = await conversation.receive(messages.Offer | messages.Tree)
-            repository = await off_loop(
-                partial(store.repository, request.repo, message.snapshot, [])
-            )
-            if isinstance(message, messages.Offer):
-                held = await off_loop(partial(repository.holds, message.commits))
-                await conversation.send(messages.Holding(held))
-                continue
-            with drafts.draft_folder(root.parents[2]) as scratch:
-                await conversation.receive_file(pack := scratch / "pack", outputs.MAX_BYTES)
-                try:
-                    held = await off_loop(partial(repository.receive, message.snapshot, pack))
-                except Incomplete:
-                    await conversation.send(messages.Lacking())
-                    continue
-            await off_loop(partial(copy.update, repository, message.snapshot))
+
+        def holds(offer: messages.Offer) -> Held:
+            return store.repository(request.repo, offer.snapshot, []).holds(offer.commits)
+
+        def update(snapshot: Snapshot, pack: Path) -> tuple[Repository, Held]:
+            repository = store.repository(request.repo, snapshot, [])
+            held = repository.receive(snapshot, pack)
+            store.copy(root).update(repository, snapshot)
             return repository, held
 
-    async def _send_outputs(
-        self, conversation: Conversation, request: RunCommand, folder: Path
-    ) -> None:
-        if not request.get:
-            return
+        with draft_file(self.node) as pack:
+            await off_loop(lambda: store.copy(root).look())  # While the caller takes its snapshot.
+            while True:
+                message = await conversation.receive(messages.Offer | messages.Tree)
+                if isinstance(message, messages.Offer):
+                    await conversation.send(
+                        messages.Holding(await off_loop(partial(holds, message)))
+                    )
+                    continue
+                await conversation.receive_file(pack, outputs.MAX_BYTES)
+                try:
+                    return await off_loop(partial(update, message.snapshot, pack))
+                except Incomplete:
+                    await conversation.send(messages.Lacking())
+
+    async def _find_outputs(self, request: RunCommand, folder: Path) -> dict[str, object]:
         globs = outputs.parse(request.get)
-        paths = await self.node.world.in_thread(lambda: [*outputs.find(folder, globs)])
-        odd = []
-        for path in paths:
+        return (
+            await self.node.world.in_thread(partial(outputs.versions, folder, globs))
+            if globs
+            else {}
+        )
+
+    async def _send_outputs(
+        self,
+        conversation: Conversation,
+        request: RunCommand,
+        folder: Path,
+        before: dict[str, object],
+    ) -> None:
+        after, odd = await self._find_outputs(request, folder), []
+        for path, version in after.items():
             if not outputs.is_plain(folder / path):
-                odd.append(path)
+                odd.append(os.fsencode(path).decode(errors="replace"))
                 continue
             with (folder / path).open("rb") as file:
                 found = os.fstat(file.fileno())
                 age_ms = max(0, round((time.time() - found.st_ctime) * 1000))
-                is_executable = bool(found.st_mode & 0o100)
-                await conversation.send(messages.File(os.fsencode(path), is_executable, age_ms))
+                is_executable, is_old = bool(found.st_mode & 0o100), before.get(path) == version
+                await conversation.send(
+                    messages.File(os.fsencode(path), is_executable, age_ms if is_old else None)
+                )
                 await conversation.send_file(file)
         if odd:
-            names = os.fsencode(first_few(odd)).decode(errors="replace")
-            await conversation.send(
-                messages.Note(f"--get brings only plain files, so not {names}.")
-            )
-        elif not paths:
+            note = f"--get brings only plain files, so not {first_few(odd)}."
+            await conversation.send(messages.Note(note))
+        elif request.get and not after:
             await conversation.send(messages.Note(f"--get matched nothing on {self.node.name}."))
 
     async def _tidy(self, repository: Repository) -> None:

@@ -34,7 +34,7 @@ def test_cuts_lose_no_input_or_output_and_run_nothing_twice(relayed, tmp_path):
     # The first cut comes in the middle of the tree.
     (project.root / "large").write_bytes(large := os.urandom(40_000_000))
     client = project.start(f"echo ran >> {tmp_path}/log; cat large -")
-    wait_until(lambda: any(server.state_dir.glob("runs/*/pack")), "the tree to start arriving")
+    wait_until(lambda: any(server.state_dir.glob("runs/swb-*/file")), "the tree to start arriving")
     relay.kill(), relay.start()
     data, received = os.urandom(30_000_000), b""
     threading.Thread(target=lambda: (client.stdin.write(data), client.stdin.close())).start()
@@ -124,3 +124,27 @@ def test_copies_are_bounded_and_lost_ones_are_made_again(mesh):
     wait_linked(laptop, server.start())
     projects[2].write({"a.txt": "again\n"})
     assert projects[2].output("cat a.txt src/b.txt") == "again\ntwo\n"
+
+
+def test_a_full_disk_there_is_reported_in_the_middle_of_the_tree(mesh):
+    laptop, server = mesh.add("laptop"), mesh.add("server")
+    (runs := server.state_dir / "runs").mkdir(parents=True)
+    script = 'mount -t tmpfs -o size=2m small "$0" && exec "$@"'
+    server.command = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        runs,
+        *server.command,
+    ]
+    join(*start(laptop, server))
+    allow(server, laptop)
+    project = Project(laptop)
+    (project.root / "large").write_bytes(os.urandom(20_000_000))
+    code, _, errors = project.run("true")
+    assert code == 125 and b"On server" in errors and b"No space left" in errors
+    (project.root / "large").unlink()
+    assert project.output("cat a.txt") == "one\n"

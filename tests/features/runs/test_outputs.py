@@ -20,7 +20,7 @@ def folder(tmp_path):
 def destination(folder, *globs):
     made = outputs.Destination(folder, outputs.parse(globs), "server")
     draft = folder.parent / "draft"
-    return lambda path, age_ms=0: made.place(draft, path, is_executable=False, age_ms=age_ms)
+    return lambda path, age_ms=None: made.place(draft, path, is_executable=False, age_ms=age_ms)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,19 @@ def test_globs(folder, glob, expected):
     assert sorted(outputs.find(folder, outputs.parse([glob]))) == expected.split()
 
 
-@pytest.mark.parametrize("glob", ["", "/etc/*", "~/x", "../x", "d/../../x", ".git", "d/.GIT/*"])
+@pytest.mark.parametrize(
+    "glob",
+    [
+        "",
+        pytest.param("x" * 5000, id="long"),
+        "/etc/*",
+        "~/x",
+        "../x",
+        "d/../../x",
+        ".git",
+        "d/.GIT/*",
+    ],
+)
 def test_a_glob_outside_the_folder_is_refused(glob):
     with pytest.raises(InvalidArgument):
         outputs.parse([glob])
@@ -78,7 +90,7 @@ def test_what_is_newer_here_stays(folder):
     place = destination(folder, "*")
     (folder / "made").write_text("since the run began")
     assert [place("made"), place("made")] == [".from-server", ".from-server-2"]
-    assert place("a.c", age_ms=3_600_000) == ".from-server"
+    assert place("a.c", age_ms=3_600_000) is None
     assert (folder / "a.c").read_text() == "mine"
     assert place("a.c") == "" and (folder / "a.c").read_text() == "theirs"
     assert place("a.c", age_ms=3_600_000) == "", "the same bytes are no conflict"

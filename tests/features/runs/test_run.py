@@ -150,12 +150,13 @@ def test_get_brings_files_back_even_if_the_command_failed(project):
 
 
 def test_get_keeps_an_edit_made_during_the_run(project):
-    client, _ = project.hold("--get", "a.txt", then="echo theirs > a.txt")
-    project.write({"a.txt": "mine\n"})
+    client, _ = project.hold("--get", "**/*.txt", then="echo theirs > a.txt")
+    project.write({"a.txt": "mine\n", "src/b.txt": "mine too\n"})
     code, _, errors = finish(client, b"\n")
     assert code == 125 and b"a.txt.from-server" in errors
     assert (project.root / "a.txt").read_text() == "mine\n"
     assert (project.root / "a.txt.from-server").read_text() == "theirs\n"
+    assert [path.read_text() for path in project.root.glob("src/*")] == ["mine too\n"]
 
 
 def test_the_tool_is_not_approved_and_gives_both_ends_of_a_long_output(project, pair):
