@@ -30,6 +30,7 @@ from tests.features.tasks.conftest import wait_status
 from tests.harnesses.test_install import APPROVALS, approves, delete_approvals_of_send
 from tests.helpers import bodies, wait_for_state
 from tests.mesh.conftest import join, row, start
+from tests.repos.repositories import make_repo, save
 from tests.wheels import NEXT, PROJECT, Harness, Installation, build, copy_source, running_version
 
 RELEASE = "ae2b84d"
@@ -60,9 +61,9 @@ def is_old(host):
 class Agent:
     """A registered session, with a tag of its own that the tasks meant for it require."""
 
-    def __init__(self, host):
+    def __init__(self, host, **fields):
         self.host, self.tag = host, f"agent{next(_numbers)}"
-        self.id = host.register(self.tag, "script", capabilities=[self.tag])
+        self.id = host.register(self.tag, "script", capabilities=[self.tag], **fields)
 
     def __call__(self, operation, **fields):
         return self.host.call(operation, me=self.id, **fields)
@@ -430,6 +431,32 @@ def test_claims_and_handoffs_cross_versions(pair):
     rival.accept(holder("handoff", claim_id=granted["claim_id"], to=rival.id)["handoff_id"])
     wait_for_holder([holder.host, rival.host], subject, rival)
     assert holder.claim(subject)["outcome"] == "refused"
+
+
+def test_a_handoff_says_that_an_old_host_keeps_its_code_back(ends, tmp_path):
+    near, far = ends
+    root = save(make_repo(tmp_path / "api"), a="text")
+    giver, receiver = Agent(near, cwd=str(root)), Agent(far)
+    near.wait_to_know(receiver.id)
+    subject = f"OPS-{next(_numbers)}"
+    offer = giver("handoff", claim_id=giver.claim(subject)["claim_id"], to=receiver.id)
+    # An old relay passes on the log, but no stream of bytes.
+    assert not offer["safe_to_close"] and "upgrade swb on" in offer["warning"]
+    assert ("work" in offer) != is_old(far)
+    if not is_old(far):
+        wait_until(lambda: subject in str(receiver("claims")["handoffs"]), "the offer")
+        receiver("claim", handoff_id=offer["handoff_id"], no_work=True)
+        wait_for_holder(ends, subject, receiver)
+
+
+def test_an_old_host_follows_a_handoff_that_the_receiver_decides(upgraded):
+    giver, receiver, bystander = agents(upgraded.alpha, upgraded.alpha, upgraded.older)
+    subject = f"OPS-{next(_numbers)}"
+    offer = giver("handoff", claim_id=giver.claim(subject)["claim_id"], to=receiver.id)
+    giver("end")
+    receiver.accept(offer["handoff_id"])
+    wait_for_holder([bystander.host], subject, receiver)
+    assert bystander.claim(subject)["outcome"] == "refused"
 
 
 @pytest.mark.parametrize("home", ["poster's", "taker's"])

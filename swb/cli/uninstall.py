@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import typer
 
@@ -69,6 +70,8 @@ def _remove_all(chosen: Settings, dry_run: bool) -> Removal:
         f"The key, the log and the settings are in {' and '.join(report.data)}. To finish, delete "
         "that, and remove swb with the tool that installed it."
     )
+    if any(each for folder in report.data for each in Path(folder).glob("snapshots/[rw]*/*")):
+        report.remains += " First save any work that came from other hosts: it is in snapshots/."
     return report
 
 

@@ -4,6 +4,7 @@ Damage or a restore can take a redaction before it has spread. Some hosts would 
 that others have erased, and see a task as open that others see as cancelled.
 """
 
+from swb.features.claims import WorkAttached
 from swb.features.mail import Sent
 from swb.features.redaction.eraser import Eraser, Redacted
 from swb.features.sessions import NOTICES
@@ -46,8 +47,16 @@ class Orphans(Feature):
     @folds
     def _text_logged(self, event: Sent | task_events.Opened, origin: Origin) -> None:
         if event.redacted and not event.quotes:
-            self.db.execute("INSERT OR IGNORE INTO blank_topics VALUES (?)", (event.topic,))
-            self._unchecked.add(event.topic)
+            self._note_blank(event.topic)
+
+    @folds
+    def _work_logged(self, event: WorkAttached, origin: Origin) -> None:
+        if event.code is None:
+            self._note_blank(event.topic)
+
+    def _note_blank(self, topic: str) -> None:
+        self.db.execute("INSERT OR IGNORE INTO blank_topics VALUES (?)", (topic,))
+        self._unchecked.add(topic)
 
     def forget(self, topic: str) -> None:
         self.db.execute("DELETE FROM blank_topics WHERE topic = ?", (topic,))
