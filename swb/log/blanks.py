@@ -39,11 +39,16 @@ def blank(log: "Log", events: Iterable[tuple[Event, Origin]]) -> bool:
     if not local_ids:
         return False
     rewrite_around(log.db, "events", "body", local_ids)
-    for projection in log.projections.all:
-        projection.blanked(list(topics))
     log.set_local(HAS_BLANKS, True)
-    log.changes.blanked = True
+    erase_copies(log, list(topics))
     return True
+
+
+def erase_copies(log: "Log", topics: list[str]) -> None:
+    """Inside a write: have the WAL and the features' own files drop text that the log has lost."""
+    for projection in log.projections.all:
+        projection.blanked(topics)
+    log.changes.blanked = True
 
 
 def verify(log: "Log", record: Record, header: Header, key: bytes) -> None:

@@ -50,6 +50,7 @@ class Eraser(Feature):
     def setup(self, node: Node) -> None:
         self._versions = node.feature(Versions)
         self._is_wal_stale = self._is_emptying_wal = False
+        self._has_news = False  # Of a redaction that `settle` has yet to see.
         self._settled_in: object = None  # The transaction that last used up TOPICS_PER_WRITE.
         node.on_commit.append(self._committed)
 
@@ -61,7 +62,7 @@ class Eraser(Feature):
             self._note_due(topic)
 
     async def start(self) -> None:
-        self._is_wal_stale = bool(self.node.log.local(blanks.HAS_BLANKS, bool))
+        self._is_wal_stale = any([self.node.log.local(blanks.HAS_BLANKS, bool), self._due])
 
     def is_redacted(self, topic: str) -> bool:
         return topic in self._sources or f"redaction:{topic}" in self._sources
@@ -90,12 +91,15 @@ class Eraser(Feature):
         if not self._due or self._settled_in is log.changes or self.too_old():
             return
         topics = [self._due.popitem()[0] for _ in range(min(len(self._due), TOPICS_PER_WRITE))]
-        blanks.blank(log, [each for topic in topics for each in self._unwanted(topic)])
+        unwanted = [each for topic in topics for each in self._unwanted(topic)]
+        if not blanks.blank(log, unwanted) and self._has_news:
+            blanks.erase_copies(log, topics)  # Pruning may have taken it, and leaves copies.
         for topic in topics:  # Folding the blanks has noted them again.
             self._due.pop(topic, None)
         if self._due:
             self._settled_in = log.changes
             self.node.spawn(self._settle_rest())
+        self._has_news = self._has_news and bool(self._due)
         self.node.changed("erased")
 
     async def _settle_rest(self) -> None:
@@ -159,6 +163,7 @@ class Eraser(Feature):
     def _mark(self, topic: str, source: str) -> None:
         self.db.execute("INSERT OR IGNORE INTO redactions VALUES (?, ?)", (source, topic))
         self._sources[source] = topic
+        self._has_news = True
         self._note_due(topic)
 
     def _note_due(self, topic: str) -> None:

@@ -1,7 +1,10 @@
-"""A redaction that is lost before any other host has heard of it."""
+"""A redaction that meets damage or pruning before it has spread."""
 
 import asyncio
+from unittest import mock
 
+from swb.node.node import Node
+from swb.protocol.limits import DAY_MS
 from tests.simulator.hosts import PAGE_BYTES
 from tests.simulator.scripts import cut_off, play
 
@@ -29,5 +32,24 @@ def test_a_blank_whose_redaction_was_damaged_is_redacted_again():
         await bravo.stop()
         assert MARKER.encode() not in bravo.path.read_bytes()
         await bravo.start()
+
+    play(script)
+
+
+def test_text_that_was_pruned_before_its_redaction_came_leaves_the_files_too():
+    async def script(sim, alpha, bravo):
+        mail = await alpha.call("send", from_="a", to="b@h1", body=MARKER)
+        await sim.settle()
+        await bravo.call("ack", me="b", msg_id=mail.msg_id)
+        await sim.settle()
+        await bravo.stop()
+        await alpha.call("redact", me="operator", id=mail.msg_id, wait_seconds=0)
+        sim.skip_ahead(31 * DAY_MS)
+        await alpha.run(Node.prune)
+        with mock.patch.object(Node, "prune", mock.AsyncMock()):  # It only adopts alpha's pruning.
+            await bravo.start()
+            await asyncio.sleep(20)
+        for file in bravo.path.parent.glob(f"{bravo.path.name}*"):
+            assert MARKER.encode() not in file.read_bytes()
 
     play(script)
