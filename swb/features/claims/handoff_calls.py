@@ -15,7 +15,7 @@ from swb.features.claims.subjects import Place, same_repo
 from swb.features.claims.work import Found, Work, work_topic
 from swb.features.sessions import Directory, Mailbox
 from swb.node import Node
-from swb.protocol.errors import ERRORS, InvalidArgument, NotFound, StorageFull, SwbError
+from swb.protocol.errors import ERRORS, Conflict, InvalidArgument, NotFound, StorageFull, SwbError
 from swb.protocol.ids import host_of
 from swb.protocol.text import without_controls
 from swb.repos.checkouts import Checkout
@@ -56,6 +56,12 @@ class HandoffCalls:
         if not offer or wanted != (
             (offer.claim_id, offer.receiver, offer.note, offer.state, code and code.snapshot.commit)
         ):
+            if offer and offer.decider != me.host and not self._node.reaches(offer.decider):
+                name = self._node.members.name(offer.decider)
+                raise Conflict(
+                    f"Handoff {offer.id} can't be replaced: {name} is out of reach, and may have "
+                    "accepted it. Release the claim, claim it again, and hand that over."
+                )
             code = None
             if checkout and snapshot:
                 with _suggesting_no_work(without):

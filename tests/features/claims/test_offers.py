@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from swb.protocol.errors import Conflict
 from swb.protocol.limits import HOUR_MS
 from tests.simulator.scripts import bodies, cut_off, play
 
@@ -56,7 +57,10 @@ def test_a_giver_is_not_told_that_it_is_safe_while_it_is_alone():
         with cut_off(sim, laptop):
             first = await laptop.call("handoff", me="a", claim_id="ENG-1", to="a@h1")
             assert (first.safe_to_close, "Keep this host on" in first.warning) == (False, True)
-        await sim.settle()
+            await asyncio.sleep(15)
+            with pytest.raises(Conflict, match="can't be replaced"):
+                await laptop.call("handoff", me="a", claim_id="ENG-1", to="b@h0")
+        await asyncio.sleep(30)
         again = await laptop.call("handoff", me="a", claim_id="ENG-1", to="a@h1")
         assert (again.handoff_id, again.safe_to_close) == (first.handoff_id, True)
 
