@@ -28,6 +28,8 @@ from swb.repos.source import Source
 from swb.repos.worktrees import Worktree
 from swb.system.drafts import draft_folder
 
+# Not `refs/swb/LABEL`, which git would take for the branch `swb/LABEL`.
+REFS = "refs/swb/snapshots/"
 _LABEL = re.compile(r"[A-Za-z0-9][\w-]{0,99}", re.ASCII)
 
 
@@ -101,7 +103,7 @@ class Store:
                 raise InvalidArgument(
                     f"The branch {branch} has other commits. Check it out, or rename it and retry."
                 )
-            repository.git("update-ref", f"refs/swb/{label}", snapshot.commit)
+            repository.git("update-ref", REFS + label, snapshot.commit)
             unpacking.create(repository, snapshot, folder, branch)
         return Worktree(str(folder), branch, snapshot.commit)
 
@@ -110,7 +112,7 @@ class Store:
         if not os.path.lexists(folder):
             return None
         if not (folder / ".git").is_file() or snapshot.commit != _commit_at(
-            self._layouts.of_tree(folder).git, f"refs/swb/{label}"
+            self._layouts.of_tree(folder).git, REFS + label
         ):
             raise InvalidArgument(f"{folder} is in the way of a worktree. Move it.")
         return Worktree(str(folder), f"swb/{label}", snapshot.commit)
@@ -118,7 +120,8 @@ class Store:
     def remove(self, worktree: Worktree, snapshot: Snapshot) -> str | None:
         """Remove a worktree that is still exactly `snapshot`, or say why it is kept.
 
-        `refs/swb/LABEL` keeps the snapshot that it was opened with. The caller keeps a later one.
+        The caller must have that snapshot elsewhere. If it is a later one than the worktree was
+        opened with, the branch and the ref stay.
         """
         path = Path(worktree.path)
         if not path.exists():
@@ -132,6 +135,8 @@ class Store:
         git("worktree", "remove", "--force", str(path))
         if now.head and now.commit == worktree.commit and now.branch == worktree.branch:
             git("update-ref", "-d", f"refs/heads/{worktree.branch}", now.head)
+        if now.commit == worktree.commit:
+            git("update-ref", "-d", REFS + worktree.branch.removeprefix("swb/"))
         source.forget()
         return None
 

@@ -79,7 +79,8 @@ def test_only_what_the_receiver_lacks_travels(hosts, root, tmp_path):
     assert hosts.pack.stat().st_size < 2000
     assert as_seen(theirs) == before
     assert git(work, "branch", "--show-current") == "swb/work2\n"
-    assert git(theirs, "rev-parse", "refs/swb/work2").strip() == hosts.snapshot.commit
+    assert git(theirs, "rev-parse", "refs/swb/snapshots/work2").strip() == hosts.snapshot.commit
+    assert git(theirs, "rev-parse", "swb/work2") == git(work, "rev-parse", "HEAD")
 
 
 def test_a_host_with_no_clone_gets_unpushed_commits_and_no_other_history(hosts, root, tmp_path):
@@ -365,7 +366,7 @@ def test_a_worktree_is_removed_only_while_it_holds_nothing_new(hosts, root):
         (work / name).unlink()
     (work / "build").rmdir()
     assert (hosts.receiver.remove(hosts.worktree, hosts.snapshot), work.exists()) == (None, False)
-    assert git(hosts.repository.folder, "show", "refs/swb/work1:a") == "uncommitted\n"
+    assert git(hosts.repository.folder, "for-each-ref") == ""
     hosts.receiver.open(hosts.repository, hosts.snapshot, "work1", work)
     assert as_seen(work) == as_seen(root)
 

@@ -75,6 +75,7 @@ def test_the_code_and_its_claims_go_on_with_the_giver_gone_and_come_back(hosts, 
     assert as_seen(home) == as_seen(work)
 
 
+@pytest.mark.long
 def test_a_third_host_keeps_the_code_while_the_receivers_is_away(hosts, project, ticket):
     giver, receiver, ours, _ = project
     stranger = Session(hosts[1])
