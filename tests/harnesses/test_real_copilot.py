@@ -7,7 +7,7 @@ import pytest
 
 from tests.harnesses.sandbox import until
 from tests.harnesses.test_real_harnesses import SPAWNS
-from tests.harnesses.test_real_person import interrupt
+from tests.harnesses.test_real_person import interrupt_copilot
 from tests.mock_models import Reply
 
 pytestmark = pytest.mark.long
@@ -87,7 +87,7 @@ def test_without_its_extension_mail_extends_a_turn_but_not_one_that_was_stopped(
     terminal.submit("work in the background")
     until(lambda: len(models.requests) == 4, "it did not go on")
     desk.send("go ahead")
-    interrupt(terminal, "copilot")
+    interrupt_copilot(desk, terminal)
     terminal.wait_for("Waiting for background")
     held.finish()
     models.wait_for("has completed")

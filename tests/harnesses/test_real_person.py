@@ -2,9 +2,12 @@
 
 import json
 import threading
+import time
+from contextlib import suppress
 
 import pytest
 
+from swb.machine.scratch import wait_until
 from tests.harnesses.container import contained
 from tests.harnesses.programs import PROGRAMS
 from tests.harnesses.sandbox import until
@@ -32,9 +35,24 @@ def risky_command(harness):
     return Reply(calls=[call])
 
 
-def interrupt(terminal, harness):
+def interrupt_copilot(desk, terminal):
+    """It wants two Escapes within half a second, which a busy machine can miss."""
+    for _ in range(5):
+        terminal.press("Escape")
+        time.sleep(0.15)  # Two at once are read as one key.
+        terminal.press("Escape")
+        with suppress(TimeoutError):
+            wait_until(lambda: desk.session().get("not_wakeable_because") == STOPPED, timeout_s=10)
+            return
+    pytest.fail(f"it was not stopped: {desk.roster()}")
+
+
+def interrupt(desk, terminal, harness):
+    if harness == "copilot":
+        interrupt_copilot(desk, terminal)
+        return
     terminal.press("Escape")
-    if harness in ("opencode", "copilot"):
+    if harness == "opencode":
         terminal.wait_for("again to")
         terminal.press("Escape")
 
@@ -78,7 +96,7 @@ def test_nothing_wakes_what_its_person_has_not_started_or_has_stopped(desk, harn
     terminal.submit("think hard")
     models.wait_for("think hard")
     desk.send("fyi")
-    interrupt(terminal, harness)
+    interrupt(desk, terminal, harness)
     desk.session(not_wakeable_because=STOPPED)
     thinking.set()
     desk.restart()
@@ -185,7 +203,7 @@ def test_a_stop_that_runs_no_hook_is_found_in_the_harnesss_records(desk, harness
     models.script(Reply("too late", hold=threading.Event()))
     terminal.submit("think hard")
     models.wait_for("think hard")
-    interrupt(terminal, harness)
+    interrupt(desk, terminal, harness)
     assert_held_until_typed(desk, terminal, STOPPED)
 
     models.script(risky_command(harness))
@@ -201,7 +219,7 @@ def test_a_stop_that_runs_no_hook_is_found_in_the_harnesss_records(desk, harness
     terminal.answer(dialog, "Enter")
     held.wait_until_running()
     desk.send("fyi")
-    interrupt(terminal, harness)
+    interrupt(desk, terminal, harness)
     assert_held_until_typed(desk, terminal, STOPPED, "fyi")
 
 
