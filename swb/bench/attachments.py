@@ -31,7 +31,7 @@ def run(scale: measure.Scale) -> Iterator[measure.Row]:
         for _ in range(rounds):
             samples += _mail_meanwhile(alpha, bravo, file, scale.body, peaks)
         yield measure.latency("a message to that host meanwhile", samples)
-        growth = max(peak - start for peak, start in zip(peaks, before, strict=True))
+        growth = max(peak - first for peak, first in zip(peaks, before, strict=True))
         yield measure.Row("the most that either agentd grew", growth / MB, "MB")
 
 
@@ -39,18 +39,18 @@ def make(host: Host, size: int) -> Path:
     """Random bytes, which nothing can compress."""
     path = host.home / f"{size}.bin"
     with path.open("wb") as file:
-        for start in range(0, size, MB):
-            file.write(os.urandom(min(MB, size - start)))
+        for offset in range(0, size, MB):
+            file.write(os.urandom(min(MB, size - offset)))
         os.fsync(file.fileno())
     return path
 
 
-def _start(source: Host, target: Host, file: Path) -> "subprocess.Popen[bytes]":
+def start(source: Host, target: Host, file: Path) -> "subprocess.Popen[bytes]":
     command = [measure.SWB_SCRIPT, "send", f"operator@{target.name}", "-m", "A file", "--attach"]
     return subprocess.Popen([*command, file], env=source.env, stdout=subprocess.PIPE)
 
 
-def _take_back(source: Host, target: Host, output: bytes) -> None:
+def take_back(source: Host, target: Host, output: bytes) -> None:
     """Check that it arrived. Then erase it, or the next round would have nothing to send."""
     sent = json.decode(output)
     if sent.get("copied_to") != [target.name]:
@@ -61,19 +61,19 @@ def _take_back(source: Host, target: Host, output: bytes) -> None:
 def send_ms(source: Host, target: Host, file: Path) -> float:
     """The whole command, which ends once the file is verified and synced on both hosts."""
     started = time.perf_counter()
-    output, _ = _start(source, target, file).communicate()
+    output, _ = start(source, target, file).communicate()
     took_ms = (time.perf_counter() - started) * 1000
-    _take_back(source, target, output)
+    take_back(source, target, output)
     return took_ms
 
 
 def _mail_meanwhile(
     source: Host, target: Host, file: Path, body: str, peaks: list[int]
 ) -> list[float]:
-    sender, reader = pair(source, target, f"meanwhile{time.monotonic_ns()}")
+    sender, reader = pair(source, target, "meanwhile")
     ours, theirs = measure.Caller(source), measure.Caller(target)
     samples, after = list[float](), 0
-    with _start(source, target, file) as sending:
+    with start(source, target, file) as sending:
         while not samples or sending.poll() is None:
             theirs.start("inbox", me=reader, after=after, wait_seconds=50)
             time.sleep(0.005)
@@ -83,7 +83,7 @@ def _mail_meanwhile(
             samples.append((time.perf_counter() - started) * 1000)
             ours.finish()
             peaks[:] = map(max, peaks, map(_memory, (source, target)))
-        _take_back(source, target, sending.communicate()[0])
+        take_back(source, target, sending.communicate()[0])
     return samples
 
 

@@ -32,6 +32,7 @@ from swb.settings import split_address
 VERSIONS = (1, 2)
 HANDSHAKE_BYTES = 8192
 HANDSHAKE_S = 5
+READ_BYTES = 300_000
 # Short, because a fresh attempt gets through a restored network sooner than TCP's retries do.
 CONNECT_S = 2
 
@@ -110,11 +111,13 @@ class Refusal(frames.Message):
     removed: bool = False
 
 
-class TlsChannel(asyncio.StreamReaderProtocol):
+class TlsChannel(asyncio.StreamReaderProtocol, asyncio.BufferedProtocol):
     """Frames over TLS, each prefixed with its length in four bytes."""
 
     def __init__(self) -> None:
-        self._reader = asyncio.StreamReader()
+        self._reader = asyncio.StreamReader(limit=READ_BYTES)
+        # Without one, `ssl` allocates 256 KiB for each record, which doubles the cost of a transfer.
+        self._buffer = memoryview(bytearray(READ_BYTES))
         super().__init__(self._reader, self._opened)
         # Counts part of a frame too, so that a slow link isn't taken for a dead one.
         self.bytes_received = 0
@@ -127,9 +130,12 @@ class TlsChannel(asyncio.StreamReaderProtocol):
             for name in ("sockname", "peername")
         )
 
-    def data_received(self, data: bytes) -> None:
-        self.bytes_received += len(data)
-        super().data_received(data)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.bytes_received += nbytes
+        self._reader.feed_data(self._buffer[:nbytes])  # type: ignore[arg-type]
 
     async def send(self, frame: bytes) -> None:
         self._writer.write(len(frame).to_bytes(4) + frame)

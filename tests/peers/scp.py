@@ -10,42 +10,51 @@ import filecmp
 import os
 import statistics
 import subprocess
+import time
+
+import psutil
 
 from swb.bench import attachments
-from swb.bench.measure import timed_ms
 from swb.machine.scratch import Mesh
 from tests.peers.ssh import isolate, warm_ssh
+
+
+def measured(work):
+    """Seconds on the clock, and of CPU in all the processes of this namespace."""
+
+    def now():
+        return time.perf_counter(), sum(sum(each.cpu_times()[:4]) for each in psutil.process_iter())
+
+    os.sync()
+    before, outcome = now(), work()
+    return [end - start for end, start in zip(now(), before, strict=True)], outcome
 
 
 def compare(laptop, server, ssh, megabytes, rounds):
     file, copy = attachments.make(laptop, megabytes * attachments.MB), ssh.home / "copy"
 
-    def scp_ms(*then):
-        def work():
-            subprocess.run(["scp", "-q", *ssh.options, file, f"{ssh.HOST}:copy"], check=True)
-            if then:
-                subprocess.run([*ssh.command, ssh.HOST, *then], check=True)
+    def swb():
+        times, (output, _) = measured(lambda: attachments.start(laptop, server, file).communicate())
+        attachments.take_back(laptop, server, output)
+        return times
 
-        took_ms = timed_ms(work)
+    def scp(*later):
+        commands = [["scp", "-q", *ssh.options, file, f"{ssh.HOST}:copy"], *later]
+        times, _ = measured(lambda: [subprocess.run(each, check=True) for each in commands])
         assert filecmp.cmp(file, copy, shallow=False)
         copy.unlink()
-        return took_ms
+        return times
 
     tools = {
-        "swb send --attach": lambda: attachments.send_ms(laptop, server, file),
-        "scp": scp_ms,
-        "scp, then sync": lambda: scp_ms("sync", "copy"),
+        "swb send --attach": swb,
+        "scp": scp,
+        "scp, then sync": lambda: scp([*ssh.command, ssh.HOST, "sync", "copy"]),
     }
-    samples = {name: [] for name in tools}
-    for _ in range(rounds):
-        for name, tool in tools.items():
-            os.sync()
-            samples[name].append(tool())
-    ours_ms = statistics.median(samples["swb send --attach"])
-    print(f"{f'{megabytes} MB':<20}{'s':>8}{'MB/s':>8}{'swb is':>9}")
-    for name, times in samples.items():
-        ms = statistics.median(times)
-        print(f"{name:<20}{ms / 1000:>8.2f}{megabytes / ms * 1000:>8.0f}{ms / ours_ms:>8.2f}x")
+    turns = [[tool() for tool in tools.values()] for _ in range(rounds)]
+    print(f"{f'{megabytes} MB':<20}{'s':>8}{'CPU s':>8}{'MB/s':>8}")
+    for name, samples in zip(tools, zip(*turns, strict=True), strict=True):
+        wall_s, cpu_s = map(statistics.median, zip(*samples, strict=True))
+        print(f"{name:<20}{wall_s:>8.2f}{cpu_s:>8.2f}{megabytes / wall_s:>8.0f}")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from swb.system.files import sync, sync_open
 
 T = TypeVar("T")
 
-PIECE_BYTES = MIB
+PIECE_BYTES = 2 * MIB
 # Blobs leave this much of the disk to the log.
 RESERVE_BYTES = 128 * MIB
 # Syncing as it goes keeps the last sync short, and the log's own syncs too.
