@@ -116,7 +116,7 @@ class TlsChannel(asyncio.StreamReaderProtocol, asyncio.BufferedProtocol):
 
     def __init__(self) -> None:
         self._reader = asyncio.StreamReader(limit=READ_BYTES)
-        # Without one, `ssl` allocates 256 KiB for each record, which doubles the cost of a transfer.
+        # Without one, `ssl` allocates 256 KiB for each record, which doubles its cost.
         self._buffer = memoryview(bytearray(READ_BYTES))
         super().__init__(self._reader, self._opened)
         # Counts part of a frame too, so that a slow link isn't taken for a dead one.
@@ -135,7 +135,7 @@ class TlsChannel(asyncio.StreamReaderProtocol, asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self.bytes_received += nbytes
-        self._reader.feed_data(self._buffer[:nbytes])  # type: ignore[arg-type]
+        self._reader.feed_data(self._buffer[:nbytes])
 
     async def send(self, frame: bytes) -> None:
         self._writer.write(len(frame).to_bytes(4) + frame)

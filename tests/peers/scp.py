@@ -1,6 +1,6 @@
 """Times `swb send --attach` and scp over a warm ssh, in turns, and prints their rates.
 
-    python -m tests.peers.scp [--megabytes 500] [--rounds 7]
+    python -m tests.peers.scp [--megabytes 500] [--rounds 7] [--mbits 1000]
 
 It needs Linux and `sshd`, and runs in namespaces with only loopback.
 """
@@ -19,13 +19,14 @@ from swb.machine.scratch import Mesh
 from tests.peers.ssh import isolate, warm_ssh
 
 
-def measured(work):
+def measured(file, work):
     """Seconds on the clock, and of CPU in all the processes of this namespace."""
 
     def now():
         return time.perf_counter(), sum(sum(each.cpu_times()[:4]) for each in psutil.process_iter())
 
     os.sync()
+    subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)  # Each finds it cached.
     before, outcome = now(), work()
     return [end - start for end, start in zip(now(), before, strict=True)], outcome
 
@@ -34,13 +35,15 @@ def compare(laptop, server, ssh, megabytes, rounds):
     file, copy = attachments.make(laptop, megabytes * attachments.MB), ssh.home / "copy"
 
     def swb():
-        times, (output, _) = measured(lambda: attachments.start(laptop, server, file).communicate())
+        times, (output, _) = measured(
+            file, lambda: attachments.start(laptop, server, file).communicate()
+        )
         attachments.take_back(laptop, server, output)
         return times
 
     def scp(*later):
         commands = [["scp", "-q", *ssh.options, file, f"{ssh.HOST}:copy"], *later]
-        times, _ = measured(lambda: [subprocess.run(each, check=True) for each in commands])
+        times, _ = measured(file, lambda: [subprocess.run(each, check=True) for each in commands])
         assert filecmp.cmp(file, copy, shallow=False)
         copy.unlink()
         return times
@@ -61,7 +64,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tests.peers.scp", description=__doc__)
     parser.add_argument("--megabytes", type=int, default=500)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--mbits", type=int, help="limit the link to this many megabits a second")
     args = parser.parse_args()
     isolate()
+    if args.mbits:
+        limit = f"tbf rate {args.mbits}mbit burst 256kb latency 100ms"
+        subprocess.run(f"tc qdisc add dev lo root {limit}".split(), check=True)
     with Mesh() as mesh, warm_ssh(mesh.folder / "ssh") as ssh:
         compare(*mesh.joined("laptop", "server"), ssh, args.megabytes, args.rounds)

@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -101,6 +102,7 @@ class Draft:
 
     def _sync(self) -> None:
         sync_open(self._file.fileno())
+        _uncache(self._file, 0, 0, self.size)
 
 
 class Disk:
@@ -232,7 +234,7 @@ class Disk:
     async def read(self, blob: Blob, offset: int) -> AsyncIterator[bytes]:
         """Raises FileNotFoundError if it is deleted meanwhile."""
         for start in range(offset, blob.size, PIECE_BYTES):
-            yield await self.in_thread(partial(_read, self.path(blob), start))
+            yield await self.in_thread(partial(_read, self.path(blob), start, blob.size))
 
     async def is_intact(self, blob: Blob) -> bool:
         try:
@@ -256,10 +258,18 @@ class Disk:
         await self.in_thread(partial((self._folder / name).unlink, missing_ok=True))
 
 
-def _read(path: Path, offset: int) -> bytes:
+def _read(path: Path, offset: int, size: int) -> bytes:
     # Opened for each piece, so that a transfer never keeps an erased file's bytes on the disk.
     with path.open("rb", buffering=0) as file:
-        return os.pread(file.fileno(), PIECE_BYTES, offset)
+        piece = os.pread(file.fileno(), PIECE_BYTES, offset)
+        _uncache(file, offset, len(piece), size)
+    return piece
+
+
+def _uncache(file: BinaryIO, offset: int, length: int, size: int) -> None:
+    """Keep a large file from filling the page cache. Reusing a few pages is quicker too."""
+    if sys.platform == "linux" and size >= SYNC_EVERY_BYTES:
+        os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
 
 
 def _digest_of(path: Path) -> Any:
