@@ -25,7 +25,9 @@ from swb.log.world import World
 from swb.machine import agentd_service, service, state, units
 from swb.machine.scratch import wait_linked, wait_until
 from swb.node.node import Node
+from swb.protocol.errors import Conflict
 from tests.conftest import checked_mesh
+from tests.features.attachments.conftest import upload
 from tests.features.tasks.conftest import wait_status
 from tests.harnesses.test_install import APPROVALS, approves, delete_approvals_of_send
 from tests.helpers import bodies, wait_for_state
@@ -417,6 +419,20 @@ def test_mail_crosses_versions(pair):
     answerer.send(asker.id, "Ready.", in_reply_to=asked)
     asker.wait_for_mail("Ready.")
     wait_for_state(asker.host, asked, "acked")
+
+
+def test_files_are_refused_for_an_old_host_and_wait_behind_an_old_relay(ends):
+    near, far = ends
+    sender, receiver = agents(near, far)
+    fields = {"from_": sender.id, "to": receiver.id, "artifacts": [upload(near, "a.txt", b"text")]}
+    if is_old(far):
+        with pytest.raises(Conflict, match=f"upgrade swb on {far.name}"):
+            near.call("send", body="A file", **fields)
+    else:
+        assert "upgrade swb on relay" in near.call("send", body="A file", **fields)["warning"]
+        receiver.wait_for_mail("A file")
+    with pytest.raises(Conflict, match="upgrade swb on"):
+        sender("task_create", title="For anyone", artifacts=fields["artifacts"])
 
 
 def test_claims_and_handoffs_cross_versions(pair):

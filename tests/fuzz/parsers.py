@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import atheris
@@ -134,6 +135,12 @@ def frame_target():
         handshake.Hello(PEER.public, "run", Profile("peer")),
     ]
     encoded = [frames.encode(each) for each in examples]
+    request = msgspec.msgpack.encode({"kind": "blob.get", "blob": {"sha256": "0" * 64, "size": 1}})
+    part = (len(request) + 4).to_bytes(4) + len(request).to_bytes(4) + request
+    for pipe, hops in product((0, 1), repeat=2):
+        later = [frames.Data(pipe, memoryview(part)), frames.Credit(pipe, 0), frames.Got(0)]
+        stream = [frames.Open(pipe, node.host, hops), *later, frames.Close(pipe, "done")]
+        encoded.append(b"\xc1\xc1".join(map(frames.encode, stream)))
     return run, [*encoded, *(encoded[0] + b"\xc1\xc1" + each for each in encoded)], None
 
 

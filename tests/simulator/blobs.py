@@ -98,7 +98,8 @@ class Files(Workload):
         if self.parcels:
             host, parcel = self.sim.any_host(), self.random.choice(self.parcels)
             self.taken_back.update(parcel.blobs)
-            await host.call("redact", me="operator", id=parcel.msg_id, wait_seconds=0)
+            target = parcel.msg_id + self.random.choice(["", "/f0"])
+            await host.call("redact", me="operator", id=target, wait_seconds=0)
             self.sim.fired["redacted file"] += 1
 
     def _rot(self, host):
@@ -169,6 +170,8 @@ class Files(Workload):
     def check_ended(self):
         for host in self.sim.members:
             living = {str(blob): blob for _, blob in self._living(host)}
+            for link in host.state_dir.glob("attachments/*/*/*"):
+                assert link.stat().st_nlink > 1, f"{host} keeps {link}, whose blob has gone"
             for name in files_on(host):
                 blob = living.get(name.removesuffix(".part"))
                 assert blob, f"{host} keeps {name}, which nothing names"
@@ -206,6 +209,20 @@ PLANTED = [
         "swb/features/mail/files.py",
         " or event.redacted) and host_of",
         ") and host_of",
+        *_ALONE,
+    ),
+    (
+        "a file that was redacted by itself stays",
+        "swb/features/blobs/names.py",
+        'self._note_changed("topic = ? AND sha256 = ?", *row)',
+        "pass",
+        *_ALONE,
+    ),
+    (
+        "a file's link outlives its blob",
+        "swb/features/attachments/folder.py",
+        'for path in list(folder.glob("*/*")):',
+        "for path in ():",
         *_ALONE,
     ),
     (

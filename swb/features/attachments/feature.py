@@ -194,17 +194,23 @@ class Attachments(Feature):
 
     # Redacting
 
-    def is_erased(self, topic: str, name: str) -> bool:
-        return any(each.name == name for each in self._folder.attached(topic, erased=True))
+    def find_one(self, typed: str, viewer: Viewer) -> tuple[str, Attachment] | None:
+        """The topic and the attachment that `ID/NAME` means, even if it was redacted."""
+        item_id, _, name = typed.partition("/")
+        if not (topic := name and self.find(item_id, viewer)):
+            return None
+        erased = (each for each in self._folder.attached(topic, erased=True) if each.name == name)
+        return topic, next(erased, None) or self.named(topic, name)
 
     def erase(self, topic: str, attachment: Attachment, by: Mailbox) -> None:
         """Inside a write."""
         self.node.emit(BlobErased(topic, attachment.sha256, by.agent_id))
 
-    def also_attached_to(self, topics: Sequence[str]) -> list[str]:
-        """The ids of other things that keep some of these topics' files."""
+    def sharing(self, topics: Sequence[str], only: Attachment | None) -> list[str]:
+        """The other topics that have some of these topics' files, and so keep their bytes."""
         names = self._blobs.names
         blobs = [blob for topic in topics for each in names.bundles(topic) for blob in each.blobs]
+        blobs = [blob_of(only)] if only else blobs
         return sorted({each for blob in blobs for each in names.topics(blob)} - set(topics))
 
 

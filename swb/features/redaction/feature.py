@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import NamedTuple
 
+from swb.features.attachments import Attachments
 from swb.features.claims import Ledger, Work, work_topic
 from swb.features.documents import Documents, Reads
 from swb.features.mail import Mail, Step
@@ -14,15 +15,19 @@ from swb.features.tasks import Board, Task, family_of, plans
 from swb.features.tasks import events as task_events
 from swb.log.records import Heads
 from swb.node import Feature, Node, PeerReply, PeerRequest, Verb, WaitSeconds, on_request, operation
+from swb.protocol.attachments import Attachment
 from swb.protocol.errors import Conflict, Forbidden, NotFound
 from swb.protocol.ids import host_of
-from swb.protocol.text import one_line
+from swb.protocol.text import first_few, one_line
 
 REPLY_MARGIN_S = 1
 WARNING = (
     "Backups keep it, as do the conversations of agents that read it and whatever they wrote about "
     "it. Reading by a search, a history or the dashboard is not recorded. If it was a secret, "
     "replace it."
+)
+OF_ATTACHMENT = (
+    "Its name, size and hash stay, and so do copies that were saved with `fetch --out`. "
 )
 IN_WORKTREE = "If the code was opened, it stays in that worktree and its repository. "
 
@@ -45,6 +50,7 @@ class Target(NamedTuple):
     id: str
     topics: list[str]
     authors: list[str]  # Mailboxes.
+    attachment: Attachment | None = None  # Set if only this is to go.
 
 
 class Redaction(Feature):
@@ -54,14 +60,16 @@ class Redaction(Feature):
         self._mail = node.feature(Mail)
         self._board = node.feature(Board)
         self._documents = node.feature(Documents)
+        self._attachments = node.feature(Attachments)
         self._eraser = node.feature(Eraser)
 
     @operation(verb=Verb("redact ID", "01JGFJJZ00Y8M4Z0V3T6W9XQ2B"))
     async def redact(self, request: shapes.Redact) -> shapes.Redactions:
-        """Erase a message, post, document, task or a handoff's code from every host."""
+        """Erase a message, post, document, task, attachment or handoff's code from every host."""
         node, me = self.node, self._sessions.caller(request.me)
         viewer = await node.feature(Visibility).of_caller_in(request.me, request.cwd)
         target = self._find(request.id.strip(), viewer)
+        shared = self._left_elsewhere(target, viewer)
         if not request.check:
             self._check_allowed(me, target)
             await node.write(lambda: self._log(me, target))
@@ -81,12 +89,18 @@ class Redaction(Feature):
             sorted({label for reply in replies if reply for label in reply.shown_to}),
             [name for name, is_erased in zip(names, erased, strict=True) if is_erased],
             [name for name, is_erased in zip(names, erased, strict=True) if not is_erased],
-            self._left_in_graph(target)
+            shared
+            + self._left_in_graph(target)
+            + (OF_ATTACHMENT if target.attachment else "")
             + (IN_WORKTREE if target.kind == "handoff" else "")
             + WARNING,
         )
 
     def _find(self, typed: str, viewer: Viewer) -> Target:
+        if one := self._attachments.find_one(typed, viewer):
+            (topic, attachment), whole = one, self._find(typed.partition("/")[0], viewer)
+            name = f"{whole.id}/{attachment.name}"
+            return Target("attachment", name, [topic], whole.authors, attachment)
         messages = self._mail.inboxes.find(typed.upper())
         if found := [sent for _, sent in messages if self._mail.sees(viewer, sent)]:
             kind: shapes.Kind = "post" if found[0].envelope.room else "message"
@@ -120,9 +134,17 @@ class Redaction(Feature):
             )
 
     def _was_redacted(self, target: Target) -> bool:
+        if target.attachment:
+            return target.attachment not in self._attachments.attached(target.topics[0])
         if target.kind == "document":
             return bool(self._documents.versions.deleted(target.topics[0]))
         return all(map(self._eraser.is_redacted, target.topics))
+
+    def _left_elsewhere(self, target: Target, viewer: Viewer) -> str:
+        topics = self._attachments.sharing(target.topics, target.attachment)
+        ids = [topic.split(":")[1] for topic in topics if viewer.sees(topic)]
+        others = first_few(ids, 10) if ids else "something that you don't see"
+        return f"The same bytes are attached to {others}, and stay until that goes. " * bool(topics)
 
     def _left_in_graph(self, target: Target) -> str:
         """A graph has its first task's id, so the caller may think that all of it is gone."""
@@ -137,13 +159,17 @@ class Redaction(Feature):
             if versions.current(topic) or not versions.deleted(topic):
                 self._documents.delete(me, topic)
             return
-        topics = [topic for topic in target.topics if not self._eraser.is_redacted(topic)]
-        for topic in topics:
-            self.node.emit(Redacted(topic, me.agent_id))
-        text = (
-            f"{self._directory.label(me)} took back {target.kind} {target.id}. "
-            "Don't act on it or repeat it."
-        )
+        if target.attachment:
+            topics = [] if self._was_redacted(target) else target.topics
+            for topic in topics:
+                self._attachments.erase(topic, target.attachment, me)
+        else:
+            topics = [topic for topic in target.topics if not self._eraser.is_redacted(topic)]
+            for topic in topics:
+                self.node.emit(Redacted(topic, me.agent_id))
+        # Without the file's name, which a later redaction could not take out of this notice.
+        what = f"a file of {target.id[:26]}" if target.attachment else f"{target.kind} {target.id}"
+        text = f"{self._directory.label(me)} took back {what}. Don't act on it or repeat it."
         # The holder of a task that is still open is told to stop anyway.
         for reader in self._readers(topics) if target.kind != "task" else ():
             if reader.id != me.id:

@@ -10,13 +10,15 @@ from swb.features.sessions import Me
 from swb.features.sessions.projects import FromProject
 from swb.node import Answer, Block, Line, WaitSeconds, doc
 
-Kind = Literal["message", "post", "document", "task", "handoff"]
+Kind = Literal["message", "post", "document", "task", "handoff", "attachment"]
 
 
 class Redact(FromProject, kw_only=True):
     me: Me
     id: Annotated[
-        str, Meta(max_length=500), doc("A message's, task's or handoff's id, or a document.")
+        str,
+        Meta(max_length=500),
+        doc("A message's, task's or handoff's id, a document, or ID/FILE."),
     ]
     wait_seconds: Annotated[WaitSeconds, doc("How long to wait for each host to erase it.")] = 10
     check: Annotated[bool, doc("Only say how far an earlier redaction has got.")] = False

@@ -17,8 +17,14 @@ from swb.client.session import Session
 from swb.machine.scratch import SWB, wait_until
 from swb.protocol.errors import Forbidden, HoldsSecret, InvalidArgument, NotFound
 from tests.features.attachments.conftest import blobs_on, made, swb, upload
-from tests.helpers import files_holding, over_tcp, wait_to_agree
+from tests.helpers import bodies, files_holding, over_tcp, wait_to_agree
 from tests.protocol import keys
+from tests.workers.conftest import (  # noqa: F401
+    models,
+    no_real_keys,
+    provider_environment,
+    start_worker,
+)
 
 KEY = keys.github().encode()
 
@@ -123,6 +129,42 @@ def test_a_task_brings_its_files_and_takes_its_results_on(trio, people, checkout
         alpha.call("task_delete", me=a, task_id=task_id)
     for host in trio:
         wait_until(lambda h=host: not files_holding(h.state_dir, marker), "the erasure")
+
+
+def test_one_attachment_is_taken_back_and_its_message_stays(trio, people, marker):
+    (alpha, bravo, _), (a, b, c) = trio, people
+    artifacts = [upload(alpha, "keep.txt", b"fine"), upload(alpha, "oops.txt", marker.encode())]
+    first = alpha.call("send", from_=a, to=b, body="Two files", artifacts=artifacts)["msg_id"]
+    second = alpha.call("send", from_=a, to=c, body="One", artifacts=artifacts[1:])["msg_id"]
+    assert len(mail_with_files(bravo, b)[1]) == 2
+    with pytest.raises(Forbidden, match="own shell"):
+        bravo.call("redact", me=b, id=f"{first}/oops.txt")
+    answer = alpha.call("redact", me=a, id=f"{first.lower()}/oops.txt", wait_seconds=50)
+    assert answer["kind"] == "attachment" and f"attached to {second}" in answer["warning"]
+    assert contents(bravo.call("fetch", me=b, id=first)["files"]) == {"keep.txt": b"fine"}
+    assert alpha.call("redact", me=a, id=second, wait_seconds=50)["not_erased_on"] == []
+    assert [files_holding(host.state_dir, marker) for host in trio] == [[], [], []]
+    assert bodies(bravo, b)[0] == "Two files" and "took back a file" in bodies(bravo, b)[1]
+    assert alpha.call("redact", me=a, id=f"{first}/oops.txt", check=True)["erased_on"]
+
+
+@pytest.mark.long
+def test_workers_get_files_and_a_command_returns_some(trio, people, start_worker, models):  # noqa: F811
+    (alpha, bravo, _), (a, _, _) = trio, people
+    script = 'mkdir "$SWB_RESULT_DIR" && tr a-z A-Z < "$SWB_FILES" > "$SWB_RESULT_DIR/loud.txt"'
+    start_worker(bravo, "shouter", "--exec", script, "--tag", "shout", "--from", "any")
+    artifacts = [upload(alpha, "quiet.txt", b"whisper")]
+    task = alpha.call("task_create", me=a, title="Go", required_all=["shout"], artifacts=artifacts)
+    assert alpha.call("task_wait", task_id=task["task_id"])["task"]["status"] == "completed"
+    files = alpha.call("fetch", me=a, id=task["task_id"])["files"]
+    assert contents(files) == {"quiet.txt": b"whisper", "loud.txt": b"WHISPER"}
+
+    pytest.importorskip("pydantic_ai", reason="needs the models extra")
+    flags = ("--model", "ollama:qwen3:8b", "--from", "any")
+    start_worker(bravo, "reader", *flags, **provider_environment(models))
+    wait_to_agree(alpha, bravo)
+    alpha.call("send", from_=a, to="reader", body="Read it", artifacts=artifacts)
+    assert "/quiet.txt (7 bytes)" in models.wait_for("| whisper").text
 
 
 async def test_the_python_client_uploads_and_downloads(trio, people, tmp_path):
