@@ -9,7 +9,13 @@ import { link } from "../router.js";
 
 const PAGE = 200;
 const HELD = ["active", "orphaned"];
-const HANDOFF_TONES = { offered: "busy", accepting: "busy", declining: "busy", accepted: "good" };
+const HANDOFF_TONES = {
+  offered: "busy",
+  accepting: "busy",
+  declining: "busy",
+  withdrawing: "busy",
+  accepted: "good",
+};
 
 export function claimsView({ subject, holder, all, cursor }) {
   const here = { subject, holder, all };
