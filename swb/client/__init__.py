@@ -15,6 +15,7 @@ from swb.protocol import attachments, progress
 from swb.protocol.errors import DaemonFailed, InvalidArgument, SwbError, error_from_json
 from swb.protocol.limits import MIB
 from swb.system.environment import state_dir
+from swb.system.pieces import read_pieces
 from swb.thin import connection, routing
 
 T = TypeVar("T")
@@ -84,7 +85,8 @@ class Client:
         start = file.tell()
         size = file.seek(0, os.SEEK_END) - file.seek(start)
         query = {"name": os.fsencode(name or "file").decode(errors="replace")}
-        options = {"data": files.read(file, size), "headers": {"Content-Length": str(size)}}
+        pieces = read_pieces(file, size, asyncio.to_thread)
+        options = {"data": pieces, "headers": {"Content-Length": str(size)}}
         with progress.showing(f"uploading {attachments.safe_name(query['name'])}", file.tell, size):
             async with self._request("PUT", "upload", params=query | _as(me), **options) as answer:
                 return str((await answer.json())["artifacts"][0])

@@ -1,29 +1,18 @@
-"""The local half of uploading and downloading: reading a file, and saving one safely."""
+"""Saving a download: verified, whole or not at all, and over nothing."""
 
 import asyncio
 import filecmp
 import hashlib
 import os
 import tempfile
-from collections.abc import AsyncIterator
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
 
 import aiohttp
 
 from swb.protocol import attachments, progress
 from swb.protocol.errors import Conflict, InvalidArgument
 from swb.protocol.limits import MIB
-
-
-async def read(file: BinaryIO, size: int) -> AsyncIterator[bytes]:
-    """The first `size` bytes, since a log may grow while it is read."""
-    while size:
-        if not (piece := await asyncio.to_thread(file.read, min(size, MIB))):
-            raise InvalidArgument("The file shrank while it was being sent. Send it again.")
-        size -= len(piece)
-        yield piece
 
 
 async def save(response: aiohttp.ClientResponse, folder: Path, name: str) -> Path:

@@ -88,11 +88,15 @@ class Attachments(Feature):
                     break
                 if not is_command or sent_bytes() == before:
                     break
-        hosts = list(map(self.node.members.name, blobs.copies(topic, only_own=True)))
-        if not blobs.uncopied(topic):
-            return hosts, None
-        why = blobs.problem(topic) or "They are still being copied."
-        return hosts, f"The files are only on {self.node.name}, so leave it on for now. {why}"
+        hosts = blobs.copies(topic, only_own=True)
+        return list(map(self.node.members.name, hosts)), self.warning(topic)
+
+    def warning(self, topic: str) -> str | None:
+        """Set while another host should hold the files that were attached here, and none does."""
+        if not self._blobs.uncopied(topic):
+            return None
+        why = self._blobs.problem(topic) or "They are still being copied."
+        return f"The files are only on {self.node.name}, so leave it on for now. {why}"
 
     # Reading
 

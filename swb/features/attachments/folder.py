@@ -56,7 +56,7 @@ class AttachmentFolder(Feature):
 
     async def start(self) -> None:
         found = await self.node.world.in_thread(lambda: sorted(self.path.glob("*")))
-        self._due |= {each.name: None for each in found if _ID.fullmatch(each.name)}
+        self._due |= {each.name: None for each in found}
         for topic in self._blobs.names.topics():
             self._topic_changed(topic)
         self.node.spawn(self._arrange_forever())
@@ -66,6 +66,8 @@ class AttachmentFolder(Feature):
 
     def attached(self, topic: str, *, erased: bool = False) -> list[Attachment]:
         """Those that remain, or else those that were redacted one by one."""
+        if not _ID.fullmatch(id_of(topic)):  # It becomes a folder's name, and a peer chose it.
+            return []
         found = attachments.among(self.sources[topic.partition(":")[0]].artifacts(topic))
         is_erased = partial(self._blobs.names.is_erased, topic)
         return [each for each in found if is_erased(blob_of(each)) == erased]
@@ -78,7 +80,7 @@ class AttachmentFolder(Feature):
         return self.path / id_of(topic) / attachment.sha256[:8] / attachment.name
 
     def _topic_changed(self, topic: str) -> None:
-        if topic.partition(":")[0] in self.sources and _ID.fullmatch(id_of(topic)):
+        if topic.partition(":")[0] in self.sources and ":" in topic:
             self._due[id_of(topic)] = None
             self.node.wake("attachments")
 
@@ -97,18 +99,25 @@ class AttachmentFolder(Feature):
         """Make an id's folder agree with the log. A spare copy gets no link unless asked for."""
         try:
             async with self._arranging:
-                blobs, links, needed = self._blobs, {}, set(map(Path, asked_for))
-                for topic in [t for each in self.sources.values() for t in each.topics(item_id)]:
-                    is_needed = any(
-                        self.node.host in b.needed_by for b in blobs.names.bundles(topic)
+                if _ID.fullmatch(item_id):
+                    links, needed = self._links(item_id)
+                    needed.update(map(Path, asked_for))
+                    await self.node.world.in_thread(
+                        partial(_link, self.path / item_id, links, needed)
                     )
-                    for each in self.attached(topic):
-                        if blobs.has(blob_of(each)):
-                            links[place := self._place(topic, each)] = blobs.path(blob_of(each))
-                            needed.update([place] * is_needed)
-                await self.node.world.in_thread(partial(_link, self.path / item_id, links, needed))
         finally:
             self.node.wake("erased")
+
+    def _links(self, item_id: str) -> tuple[dict[Path, Path], set[Path]]:
+        """Each link that may exist, with its target, and those that this host has a use for."""
+        links, needed, me = dict[Path, Path](), set[Path](), self.node.host
+        for topic in [each for source in self.sources.values() for each in source.topics(item_id)]:
+            held = [each for each in self.attached(topic) if self._blobs.has(blob_of(each))]
+            own = {self._place(topic, each): self._blobs.path(blob_of(each)) for each in held}
+            links |= own
+            if any(me in (b.author, *b.needed_by) for b in self._blobs.names.bundles(topic)):
+                needed.update(own)
+        return links, needed
 
 
 def _link(folder: Path, blobs: dict[Path, Path], needed: set[Path]) -> None:
@@ -119,7 +128,10 @@ def _link(folder: Path, blobs: dict[Path, Path], needed: set[Path]) -> None:
                 continue
         if path in blobs:
             needed.add(path)
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        if path.is_dir() and not path.is_symlink():  # Such as an archive, unpacked in place.
+            shutil.rmtree(path)
+        else:
+            path.unlink()
     for path in sorted(needed & blobs.keys()):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError, FileNotFoundError):  # The blob may just have been erased.

@@ -1,5 +1,6 @@
 """Taking a file's bytes into the blob store, unless they hold a credential."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterable, AsyncIterator
 from functools import partial
@@ -11,10 +12,10 @@ from swb.features.sessions import Directory, Mailbox
 from swb.node import Node
 from swb.protocol import attachments, progress, secrets
 from swb.protocol.attachments import Attachment
-from swb.protocol.limits import MIB
 from swb.repos.omissions import has_credentials_name
+from swb.system.pieces import read_pieces
 
-# A search holds Python's lock, so a longer one would hold up the loop.
+# About a millisecond's work. A thread would hold Python's lock, and delay the loop for longer.
 SEARCH_BYTES = 64 * 1024
 # Longer than any secret's recognisable start, so that none is missed between two searches.
 OVERLAP_BYTES = 2048
@@ -30,21 +31,22 @@ class _Search:
         self._tail = b""
         self._lines = self._searched_bytes = 0
 
-    def is_wanted(self, piece: bytes) -> bool:
-        return self._searched_bytes < SEARCH_BYTES or b"\0" not in piece
-
-    def feed(self, piece: bytes) -> None:
+    async def feed(self, piece: bytes) -> None:
         for start in range(0, len(piece), SEARCH_BYTES):
-            if not self.is_wanted(part := piece[start : start + SEARCH_BYTES]):
-                continue
-            text = (self._tail + part).decode("latin-1")
-            for found in secrets.find(text)[: MAX_SECRETS - len(self.values)]:
-                line = self._lines + found.source.count("\n", 0, found.start) + 1
-                self.first = self.first or f"{found.kind} at line {line:,}"
-                self.values.add(found.value)
-            self._lines += text.count("\n", 0, max(len(text) - OVERLAP_BYTES, 0))
-            self._tail = (self._tail + part)[-OVERLAP_BYTES:]
-            self._searched_bytes += len(part)
+            end = start + SEARCH_BYTES
+            if self._searched_bytes < SEARCH_BYTES or piece.find(0, start, end) < 0:
+                self._search(piece[start:end])
+                await asyncio.sleep(0)
+
+    def _search(self, part: bytes) -> None:
+        text = (self._tail + part).decode("latin-1")
+        for found in secrets.find(text)[: MAX_SECRETS - len(self.values)]:
+            line = self._lines + found.source.count("\n", 0, found.start) + 1
+            self.first = self.first or f"{found.kind} at line {line:,}"
+            self.values.add(found.value)
+        self._lines += text.count("\n", 0, max(len(text) - OVERLAP_BYTES, 0))
+        self._tail = (self._tail + part)[-OVERLAP_BYTES:]
+        self._searched_bytes += len(part)
 
 
 class Intake:
@@ -52,7 +54,7 @@ class Intake:
 
     def __init__(self, node: Node, sender: Mailbox) -> None:
         self._node, self._sender = node, sender
-        self._size = 0
+        self._read_bytes = 0
 
     def bounds(self) -> Bounds:
         me, directory = self._sender, self._node.feature(Directory)
@@ -68,21 +70,14 @@ class Intake:
         if attachments.parse(typed):
             return typed
         in_thread = self._node.world.in_thread
-
-        async def pieces() -> AsyncIterator[bytes]:
-            # Only as much as there was, since a log may grow for ever.
-            left = size
-            while left and (piece := await in_thread(partial(file.read, min(left, 2 * MIB)))):
-                left -= len(piece)
-                yield piece
-
-        with await in_thread(partial(open_file, typed, cwd, bounds)) as file:
+        file = await in_thread(partial(open_file, typed, cwd, bounds))
+        try:
             size, name = os.fstat(file.fileno()).st_size, PurePath(typed).name
-            with progress.showing(f"reading {attachments.safe_name(name)}", self._read, size):
-                return await self.from_bytes(name, pieces(), size)
-
-    def _read(self) -> int:
-        return self._size
+            reading = f"reading {attachments.safe_name(name)}"
+            with progress.showing(reading, lambda: self._read_bytes, size):
+                return await self.from_bytes(name, read_pieces(file, size, in_thread), size)
+        finally:
+            in_thread(file.close)  # It waits for a read, which on a dead disk never ends.
 
     async def from_bytes(self, name: str, pieces: AsyncIterable[bytes], size: int) -> str:
         shown = attachments.safe_name(name)
@@ -92,12 +87,11 @@ class Intake:
     async def _checked(
         self, name: str, shown: str, pieces: AsyncIterable[bytes]
     ) -> AsyncIterator[bytes]:
-        search, self._size = _Search(), 0
+        search, self._read_bytes = _Search(), 0
         async for piece in pieces:
             yield piece
-            self._size += len(piece)
-            if search.is_wanted(piece[:SEARCH_BYTES]) or search.is_wanted(piece[-SEARCH_BYTES:]):
-                await self._node.world.in_thread(partial(search.feed, piece))
+            self._read_bytes += len(piece)
+            await search.feed(piece)
         what = f"{search.first} of the file {shown}"
         if not search.values and has_credentials_name(name.encode(errors="replace")):
             search.values, what = {name}, f"the file {shown}, by its name"

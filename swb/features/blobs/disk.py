@@ -23,10 +23,10 @@ from swb.protocol.errors import StorageFull, TooLarge
 from swb.protocol.limits import BLOB_BYTES, MIB
 from swb.protocol.text import byte_size
 from swb.system.files import sync, sync_open
+from swb.system.pieces import PIECE_BYTES
 
 T = TypeVar("T")
 
-PIECE_BYTES = 2 * MIB
 # Blobs leave this much of the disk to the log.
 RESERVE_BYTES = 128 * MIB
 # Syncing as it goes keeps the last sync short, and the log's own syncs too.

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from swb.features.blobs.disk import PIECE_BYTES, Blob
+from swb.features.blobs.disk import Blob
 from swb.features.blobs.names import BlobNames, Bundle, BundleHeld
 from swb.features.blobs.transfers import Transfers
 from swb.node import Feature, Node, Origin, Stream, StreamRequest, on_stream
 from swb.protocol.errors import NotFound, SwbError, Unreachable
 from swb.protocol.limits import HOUR_MS
 from swb.protocol.text import byte_size
+from swb.system.pieces import read_pieces
 
 # How long a blob that was added may wait for an event to name it.
 UNNAMED_MS = HOUR_MS
@@ -92,13 +93,9 @@ class Blobs(Feature):
 
     async def add_file(self, path: Path) -> Blob:
         in_thread = self.node.world.in_thread
-
-        async def pieces() -> AsyncIterable[bytes]:
-            while piece := await in_thread(partial(file.read, PIECE_BYTES)):
-                yield piece
-
+        size = (await in_thread(path.stat)).st_size
         with await in_thread(lambda: path.open("rb")) as file:
-            return await self.add(pieces(), (await in_thread(path.stat)).st_size)
+            return await self.add(read_pieces(file, size, in_thread), size)
 
     def name(
         self, topic: str, origin: Origin, blobs: Sequence[Blob], needed_by: Iterable[str] = ()
@@ -121,6 +118,8 @@ class Blobs(Feature):
 
     async def fetch(self, blob: Blob, timeout_s: float) -> Path:
         """The blob's file on this host, which is verified and must not be changed or moved."""
+        if self.has(blob) and not await self.node.world.in_thread(self.path(blob).exists):
+            await self._transfers.discard(blob)  # Somebody has made room by hand.
         error: SwbError | None = None
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):

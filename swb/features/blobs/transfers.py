@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from swb.features.blobs.disk import PIECE_BYTES, BadBytes, Blob, Disk, Draft
+from swb.features.blobs.disk import BadBytes, Blob, Disk, Draft
 from swb.features.blobs.names import BlobNames
 from swb.node import Feature, Node, Stream, StreamRequest, on_stream
 from swb.protocol.errors import Conflict, NotFound, SwbError, Unreachable
 from swb.protocol.ids import Count
 from swb.protocol.text import first_few
+from swb.system.pieces import PIECE_BYTES
 
 MAX_AT_ONCE = 8
 # A holder may have to hash the whole blob before it sends a byte.
@@ -112,7 +113,7 @@ class Transfers(Feature):
             while True:
                 try:
                     async with asyncio.timeout(STALL_S):
-                        pieces = await stream.receive_pieces(2 * PIECE_BYTES)
+                        pieces = await stream.receive_pieces(PIECE_BYTES)
                 except TimeoutError:
                     name = self.node.members.name(host)
                     raise Unreachable(f"{name} sent nothing for {STALL_S} s.") from None
@@ -141,6 +142,9 @@ class Transfers(Feature):
             pass
         except OSError as error:
             raise Conflict(f"{me} can't read its copy of the file: {error}.") from None
+        await self.discard(blob)
+        raise NotFound(f"The copy of the file on {me} was damaged or deleted.")
+
+    async def discard(self, blob: Blob) -> None:
         await self.disk.delete(blob)
         self.on_disk_changed(blob)
-        raise NotFound(f"The copy of the file on {me} was damaged or deleted.")

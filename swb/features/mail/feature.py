@@ -167,6 +167,7 @@ class Mail(Feature):
         reason = f"It {max(reasons)}." if reasons and state == "expired" else None
         if state not in ("acked", "expired"):
             reason = self._why_unanswered(sent)
+        reason = reason or self._attachments.warning(sent.topic)
         return shapes.Status(sent.envelope.msg_id, state, reason)
 
     @operation(

@@ -125,7 +125,7 @@ class ReadStatus(Request):
 class Status(Answer):
     msg_id: str
     state: State
-    reason: str | None = None  # If it was given up, or its recipient waits for its person.
+    reason: str | None = None  # It was given up, its recipient waits, or its files have no copy.
 
     def view(self) -> Iterable[Block]:
         yield f"{self.msg_id}: {self.state}"
@@ -159,5 +159,7 @@ def _view_messages(
             yield Line(
                 f"Says that an operator ordered it (unverified): {message.ruling!r}", "yellow"
             )
-        attached = "".join(f"\nAttached: {file}" for file in files.get(message.msg_id, ()))
-        yield indented(message.body) + attached + "\n"
+        text = indented(message.body)
+        if attached := files.get(message.msg_id):
+            text += "\n  ".join([f"\nAttached (swb fetch {message.msg_id}):", *map(str, attached)])
+        yield text + "\n"

@@ -169,7 +169,8 @@ def details(task: TaskRow) -> Iterator[Block]:
     }
     yield from (f"{name:10} {one_line(str(fact), 500)}" for name, fact in facts.items() if fact)
     yield from _section("Description", task.description)
-    yield from _section("Attached", "\n".join(map(str, task.files)))
+    fetch = f"(swb fetch {short(task.task_id)})"
+    yield from _section(f"Attached {fetch}", "\n".join(map(str, task.files)))
     # A taker needs its inputs. Once it has ended, they would only bury the result.
     for each in task.dependencies if task.status == "in_progress" else ():
         yield from _section(f"From {short(each.task_id)}, {one_line(each.title)}", each.result)
@@ -184,8 +185,7 @@ def details(task: TaskRow) -> Iterator[Block]:
         yield from _section(f"Note by {note.by}, {note.at.astimezone():%b %d %H:%M}", note.text)
     yield from _section("Summary", task.summary)
     yield from _section("Result", task.result)
-    made = "\n".join(map(str, task.result_files))
-    yield from _section(f"Files of the result (swb fetch {short(task.task_id)})", made)
+    yield from _section(f"Files of the result {fetch}", "\n".join(map(str, task.result_files)))
 
 
 def _section(heading: str, text: str | None) -> Iterable[Block]:

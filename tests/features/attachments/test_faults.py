@@ -74,6 +74,7 @@ def test_a_transfer_resumes_after_either_end_is_killed(mesh, victim):
     stop(bravo, alpha)
     sent = send(alpha, bravo, content)
     assert "only on alpha, so leave it on" in sent["warning"]
+    assert "only on alpha" in alpha.call("status", msg_id=sent["msg_id"])["reason"]
     alpha.process.send_signal(signal.SIGSTOP)
     turns = [bravo.start(), alpha]
 
