@@ -83,7 +83,8 @@ class Repository:
     def check_room(self, snapshot: Snapshot, folder: Path) -> None:
         """Before a snapshot's files are written in `folder`."""
         free = shutil.disk_usage(folder).free
-        for commit in filter(None, (snapshot.commit, snapshot.staged, snapshot.head)):
+        commits = (snapshot.commit, snapshot.staged, snapshot.conflicts, snapshot.head)
+        for commit in filter(None, commits):
             size = 0
             with closing(self.git.lines("ls-tree", "-r", "-t", "-l", commit)) as lines:
                 for count, line in enumerate(lines, 1):

@@ -1,5 +1,6 @@
 """The page in real Chromium, against real daemons."""
 
+import os
 import re
 import signal
 import subprocess
@@ -76,6 +77,14 @@ def test_empty_views_say_what_to_do_next(visit, expect, solo):
     for view, words in zip(VIEWS, advice, strict=True):
         page.goto(f"{solo.url}/#/{view}")
         expect(page.locator("main")).to_contain_text(words)
+
+
+def test_the_hosts_show_who_may_do_what(visit, expect, alpha):
+    page = visit(alpha)
+    alpha.call("allow", host="bravo", only=["run"], caller={"pid": os.getpid()})
+    expect(page.get_by_role("region", name="Hosts")).to_contain_text("allows bravo (run)")
+    alpha.call("disallow", host="bravo")
+    expect(page.get_by_role("region", name="Hosts")).not_to_contain_text("allows")
 
 
 def test_the_overview_puts_concerns_first(visit, expect, alpha):

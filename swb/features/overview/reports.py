@@ -60,7 +60,7 @@ class Reports(Feature):
         self._history = node.feature(Mail).history
         self._reports: dict[str, Report] = {}
 
-    @operation(read_only=True, mcp=False, changed_by=[*MAIL_CHANGES, "host", "presence"])
+    @operation(read_only=True, mcp=False, changed_by=[*MAIL_CHANGES, "host", "power", "presence"])
     async def overview_mesh(self, request: ReadMesh) -> MeshState:
         """Ask every host for its links and its sessions' unread mail."""
         await asyncio.gather(*(self._ask(member.id) for member in self.node.members.others()))
