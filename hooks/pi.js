@@ -16,10 +16,15 @@ export default function swb(pi) {
     rest();
   });
 
+  let source; // Of the latest prompt, which another extension may have sent.
+  pi.on("input", (input) => {
+    source = input.source === "extension" ? "program" : undefined;
+  });
+
   pi.on("before_agent_start", async ({ messageType, prompt }, ctx) => {
     if (messageType !== "user") return;
     let result;
-    await session.tell("UserPromptSubmit", { prompt, model: ctx.model?.id }, (text) => {
+    await session.tell("UserPromptSubmit", { prompt, source, model: ctx.model?.id }, (text) => {
       result = { message: message(text) };
     });
     return result;

@@ -285,3 +285,45 @@ def test_with_no_hooks_codexs_app_server_says_what_its_person_did(desk):
     models.script(Reply("ok"), Reply(calls=[codex.tool("inbox")]))
     terminal.submit("go on")
     assert "[swb] Mail has come" in models.wait_for("from a peer").text
+
+
+# Each sends a prompt once the file `go` exists. OpenCode's is shaped like a background subagent's.
+_SEND_WHEN_TOLD = """import { existsSync } from "node:fs";
+function later(send) {
+  const timer = setInterval(() => existsSync("go") && (clearInterval(timer), send()), 50);
+}
+"""
+OTHER_EXTENSIONS = {
+    "pi": (
+        ".pi/agent/extensions/other.js",
+        """export default (pi) => later(() => pi.sendUserMessage("from a program"));""",
+    ),
+    "opencode": (
+        ".config/opencode/plugins/other.js",
+        """export const Other = async ({ client }) => ({
+          async event({ event: { type, properties } }) {
+            const parts = [{ type: "text", text: "from a program", synthetic: true }];
+            const prompt = { path: { id: properties.sessionID }, body: { parts } };
+            if (type === "session.created") later(() => client.session.promptAsync(prompt));
+          },
+        });""",
+    ),
+}
+
+
+@pytest.mark.parametrize("harness", OTHER_EXTENSIONS)
+def test_another_extensions_prompt_is_not_the_persons(desk, harness):
+    desk.install(harness)
+    path, code = OTHER_EXTENSIONS[harness]
+    desk.account.write(path, _SEND_WHEN_TOLD + code)
+    terminal, models, thinking = desk.open(harness), desk.models, threading.Event()
+    models.script(Reply("too late", hold=thinking))
+    terminal.submit("think hard")
+    models.wait_for("think hard")
+    interrupt(desk, terminal, harness)
+    desk.session(not_wakeable_because=STOPPED)
+    thinking.set()
+    desk.send("yes, go ahead")
+    (desk.account.project / "go").touch()
+    assert "yes, go ahead" not in models.wait_for("from a program").text
+    assert_held_until_typed(desk, terminal, STOPPED, "yes, go ahead")

@@ -268,10 +268,10 @@ class Harnesses(Feature):
         return answer
 
     async def _is_typed(self, call: _HookCall) -> bool:
-        route = call.session.route
-        return is_typed(call.payload.prompt_text) and not (
-            route and await route.is_scheduled_prompt()
-        )
+        # A plugin can tell a program's prompt, and says so.
+        if call.payload.source == "program" or not is_typed(call.payload.prompt_text):
+            return False
+        return not (call.session.route and await call.session.route.is_scheduled_prompt())
 
     async def _look_for_interrupt(self, call: _HookCall) -> None:
         """A program's prompt may be the first sign of an interrupt that ran no hook."""
