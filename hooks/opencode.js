@@ -1,6 +1,6 @@
 // OpenCode plugin. One process holds many sessions, and a subagent's session has a parent.
 export const Swb = async ({ client, directory }) => {
-  const POWER_TOOLS = ["swb_run"];
+  const POWER_TOOLS = ["swb_run", "swb_start", "swb_move"];
   // These commands exit, or belong to an editor, so nobody would see a turn that mail started.
   const headless = process.argv.slice(2).some((word) => word === "run" || word === "acp");
   const known = new Map(); // Session id -> promise of { session, agent_id }.
@@ -47,6 +47,22 @@ export const Swb = async ({ client, directory }) => {
     known.delete(id);
     if (!agent_id) await session.end("exit");
   }
+
+  // `swb move` has opened this session, of which no event tells until it is given a prompt.
+  async function goOn(id, text) {
+    const { session } = await find(id);
+    const messages = (await client.session.messages({ path: { id } })).data ?? [];
+    const agent = messages.findLast(({ info }) => info.role === "user")?.info.agent;
+    // Any agent but the one that only plans might have more rights than this host's default.
+    lastPrompt.set(session, agent === "plan" ? { agent } : {});
+    if (!text) return rest(id);
+    const body = { ...lastPrompt.get(session), parts: [{ type: "text", text }] };
+    await client.session.promptAsync({ path: { id }, body });
+  }
+  const { SWB_SESSION_RESUMED: resumed, SWB_SESSION_PROMPT: firstPrompt } = process.env;
+  delete process.env.SWB_SESSION_RESUMED;
+  delete process.env.SWB_SESSION_PROMPT;
+  if (resumed) goOn(resumed, firstPrompt).catch(() => {});
 
   return {
     // OpenCode allows any MCP tool unless a rule says otherwise, and its last matching rule wins.

@@ -4,6 +4,7 @@ import os
 from importlib import import_module
 
 from swb import settings
+from swb.harnesses.moving import feature as moving
 from swb.harnesses.shared import feature as harnesses
 from swb.harnesses.shared.overrides import Overrides
 from swb.log.projection import Event, folds_in
@@ -22,7 +23,7 @@ def _features(*folders: str) -> list[type[Feature]]:
 REPLICATED = _features("hosts", "blobs", "sessions", "snapshots", "attachments", "mail", "claims")
 REPLICATED += _features("rooms", "documents", "tasks", "redaction")
 FEATURES = [*REPLICATED, *_features("search", "runs", "teams", "tokens", "overview")]
-FEATURES += [*harnesses.FEATURES, Overrides]
+FEATURES += [*harnesses.FEATURES, *moving.FEATURES, Overrides]
 
 OPERATIONS = operations_of(FEATURES)
 EVENTS: dict[str, type[Event]] = {

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from swb.harnesses import claude_records as records
+from swb.harnesses.claude_terminal import ClaudeTerminal
 from swb.harnesses.install import obstacles
 from swb.harnesses.install.entries import File, Launch, channel_hook, hook_lists
 from swb.harnesses.install.files import Keys, SharedFile, has_our_entries
@@ -144,6 +145,7 @@ class Claude(Harness):
     # A refusal ends the session's own turn, but a subagent goes on after one.
     stop_marks = (b'"toolDenialKind":"user-rejected"',)
     headless_words = {"-p", "--print"}
+    interactive = ClaudeTerminal(MANAGED_SETTINGS)
     headless = _Print()
     login = Login(
         (

@@ -17,16 +17,17 @@ _MODE = re.compile(rb'"permissionMode":"(\w+)"')
 
 class ClaudeTerminal(Interactive):
     dialogs = {
-        "Yes, I trust this folder": "whether to trust the folder",
+        "Yes, I trust this ": "whether to trust the folder",
         "Choose the text style": "its first-run questions",
         "Select login method": "for a login",
         "Detected a custom API key": "whether to use an API key",
         "New MCP server found": "whether to use the project's MCP server",
         "new MCP servers found": "whether to use the project's MCP servers",
         "running in Bypass Permissions mode": "whether to bypass permissions",
+        "nter to confirm": "a question",
     }
     login_check = ("auth", "status")
-    permission_files = (".claude/settings.json", ".claude/settings.local.json")
+    permission_files = (".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
     takes_prompt = moves = moves_mid_turn = True
 
     def __init__(self, managed_settings: Path) -> None:

@@ -13,7 +13,7 @@ _ROLLOUTS = "*/*/*/rollout-*{}.jsonl"
 
 class CodexTerminal(Interactive):
     dialogs = {
-        "Trust this folder?": "whether to trust the folder",
+        "Trust this ": "whether to trust the folder",
         "Trust all and continue": "whether to trust hooks",
         "Sign in with ChatGPT": "for a login",
         "Update now": "whether to update itself",

@@ -95,6 +95,7 @@ class _Acp(Acp):
 
 class _Terminal(Interactive):
     dialogs = {"Do you trust the files in this folder": "whether to trust the folder"}
+    permission_files = (".mcp.json", ".github/hooks/*", ".claude/settings*.json")
     joins_at_launch = False
     takes_prompt = True
 

@@ -92,6 +92,7 @@ class _Terminal(Interactive):
     }
     permission_files = (".gemini/settings.json", ".gemini/policies/*")
     asks_after_joining = takes_prompt = moves = True
+    resumes_with_prompt = False  # It may send that to the model before it has loaded the history.
 
     def add_prompt(self, command: Command, prompt: str) -> None:
         command.arguments.append(f"--prompt-interactive={prompt}")
@@ -102,7 +103,22 @@ class _Terminal(Interactive):
         return {"session.jsonl": latest} if latest else {}
 
     def resume(self, conversation: Import) -> Command:
-        return Command(["--session-file", str(conversation.files / "session.jsonl")])
+        came, own = (conversation.files / name for name in ("session.jsonl", "own.jsonl"))
+        with came.open("rb") as rows, own.open("wb") as file:
+            file.writelines(map(_without_directories, rows))
+        return Command(["--session-file", str(own)])
+
+
+def _without_directories(row: bytes) -> bytes:
+    """A conversation lists the folders that were added to its workspace, and gets them back."""
+    if b'"directories"' not in row:
+        return row
+    try:
+        record = json.loads(row)
+        record.get("$set", record).pop("directories", None)
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        return b""
+    return json.dumps(record).encode() + b"\n"
 
 
 class Gemini(Harness):

@@ -4,12 +4,14 @@ import json
 import re
 import secrets
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from swb.harnesses.shared.interactive import Command, Import, Interactive, Site
 from swb.protocol.errors import Conflict
 
 _EXPORT = "session.json"
+_WIDENING = ("opencode.json*", "agent*/*", "plugin*/*", "tool*/*")
 # Read by the plugin. OpenCode drops `--prompt` when it resumes, and announces no such session.
 _RESUMED, _PROMPT = "SWB_SESSION_RESUMED", "SWB_SESSION_PROMPT"
 # An id is a kind, twelve digits that sort by time, and fourteen random characters.
@@ -18,7 +20,7 @@ _ID = re.compile(r'(?<!\\)"((?:ses|msg|prt)_[0-9a-f]{12}\w{6})\w{8}(\w*)"')
 
 class OpenCodeTerminal(Interactive):
     joins_at_launch = False
-    permission_files = ("opencode.json*", ".opencode/opencode.json*", ".opencode/agent*/*")
+    permission_files = ("opencode.json*", *(f".opencode/{each}" for each in _WIDENING))
     takes_prompt = moves = True
 
     def add_prompt(self, command: Command, prompt: str) -> None:
@@ -28,7 +30,7 @@ class OpenCodeTerminal(Interactive):
             command.arguments.append(f"--prompt={prompt}")
 
     def export(self, site: Site, session_id: str, scratch: Path) -> dict[str, Path]:
-        site.run("export", session_id, cwd=scratch, output=scratch / _EXPORT)
+        _run(site, "export", session_id, cwd=scratch, output=scratch / _EXPORT)
         return {_EXPORT: scratch / _EXPORT}
 
     def resume(self, conversation: Import) -> Command:
@@ -41,11 +43,17 @@ class OpenCodeTerminal(Interactive):
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Conflict("OpenCode's export can't be read. Use one version on both.") from None
         file.write_text(json.dumps(exported))
-        conversation.site.run("import", str(file), cwd=conversation.cwd)
+        _run(conversation.site, "import", str(file), cwd=conversation.cwd)
         conversation.undo.callback(_delete, conversation, new_id)
         return Command([f"--session={new_id}"], {_RESUMED: new_id})
 
 
+def _run(site: Site, *arguments: str, cwd: Path, output: Path | None = None) -> None:
+    """With no plugins and no list of models, either of which it might wait to download."""
+    offline = replace(site, environment=site.environment | {"OPENCODE_DISABLE_MODELS_FETCH": "1"})
+    offline.run(*arguments, "--pure", cwd=cwd, output=output)
+
+
 def _delete(conversation: Import, session_id: str) -> None:
     with suppress(Conflict):
-        conversation.site.run("session", "delete", session_id, cwd=conversation.cwd)
+        _run(conversation.site, "session", "delete", session_id, cwd=conversation.cwd)

@@ -66,6 +66,11 @@ class Sandbox:
         self.listener.close()
         shutil.rmtree(self.root)
 
+    @property
+    def network(self):
+        """A pid by which the test's own `ip` can name its network namespace."""
+        return self._holder.pid
+
     def enter(self, cwd):
         """The command prefix that runs a program inside."""
         spaces = f"/proc/{self._holder.pid}/ns"

@@ -17,7 +17,7 @@ from swb.features.claims.events import (
     OfferChanged,
 )
 from swb.features.claims.ledger import CHANGED, Ledger
-from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions import Directory, Mailbox, Takeover
 from swb.node import Feature, Node
 from swb.protocol.errors import Conflict, Forbidden, InvalidArgument
 from swb.protocol.ids import host_of
@@ -35,6 +35,9 @@ class Handoffs(Feature):
         self._ledger.on_handoff.append(self._handoff_changed)
         self._ledger.on_claim.append(self._recheck_offers)
         self._directory.on_change.append(self._recheck_offers)
+        takeover = node.feature(Takeover)
+        takeover.obstacles.append(self._why_it_must_stay)
+        takeover.on_arrival.append(self._take_over)
         # Offers, each with a mailbox that is waiting in a call and so needs no notice.
         self._awaited: set[tuple[str, str]] = set()
 
@@ -157,6 +160,22 @@ class Handoffs(Feature):
         offer = replace(offer, state=state, reason=reason)
         self.node.emit((OfferChanged if offer.receiver_decides else HandoffChanged)(offer))
         return offer
+
+    # A session that moves to another host hands its claims to itself
+
+    def _why_it_must_stay(self, mailbox: Mailbox) -> str | None:
+        """Two hosts would decide who gets the same claim."""
+        for offer in self._ledger.offers.values():
+            if mailbox.id in (offer.giver, offer.receiver):
+                return f"its handoff {offer.id} is open. Have that accepted or called off first"
+        return None
+
+    def _take_over(self, old: Mailbox, new: Mailbox) -> None:
+        if claims := self._ledger.held(self._ledger.of_holder(old.id)):
+            first, *others = (claim.id for claim in claims)
+            offer = Handoff(first, first, old.id, new.id, "accepted", related=tuple(others))
+            for claim in claims:
+                self._ledger.save(self._in_doubt_if_contested(self._moved(claim, offer), offer))
 
     # Deciding offers, and announcing their outcomes
 

@@ -107,7 +107,7 @@ class Work(Feature):
         if me.is_operator:
             return Found(in_shell)
         own = await self._checkouts.find(me.cwd) if me.cwd else None
-        chosen = in_shell if in_shell not in (None, own) else await self._worktree_of(me, claim)
+        chosen = in_shell if in_shell not in (None, own) else await self.worktree_of(me, claim)
         if not chosen:
             return Found(own)
         source, place = self._snapshots.store.source, own.root if own else me.cwd
@@ -119,7 +119,7 @@ class Work(Feature):
             "it, or hand over from a session that works there.",
         )
 
-    async def _worktree_of(self, me: Mailbox, claim: Claim) -> Checkout | None:
+    async def worktree_of(self, me: Mailbox, claim: Claim) -> Checkout | None:
         """A session that took over a claim works in its worktree, though its folder is the same."""
         for offer in self._ledger.accepted(claim):
             if me.cwd and self.was_attached(offer):

@@ -79,11 +79,12 @@ class TaskSuccession(Feature):
         if self.node.host not in (assignee.host, same_session.host):
             return
         successor = same_session if spec.by_agent_id else self._directory.last_successor(assignee)
-        if passes := successor.id != assignee.id:
+        moves = successor.id != assignee.id
+        if moves:
             follows = task.amended_stamp.partition("+")[0]
             kept = (spec.priority, spec.documents, spec.by_agent_id)
             self.node.emit(Amended(task.id, successor.id, *kept, follows=follows))
-        if task.status == "assigned" and (passes or has_resumed):
+        if task.status == "assigned" and (moves or has_resumed):
             self._notices.tell_assignee(task)
 
     def _kept_days(self, mailbox: Mailbox) -> int:

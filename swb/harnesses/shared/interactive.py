@@ -63,7 +63,9 @@ class Interactive:
     asks_after_joining = False  # Such a dialog may open after its first hook.
     login_check: Sequence[str] = ()  # Arguments that fail if it has no login, though it starts.
     joins_at_launch = True  # Otherwise it is on the roster only after its first prompt.
-    permission_files: Sequence[str] = ()  # Globs for a project's files that can widen its rights.
+    permission_files: Sequence[
+        str
+    ] = ()  # Globs for a project's files that grant rights or run code.
     takes_prompt = False
 
     def add_prompt(self, command: Command, prompt: str) -> None:
@@ -73,6 +75,7 @@ class Interactive:
     # Moving
 
     moves = False
+    resumes_with_prompt = True
     # It can be copied in the middle of a turn, because a hook can end that with `continue: false`.
     moves_mid_turn = False
 
