@@ -1,6 +1,7 @@
 """A file reaches whoever needs it, outlives its sender, and leaves with its last name."""
 
 import asyncio
+import shutil
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -39,7 +40,13 @@ class Files(Workload):
         self.taken_back = set()  # Blobs that anyone has tried to.
 
     def actions(self):
-        return {self.send: 1.5, self.send_to_absent: 0.6, self.fetch: 0.6, self.take_back: 0.6}
+        return {
+            self.send: 1.5,
+            self.send_to_absent: 0.6,
+            self.fetch: 0.6,
+            self.take_back: 0.6,
+            self.lose_files: 0.2,
+        }
 
     def _content(self):
         if self.contents and self.random.random() < 0.2:
@@ -102,6 +109,16 @@ class Files(Workload):
             await host.call("redact", me="operator", id=target, wait_seconds=0)
             self.sim.fired["redacted file"] += 1
 
+    async def lose_files(self):
+        """As when a host is restored onto a new disk, since a backup holds no files."""
+        host = self.sim.any_host()
+        await host.stop()
+        if not host.node:  # Else something started it again meanwhile.
+            self.rotten |= {(host, blob) for blob in self.contents if str(blob) in files_on(host)}
+            shutil.rmtree(host.state_dir / "blobs", ignore_errors=True)
+            self.sim.fired["lost files"] += 1
+        await host.start()
+
     def _rot(self, host):
         if paths := list(files_on(host).values()):
             path = self.random.choice(paths)
@@ -135,12 +152,15 @@ class Files(Workload):
 
     def _unmet(self):
         members = {host.id: host for host in self.sim.members}
+        living = {host: self._living(host) for host in members.values()}
         for host in members.values():
-            living, names = self._living(host), host.node.feature(BlobNames)
+            names = host.node.feature(BlobNames)
             if host.node.feature(Blobs).is_erasing():
                 yield f"{host} is still erasing"
-            for sent, blob in living:
-                yield from self._unmet_for(host, sent, blob, members)
+            for sent, blob in living[host]:
+                # Hosts prune at their own times, and one that has pruned a message takes no copy.
+                if all((sent, blob) in each for each in living.values()):
+                    yield from self._unmet_for(host, sent, blob, members)
             for bundle in [each for topic in names.topics() for each in names.bundles(topic)]:
                 is_here = all(str(blob) in files_on(host) for blob in bundle.blobs)
                 if is_here != (host.id in bundle.holders):

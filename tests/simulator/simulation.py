@@ -15,7 +15,7 @@ from unittest import mock
 from swb.features.hosts import Hosts
 from swb.features.mail.expiry import PATIENCE_MS
 from swb.log import keys, pruning, records
-from swb.mesh.handshake import Hello, Invite, Refused
+from swb.mesh.handshake import VERSIONS, Hello, Invite, Refused
 from swb.mesh.members import Profile
 from swb.protocol.limits import HOUR_MS, MAIL_LIFETIME_MS
 from tests import simulator
@@ -163,7 +163,8 @@ class Simulation:
         if inviter is self.removed:
             return False
         invite = Invite.parse((await inviter.call("invite", minutes=10_000)).code)
-        hello = Hello(host.key.public, "run", Profile(host.name), secret=invite.secret)
+        profile = Profile(host.name, protocol=VERSIONS[1])
+        hello = Hello(host.key.public, "run", profile, secret=invite.secret)
         try:
             welcome = await inviter.run(lambda node: node.feature(Hosts).admit(hello, "run"))
         except Refused:

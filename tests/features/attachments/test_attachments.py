@@ -17,7 +17,7 @@ from swb.client.session import Session
 from swb.machine.scratch import SWB, wait_until
 from swb.protocol.errors import Forbidden, HoldsSecret, InvalidArgument, NotFound
 from tests.features.attachments.conftest import blobs_on, made, swb, upload
-from tests.helpers import bodies, files_holding, over_tcp, wait_to_agree
+from tests.helpers import bodies, files_holding, over_tcp, wait_for_state, wait_to_agree
 from tests.protocol import keys
 from tests.workers.conftest import (  # noqa: F401
     models,
@@ -137,6 +137,7 @@ def test_one_attachment_is_taken_back_and_its_message_stays(trio, people, marker
     first = alpha.call("send", from_=a, to=b, body="Two files", artifacts=artifacts)["msg_id"]
     second = alpha.call("send", from_=a, to=c, body="One", artifacts=artifacts[1:])["msg_id"]
     assert len(mail_with_files(bravo, b)[1]) == 2
+    wait_for_state(alpha, first, "shown")
     with pytest.raises(Forbidden, match="own shell"):
         bravo.call("redact", me=b, id=f"{first}/oops.txt")
     answer = alpha.call("redact", me=a, id=f"{first.lower()}/oops.txt", wait_seconds=50)

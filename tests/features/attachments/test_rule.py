@@ -12,7 +12,7 @@ from swb.features.attachments import Bounds, open_file, opening
 from swb.protocol import attachments
 from swb.protocol.errors import Forbidden, InvalidArgument, NotFound
 from tests.features.attachments.conftest import made
-from tests.repos.repositories import git, make_repo
+from tests.repos.repositories import add_submodule, commit, git, make_repo
 
 
 @pytest.fixture
@@ -69,6 +69,12 @@ def test_other_files_are_refused(checkout, tmp_path, bounds, path, why):
     made(tmp_path / "ticket", b"1").chmod(0o600)
     with pytest.raises(Forbidden, match=why):
         read(path, bounds)
+
+
+def test_a_file_in_a_submodule_is_refused(checkout, tmp_path, bounds):
+    add_submodule(checkout, commit(make_repo(tmp_path / "library")), "library")
+    with pytest.raises(Forbidden, match="submodule"):
+        read(made(checkout / "library/file", b"1"), bounds)
 
 
 def test_a_temporary_file_from_before_the_session_is_not_its_own(tmp_path, bounds):
