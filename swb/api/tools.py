@@ -18,18 +18,21 @@ _KEPT = ("type", "enum", "items", "properties", "required", "description")
 
 class ChannelSettings(Struct):
     tools: str = "all"  # Or the groups to offer, such as "mail,claims".
+    without: str = ""  # A group to leave out all the same.
 
 
 def offered(operations: Iterable[Operation], settings: Settings) -> dict[str, Operation]:
     tools = {op.name: op for op in operations if op.tools and op.mcp}
     groups = {str(op.tools) for op in tools.values()}
-    chosen = settings.section("channel", ChannelSettings).tools.lower().replace(",", " ").split()
+    wanted = settings.section("channel", ChannelSettings)
+    chosen = wanted.tools.lower().replace(",", " ").split()
     for group in set(chosen) - groups - {"all"}:
         raise InvalidArgument(
             f"SWB_CHANNEL_TOOLS: no group {group!r}. Choose from {', '.join(sorted(groups))}."
             + suggestion(group, groups)
         )
-    return {name: op for name, op in tools.items() if op.tools in chosen or "all" in chosen}
+    groups = (groups if "all" in chosen else set(chosen)) - {wanted.without}
+    return {name: op for name, op in tools.items() if op.tools in groups}
 
 
 def unknown(name: str, known: Iterable[str]) -> str:

@@ -30,6 +30,9 @@ SECTIONS = {
 class _Sections(TyperGroup):
     """Lists the commands under headings, because forty in one list help nobody."""
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[--mesh NAME]", "COMMAND [ARGS]..."]  # The thin client takes that option out.
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         unlisted = {name: command for name, command in self.commands.items() if not command.hidden}
         for heading, names in [*SECTIONS.items(), ("More", " ".join(unlisted))]:
@@ -50,7 +53,6 @@ def build() -> typer.Typer:
         cls=_Sections,
         help="A peer-to-peer switchboard for coding agents.",
         epilog="Example: swb demo",
-        options_metavar="[--mesh NAME]",  # The thin client has taken it out by now.
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,

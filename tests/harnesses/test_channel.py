@@ -10,6 +10,7 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
 
 from swb.machine.scratch import SWB
+from swb.thin import channel as thin_channel
 from tests.harnesses.fakes import Hooks, send, state, wait_for_state
 
 
@@ -147,6 +148,16 @@ def test_where_channels_are_loaded_one_event_starts_the_turn(solo):
         rest = session.context("UserPromptSubmit", prompt=f"<channel source=swb>\n{content}")
         assert "| second" in rest and "| first" not in rest
         wait_for_state(solo, first, "shown")
+
+
+def test_wiring_from_before_the_powers_is_not_offered_them(solo):
+    def listed(*command):
+        asked = '{"id": 1, "method": "tools/list"}'
+        answer = subprocess.check_output(command, input=asked, env=solo.env, text=True)
+        return {tool["name"] for tool in json.loads(answer)["result"]["tools"]}
+
+    old = listed(SWB[0], "-I", "-S", thin_channel.__file__, "opencode")
+    assert listed(*SWB, "channel", "opencode") - old == {"run", "start", "move"}
 
 
 def test_a_mistyped_group_of_tools_is_named(solo):
