@@ -1,6 +1,7 @@
 """Fixtures over real daemons. Each daemon gets a scratch home and none of our environment."""
 
 import signal
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -99,3 +100,12 @@ def trio():
     """alpha, bravo and charlie, linked and shared by a module's tests. Don't kill them."""
     with checked_mesh() as mesh:
         yield mesh.joined("alpha", "bravo", "charlie")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    mounting = ["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", tmp_path]
+    if subprocess.run(mounting, capture_output=True).returncode:
+        pytest.skip("mounting a small tmpfs needs root on Linux")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)

@@ -40,7 +40,12 @@ _OF_ONE_REPOSITORY = {
 _RUN_NOTHING = ("-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}")
 # A partial clone fetches an object that it lacks, with whatever command its config gives.
 _FETCH_NOTHING = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
-_NO_SPACE = re.compile("No space left on device|Out of diskspace|Dis[ck] quota exceeded")
+_NO_SPACE = re.compile(
+    "No space left on device|Out of diskspace|Dis[ck] quota exceeded"
+    # git gives no reason when it has opened a ref or a working file, and then can't fill it.
+    "|couldn't write '|unable to write file [^:]*$",
+    re.MULTILINE,
+)
 
 
 class GitFailed(InvalidArgument):

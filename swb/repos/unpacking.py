@@ -1,13 +1,15 @@
 """Makes a worktree whose HEAD, index and files are those of a snapshot's sender."""
 
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from swb.repos import layout
-from swb.repos.git import Git
+from swb.repos.git import Git, GitFailed
 from swb.repos.repository import Repository
 from swb.repos.snapshots import Snapshot
-from swb.system.drafts import draft_folder
+from swb.system.drafts import PREFIX, draft_folder
 
 # The clone may be sparse, and the snapshot is whole.
 WHOLE = {"core.sparseCheckout": "false", "core.protectHFS": "true", "core.protectNTFS": "true"}
@@ -18,6 +20,7 @@ def create(repository: Repository, snapshot: Snapshot, folder: Path, branch: str
     folder.parent.mkdir(parents=True, exist_ok=True)
     repository.check_room(snapshot, folder.parent)
     with draft_folder(folder.parent) as draft:
+        _forget_unfinished(repository.git)
         tree = str(draft / folder.name)
         repository.git("worktree", "add", "--no-checkout", "--detach", tree, snapshot.commit)
         try:
@@ -31,6 +34,19 @@ def create(repository: Repository, snapshot: Snapshot, folder: Path, branch: str
         except Exception:
             repository.git("worktree", "remove", "--force", tree)
             raise
+
+
+def _forget_unfinished(git: Git) -> None:
+    """A draft that a crash left would keep its branch from being deleted or checked out.
+
+    `git worktree prune` would also forget a person's worktree on a disk that isn't mounted.
+    """
+    for path in re.findall(
+        r"(?m)^worktree (.*)", os.fsdecode(git("worktree", "list", "--porcelain"))
+    ):
+        if (draft := Path(path).parent).name.startswith(PREFIX) and not draft.exists():
+            with suppress(GitFailed):  # Another thread may have been first.
+                git("worktree", "remove", "--force", "--force", path)
 
 
 def set_index_and_head(git: Git, git_folder: Path, snapshot: Snapshot, branch: str | None) -> None:

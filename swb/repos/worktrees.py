@@ -1,6 +1,6 @@
 """Where swb puts git worktrees, and when it may remove them."""
 
-from contextlib import suppress
+import os
 from pathlib import Path
 
 from msgspec import Struct
@@ -8,6 +8,7 @@ from msgspec import Struct
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line
 from swb.repos import git
+from swb.system.files import write_atomically
 
 INSIDE = ".swb/worktrees"
 # Folders that a tool can make again. Others say so with one of the files in CACHE_MARKS.
@@ -30,9 +31,18 @@ def inside(folder: Path, label: str) -> Path:
     if parent.resolve() != parent:
         raise InvalidArgument(f"{parent} is behind a symbolic link. Remove the link.")
     parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError), (parent / ".gitignore").open("x") as file:
-        file.write("*\n")
+    if not os.path.lexists(parent / ".gitignore"):
+        write_atomically(parent / ".gitignore", b"*\n", 0o644)
     return parent / label
+
+
+def holding(root: Path, path: Path) -> Path:
+    """The worktree that `inside` placed in a checkout and that has a path, or else the checkout."""
+    for folder in path.parents:
+        is_placed = folder.is_relative_to(root) and folder.parent.match(INSIDE)
+        if is_placed and (folder / ".git").is_file():
+            return folder
+    return root
 
 
 def create(folder: Path, label: str) -> tuple[Path, str]:

@@ -4,7 +4,6 @@ import shutil
 import signal
 import socket
 import sqlite3
-import subprocess
 from contextlib import ExitStack, closing, suppress
 
 import psutil
@@ -31,15 +30,6 @@ def descriptors(host):
 
 def test_kill_9_and_sigstop_under_load(mesh):
     assert kill_and_freeze(mesh, rounds=6) > 0
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    mounting = ["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", tmp_path]
-    if subprocess.run(mounting, capture_output=True).returncode:
-        pytest.skip("mounting a small tmpfs needs root on Linux")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_a_full_disk_refuses_clearly_and_recovers_without_a_restart(small_disk, mesh):

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from swb.protocol.errors import Forbidden, InvalidArgument, NotFound
 from swb.protocol.text import one_line, printable
+from swb.repos import worktrees
 from swb.repos.git import GitFailed
 from swb.repos.ignoring import is_ignored
 
@@ -92,7 +93,8 @@ def _objection_to_place(path: Path, bounds: Bounds) -> str | None:
         if any(part.lower() in _CHECKOUT_MARKS for part in inside.parts):
             return "is one of the repository's own files"
         try:
-            return "is ignored by git" if is_ignored(root, inside) else None
+            root = worktrees.holding(root, path)
+            return "is ignored by git" if is_ignored(root, path.relative_to(root)) else None
         except GitFailed as error:
             return f"may be ignored ({one_line(str(error), 200).rstrip('.')})"
     # The nearest of these decides, since TMPDIR may be in the home folder, and a home in /tmp.

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from swb.features.attachments import Bounds, open_file, opening
 from swb.protocol import attachments
 from swb.protocol.errors import Forbidden, InvalidArgument, NotFound
+from swb.repos import worktrees
 from tests.features.attachments.conftest import made
 from tests.repos.repositories import add_submodule, commit, git, make_repo
 
@@ -37,6 +38,16 @@ def test_its_own_files_are_allowed(checkout, tmp_path, bounds):
     for path in ["build/tracked", ":(top)odd*", "src/new.py", "link", "../out.log"]:
         assert read(path, bounds) == b"1"
     assert read(tmp_path / "scratch/mine/notes", replace(bounds, started_s=2e9)) == b"1"
+
+
+def test_the_worktree_of_a_handoff_is_its_own_too(checkout, bounds):
+    worktree = worktrees.inside(checkout, "eng-7")
+    git(commit(checkout), "worktree", "add", "--detach", worktree)
+    made(worktree / ".gitignore", b"*.key")
+    assert read(made(worktree / "report.txt", b"1"), bounds) == b"1"
+    for path in (worktree / "a.key", worktree.parent / "no-worktree/file"):
+        with pytest.raises(Forbidden, match="ignored by git"):
+            read(made(path, b"1"), bounds)
 
 
 @pytest.mark.parametrize(
