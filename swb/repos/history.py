@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from swb.protocol.text import one_line
+from swb.protocol.text import first_few, one_line
 from swb.repos.folders import loggable
 from swb.repos.git import Git
 from swb.repos.snapshots import MAX_LISTED, Changes, Snapshot
@@ -39,6 +39,17 @@ def unpushed(git: Git, snapshot: Snapshot) -> Unpushed:
     commits = [each for each in listed if not each.startswith("-")]
     bases = [each[1:] for each in listed if each.startswith("-")]
     return Unpushed(commits, bases + [tip for tip in snapshot.tips if tip not in commits + bases])
+
+
+def stash_notes(git: Git, snapshot: Snapshot) -> list[str]:
+    """On the stashes that were made from the commits that go. Older ones are other work."""
+    if not git("for-each-ref", "refs/stash"):
+        return []
+    commits, bases = unpushed(git, snapshot)
+    ours, parents = {*commits, *bases}, git("rev-list", "-g", "--format=%P", "refs/stash", "--")
+    made_on = [line.decode().partition(" ")[0] for line in parents.split(b"\n")[1::2]]
+    names = [f"stash@{{{number}}}" for number, commit in enumerate(made_on) if commit in ours]
+    return [f"Left out {first_few(names)}: to send a stash, apply it."] if names else []
 
 
 def landmarks(git: Git, snapshot: Snapshot) -> list[str]:

@@ -234,7 +234,8 @@ def test_a_handoff_to_it_or_from_it_touches_no_files_here(solo, project, box):
     offer = peer("handoff", claim_id="ENG-9", to=box.name)
     taken = box("claim", handoff_id=offer["handoff_id"])
     assert taken["outcome"] == "recorded" and not taken.get("work", {}).get("path")
-    assert offer.get("work") and not box("handoff", claim_id="ENG-9", to=peer.name).get("work")
+    for each in (offer, box("handoff", claim_id="ENG-9", to=peer.name)):
+        assert "work" not in each and "No code went" in each["warning"]
     assert len(git(project.root, "worktree", "list").splitlines()) == 1
 
 

@@ -12,7 +12,7 @@ from swb.features.claims.events import MAX_RELATED, Claim, Handoff
 from swb.features.claims.handoffs import Handoffs
 from swb.features.claims.ledger import Ledger
 from swb.features.claims.subjects import Place, same_repo
-from swb.features.claims.work import Found, Work, work_topic
+from swb.features.claims.work import PUSH, Found, Work, work_topic
 from swb.features.sessions import Directory, Mailbox
 from swb.node import Node
 from swb.protocol.errors import ERRORS, Conflict, InvalidArgument, NotFound, StorageFull, SwbError
@@ -84,9 +84,20 @@ class HandoffCalls:
     async def _find_code(
         self, me: Mailbox, claim: Claim, receiver: Mailbox, request: shapes.Offer
     ) -> Found:
-        found = Found(None) if request.no_work else await self._work.find(me, claim, request.cwd)
+        if request.no_work:
+            return Found(None)
+        if (found := await self._work.find(me, claim, request.cwd)).warning:
+            return found
+        # A session with no folder has no work to lose.
+        is_elsewhere = claim.subject.places and not self._is_in(claim, found.checkout)
+        if is_elsewhere and (me.cwd or request.cwd):
+            why = f"{claim.subject} is not in the checkout that you work in"
+            return Found(None, f"No code went, since {why}. {PUSH}")
         if not found.checkout:
             return found
+        if receiver.has_token:
+            why = f"{self._ledger.label(receiver.id)} has a token, through which none is opened"
+            return Found(None, f"No code went, since {why}. {PUSH}")
         if not self._handoffs.can_decide(receiver.host):
             name = self._node.members.name(receiver.host)
             return Found(None, f"No code went. For that, upgrade swb on {name}.")
@@ -97,13 +108,19 @@ class HandoffCalls:
         """The holder's other claims on paths of the repository whose code goes."""
         if not checkout:
             return []
-        ledger, whole = self._ledger, Place(checkout.name, checkout.repo, "**")
+        ledger = self._ledger
         return [
             other
             for other in ledger.held(ledger.of_holder(claim.holder))
             if other.id != claim.id and ledger.offer_of(other) in (None, ledger.offer_of(claim))
-            if any(same_repo(place, whole, ledger.relatives) for place in other.subject.places)
+            if self._is_in(other, checkout)
         ][:MAX_RELATED]
+
+    def _is_in(self, claim: Claim, checkout: Checkout | None) -> bool:
+        if not checkout:
+            return False
+        whole, relatives = Place(checkout.name, checkout.repo, "**"), self._ledger.relatives
+        return any(same_repo(place, whole, relatives) for place in claim.subject.places)
 
     async def _wait_until_safe(self, offer: Handoff, wait_s: float) -> str:
         """Gives why this host must stay on, or nothing."""

@@ -24,13 +24,14 @@ from swb.node import Event, Feature, Node, Origin, folds
 from swb.protocol.ids import Ulid, host_of
 from swb.protocol.limits import KEEP_ABANDONED_DAYS, KEEP_FINISHED_DAYS
 from swb.protocol.text import as_name
-from swb.repos import worktrees
+from swb.repos import history, worktrees
 from swb.repos.checkouts import Checkout
 from swb.repos.snapshots import MAX_LISTED, Changes, Snapshot
 
 TOPIC = "handoff:"
 # A harness gives up on a tool after a minute, and a large tree takes a while to write.
 FETCH_S = 30
+PUSH = "Commit and push whatever they need."
 
 
 def work_topic(handoff_id: str) -> str:
@@ -101,8 +102,8 @@ class Work(Feature):
 
     async def find(self, me: Mailbox, claim: Claim, shell_cwd: str | None) -> Found:
         """The checkout in which a session has been working on a claim."""
-        if me.has_token:  # Its files aren't on this host's disk.
-            return Found(None)
+        if me.has_token:
+            return Found(None, f"No code went, since a token gives swb no files to read. {PUSH}")
         in_shell = await self._checkouts.find(shell_cwd) if shell_cwd else None
         if me.is_operator:
             return Found(in_shell)
@@ -114,9 +115,7 @@ class Work(Feature):
         if await self.node.world.in_thread(lambda: place and source(chosen.root).lies_in(place)):
             return Found(chosen)
         return Found(
-            None,
-            f"No code went, since {chosen.root} is not in this session's folder. Commit and push "
-            "it, or hand over from a session that works there.",
+            None, f"No code went, since {chosen.root} is not in this session's folder. {PUSH}"
         )
 
     async def worktree_of(self, me: Mailbox, claim: Claim) -> Checkout | None:
@@ -137,8 +136,10 @@ class Work(Feature):
         pack, notes = await self._snapshots.pack(
             checkout, snapshot, receiver.host, receiver.checkout
         )
-        source = self._snapshots.store.source(checkout.root)
-        changes = await self.node.world.in_thread(partial(source.changes, snapshot))
+        in_thread = self.node.world.in_thread
+        source = await in_thread(partial(self._snapshots.store.source, checkout.root))
+        changes = await in_thread(partial(source.changes, snapshot))
+        notes += await in_thread(lambda: history.stash_notes(source.git(), snapshot))
         snapshot = replace(snapshot, notes=(*snapshot.notes, *notes)[:MAX_LISTED])
         return Code(checkout.repo, snapshot, changes, pack)
 

@@ -58,7 +58,8 @@ class Snapshots(Feature):
 
         `near` is the checkout of the session there that is to have it.
         """
-        in_thread, source = self.node.world.in_thread, self.store.source(checkout.root)
+        in_thread = self.node.world.in_thread
+        source = await in_thread(partial(self.store.source, checkout.root))
         candidates = await in_thread(partial(source.candidates, snapshot))
         ask = AskHeld(repo=checkout.repo, commit=snapshot.commit, candidates=candidates, near=near)
         if host == self.node.host:

@@ -1,12 +1,15 @@
 """Handoffs that carry code, between real daemons and repositories."""
 
+import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 
 import pytest
 
 from swb.machine.scratch import wait_until
-from swb.protocol.errors import Forbidden, InvalidArgument, TooLarge
+from swb.protocol.errors import DaemonFailed, Forbidden, InvalidArgument, StorageFull, TooLarge
 from swb.repos.contents import MAX_BYTES
 from tests.conftest import checked_mesh
 from tests.features.claims.conftest import Session, wait_listed
@@ -43,7 +46,7 @@ def blob_sizes(host):
 
 def test_the_code_and_its_claims_go_on_with_the_giver_gone_and_come_back(hosts, project, ticket):
     giver, receiver, ours, theirs = project
-    for subject in ("src/**", "src/a.py", f"{ticket}0"):
+    for subject in ("src/**", "src/a.py", f"{ticket}0000"):
         giver.take(subject)
     sent, before = as_seen(ours), as_seen(theirs)
     write(ours, **{".env": "KEY=1"})
@@ -68,7 +71,7 @@ def test_the_code_and_its_claims_go_on_with_the_giver_gone_and_come_back(hosts, 
     assert receiver("claim", handoff_id=offer["handoff_id"])["work"] == taken["work"]
 
     giver.host.start()
-    wait_listed(hosts, f"{ticket}0", [(giver.id, "active")])
+    wait_listed(hosts, f"{ticket}0000", [(giver.id, "active")])
     back = receiver("handoff", claim_id=ticket, to=giver.id)
     assert back["work"]["source"] == str(work)
     home = Path(giver("claim", handoff_id=back["handoff_id"])["work"]["path"])
@@ -80,7 +83,7 @@ def test_a_third_host_keeps_the_code_while_the_receivers_is_away(hosts, project,
     giver, receiver, ours, _ = project
     stranger = Session(hosts[1])
     giver.host.wait_to_know(stranger.id)
-    giver.take(other := f"{ticket}0")
+    giver.take(other := f"{ticket}0000")
     receiver.host.kill()
     known = blob_sizes(hosts[2])
     offers = [
@@ -153,3 +156,73 @@ def test_redacting_erases_the_code_and_its_summary_everywhere(hosts, project, ti
         assert b"name-of-a-client" not in stored
     taken = receiver("claim", handoff_id=offer)
     assert (taken["outcome"], taken["warning"]) == ("recorded", "Its code was redacted.")
+
+
+def test_a_claim_on_another_repository_takes_none_of_this_one(project, ticket):
+    giver, receiver, _, _ = project
+    giver.take("src/**")
+    giver.take(subject := f"web{ticket}:app/**")
+    offer = giver("handoff", claim_id=subject, to=receiver.id)
+    assert (offer.get("work"), offer.get("related", []), offer["safe_to_close"]) == (
+        None,
+        [],
+        False,
+    )
+    assert "No code went" in offer["warning"]
+
+
+def test_the_giver_hears_of_stashes_of_this_work_and_not_of_older_ones(project, ticket):
+    giver, receiver, ours, _ = project
+    git(ours, "stash")
+    git(save(ours, c="pushed"), "update-ref", "refs/remotes/origin/main", "HEAD")
+    assert "notes" not in giver("handoff", claim_id=ticket, to=receiver.id)["work"]
+    write(ours, c="set aside")
+    git(ours, "stash")
+    save(ours, d="unpushed")
+    (note,) = giver("handoff", claim_id=ticket, to=receiver.id)["work"]["notes"]
+    assert note.startswith("Left out stash@{0}:")
+
+
+def assert_opened_cleanly(taken, ours, theirs):
+    assert (taken["outcome"], as_seen(Path(taken["work"]["path"]))) == ("recorded", as_seen(ours))
+    assert git(theirs, "status", "--short") == ""
+    assert len(git(theirs, "worktree", "list").splitlines()) == 2
+    assert not list(theirs.rglob("swb-unfinished-*"))
+
+
+@pytest.mark.long
+def test_a_receiver_that_is_killed_while_it_opens_the_code_can_try_again(project, ticket, tmp_path):
+    giver, receiver, ours, theirs = project
+    offer, host = giver("handoff", claim_id=ticket, to=receiver.id)["handoff_id"], receiver.host
+    real, usual = shutil.which("git"), host.env["PATH"]
+    script = f'#!/bin/sh\n{real} "$@" || exit\ncase "$*" in *"$LAST_STEP"*) kill -9 $PPID; esac\n'
+    write(tmp_path, **{"bin/git": script})
+    (tmp_path / "bin/git").chmod(0o755)
+    try:
+        for step in ("index-pack", "read-tree --reset -u", "symbolic-ref HEAD refs/heads/swb"):
+            host.kill()
+            host.env |= {"PATH": f"{tmp_path}/bin:{usual}", "LAST_STEP": step}
+            host.start()
+            with pytest.raises(DaemonFailed):
+                receiver("claim", handoff_id=offer)
+            assert git(theirs, "status", "--short") == ""
+    finally:
+        host.kill()
+        host.env["PATH"] = usual
+        host.start()
+    assert_opened_cleanly(receiver("claim", handoff_id=offer), ours, theirs)
+
+
+@pytest.mark.long
+def test_a_full_disk_at_any_step_of_opening_leaves_the_offer(small_disk, project, ticket):
+    giver, receiver, ours, theirs = project
+    offer = giver("handoff", claim_id=ticket, to=receiver.id)["handoff_id"]
+    filler = small_disk / "filler"
+    with suppress(OSError), filler.open("wb", buffering=0) as file:
+        while file.write(bytes(4096)):
+            pass
+    for pages in (1, 1, 1, 1, 2, 4, 64, 4, 500):
+        with pytest.raises(StorageFull, match="--no-work"):
+            receiver("claim", handoff_id=offer)
+        os.truncate(filler, filler.stat().st_size - 4096 * pages)
+    assert_opened_cleanly(receiver("claim", handoff_id=offer), ours, theirs)
