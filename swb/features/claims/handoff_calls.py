@@ -78,6 +78,8 @@ class HandoffCalls:
         offered.warning = " ".join(filter(None, (warning, problem)))
         if checkout and code:
             summary, notes = code.changes.text(), list(code.snapshot.notes)
+            if me.checkout and me.checkout.root != checkout.root:
+                notes.append(f"Whatever you changed in {me.checkout.root} itself stays behind.")
             offered.work = shapes.WorkSent(checkout.root, code.snapshot.commit, summary, notes)
         return offered
 

@@ -74,6 +74,7 @@ def test_the_code_and_its_claims_go_on_with_the_giver_gone_and_come_back(hosts, 
     wait_listed(hosts, f"{ticket}0000", [(giver.id, "active")])
     back = receiver("handoff", claim_id=ticket, to=giver.id)
     assert back["work"]["source"] == str(work)
+    assert back["work"]["notes"] == [f"Whatever you changed in {theirs} itself stays behind."]
     home = Path(giver("claim", handoff_id=back["handoff_id"])["work"]["path"])
     assert as_seen(home) == as_seen(work)
 
