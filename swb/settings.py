@@ -15,7 +15,7 @@ from swb.protocol.errors import InvalidArgument
 from swb.protocol.ids import Name
 from swb.protocol.text import as_name, suggestion
 from swb.system import occupancy
-from swb.system.environment import state_dir
+from swb.system.environment import DEFAULT_MESH, state_dir
 from swb.system.meshes import Meshes
 
 S = TypeVar("S", bound=Struct)
@@ -70,6 +70,8 @@ def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     config = _read_config(folder / "config.toml")
     tables = {key.lower(): config.pop(key) for key in list(config) if isinstance(config[key], dict)}
     ours = {name: value for name, value in environ.items() if name.startswith("SWB_")}
+    if "SWB_DB_PATH" in ours and Meshes(environ).with_state_dir(str(folder)) != DEFAULT_MESH:
+        del ours["SWB_DB_PATH"]  # Or two meshes would share one log.
     fixed = {**flags, "state_dir": folder, "tables": tables, "environ": ours}
     return _convert(Settings, {"host": _host_name(folder), **config}, ours, "SWB_", fixed)
 

@@ -87,9 +87,8 @@ def _recognize(identity: Identity, thin: ThinRequest) -> tuple[str, str]:
     payload, is_under_way = Payload(), not name and identity.is_of_an_agent(caller)
     if event and (hook := _read_hook(name, event, thin.stdin or b"", caller)):
         event, payload = hook
-        is_under_way = {**every_event(), **harnesses.named(name).events}.get(
-            event
-        ) is not Moment.START
+        moment = {**every_event(), **harnesses.named(name).events}.get(event)
+        is_under_way = moment is not Moment.START or payload.source in ("compact", "clear")
     if identity.is_known(caller, name, payload.session_id):
         return routing.OURS, ""
     return routing.UNKNOWN if is_under_way else routing.BY_FOLDER, payload.folder or ""

@@ -27,6 +27,7 @@ SHUTDOWN_S = 0.25
 
 encode = json.Encoder().encode
 _TOKEN = web.RequestKey("token", Token)
+_COMMANDS = {"/thin/run": "`swb run`"}  # What a refusal calls a route.
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -211,7 +212,7 @@ class Agentd:
             if (token := self.tokens.with_secret(secret)) is None:
                 raise revoked()
             if not route.for_tokens:
-                raise for_tokens.refusal(route.path)
+                raise for_tokens.refusal(_COMMANDS.get(route.path, route.path))
             return token
         if has_bearer_token(request, self.token, self.settings.token):
             return None

@@ -31,5 +31,6 @@ def add(commands: Commands) -> None:
             calls.call("token_revoke", name=created.name)
             raise InvalidArgument(f"Can't write {env_file}: {error.strerror}.") from None
         data = {"name": created.name, "host": created.host, "project": created.project}
+        data["mesh"] = created.mesh
         said = f"{created.summary} It is in {env_file}."
         calls.report(data | {"env_file": str(env_file)}, [said], invocation.json)

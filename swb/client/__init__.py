@@ -34,7 +34,9 @@ class Client:
 
     async def __aenter__(self) -> Self:
         try:
-            mesh = await asyncio.to_thread(routing.choose, self._environ)
+            mesh = await asyncio.to_thread(
+                routing.choose, self._environ, will_start=self._autostart
+            )
             self._environ = {**self._environ, **mesh}
             remote = connection.broker(self._environ)
             if self._autostart:

@@ -64,7 +64,7 @@ class OtherMesh(Unreadable):
         InvalidArgument.__init__(
             self,
             f"{folders.loggable(folder)} belongs to the mesh {mesh}, and this is another. Start a "
-            "new session there, or move the folder to this mesh with `swb mesh assign`.",
+            "new session or shell there, or move the folder to this mesh with `swb mesh assign`.",
         )
         self.folder = folder
 
@@ -161,9 +161,8 @@ class Disk:
     def _other_mesh(self, path: str) -> str | None:
         if not has_meshes(os.environ):
             return None
-        meshes = Meshes(os.environ)
-        mesh = meshes.of(folders.true_path(os.path.realpath(path)))
-        return None if mesh == meshes.with_state_dir(self._state_dir) else mesh
+        path = folders.true_path(os.path.realpath(path))
+        return Meshes(os.environ).other_than(self._state_dir, path)
 
     def _read_clone(self, folder: str, watch: Watch) -> Clone:
         key = folders.loggable(folder)

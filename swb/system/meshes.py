@@ -5,6 +5,8 @@ Each mesh has a state folder and an agentd of its own. Hooks use this, so keep i
 
 # ruff: noqa: PTH118, PTH123
 
+import posix
+
 from swb.system.environment import DEFAULT_MESH, assignments_file, mesh_state_dir
 
 TYPE_CHECKING = False
@@ -61,12 +63,21 @@ class Meshes:
 
     def with_state_dir(self, folder: str) -> str:
         """A state folder of the user's own choosing stands in for the default mesh."""
-        return next((name for name in self.names if self.state_dir(name) == folder), DEFAULT_MESH)
+        return self._by_state_dir().get(_identity(folder), DEFAULT_MESH)
 
     def label(self, state_dir: str) -> "str | None":
         """What to call a mesh, if there is another to tell it from."""
-        is_listed = self.are_several and state_dir in map(self.state_dir, self.names)
-        return self.with_state_dir(state_dir) if is_listed else None
+        return self._by_state_dir().get(_identity(state_dir)) if self.are_several else None
+
+    def is_listed(self, state_dir: str) -> bool:
+        return _identity(state_dir) in self._by_state_dir()
+
+    def other_than(self, state_dir: str, path: str) -> "str | None":
+        """The mesh of a path, unless it is the one with that state folder."""
+        return None if (mesh := self.of(path)) == self.with_state_dir(state_dir) else mesh
+
+    def _by_state_dir(self) -> "dict[object, str]":
+        return {_identity(self.state_dir(name)): name for name in self.names}
 
     def no_such(self, name: str) -> str:
         return (
@@ -77,12 +88,21 @@ class Meshes:
     def of(self, path: str) -> str:
         """`path` is absolute, with its links resolved. The nearest assigned folder decides."""
         # swb keeps working trees of its own in a mesh's state folder.
-        decided = {self.state_dir(name): name for name in self.names} | self.assigned
+        by_state_dir = self._by_state_dir()
         for folder in _upwards(path) if self.are_several else ():
             for each in [folder, *_upwards(_linked_to(folder))]:
-                if each in decided:
-                    return decided[each]
+                if mesh := self.assigned.get(each) or by_state_dir.get(_identity(each)):
+                    return mesh
         return DEFAULT_MESH
+
+
+def _identity(folder: str) -> object:
+    """The same however the folder is spelled: a home or a state folder may be behind a link."""
+    try:
+        facts = posix.stat(folder)
+    except (OSError, ValueError):
+        return folder
+    return facts.st_dev, facts.st_ino
 
 
 def _upwards(path: str) -> "list[str]":

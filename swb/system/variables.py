@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
+from swb.system.meshes import Meshes
+
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 NETWORK = (
     *_PROXIES,
@@ -33,6 +35,18 @@ def matching(environ: Mapping[str, str], patterns: Iterable[str]) -> dict[str, s
 
 def basics(environ: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in matching(environ, BASICS).items() if k not in _NOT_BASIC}
+
+
+def unpinned(environ: Mapping[str, str], state_dir: str) -> dict[str, str]:
+    """The basics for a child of agentd that may start a server for many terminals, as tmux is.
+
+    Where a folder is enough to choose the mesh, no variable does.
+    """
+    found = basics(environ) | {"SWB_STATE_DIR": state_dir}
+    found.pop("SWB_MESH", None)
+    if Meshes(environ).is_listed(state_dir):
+        del found["SWB_STATE_DIR"]
+    return found
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from swb.thin.connection import (
     MAX_STDIN_BYTES,
     Connection,
     NoDaemon,
+    broker,
     connect_or_start,
     describe,
 )
@@ -20,6 +21,11 @@ THIN_VERBS = {
 # These do the same in any folder.
 _MESHLESS_VERBS = {
     *("", "--help", "mesh", "demo", "bench", "install", "uninstall", "settle", "locate")
+}
+# These don't start an agentd that is missing, or do so in a way of their own.
+_DAEMONLESS_VERBS = {
+    *("up", "down", "serve", "agentd", "doctor", "backup", "restore", "version"),
+    *("channel", "wired-to"),
 }
 
 
@@ -41,6 +47,7 @@ def _take_mesh_option() -> bool:
         del sys.argv[1]
         os.environ["SWB_MESH"] = name if equals else sys.argv.pop(1)
         os.environ.pop("SWB_STATE_DIR", None)
+        os.environ.pop("SWB_BROKER_URL", None)
     name = os.environ.get("SWB_MESH", "").strip().lower()
     if not name or os.environ.get("SWB_STATE_DIR", "").strip() or sys.argv[1:2] == ["hook"]:
         return True
@@ -55,13 +62,25 @@ def _choose_mesh(verb: str, rest: list[str]) -> None:
     from swb.system.meshes import Meshes
     from swb.thin import routing
 
-    is_harness = verb in ("channel", "wired-to")
-    os.environ.update(routing.choose(os.environ, rest[:1] if is_harness else None))
+    args = rest[:1] if verb in ("channel", "wired-to") else None
+    chosen = routing.choose(os.environ, args, will_start=verb not in _DAEMONLESS_VERBS)
+    os.environ.update(chosen)
+    if args is not None or broker(os.environ):
+        return
+    meshes = Meshes(os.environ)
+    name = meshes.label(state_dir(os.environ))
+    joins = verb == "up" and any(word.startswith("--join") for word in rest)
+    # As when an agent assigns its own folder, and then invites: that would open its old mesh.
     if (
-        os.isatty(2)
-        and not is_harness
-        and (name := Meshes(os.environ).label(state_dir(os.environ)))
+        chosen
+        and (joins or verb in ("invite", "join"))
+        and name != (here := meshes.of(os.getcwd()))
     ):
+        raise NoDaemon(
+            f"This session is in the mesh {name}, but this folder is in {here}. Say which one "
+            f"you mean, as in `swb --mesh {here} {verb}`."
+        )
+    if name and os.isatty(2):
         print(f"Mesh: {name}", file=sys.stderr)
 
 
@@ -77,7 +96,9 @@ def _run() -> int | None:
         return remote.main(
             rest, lambda: _choose_mesh(verb, rest) if has_meshes(os.environ) else None
         )
-    if has_meshes(os.environ) and verb not in _MESHLESS_VERBS and "--help" not in rest:
+    # After another option, "--help" may be that option's value.
+    first_option = next((word for word in rest if word.startswith("-")), "")
+    if has_meshes(os.environ) and verb not in _MESHLESS_VERBS and first_option != "--help":
         _choose_mesh(verb, rest)
     if [verb, *rest] == ["channel", "--list-tools"]:  # For a channel that finds agentd down.
         import runpy

@@ -83,6 +83,16 @@ def describe(
     return "\0".join(fields).encode(errors="surrogateescape") + b"\0\0" + (stdin or b"")
 
 
+def reason(refusal: bytes) -> str:
+    """The sentence in the body of an error."""
+    import json
+
+    try:
+        return str(json.loads(refusal)["error"])
+    except (ValueError, LookupError, TypeError):
+        return f"agentd refused: {refusal[:1000].decode(errors='replace')}"
+
+
 def show_progress(line: bytes) -> None:
     """Each line replaces the last, and an empty one clears it."""
     if posix.isatty(2):

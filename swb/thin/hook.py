@@ -11,7 +11,7 @@ if __name__ == "__main__":  # Version 0.1's wiring runs this with `-I -S`: no pa
     sys.path.append(__file__.rsplit("/", 3)[0])
 
 from swb.system.environment import has_meshes, state_dir
-from swb.thin.connection import Connection, NoDaemon, NotRunning, describe
+from swb.thin.connection import Connection, NoDaemon, NotRunning, describe, reason
 
 DEADLINE_S = 1.6
 # The one event without that deadline. It runs beside an idle harness until there is mail.
@@ -106,7 +106,7 @@ def ask(connection: Connection, body: bytes) -> tuple[bytes, bytes]:
     """Gives the receipt to send back, and the hook's output."""
     status, answer = connection.request("POST", "/thin/hook", body)
     if status != 200:
-        raise (NoDaemon if status >= 500 else ValueError)(answer.decode(errors="replace"))
+        raise (NoDaemon if status >= 500 else ValueError)(reason(answer))
     receipt, _, output = answer.partition(b"\0")
     return receipt, output
 

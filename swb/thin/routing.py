@@ -8,7 +8,7 @@ import posix
 
 from swb.system.environment import SESSION_VARIABLES, harness_prefixes, state_dir
 from swb.system.meshes import Meshes
-from swb.thin.connection import Connection, NoDaemon, broker, describe
+from swb.thin.connection import Connection, NoDaemon, broker, connect_or_start, describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,15 +18,19 @@ ANSWER_S = 1
 # What an agentd says of a caller: it is a session of this mesh, a session that started somewhere
 # unknown, or something that goes by its folder, such as a person or a session that is starting.
 OURS, UNKNOWN, BY_FOLDER = "ours", "unknown", "by-folder"
-_SILENT = "silent"
+_SILENT, _NEVER_RAN = "silent", "never-ran"
 
 
 def choose(
-    environ: "Mapping[str, str]", args: "list[str] | None" = None, payload: "bytes | None" = None
+    environ: "Mapping[str, str]",
+    args: "list[str] | None" = None,
+    payload: "bytes | None" = None,
+    *,
+    will_start: bool = False,
 ) -> "dict[str, str]":
     """The variable that selects the mesh, or nothing if `environ` leaves no choice.
 
-    `args` are a hook's or a channel's.
+    `args` are a hook's or a channel's. `will_start` says that the caller starts a missing agentd.
     """
     is_chosen = any(environ.get(name, "").strip() for name in ("SWB_STATE_DIR", "SWB_MESH"))
     try:
@@ -47,7 +51,11 @@ def choose(
             import os.path
 
             chosen = meshes.of(os.path.realpath(folder := reported))
-    silent = [name for name, verdict in verdicts.items() if verdict == _SILENT]
+    silent = [name for name, verdict in verdicts.items() if verdict == _SILENT and name != chosen]
+    if silent and will_start and verdicts[chosen] in (_SILENT, _NEVER_RAN):
+        # Only an agentd can tell a person, who goes by folder, from another mesh's session.
+        connect_or_start({**environ, "SWB_MESH": chosen}).close()
+        return choose(environ, args, payload)
     if silent and verdicts[chosen] == UNKNOWN:
         raise NoDaemon(
             f"This session may belong to the mesh {silent[0]}, whose agentd doesn't answer. "
@@ -68,6 +76,6 @@ def _ask(environ: "Mapping[str, str]", question: bytes) -> "tuple[str, str]":
         status, answer = 0, b""
     if status != 200:
         has_run = posix.access(f"{state_dir(environ)}/key", posix.F_OK)
-        return _SILENT if has_run else BY_FOLDER, ""
+        return _SILENT if has_run else _NEVER_RAN, ""
     verdict, _, folder = answer.decode().partition("\0")
     return verdict, folder

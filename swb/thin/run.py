@@ -15,6 +15,7 @@ from swb.thin.connection import (
     NoDaemon,
     connect_or_start,
     describe,
+    reason,
 )
 
 TYPE_CHECKING = False
@@ -93,7 +94,7 @@ class _Client:
         connection.send("GET", "/thin/run", b"", _UPGRADE)
         status, refusal = connection.response()
         if status != SWITCHING_PROTOCOLS:
-            raise NoDaemon(f"agentd refused: {refusal[:1000].decode(errors='replace')}")
+            raise NoDaemon(reason(refusal))
 
     def send(self, data: bytes) -> None:
         # A whole binary frame, with a mask of zeros: there is no proxy to protect.

@@ -7,11 +7,17 @@ import subprocess
 import sys
 from itertools import count
 
+import msgspec
 import pytest
 
+from swb import settings
 from swb.client import Client
+from swb.features.hosts.shapes import Invitation
+from swb.machine.agentd_service import end_agentd
 from swb.machine.scratch import Host, wait_until
 from swb.protocol.errors import SwbError
+from swb.repos import other_meshes
+from swb.system import variables
 from swb.system.meshes import Meshes
 from tests.helpers import files_holding
 
@@ -182,12 +188,24 @@ def test_while_its_agentd_is_down_a_session_does_not_turn_to_another(machine):
     machine.default.stop()
     try:
         session.hook(work, "UserPromptSubmit", prompt="hello")
+        session.hook(work, "SessionStart", source="compact")
         assert "swb --mesh default up" in session.shell(work, "peers").stderr
         assert not session.entry(machine.team)
         assert Session(machine, work).entry(machine.team)
         assert machine.swb(work, "peers", CLAUDE_CONFIG_DIR="/nowhere").returncode == 0
     finally:
         machine.default.start()
+
+
+def test_while_both_are_down_a_session_does_not_join_the_one_that_it_starts(machine):
+    session, work = Session(machine, machine.repo("private")), machine.repo("work")
+    machine.default.stop(), machine.team.stop()
+    try:
+        assert "swb --mesh default up" in session.shell(work, "peers").stderr
+        assert not session.entry(machine.team)
+    finally:
+        end_agentd(machine.team.state_dir)
+        machine.default.launch(), machine.team.start(), machine.default.start()
 
 
 @pytest.mark.parametrize("saved", ["{}", "\ufeff{}", "\r\n{}\r\n\r\n"])
@@ -211,3 +229,95 @@ def test_the_nearest_assignment_decides(tmp_path, saved):
         f"{tmp_path}/.local/state/swb.club/worktrees/a": "club",
     }
     assert {path: meshes.of(path) for path in expected} == expected
+
+
+def test_a_home_behind_a_link_has_the_same_meshes(tmp_path):
+    (tmp_path / "real/.local/state/swb.team").mkdir(parents=True)
+    (tmp_path / "real/.local/share/swb").mkdir(parents=True)
+    (tmp_path / "real/.local/share/swb/meshes").write_text("team\n")
+    (tmp_path / "home").symlink_to("real")
+    meshes = Meshes({"HOME": f"{tmp_path}/home/"})
+    assert meshes.of(f"{tmp_path}/real/.local/state/swb.team/snapshots/worktrees/a") == "team"
+    assert meshes.label(f"{tmp_path}/home/.local/state/swb.team") == "team"
+
+
+def test_a_database_named_in_the_shell_is_only_the_default_meshs(machine):
+    environ = machine.env | {"SWB_DB_PATH": "/data/swb.db"}
+    assert str(settings.load(environ).database) == "/data/swb.db"
+    assert settings.load(environ | {"SWB_MESH": "team"}).database.parent == machine.team.state_dir
+
+
+def test_an_invite_says_which_mesh_it_opens(machine):
+    invite = json.loads(machine.swb(machine.home / "work", "invite").stdout)
+    assert invite["mesh"] == "team" and "of the mesh team" in invite["warning"]
+    assert "swb mesh assign team" in str(list(msgspec.convert(invite, Invitation).view()))
+    assert machine.default.call("hosts")["mesh"] == "default"
+
+
+def test_a_session_in_another_meshs_folder_must_name_the_mesh_to_invite_to(machine):
+    session, work = Session(machine, machine.repo("private")), machine.repo("work")
+    refused = session.shell(work, "invite")
+    assert refused.returncode and "swb --mesh team invite" in refused.stderr
+
+
+def test_the_option_wins_over_a_broker_and_a_text_is_not_an_option(machine):
+    done = machine.swb(machine.home, "--mesh=team", "peers", SWB_BROKER_URL=machine.default.url)
+    assert json.loads(done.stdout)["mesh"] == "team"
+    sent = json.loads(machine.swb(machine.home / "work", "send", "operator", "-m", "--help").stdout)
+    assert machine.team.call("status", msg_id=sent["msg_id"])
+
+
+def test_a_teammate_is_not_started_in_another_meshs_folder(machine):
+    folder, lead = machine.repo("private"), machine.team.register("lead")
+    (machine.team.state_dir / "config.toml").write_text(f'[workers.w]\ndir = "{folder}"\n')
+    machine.team.call("team_create", me=lead, team="crew")
+    for given in ({"model": "ollama:none", "cwd": str(folder)}, {"profile": "w"}):
+        with pytest.raises(SwbError, match=r"another mesh|belongs to the mesh"):
+            machine.team.call("team_add", me=lead, name="helper", **given)
+    (machine.team.state_dir / "config.toml").unlink()
+    assert not files_holding(machine.team.state_dir, folder.name)
+
+
+@pytest.fixture
+def mixed(machine, monkeypatch):
+    """A checkout of the team's, whose folder `own` is not."""
+    monkeypatch.setenv("HOME", str(machine.home))
+    root = machine.repo("work")
+    (root / "own").mkdir()
+    (root / "own/plan.txt").touch()
+    with (machine.home / ".local/share/swb/meshes").open("a") as assignments:
+        assignments.write(f"default\t{root}/own\n")
+    return root
+
+
+def test_no_tree_is_sent_with_another_meshs_folder_in_it(machine, mixed):
+    def check(root):
+        other_meshes.require_none_in(str(root), str(machine.team.state_dir))
+
+    with pytest.raises(SwbError, match="another mesh"):
+        check(mixed)
+    (mixed / ".gitignore").write_text("own\n")
+    check(mixed)
+    machine.git(mixed, "add", "--force", "own")
+    machine.git(mixed, "commit", "-q", "-m", "Start")
+    machine.git(mixed, "worktree", "add", "-q", linked := mixed.with_suffix(".linked"))
+    for root in (mixed, linked):
+        with pytest.raises(SwbError, match="another mesh"):
+            check(root)
+
+
+def test_a_command_that_outlives_its_run_pins_no_mesh(machine, monkeypatch):
+    monkeypatch.setenv("HOME", str(machine.home))
+    of_agentd = machine.team.env | {"SWB_MESH": "team"}
+    given = variables.unpinned(of_agentd, str(machine.team.state_dir))
+    assert not {"SWB_MESH", "SWB_STATE_DIR"} & set(given)
+    assert variables.unpinned(of_agentd, "/srv/swb")["SWB_STATE_DIR"] == "/srv/swb"
+
+
+def test_run_tells_a_token_why_not_in_words(machine):
+    token = machine.team.call("token_create", name="box")
+    assert token["mesh"] == "team"
+    env = {"SWB_BROKER_URL": machine.team.url, "SWB_TOKEN": token["token"]}
+    refused = machine.swb(machine.home, "run", "--on", "server", "true", **env)
+    assert refused.returncode == 125
+    assert refused.stderr.startswith("swb: An agent's token") and "`swb run`" in refused.stderr

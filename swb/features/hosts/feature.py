@@ -97,11 +97,13 @@ class Hosts(Feature):
         await self.node.write(keep)
         profile = Profile(self.node.name, self._profile().addresses)
         code = Invite(self.node.log.key.public, secret, profile, request.mine).code()
-        warning = "Whoever joins will see the whole log: every message, claim and task."
+        mesh = self.node.settings.mesh
+        log = f"the whole log of the mesh {mesh}" if mesh else "the whole log"
+        warning = f"Whoever joins will see {log}: every message, claim and task."
         if request.mine:
             own = ", ".join([self.node.name, *map(self.members.name, self._powers.own_hosts())])
             warning += f" They can also run any command as you on {own}, and you on their host."
-        return shapes.Invitation(code, time_at(issued.expires_ms), warning)
+        return shapes.Invitation(code, time_at(issued.expires_ms), warning, mesh)
 
     @operation(verb=Verb("join CODE", "swb1..."), mcp=False)
     async def join(self, request: shapes.Join) -> shapes.HostList:
@@ -149,13 +151,14 @@ class Hosts(Feature):
     @operation(verb=Verb("hosts"), read_only=True)
     async def hosts(self, request: shapes.ListHosts) -> shapes.HostList:
         """List the hosts of the mesh, and how this one reaches each."""
+        mesh = self.node.settings.mesh
         if how := self._removal_in_words():
-            return shapes.HostList([self._own_row(f"this host {how}")])
+            return shapes.HostList([self._own_row(f"this host {how}")], mesh=mesh)
         me = self._own_row(self.links.problem() if self.links else None)
         rows = [me, *self.others()]
         for row in rows:
             row.allows = self._powers.holders(row.id)
-        return shapes.HostList(rows, self._broken_links())
+        return shapes.HostList(rows, self._broken_links(), mesh=mesh)
 
     @operation(verb=Verb("hosts remove NAME", "old-laptop"), mcp=False)
     async def host_remove(self, request: shapes.RemoveHost) -> shapes.HostList:

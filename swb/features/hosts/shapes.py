@@ -10,12 +10,15 @@ from swb.node import Answer, Block, Line, Request, Table, doc
 from swb.protocol.caller import Caller
 from swb.protocol.ids import Name
 from swb.protocol.text import counted
+from swb.system.environment import DEFAULT_MESH
 
 HOW_TO_ACKNOWLEDGE = "To accept that, run `swb storage acknowledge`."
 HOW_TO_MEND = "That is a bug, and agentd's log has the details. Upgrade swb, or restart agentd."
 
 Power = Literal["watch", "answer", "run"]
 POWERS: tuple[Power, ...] = ("watch", "answer", "run")
+
+MeshName = Annotated[str | None, doc("The mesh's name, on a machine that is in several.")]
 
 
 class MakeInvite(Request):
@@ -31,9 +34,14 @@ class Invitation(Answer):
     code: str
     expires_at: datetime
     warning: str
+    mesh: MeshName = None
 
     def view(self) -> Iterable[Block]:
-        yield "On the other host, run:\n"
+        if self.mesh in (None, DEFAULT_MESH):
+            yield "On the other host, run:\n"
+        else:  # Or the joiner would bring the log of all their other projects.
+            yield "On the other host, in the project's folder, run:\n"
+            yield Line(f"  swb mesh assign {self.mesh}", "bold")
         yield Line(f"  swb up --join {self.code}\n", "bold")
         yield f"It works once, until {self.expires_at.astimezone():%b %d %H:%M}. {self.warning}"
 
@@ -119,6 +127,7 @@ class HostList(Answer):
         list[tuple[str, str]], doc("Pairs of reachable hosts that have no link between them.")
     ] = field(default_factory=list)
     warning: Annotated[str | None, doc("What a join has granted.")] = None
+    mesh: MeshName = None
 
     def view(self) -> Iterable[Block]:
         columns = ["host", "route", "address", "rtt", "lag", "skew", "version", "heard"]

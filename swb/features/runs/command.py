@@ -23,9 +23,8 @@ LINGER_S = 0.5
 async def execute(node: Node, conversation: Conversation, request: RunCommand, folder: Path) -> int:
     """Gives the exit code as a shell would. If the conversation ends first, so does the command."""
     options = {"stderr": STDOUT if request.merge_errors else PIPE, "umask": 0o022}
-    starting = children.started(
-        children.Child, request.command, folder, variables.basics(os.environ), **options
-    )
+    environ = variables.unpinned(os.environ, str(node.settings.state_dir))
+    starting = children.started(children.Child, request.command, folder, environ, **options)
     try:
         async with starting as child:
             return await _Running(node, conversation, child).finish()

@@ -1,5 +1,6 @@
 """The operations with which a session leads a team."""
 
+import os
 from functools import partial
 
 from msgspec.structs import replace
@@ -80,6 +81,8 @@ class Teams(Feature):
         if request.cwd and not request.cwd.startswith(("/", "~")):
             raise errors.InvalidArgument(f"Give `cwd` as a whole path, not {request.cwd!r}.")
         host = self.node.members.find(request.host or self.node.host)
+        if request.cwd:  # pathlib's own raises for an unknown user, who may be another host's.
+            await self._sessions.checkouts.require_own(os.path.expanduser(request.cwd))  # noqa: PTH111
 
         def add() -> Member:
             team = self._team(me, request.team)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from swb import settings
 from swb.features.mail import Mail
-from swb.features.sessions import Directory, Mailbox
+from swb.features.sessions import Checkouts, Directory, Mailbox
 from swb.features.teams.profile import BaseProfile, profile_key
 from swb.features.teams.roster import Acted, Member, Outcome, TeamRoster
 from swb.node import Feature, Node
@@ -170,6 +170,12 @@ class Launcher(Feature):
         if holder and not holder.ended and member.tag not in holder.capabilities:
             raise Conflict(f"{self.node.name} has a session named {member.name}. Choose another.")
         folder, note = Path.home() / Path(profile.dir or "~").expanduser(), None
+        if profile.dir and not await self.node.feature(Checkouts).if_own(str(folder)):
+            # The error is logged, so it doesn't name the folder.
+            raise Forbidden(
+                f"On {self.node.name}, that worker's folder is in another mesh, or can't be read. "
+                "`swb mesh` there lists this mesh's folders."
+            )
         if profile.worktree:
             # With the id, a later member of the same name starts from HEAD and not from old work.
             label = f"{member.team_name}-{member.name}-{member.id[-4:]}".lower()

@@ -84,7 +84,8 @@ class Tokens(Feature):
                 request.name, _digest(secret), self.node.world.wall_ms(), mailbox.id, mount
             )
             await self._store([*self._by_digest.values(), token])
-        return shapes.CreatedToken(token.name, self.node.name, _project(token), secret)
+        mesh = self.node.settings.mesh
+        return shapes.CreatedToken(token.name, self.node.name, _project(token), secret, mesh)
 
     @operation(verb=Verb("token list"), read_only=True, mcp=False)
     async def tokens(self, request: shapes.ListTokens) -> shapes.TokenList:

@@ -26,11 +26,13 @@ class CreatedToken(Answer):
     host: str
     project: str | None
     token: str
+    mesh: Annotated[str | None, doc("The mesh's name, on a machine that is in several.")] = None
 
     @property
     def summary(self) -> str:
         place = f"in the project {self.project}" if self.project else "in no project"
-        return f"The token acts as {self.name}@{self.host}, {place}."
+        mesh = f" in the mesh {self.mesh}" if self.mesh else ""
+        return f"The token acts as {self.name}@{self.host}{mesh}, {place}."
 
     def view(self) -> Iterable[Block]:
         yield Line(self.token, "bold")
