@@ -14,7 +14,7 @@ from pathlib import Path
 
 from swb.protocol.errors import InvalidArgument
 from swb.protocol.text import one_line
-from swb.repos import folders, history, omissions, packs
+from swb.repos import folders, history, omissions, other_meshes, packs
 from swb.repos.contents import Contents, Link, quoted
 from swb.repos.git import Git, GitFailed
 from swb.repos.layout import Layout, Layouts, create_bare
@@ -41,6 +41,7 @@ class Source:
     ) -> None:
         """No new file in the folder `private` is taken."""
         self.root = root
+        self._state_dir = str(private)
         self._private = os.fsencode(os.path.relpath(private, root)) + b"/"
         self._scratch, self._layouts, self._is_limited = scratch, layouts, is_limited
         self._lock = threading.Lock()
@@ -65,11 +66,13 @@ class Source:
 
     def candidates(self, snapshot: Snapshot) -> list[str]:
         """The commits to ask a receiver about, nearest first."""
+        other_meshes.require_none_in(str(self.root), self._state_dir)
         earlier = [each.commit for each in reversed(self._recent.copy())]
         return [*earlier, *history.landmarks(self.git(), snapshot)]
 
     def pack(self, snapshot: Snapshot, held: Held, path: Path) -> list[str]:
         """Write what the receiver lacks to a file. Gives notes on what it leaves out."""
+        other_meshes.require_none_in(str(self.root), self._state_dir)
         known = {commit for each in self._recent.copy() for commit in (each.commit, *each.tips)}
         return packs.write(self.git(), snapshot, held, known, path)
 

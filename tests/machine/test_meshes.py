@@ -12,11 +12,13 @@ import pytest
 
 from swb import settings
 from swb.client import Client
+from swb.features.attachments.opening import Bounds, open_file
 from swb.features.hosts.shapes import Invitation
 from swb.machine.agentd_service import end_agentd
 from swb.machine.scratch import Host, wait_until
 from swb.protocol.errors import SwbError
-from swb.repos import other_meshes
+from swb.repos.snapshots import Held
+from swb.repos.store import Store
 from swb.system import variables
 from swb.system.meshes import Meshes
 from tests.helpers import files_holding
@@ -290,9 +292,15 @@ def mixed(machine, monkeypatch):
     return root
 
 
-def test_no_tree_is_sent_with_another_meshs_folder_in_it(machine, mixed):
+def test_a_session_attaches_no_file_of_another_meshs_folder(machine, mixed):
+    with pytest.raises(SwbError, match="another mesh"):
+        open_file("own/plan.txt", str(mixed), Bounds(str(mixed), str(machine.team.state_dir)))
+
+
+def test_no_tree_is_sent_with_another_meshs_folder_in_it(machine, mixed, tmp_path):
     def check(root):
-        other_meshes.require_none_in(str(root), str(machine.team.state_dir))
+        source = Store(tmp_path / "store", private=machine.team.state_dir).source(root)
+        source.pack(source.take(), Held(), tmp_path / "pack")
 
     with pytest.raises(SwbError, match="another mesh"):
         check(mixed)

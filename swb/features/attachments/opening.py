@@ -18,6 +18,7 @@ from swb.protocol.text import one_line, printable
 from swb.repos import worktrees
 from swb.repos.git import GitFailed
 from swb.repos.ignoring import is_ignored
+from swb.system.meshes import Meshes
 
 _CHECKOUT_MARKS = (".git", ".jj", ".hg")
 # A start time is rounded to a clock tick, and a file's time may lag the clock.
@@ -90,6 +91,8 @@ def _objection_to_place(path: Path, bounds: Bounds) -> str | None:
         inside = path.relative_to(root)
         if path.is_relative_to(state_dir) and not root.is_relative_to(state_dir):
             return "is one of swb's own files"
+        if Meshes(os.environ).other_than(bounds.state_dir, str(path)):
+            return "is in a folder of another mesh"
         if any(part.lower() in _CHECKOUT_MARKS for part in inside.parts):
             return "is one of the repository's own files"
         try:
