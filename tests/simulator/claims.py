@@ -134,8 +134,10 @@ class Claims(Workload):
         if host.up:  # Some are decided by the giver's host, as with a host of protocol 1.
             is_new = self.random.random() < 0.8
             host.node.feature(Handoffs).can_decide = lambda _host: is_new
+        asked_ms = self.sim.now_ms()
         offer = await host.call("handoff", **fields)
-        if offer.safe_to_close:
+        # If weeks have gone by during the call, the others may have pruned the offer.
+        if offer.safe_to_close and self.sim.now_ms() - asked_ms < DAY_MS:
             self.sim.fired["safe to close"] += 1
             others = [each for each in self.sim.hosts if each is not host]
             assert any(
