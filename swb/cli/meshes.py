@@ -79,6 +79,9 @@ def add(commands: Commands) -> None:
         report = uninstall.Removal([], data=[], remains="")
         uninstall.leave(report, name, dry_run=False)
         report.remains = f"Its key and log are in {' and '.join(report.data)}, for you to delete."
+        folders = Meshes(os.environ).folders(name)
         assignments.remove(name)
-        report.done.append(f"Sessions in its folders now appear in the mesh {DEFAULT_MESH}.")
+        for folder in folders:
+            mesh = Meshes(os.environ).of(folder)
+            report.done.append(f"Sessions in {folder} now appear in the mesh {mesh}.")
         calls.show(report, as_json)

@@ -40,12 +40,19 @@ def run() -> int | None:
         return 130
 
 
+def _first_option() -> tuple[int, str]:
+    """With its place. A later word that looks like one may be another option's value."""
+    options = (each for each in enumerate(sys.argv[1:], 1) if each[1].startswith("-"))
+    return next(options, (0, ""))
+
+
 def _take_mesh_option() -> bool:
     """Turn `--mesh NAME` into its variable. False if that names no mesh."""
-    option, equals, name = "".join(sys.argv[1:2]).partition("=")
-    if option == "--mesh" and (equals or sys.argv[2:]):
-        del sys.argv[1]
-        os.environ["SWB_MESH"] = name if equals else sys.argv.pop(1)
+    place, option = _first_option()
+    option, equals, name = option.partition("=")
+    if option == "--mesh" and (equals or sys.argv[place + 1 :]):
+        del sys.argv[place]
+        os.environ["SWB_MESH"] = name if equals else sys.argv.pop(place)
         os.environ.pop("SWB_STATE_DIR", None)
         os.environ.pop("SWB_BROKER_URL", None)
     name = os.environ.get("SWB_MESH", "").strip().lower()
@@ -96,9 +103,7 @@ def _run() -> int | None:
         return remote.main(
             rest, lambda: _choose_mesh(verb, rest) if has_meshes(os.environ) else None
         )
-    # After another option, "--help" may be that option's value.
-    first_option = next((word for word in rest if word.startswith("-")), "")
-    if has_meshes(os.environ) and verb not in _MESHLESS_VERBS and first_option != "--help":
+    if has_meshes(os.environ) and verb not in _MESHLESS_VERBS and _first_option()[1] != "--help":
         _choose_mesh(verb, rest)
     if [verb, *rest] == ["channel", "--list-tools"]:  # For a channel that finds agentd down.
         import runpy

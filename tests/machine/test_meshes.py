@@ -161,6 +161,7 @@ def test_a_person_goes_by_folder_unless_they_name_a_mesh(machine, monkeypatch):
     assert mesh(work, CLAUDE_CONFIG_DIR="/nowhere") == "team"
     assert mesh(machine.home, "--mesh", "Team") == mesh(machine.home, SWB_MESH="team") == "team"
     assert mesh(work, "--mesh=default") == "default"
+    assert json.loads(machine.swb(work, "peers", "--mesh", "default").stdout)["mesh"] == "default"
     assert mesh(work, SWB_STATE_DIR=str(machine.default.state_dir)) == "default"
     mistyped = machine.swb(work, "--mesh", "teem", "peers")
     assert mistyped.returncode == 2 and "This machine has default, team" in mistyped.stderr
