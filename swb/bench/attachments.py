@@ -11,7 +11,7 @@ import psutil
 from msgspec import json
 
 from swb.bench import measure
-from swb.bench.mail import pair
+from swb.bench.mail import deliveries, pair
 from swb.machine.scratch import Host, Mesh
 from swb.protocol.errors import SwbError
 
@@ -30,7 +30,8 @@ def run(scale: measure.Scale) -> Iterator[measure.Row]:
         samples, peaks = list[float](), list(before)
         for _ in range(rounds):
             samples += _mail_meanwhile(alpha, bravo, file, scale.body, peaks)
-        yield measure.latency("a message to that host meanwhile", samples)
+        alone = deliveries(alpha, bravo, scale, rounds=100)
+        yield measure.compared("a message to that host meanwhile", samples, alone, "with no file")
         growth = max(peak - first for peak, first in zip(peaks, before, strict=True))
         yield measure.Row("the most that either agentd grew", growth / MB, "MB")
 

@@ -19,7 +19,7 @@ CREDIT_BYTES = 4 * MIB
 # A pipe that is closing may overdraw by this much, so that its last words need no credit.
 OVERDRAFT_BYTES = 16 * 1024
 MAX_PIPES = 128  # That one end has opened on one link.
-MIN_FRAME_BYTES, MAX_FRAME_BYTES = 8 * 1024, MIB
+MIN_FRAME_BYTES, MAX_FRAME_BYTES = 8 * 1024, MIB // 2
 FIRST_WINDOW_BYTES = 32 * 1024
 # What pipes may add to the round trip of a link, besides half of it.
 QUEUE_MS = 5

@@ -122,13 +122,16 @@ class AttachmentFolder(Feature):
 
 def _link(folder: Path, blobs: dict[Path, Path], needed: set[Path]) -> None:
     """`blobs` has the target of each link that may stay. Those in `needed` are made."""
+    kept_folders = {path.parent for path in blobs}
     for path in list(folder.glob("*/*")):
+        if path.parent in kept_folders and path not in blobs:
+            continue  # Its reader's, such as an archive's contents. It goes with the attachment.
         with suppress(FileNotFoundError):
             if path in blobs and path.samefile(blobs[path]):
                 continue
         if path in blobs:
             needed.add(path)
-        if path.is_dir() and not path.is_symlink():  # Such as an archive, unpacked in place.
+        if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink()

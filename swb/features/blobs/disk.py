@@ -236,6 +236,12 @@ class Disk:
         for start in range(offset, blob.size, PIECE_BYTES):
             yield await self.in_thread(partial(_read, self.path(blob), start, blob.size))
 
+    async def has_its_size(self, blob: Blob) -> bool:
+        try:
+            return (await self.in_thread(self.path(blob).stat)).st_size == blob.size
+        except FileNotFoundError:
+            return False
+
     async def is_intact(self, blob: Blob) -> bool:
         try:
             digest = await self.in_thread(partial(_digest_of, self.path(blob)))

@@ -118,8 +118,8 @@ class Blobs(Feature):
 
     async def fetch(self, blob: Blob, timeout_s: float) -> Path:
         """The blob's file on this host, which is verified and must not be changed or moved."""
-        if self.has(blob) and not await self.node.world.in_thread(self.path(blob).exists):
-            await self._transfers.discard(blob)  # Somebody has made room by hand.
+        if self.has(blob) and not await self._disk.has_its_size(blob):
+            await self._transfers.discard(blob)  # Somebody has deleted or written to it.
         error: SwbError | None = None
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):

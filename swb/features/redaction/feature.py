@@ -27,7 +27,8 @@ WARNING = (
     "replace it."
 )
 OF_ATTACHMENT = (
-    "Its name, size and hash stay, and so do copies that were saved with `fetch --out`. "
+    "Its name, size and hash stay. So do copies that were saved with `fetch --out`, and the "
+    "conversations of agents that read it. If it held a secret, replace that."
 )
 IN_WORKTREE = "If the code was opened, it stays in that worktree and its repository. "
 
@@ -91,9 +92,8 @@ class Redaction(Feature):
             [name for name, is_erased in zip(names, erased, strict=True) if not is_erased],
             shared
             + self._left_in_graph(target)
-            + (OF_ATTACHMENT if target.attachment else "")
             + (IN_WORKTREE if target.kind == "handoff" else "")
-            + WARNING,
+            + (OF_ATTACHMENT if target.attachment else WARNING),
         )
 
     def _find(self, typed: str, viewer: Viewer) -> Target:

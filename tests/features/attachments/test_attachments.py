@@ -212,6 +212,7 @@ def test_rest_takes_bytes_and_never_a_path(trio, people, checkout):
     assert over_tcp(alpha, "PUT", "/v1/upload?name=a", b"")[0] == 401
 
 
+@pytest.mark.long
 def test_a_container_uploads_its_own_files_within_the_same_rule(trio, people, checkout):
     (alpha, bravo, _), (a, b, _) = trio, people
     token = swb(alpha, "token", "create", f"box{a[-6:-2]}")["token"]

@@ -14,6 +14,8 @@ from swb.protocol.limits import BLOB_BYTES, MIB
 from tests.features.attachments.conftest import blobs_on, upload
 from tests.helpers import files_holding, over_tcp
 
+pytestmark = pytest.mark.long
+
 
 def send(host, to, content, name="file.bin"):
     artifacts = [upload(host, name, content)]
@@ -66,7 +68,6 @@ def test_a_file_outlives_its_sender_and_is_erased_on_a_host_that_was_off(mesh, m
     assert bravo.call("fetch", id=sent["msg_id"])["files"] == []
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("victim", ["alpha", "bravo"])
 def test_a_transfer_resumes_after_either_end_is_killed(mesh, victim):
     hosts = alpha, bravo = mesh.joined("alpha", "bravo")
@@ -100,7 +101,6 @@ def test_a_transfer_resumes_after_either_end_is_killed(mesh, victim):
     assert len(blobs_on(bravo)) == 1
 
 
-@pytest.mark.long
 def test_a_damaged_copy_is_dropped_and_another_is_used(mesh):
     alpha, bravo, charlie = mesh.joined("alpha", "bravo", "charlie")
     stop(bravo, alpha)
