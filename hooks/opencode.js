@@ -93,10 +93,13 @@ export const Swb = async ({ client, directory }) => {
     async "chat.message"({ sessionID, variant }, { message, parts }) {
       const { session, agent_id } = await find(sessionID);
       if (agent_id) return;
-      stopped.delete(session);
+      // A background subagent's result comes as a prompt with nothing typed in it.
+      const source = parts.every((part) => part.synthetic) ? "program" : undefined;
+      if (!source) stopped.delete(session);
       lastPrompt.set(session, { agent: message.agent, model: message.model, variant });
       const prompt = parts.map((part) => part.text ?? "").join("\n");
-      await session.tell("UserPromptSubmit", { prompt, model: message.model?.modelID }, (text) => {
+      const fields = { prompt, source, model: message.model?.modelID };
+      await session.tell("UserPromptSubmit", fields, (text) => {
         const id = `${parts.at(-1).id}swb`; // Parts are kept in the order of their ids.
         parts.push({ id, sessionID, messageID: message.id, type: "text", text, synthetic: true });
       });
