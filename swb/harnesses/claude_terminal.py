@@ -8,7 +8,7 @@ from pathlib import Path
 
 from swb.harnesses.claude_records import find_transcript
 from swb.harnesses.install.obstacles import setting
-from swb.harnesses.shared.interactive import Command, Import, Interactive, Site
+from swb.harnesses.shared.interactive import Command, Import, Interactive, Site, files_in
 
 _TRANSCRIPT = "transcript.jsonl"
 _FOLDER = "folder"  # It holds subagents' transcripts, and the results of tools that were long.
@@ -28,7 +28,7 @@ class ClaudeTerminal(Interactive):
     }
     login_check = ("auth", "status")
     permission_files = (".claude/settings.json", ".claude/settings.local.json", ".mcp.json")
-    takes_prompt = moves = moves_mid_turn = True
+    joins_at_launch = takes_prompt = moves = moves_mid_turn = True
 
     def __init__(self, managed_settings: Path) -> None:
         self._managed_settings = managed_settings
@@ -36,9 +36,8 @@ class ClaudeTerminal(Interactive):
     def export(self, site: Site, session_id: str, scratch: Path) -> dict[str, Path]:
         if not (transcript := find_transcript(site.settings, session_id)):
             return {}
-        folder = transcript.with_suffix("")
-        files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-        return {_TRANSCRIPT: transcript} | {f"{_FOLDER}/{p.relative_to(folder)}": p for p in files}
+        files = files_in(transcript.with_suffix(""), "**/*")
+        return {_TRANSCRIPT: transcript} | {f"{_FOLDER}/{name}": files[name] for name in files}
 
     def resume(self, conversation: Import) -> Command:
         # `--fork-session` would leave the folder behind, so swb gives it the new id itself.

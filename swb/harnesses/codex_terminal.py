@@ -19,7 +19,7 @@ class CodexTerminal(Interactive):
         "Update now": "whether to update itself",
     }
     permission_files = (".codex/config.toml", ".codex/hooks.json", ".codex/rules/*")
-    takes_prompt = moves = True
+    joins_at_launch = takes_prompt = moves = True
 
     def export(self, site: Site, session_id: str, scratch: Path) -> dict[str, Path]:
         """A fork's rollout only points to its parent's, so its ancestors go too."""

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from swb.harnesses.copilot_terminal import CopilotTerminal
 from swb.harnesses.install import obstacles
 from swb.harnesses.install.entries import File, Launch, plugin
 from swb.harnesses.install.files import MARK, SharedFile, WholeFile
@@ -16,7 +17,6 @@ from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness, command_words
 from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
 from swb.harnesses.shared.identity import is_contained
-from swb.harnesses.shared.interactive import Command, Interactive
 from swb.harnesses.shared.logins import Login
 from swb.harnesses.shared.payload import Moment, Payload
 from swb.protocol.caller import Caller
@@ -93,16 +93,6 @@ class _Acp(Acp):
                 run.failure = Failure(f"copilot: {error['message']}", busy=busy)
 
 
-class _Terminal(Interactive):
-    dialogs = {"Do you trust the files in this folder": "whether to trust the folder"}
-    permission_files = (".mcp.json", ".github/hooks/*", ".claude/settings*.json")
-    joins_at_launch = False
-    takes_prompt = True
-
-    def add_prompt(self, command: Command, prompt: str) -> None:
-        command.arguments.append(f"--interactive={prompt}")
-
-
 class Copilot(Harness):
     title = "GitHub Copilot CLI"
     folder_variable = ("COPILOT_HOME", "")
@@ -126,7 +116,7 @@ class Copilot(Harness):
     # An interrupt before the model's first words takes the prompt back, and records no abort.
     stop_marks = (b'{"type":"abort"', b'"pendingRewriteSources":["rewind"')
     interrupts_silently = True
-    interactive = _Terminal()
+    interactive = CopilotTerminal()
     headless = _Acp(["--acp"], "--model")
     # Not GH_TOKEN, which opens far more than a model. The bus leads to a login in Linux's keyring.
     login = Login(("GH_HOST", "DBUS_SESSION_BUS_ADDRESS"))

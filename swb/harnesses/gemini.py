@@ -21,7 +21,14 @@ from swb.harnesses.shared.headless import (
     ignoring_unknown_shapes,
     mentions,
 )
-from swb.harnesses.shared.interactive import Command, Import, Interactive, Site
+from swb.harnesses.shared.interactive import (
+    Command,
+    Import,
+    Interactive,
+    Site,
+    read_rows,
+    write_rows,
+)
 from swb.harnesses.shared.logins import GOOGLE_CLOUD, Login
 from swb.harnesses.shared.payload import Moment, Payload
 
@@ -91,7 +98,7 @@ class _Terminal(Interactive):
         "Waiting for authentication": "for a login",
     }
     permission_files = (".gemini/settings.json", ".gemini/policies/*")
-    asks_after_joining = takes_prompt = moves = True
+    joins_at_launch = asks_after_joining = takes_prompt = moves = True
     resumes_with_prompt = False  # It may send that to the model before it has loaded the history.
 
     def add_prompt(self, command: Command, prompt: str) -> None:
@@ -104,21 +111,14 @@ class _Terminal(Interactive):
 
     def resume(self, conversation: Import) -> Command:
         came, own = (conversation.files / name for name in ("session.jsonl", "own.jsonl"))
-        with came.open("rb") as rows, own.open("wb") as file:
-            file.writelines(map(_without_directories, rows))
+        write_rows(own, map(_without_directories, read_rows(came)))
         return Command(["--session-file", str(own)])
 
 
-def _without_directories(row: bytes) -> bytes:
+def _without_directories(row: Event) -> Event:
     """A conversation lists the folders that were added to its workspace, and gets them back."""
-    if b'"directories"' not in row:
-        return row
-    try:
-        record = json.loads(row)
-        record.get("$set", record).pop("directories", None)
-    except (ValueError, AttributeError, TypeError, RecursionError):
-        return b""
-    return json.dumps(record).encode() + b"\n"
+    row.get("$set", row).pop("directories", None)
+    return row
 
 
 class Gemini(Harness):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from swb.harnesses.install.entries import HOOK_TIMEOUT_S, File, Launch
 from swb.harnesses.install.files import SharedFile
+from swb.harnesses.kimi_terminal import KimiTerminal
 from swb.harnesses.shared.approved import TOOLS
 from swb.harnesses.shared.harness import Harness
 from swb.harnesses.shared.headless import Acp, Event, Failure, ModelCall, Run, is_busy
@@ -55,6 +56,7 @@ class Kimi(Harness):
     reports_answers = True  # Its turn goes on after a refusal, and then ends like any other.
     headless_words = {"-p", "--prompt", "acp", "web"}
     hides_headless = True  # It overwrites its command line.
+    interactive = KimiTerminal()
     headless = _Acp(["acp"], refusals=("denied by permission", "denied by managed rule"))
     login = Login(
         files=["config.toml"],

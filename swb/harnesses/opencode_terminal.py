@@ -6,6 +6,7 @@ import secrets
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from swb.harnesses.shared.interactive import Command, Import, Interactive, Site
 from swb.protocol.errors import Conflict
@@ -19,7 +20,6 @@ _ID = re.compile(r'(?<!\\)"((?:ses|msg|prt)_[0-9a-f]{12}\w{6})\w{8}(\w*)"')
 
 
 class OpenCodeTerminal(Interactive):
-    joins_at_launch = False
     permission_files = ("opencode.json*", *(f".opencode/{each}" for each in _WIDENING))
     takes_prompt = moves = True
 
@@ -36,12 +36,9 @@ class OpenCodeTerminal(Interactive):
     def resume(self, conversation: Import) -> Command:
         # An import keeps its ids, and would be merged into a copy that this host has from before.
         file, ending = conversation.files / _EXPORT, secrets.token_hex(4)
-        try:
-            exported = json.loads(_ID.sub(rf'"\g<1>{ending}\2"', file.read_text()))
-            new_id = str(exported["info"]["id"])
-            exported["info"].pop("permission", None)  # Rules for this session alone.
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise Conflict("OpenCode's export can't be read. Use one version on both.") from None
+        exported = json.loads(_ID.sub(rf'"\g<1>{ending}\2"', file.read_text()))
+        new_id = str(exported["info"]["id"])
+        exported["info"].pop("permission", None)  # Rules for this session alone.
         file.write_text(json.dumps(exported))
         _run(conversation.site, "import", str(file), cwd=conversation.cwd)
         conversation.undo.callback(_delete, conversation, new_id)
@@ -49,9 +46,16 @@ class OpenCodeTerminal(Interactive):
 
 
 def _run(site: Site, *arguments: str, cwd: Path, output: Path | None = None) -> None:
-    """With no plugins and no list of models, either of which it might wait to download."""
-    offline = replace(site, environment=site.environment | {"OPENCODE_DISABLE_MODELS_FETCH": "1"})
-    offline.run(*arguments, "--pure", cwd=cwd, output=output)
+    """With the user's database, and none of their settings.
+
+    Each start installs packages beside those in the background. A short command exits with the
+    lock on them, which would keep the next terminal blank for a minute.
+    """
+    with TemporaryDirectory() as empty:
+        apart = {"XDG_CONFIG_HOME": empty, "XDG_STATE_HOME": empty, "npm_config_offline": "true"}
+        apart |= {"OPENCODE_DISABLE_MODELS_FETCH": "1", "OPENCODE_DISABLE_PROJECT_CONFIG": "1"}
+        own = replace(site, environment=site.environment | apart)
+        own.run(*arguments, "--pure", cwd=cwd, output=output)
 
 
 def _delete(conversation: Import, session_id: str) -> None:

@@ -61,7 +61,7 @@ def _call(model: str, used: Event) -> ModelCall:
 
 class _Terminal(Interactive):
     permission_files = (".pi/settings.json", ".pi/mcp.json", ".pi/extensions/*")
-    takes_prompt = moves = True
+    joins_at_launch = takes_prompt = moves = True
 
     def export(self, site: Site, session_id: str, scratch: Path) -> dict[str, Path]:
         found = next(site.settings.glob(f"sessions/*/*_{session_id}.jsonl"), None)

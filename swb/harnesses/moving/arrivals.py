@@ -3,18 +3,18 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, ExitStack, suppress
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from swb.features.hosts import Powers
-from swb.features.sessions import Directory, Mailbox, Move, Pause, Takeover
+from swb.features.sessions import Directory, Mailbox, Move, Takeover
 from swb.features.snapshots import Snapshots
 from swb.harnesses.moving import messages, sites, tmux
 from swb.harnesses.moving.messages import AskToMove, NotStarted, OpenSession, expect
 from swb.harnesses.moving.shapes import Opened
+from swb.harnesses.moving.startup import Arrival, Startup, Waiting
 from swb.harnesses.shared.delivery import Delivery
 from swb.harnesses.shared.feature import Harnesses
 from swb.harnesses.shared.greeting import Greeting
@@ -37,34 +37,12 @@ from swb.repos import git
 from swb.repos.addresses import repo_name
 from swb.repos.folders import worktree_of
 from swb.repos.snapshots import Snapshot
-from swb.repos.worktrees import Worktree
 from swb.system.drafts import draft_folder
 
 MAX_AT_ONCE = 8
 CATCH_UP_S = 10
-START_S = 60
-LOOK_S = 0.2
-# A dialog counts once it has stayed this long, and so does a screen with none.
-STEADY_S = 2
-# How long a harness that joins only at its first prompt is watched for a failure.
-UNANNOUNCED_S = 6
 RETRY_S = 1
-SCREEN_LINES = 12
-
-
-@dataclass
-class _Arrival:
-    request: OpenSession
-    source: str
-    harness: Harness
-    site: Site
-    label: str  # Of its worktree, its branch and its terminal.
-    worktree: Worktree | None = None
-    pause: Pause | None = None
-    notes: list[str] = field(default_factory=list)
-    decision: "asyncio.Future[Mailbox] | None" = None
-    is_kept: bool = False
-    is_closing: bool = False
+LOOK_AGAIN_S = 60
 
 
 def _ending(move_id: str) -> str:
@@ -76,7 +54,7 @@ class Arrivals(Feature):
         self._powers, self._takeover = node.feature(Powers), node.feature(Takeover)
         self._directory, self._delivery = node.feature(Directory), node.feature(Delivery)
         self._snapshots, self._off_loop = node.feature(Snapshots), node.world.in_thread
-        self._arrivals: dict[str, _Arrival] = {}  # By the request's id.
+        self._arrivals: dict[str, Arrival] = {}  # By the request's id.
         # Moves to this host that it asked for itself, for which the source needs no power.
         self.invited: dict[str, AskToMove] = {}
         node.feature(Harnesses).gates.append(self._decide_before_prompt)
@@ -127,7 +105,7 @@ class Arrivals(Feature):
         old = self._directory.mailboxes.get(request.mailbox or "")
         name = as_name((old.name if old else repo_name(request.repo)).replace(".", "-"))
         label = (name[:40].strip("-_") or harness.name) + _ending(request.id)
-        arrival = self._arrivals[request.id] = _Arrival(request, host, harness, site, label)
+        arrival = self._arrivals[request.id] = Arrival(request, host, harness, site, label)
         scratch, undo = ExitStack(), ExitStack()
         async with AsyncExitStack() as finish:
             finish.callback(self._forget, arrival)
@@ -161,11 +139,11 @@ class Arrivals(Feature):
             raise Conflict(f"{harness.title} doesn't trust swb's hooks. {harness.still_to_do}")
         return site
 
-    def _forget(self, arrival: _Arrival) -> None:
+    def _forget(self, arrival: Arrival) -> None:
         del self._arrivals[arrival.request.id]
         self.node.wake("moves")
 
-    async def _undo_unless_kept(self, arrival: _Arrival, undo: ExitStack) -> None:
+    async def _undo_unless_kept(self, arrival: Arrival, undo: ExitStack) -> None:
         arrival.is_closing = True
         if decision := arrival.decision:
             # If agentd stops first, the log says at its next start whether the session stays.
@@ -179,7 +157,7 @@ class Arrivals(Feature):
     # Before anything runs
 
     async def _prepare(
-        self, arrival: _Arrival, stream: Stream, folder: Path, undo: ExitStack
+        self, arrival: Arrival, stream: Stream, folder: Path, undo: ExitStack
     ) -> str:
         """Gives the script that starts it."""
         request, store = arrival.request, self._snapshots.store
@@ -196,21 +174,23 @@ class Arrivals(Feature):
         interactive, command = arrival.harness.interactive, Command([])
         if request.mailbox and sent.session_id:
             came = Import(arrival.site, files / messages.CONVERSATION, sent.session_id, cwd, undo)
-            command = await self._off_loop(partial(interactive.resume, came))
+            command = await self._off_loop(partial(_resume, arrival.harness, came))
         prompt = request.prompt.strip()
         if sent.is_unfinished and not (prompt or sent.pause):
             prompt = f"[swb] You have been moved to {self.node.name}. Carry on with your work."
         if prompt and _takes_prompt(arrival.harness, request):
             interactive.add_prompt(command, prompt)
+            command.silent = None
         elif prompt:
             arrival.notes.append("Its turn was ended for the move. Attach, and tell it to go on.")
+        arrival.silent = command.silent
         site, arguments = arrival.site, command.arguments
         own = {k: v for k, v in site.environment.items() if k not in ("TERM", "SHELL")}
         variables = own | command.variables
         return tmux.script([site.program, *arguments], interactive.login_check, cwd, variables)
 
     def _unpack(
-        self, arrival: _Arrival, snapshot: Snapshot, pack: Path, clones: list[str], undo: ExitStack
+        self, arrival: Arrival, snapshot: Snapshot, pack: Path, clones: list[str], undo: ExitStack
     ) -> Path:
         """Gives the folder to start in."""
         store, label = self._snapshots.store, arrival.label
@@ -228,10 +208,10 @@ class Arrivals(Feature):
             snapshot = store.source(root).take()
         return cwd
 
-    def _move(self, arrival: _Arrival) -> Move:
+    def _move(self, arrival: Arrival) -> Move:
         return Move(arrival.request.id, arrival.request.mailbox or "", self.node.host)
 
-    async def _wait_for_offer(self, arrival: _Arrival) -> None:
+    async def _wait_for_offer(self, arrival: Arrival) -> None:
         """With it come the claims and tasks that the session held at the time."""
         move = self._move(arrival)
         is_caught_up = await self.node.barrier.catch_up(arrival.source, CATCH_UP_S)
@@ -240,13 +220,13 @@ class Arrivals(Feature):
 
     # Starting
 
-    async def _see_it_start(self, arrival: _Arrival) -> Opened:
+    async def _see_it_start(self, arrival: Arrival) -> Opened:
         request, worktree = arrival.request, arrival.worktree
         assert worktree
         attach = self._tmux.attach_command(arrival.label)
         try:
-            mailbox = await self._wait_until_running(arrival)
-        except _Waiting as waiting:
+            mailbox = await Startup(self.node, self._tmux, arrival).wait()
+        except Waiting as waiting:
             if request.mailbox:
                 remedy = (
                     f"To deal with that, run `swb start {request.harness} --on {self.node.name}` "
@@ -268,54 +248,6 @@ class Arrivals(Feature):
         place = (self.node.name, worktree.path, worktree.branch)
         return Opened(agent_id, name, *place, attach, arrival.notes)
 
-    async def _wait_until_running(self, arrival: _Arrival) -> Mailbox | None:
-        harness, request, clock = arrival.harness, arrival.request, asyncio.get_running_loop().time
-        interactive, title = harness.interactive, harness.title
-        will_join = interactive.joins_at_launch or request.mailbox or request.prompt.strip()
-        began_s = changed_s = clock()
-        last: tuple[str | None, bool] = (None, False)
-        while not arrival.decision:
-            pane = await self._off_loop(partial(self._tmux.look, arrival.label))
-            mailbox = self._joined(arrival)
-            if arrival.decision:
-                break
-            if pane.exit_code == tmux.CHECK_FAILED and interactive.login_check:
-                raise NotStarted(f"{title} is not logged in. Start it there, and log in.")
-            if pane.exit_code is not None:
-                raise NotStarted(f"{title} exited with code {pane.exit_code}.", _tail(pane.screen))
-            if mailbox and not interactive.asks_after_joining:
-                return mailbox
-            asked = (asks for text, asks in interactive.dialogs.items() if text in pane.screen)
-            if (now := (dialog := next(asked, None), bool(mailbox))) != last:
-                last, changed_s = now, clock()
-            if clock() - changed_s > STEADY_S and dialog:
-                raise _Waiting(f"{title} asks {dialog}, which only a person may answer.")
-            if clock() - changed_s > STEADY_S and mailbox:
-                return mailbox
-            if not will_join and clock() - changed_s > UNANNOUNCED_S:
-                return None
-            if clock() - began_s > START_S:
-                raise _Waiting(f"{title} did not join swb in {START_S} s.", _tail(pane.screen))
-            await asyncio.sleep(LOOK_S)
-        return await arrival.decision
-
-    def _joined(self, arrival: _Arrival) -> Mailbox | None:
-        """Its mailbox, once its first hook has run. Nothing else runs in the new worktree."""
-        for mailbox in self._directory.local():
-            session = self._delivery.sessions.get(mailbox.id)
-            is_hooked = session and (session.hooked or arrival.harness.starts_in_first_turn)
-            if is_hooked and self._is_in(arrival, mailbox):
-                return mailbox
-        return None
-
-    def _is_in(self, arrival: _Arrival, mailbox: Mailbox) -> bool:
-        return bool(
-            arrival.worktree
-            and mailbox.harness == arrival.harness.name
-            and not mailbox.ended
-            and Path(mailbox.cwd or "").is_relative_to(arrival.worktree.path)
-        )
-
     # Deciding
 
     async def _decide_before_prompt(
@@ -326,14 +258,14 @@ class Arrivals(Feature):
             return None
         mailbox = self._directory.by_session(harness.name, payload.session_id or "")
         for arrival in list(self._arrivals.values()):
-            if mailbox and arrival.request.mailbox and self._is_in(arrival, mailbox):
+            if mailbox and arrival.request.mailbox and arrival.has(mailbox):
                 try:
                     await self._decide(arrival, mailbox)
                 except SwbError as error:
                     return {"decision": "block", "reason": f"[swb] The move failed. {error}"}
         return None
 
-    async def _decide(self, arrival: _Arrival, mailbox: Mailbox) -> Mailbox:
+    async def _decide(self, arrival: Arrival, mailbox: Mailbox) -> Mailbox:
         if not arrival.decision:
             if arrival.is_closing:
                 raise Conflict("It took too long to start.")
@@ -342,7 +274,7 @@ class Arrivals(Feature):
             arrival.decision.add_done_callback(lambda _: self._welcome(arrival))
         return await asyncio.shield(arrival.decision)
 
-    def _welcome(self, arrival: _Arrival) -> None:
+    def _welcome(self, arrival: Arrival) -> None:
         assert arrival.decision and arrival.worktree
         if arrival.decision.cancelled() or arrival.decision.exception():
             return
@@ -367,7 +299,7 @@ class Arrivals(Feature):
             return next((move for move in ours if move.id not in self._arrivals), None)
 
         while True:
-            if move := await self.node.wait_for(["moves"], abandoned, START_S):
+            if move := await self.node.wait_for(["moves"], abandoned, LOOK_AGAIN_S):
                 try:
                     # First, since the original goes on as soon as its host hears of this.
                     await self._off_loop(partial(self._tmux.close, _ending(move.id)))
@@ -376,15 +308,15 @@ class Arrivals(Feature):
                     await asyncio.sleep(RETRY_S)
 
 
+def _resume(harness: Harness, conversation: Import) -> Command:
+    try:
+        return harness.interactive.resume(conversation)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise Conflict(
+            f"This record of {harness.title}'s is in a form that swb doesn't know. Upgrade swb."
+        ) from None
+
+
 def _takes_prompt(harness: Harness, request: OpenSession) -> bool:
     interactive = harness.interactive
     return interactive.resumes_with_prompt if request.mailbox else interactive.takes_prompt
-
-
-class _Waiting(NotStarted):
-    """The harness is running, and a person could get it going."""
-
-
-def _tail(screen: str) -> str:
-    lines = [line.rstrip()[:200] for line in screen.splitlines() if line.strip()]
-    return "\n".join(lines[-SCREEN_LINES:])

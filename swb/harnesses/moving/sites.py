@@ -85,6 +85,8 @@ def drop_foreign_permissions(
         ):
             path.unlink()
             notes.append(f"{name} was left out: it is in no commit, and can grant permissions.")
+        elif not own and not git.succeeds(tree, "diff", "--quiet", "HEAD", "--", str(name)):
+            raise Conflict(f"{name} can grant permissions, and has changes. Commit or undo them.")
         elif own:
             raise Conflict(
                 f"{name} can grant permissions, and differs from {own / name}. Make the two the "

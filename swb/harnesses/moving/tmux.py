@@ -26,6 +26,7 @@ CHECK_FAILED = 77  # The exit code if `check` fails: EX_NOPERM.
 class Pane(NamedTuple):
     screen: str
     exit_code: int | None  # None while it runs.
+    pid: int = 0
 
 
 def script(
@@ -69,15 +70,16 @@ class Tmux:
 
     def look(self, name: str) -> Pane:
         target = ("-t", f"={name}:")
+        facts = "#{pane_dead} #{pane_pid} #{pane_dead_status}"
         done = self._run(
-            *("display-message", "-p", *target, "#{pane_dead} #{pane_dead_status}", ";"),
+            *("display-message", "-p", *target, facts, ";"),
             *("capture-pane", "-p", "-J", "-S", "-20", *target),
         )
+        if done.returncode:  # Somebody has closed it.
+            return Pane("", 1)
         state, _, screen = done.stdout.partition("\n")
-        is_dead, _, status = state.partition(" ")
-        if done.returncode or is_dead == "1":
-            return Pane(screen, int(status) if status.isdigit() else 1)
-        return Pane(screen, None)
+        is_dead, pid, status = state.split(" ")
+        return Pane(screen, int(status or 1) if is_dead == "1" else None, int(pid))
 
     def leave_running(self, name: str) -> None:
         """From now on the terminal closes when its program exits."""

@@ -1,10 +1,12 @@
 """How `swb start` and `swb move` open a harness in a terminal. Every method may block."""
 
+import json
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from swb.protocol.errors import Conflict
 
@@ -49,10 +51,36 @@ class Import:
     undo: ExitStack = field(default_factory=ExitStack)  # Runs if the move fails.
 
 
+class Silent(NamedTuple):
+    """A conversation that runs no hook until its next prompt, so that swb must register it."""
+
+    session_id: str
+    is_open_in: Callable[[int], bool]  # Given a pid.
+
+
 @dataclass
 class Command:
     arguments: list[str]
     variables: dict[str, str] = field(default_factory=dict)
+    silent: Silent | None = None
+
+
+def files_in(folder: Path, *patterns: str) -> dict[str, Path]:
+    """Plain files that match, by their paths from `folder`."""
+    found = (path for pattern in patterns for path in folder.glob(pattern))
+    return {str(p.relative_to(folder)): p for p in found if p.is_file() and not p.is_symlink()}
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):  # The last may be half written.
+                yield json.loads(line)
+
+
+def write_rows(path: Path, rows: Iterable[object]) -> None:
+    with path.open("w") as file:
+        file.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
 
 
 class Interactive:
@@ -62,7 +90,7 @@ class Interactive:
     dialogs: Mapping[str, str] = {}
     asks_after_joining = False  # Such a dialog may open after its first hook.
     login_check: Sequence[str] = ()  # Arguments that fail if it has no login, though it starts.
-    joins_at_launch = True  # Otherwise it is on the roster only after its first prompt.
+    joins_at_launch = False  # Otherwise it is on the roster only after its first prompt.
     permission_files: Sequence[
         str
     ] = ()  # Globs for a project's files that grant rights or run code.

@@ -173,7 +173,7 @@ def test_what_cannot_be_started_or_moved_gets_a_clear_answer(laptop, server, ses
     with pytest.raises(InvalidArgument, match="no git working tree"):
         start("claude", cwd=str(laptop.home))
     with pytest.raises(Conflict, match="swb can resume only claude, codex"):
-        session.move(session=Hooks(laptop, "kimi").id)
+        session.move(session=Hooks(laptop, "junie").id)
     with pytest.raises(Conflict, match="no terminal"):
         session.move(session=Hooks(laptop).id)
     session.transcript.unlink()

@@ -34,7 +34,6 @@ class Machine(Desk):
         ip(sandbox, f"address add {address}/24 dev eth0", "link set eth0 up")
         models = stack.enter_context(MockModels(listener=self.sandbox.listener, is_aside=is_aside))
         settings = {"SWB_MESH_LISTEN": f"{address}:7781", "SHELL": "/bin/bash"}
-        settings["npm_config_offline"] = "true"  # For OpenCode's export and import.
         super().__init__(self.sandbox, models, name, **settings)
         stack.callback(self._check)
 
@@ -194,3 +193,23 @@ def test_gemini_moves_and_waits_for_a_prompt(machines):
     laptop.swb("move", "project", "--to", "server")
     server.attached.wait_for("Imported session")
     assert "blue heron" in server.prompt(server.attached, "go on please").text
+
+
+@pytest.mark.parametrize(
+    ("harness", "flag", "dialog"),
+    [("copilot", "--allow-all", "Do you want to run"), ("kimi", "--auto", "Run this command?")],
+)
+def test_one_that_joins_at_its_first_prompt_moves_without_its_rights(
+    machines, harness, flag, dialog
+):
+    laptop, server = machines
+    program = prepare(machines, harness)
+    laptop.prompt(laptop.open(harness, harness, flag), "we call this plan blue heron")
+    moved = laptop.swb("move", "project", "--to", "server")
+    server.models.script(Reply(calls=[program.shell("touch unasked")]))
+    server.attached.wait_for("blue heron")
+    server.attached.submit("go on please")
+    assert "blue heron" in server.models.wait_for("go on please").text
+    server.attached.wait_for(dialog)
+    assert not Path(moved["path"], "unasked").exists()
+    assert [peer["agent_id"] for peer in server.roster()] == [moved["agent_id"]]
