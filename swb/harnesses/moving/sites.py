@@ -11,7 +11,6 @@ from swb.protocol.errors import Conflict, NotFound
 from swb.protocol.text import one_line, suggestion
 from swb.repos import git
 from swb.system import launcher, variables
-from swb.system.meshes import Meshes
 
 
 def harness_called(name: str) -> Harness:
@@ -26,14 +25,7 @@ def harness_called(name: str) -> Harness:
 
 def environment(state_dir: Path) -> dict[str, str]:
     """What any terminal of swb's starts with."""
-    basics = harnesses.without_session(variables.basics(os.environ))
-    found = {name: value for name, value in basics.items() if name != "SWB_MESH"}
-    # A harness may start a server that all its terminals share. So where a session's folder is
-    # enough to choose the mesh, no variable does.
-    meshes, found["SWB_STATE_DIR"] = Meshes(os.environ), str(state_dir)
-    if str(state_dir) in map(meshes.state_dir, meshes.names):
-        del found["SWB_STATE_DIR"]
-    return found
+    return harnesses.without_session(variables.unpinned(os.environ, str(state_dir)))
 
 
 def every_site(harness: Harness, state_dir: Path) -> list[Site]:
@@ -78,11 +70,9 @@ def drop_foreign_permissions(
         name = path.relative_to(tree)
         if not path.is_file() or (own and _are_equal(path, own / name)):
             continue
-        if not path.parent.resolve().is_relative_to(tree):
-            raise Conflict(f"{name} is behind a link that leads out of the tree. Remove the link.")
-        if not git.succeeds(
-            tree, "cat-file", "-e", f"HEAD:{path.parent.resolve().relative_to(tree) / path.name}"
-        ):
+        if path.resolve() != path:
+            raise Conflict(f"{name} can grant permissions, and is behind a link. Remove the link.")
+        if not git.succeeds(tree, "cat-file", "-e", f"HEAD:{name}"):
             path.unlink()
             notes.append(f"{name} was left out: it is in no commit, and can grant permissions.")
         elif not own and not git.succeeds(tree, "diff", "--quiet", "HEAD", "--", str(name)):
