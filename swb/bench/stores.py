@@ -99,7 +99,8 @@ async def _fill(node: Node, messages: int) -> None:
                 pair, thread_id = random.sample(mailboxes, 2), None
             sender, recipient = pair if number % 2 else pair[::-1]
             body = " ".join(random.choices(words, cum_weights=zipf, k=random.randint(5, 60)))
-            posted = mail.post(sender, Send(sender.name, recipient.name, body, thread_id=thread_id))
+            send = Send(sender.name, recipient.name, body, thread_id=thread_id)
+            posted = mail.outbox.post(sender, send)
             thread_id = posted.thread_id
             if random.random() > UNREAD_SHARE:
                 inboxes.advance(f"mail:{posted.msg_id}:{sender.id}", recipient.id, Step.ACKED)

@@ -3,12 +3,13 @@
 from swb.features.mail import shapes
 from swb.features.mail.arrivals import Arrivals
 from swb.features.mail.expiry import MailExpiry
-from swb.features.mail.feature import Audience, Mail
+from swb.features.mail.feature import Mail
 from swb.features.mail.files import MailFiles
 from swb.features.mail.inboxes import InboxEntry, Inboxes, Receipt, Sent, State, Step
 from swb.features.mail.losses import MailLosses
+from swb.features.mail.outbox import Audience, Outbox
 
-FEATURES = (Arrivals, Inboxes, MailExpiry, MailFiles, Mail, MailLosses)
+FEATURES = (Arrivals, Inboxes, MailExpiry, MailFiles, Outbox, Mail, MailLosses)
 
 __all__ = [
     "FEATURES", "Audience", "InboxEntry", "Inboxes", "Mail", "Receipt", "Sent", "State", "Step",

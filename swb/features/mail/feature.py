@@ -1,52 +1,32 @@
 """Sending, reading and acknowledging mail."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
-from swb.features.attachments import Attachments, refuse_paths
+from swb.features.attachments import Attachments
 from swb.features.mail import shapes
 from swb.features.mail.files import MailFiles
 from swb.features.mail.history import History
-from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent, State, Step
-from swb.features.mail.rate import SendRate
-from swb.features.sessions import NOTICES, OPERATOR, Mailbox, Sessions, Viewer, Visibility
+from swb.features.mail.inboxes import InboxEntry, Inboxes, Sent
+from swb.features.mail.outbox import Outbox, normalize, not_here
+from swb.features.sessions import OPERATOR, Mailbox, Sessions, Viewer, Visibility
 from swb.features.sessions.projects import project_of
 from swb.node import Event, Feature, Node, Searchable, Verb, operation
-from swb.protocol import attachments, limits
-from swb.protocol.envelope import Envelope, clean_body, time_at
-from swb.protocol.errors import Conflict, InvalidArgument, MsgIdConflict, NotFound
-from swb.protocol.ids import agent_id, host_of
+from swb.protocol import limits
+from swb.protocol.envelope import Envelope
+from swb.protocol.errors import NotFound
 from swb.system.environment import harness_names
 
 # A reader is told the age of anything older than this.
 LATE_MS = 5 * limits.MINUTE_MS
-_WARNINGS = {
-    "idle": "{} has made no call for over 15 minutes, and may not read this soon.",
-    "gone": "{} has ended. The message waits for it to resume.",
-    "unreachable": (
-        "The host of {} can't be reached. The message goes out when it can, "
-        "and you are told if it expires first."
-    ),
-}
 _FLAGS = {"body": ["--message", "-m"], "thread_id": ["--thread"], "artifacts": ["--artifact"]}
 _ID = "01JGFJJZ00Y8M4Z0V3T6W9XQ2B"  # For the examples.
 
 
 _verb = partial(Verb, flags=_FLAGS, thin=True)
-
-
-class Audience(NamedTuple):
-    """Who gets a message."""
-
-    to: str  # The agent id for the envelope.
-    label: str
-    mailboxes: list[str]
-    wakes: list[str] | None = None  # None means all of them.
-    room: str | None = None
 
 
 class Mail(Feature):
@@ -56,18 +36,15 @@ class Mail(Feature):
         self.sessions = node.feature(Sessions)
         self.directory = self.sessions.directory
         self.inboxes = node.feature(Inboxes)
+        self.outbox = node.feature(Outbox)
+        self.notify = self.outbox.notify
         self.history = History(node)
         self.files = node.feature(MailFiles).of
         self._attachments = node.feature(Attachments)
         self._visibility = node.feature(Visibility)
         self._visibility.rules["mail"] = self._sees_topic
-        self._rate = SendRate(node.settings.send_burst, node.settings.send_refill_per_minute)
-        # By the first character of `to`, such as "#": gives the audience, inside the write.
-        self.audiences: dict[str, Callable[[Mailbox, shapes.Send], Audience]] = {}
         # By a room's id. The rooms feature sets it.
         self.project_of_room: Callable[[str], str | None] = lambda _room: None
-        # Each gives the sender a warning about a live recipient, or None.
-        self.recipient_warnings: list[Callable[[Mailbox], str | None]] = []
 
     @operation(
         verb=_verb(
@@ -83,10 +60,10 @@ class Mail(Feature):
     async def send(self, request: shapes.Send) -> shapes.Posted:
         """Send a message to another session, and optionally wait for its reply."""
         sender = self.sessions.caller(request.from_)
-        _normalize(request)
-        if request.to[0] in self.audiences and not sender.repo:
+        normalize(request)
+        if request.to[0] in self.outbox.audiences and not sender.repo:
             await self.sessions.look_at(request.cwd)
-        posted = await self.node.write(lambda: self.post(sender, request))
+        posted = await self.node.write(lambda: self.outbox.post(sender, request))
         if request.wait_seconds:
             await self._wait_for_reply(sender, posted, request)
         if request.artifacts:
@@ -152,7 +129,7 @@ class Mail(Feature):
         me, msg_id = self.sessions.caller(request.me), request.msg_id.upper()
 
         def ack() -> shapes.Status:
-            if not self._ack(me, self._find(msg_id)):
+            if not self.outbox.ack(me, self.outbox.find(msg_id)):
                 raise NotFound(f"Message {msg_id} was not sent to you. `inbox` lists yours.")
             return shapes.Status(msg_id, "acked")
 
@@ -210,56 +187,15 @@ class Mail(Feature):
 
     def find(self, msg_id: str, viewer: Viewer) -> list[Sent]:
         """The messages with an id. One that is hidden gets the answer of one that isn't here."""
-        if found := [sent for sent in self._find(msg_id) if self.sees(viewer, sent)]:
+        if found := [sent for sent in self.outbox.find(msg_id) if self.sees(viewer, sent)]:
             return found
-        raise _not_here(msg_id)
+        raise not_here(msg_id)
 
     def sees(self, viewer: Viewer, sent: Sent) -> bool:
         # Whoever was given it keeps it: a member that has left the room, or an heir to the name.
         return viewer.is_among([*_readers(sent), *sent.recipients]) or viewer.is_among(
             self.inboxes.steps(sent.topic)
         )
-
-    def notify(
-        self,
-        mailbox: Mailbox,
-        text: str,
-        *,
-        wakes: bool = True,
-        passes_on: bool = True,
-        ticket: str = "none",
-        quotes: Sequence[str] = (),
-    ) -> None:
-        """Inside a write: send a notice from swb itself to a session on any host.
-
-        One that wakes and passes on is seen by somebody: the session, else its successor, else an
-        operator. `quotes` are the topics whose text it repeats, so that it is redacted with them.
-        """
-        node, passes_on = self.node, passes_on and wakes
-        if passes_on:
-            mailbox = self.directory.last_successor(mailbox)
-        if mailbox.host != node.host and (
-            mailbox.host in node.members.removed or node.members.is_out
-        ):
-            if not passes_on:
-                return
-            text = f"For {self.directory.label(mailbox)}, which is no longer in this mesh:\n{text}"
-            mailbox = self.directory.operator
-        sender = Mailbox(
-            f"{node.host}.{NOTICES}", agent_id(NOTICES, node.name, 0, "agentd"), NOTICES
-        )
-        body = clean_body(text.encode()[: limits.BODY_BYTES].decode(errors="ignore"))
-        notice = shapes.Send(sender.agent_id, mailbox.name, body, ticket)
-        if mailbox.is_operator:  # A person may be away for a while, and nobody comes after them.
-            notice.ttl_hours = limits.LONGEST_MAIL_LIFETIME_MS / limits.HOUR_MS
-        audience = Audience(mailbox.agent_id, "", [mailbox.id], None if wakes else [])
-        self._emit(sender, audience, notice, by_name=passes_on, quotes=quotes)
-
-    def warning_about(self, recipient: Mailbox) -> str | None:
-        """Why a live session may not answer soon."""
-        if why := self.sessions.liveness.why_paused(recipient):
-            return f"{why}."
-        return next(filter(None, (about(recipient) for about in self.recipient_warnings)), None)
 
     def is_own_read(self, me: Mailbox, request: shapes.Reading) -> bool:
         """Whether what a call returns reaches `me`, and so counts as shown."""
@@ -326,91 +262,6 @@ class Mail(Feature):
         msg_id = request.msg_id if isinstance(request, shapes.Send) else None
         return [sent.envelope for _, sent in self.inboxes.find(msg_id.upper())] if msg_id else None
 
-    # Sending
-
-    def post(self, sender: Mailbox, request: shapes.Send) -> shapes.Posted:
-        """Inside a write: send a message."""
-        recipient = None
-        earlier = [sent for _, sent in self.inboxes.find(request.msg_id)] if request.msg_id else []
-        if audience_of := self.audiences.get(request.to[0]):
-            audience = audience_of(sender, request)
-        else:
-            # By the time of a retry, the name may mean another session or none.
-            meant = [sent.envelope.to for sent in earlier if sent.to_name == request.to]
-            recipient = self.directory.recipient(meant[0] if meant else request.to, near=sender)
-            audience = Audience(recipient.agent_id, self.directory.label(recipient), [recipient.id])
-        state: State
-        if earlier:
-            sent = _original(earlier, sender, audience, request)
-            state = self.inboxes.state(sent)
-        else:
-            if self.node.members.removed or self.node.members.refused_by:
-                self._check_deliverable(audience.mailboxes)
-            if request.artifacts:
-                self._attachments.check(request.artifacts, map(host_of, audience.mailboxes))
-            self._rate.check(sender.id, self.node.world.steady_ms())
-            sent = self._emit(sender, audience, request, by_name=bool(recipient))
-            self._rate.spend(sender.id)
-            away = [each for each in audience.mailboxes if not each.startswith(self.node.host)]
-            state = "stored" if away else "arrived"
-        posted = shapes.Posted(
-            *astuple(sent.envelope),
-            recipient_name=audience.label,
-            recipient_state=self.sessions.liveness.state(recipient) if recipient else "live",
-            state=state,
-        )
-        if posted.recipient_state != "live":
-            posted.warning = _WARNINGS[posted.recipient_state].format(audience.label)
-        elif recipient:
-            posted.warning = self.warning_about(recipient)
-        return posted
-
-    def _emit(
-        self,
-        sender: Mailbox,
-        to: Audience,
-        request: shapes.Send,
-        *,
-        by_name: bool = False,
-        quotes: Sequence[str] = (),
-    ) -> Sent:
-        now_ms = self.node.world.wall_ms()
-        lifetime_ms = _lifetime_ms(request, now_ms)
-        msg_id = request.msg_id or self.node.world.ulid()
-        answered = self._find(request.in_reply_to) if request.in_reply_to else []
-        thread_id = answered[0].envelope.thread_id if answered else request.thread_id
-        if request.thread_id not in (None, thread_id):
-            raise InvalidArgument(f"`in_reply_to` is in thread {thread_id}. Leave out `thread_id`.")
-        envelope = Envelope(
-            v=3,
-            msg_id=msg_id,
-            thread_id=thread_id or msg_id,
-            seq=self._last_seq(thread_id) + 1 if thread_id else 1,
-            from_=sender.agent_id,
-            to=to.to,
-            sent_at=time_at(now_ms),
-            expires_at=time_at(now_ms + lifetime_ms),
-            ticket=request.ticket,
-            authority="peer",
-            operator_directed=request.operator_directed,
-            transport="broker",
-            reply_to=f"ag:{sender.agent_id}",
-            body=request.body,
-            in_reply_to=request.in_reply_to,
-            ruling=request.ruling,
-            reply_expires=request.reply_expires,
-            reply_format=request.reply_format,
-            artifacts=request.artifacts or None,
-            room=to.room,
-        )
-        to_name = request.to if by_name and ":" not in request.to else None
-        sent = Sent(
-            envelope, sender.id, to.mailboxes, lifetime_ms, to_name, to.wakes, tuple(quotes)
-        )
-        self.node.emit(sent)
-        self._ack(sender, answered)
-        return sent
-
     async def _wait_for_reply(
         self, me: Mailbox, posted: shapes.Posted, request: shapes.Send
     ) -> None:
@@ -425,7 +276,7 @@ class Mail(Feature):
             return [each for each in entries if each.sent.envelope.in_reply_to == posted.msg_id]
 
         found = await self.node.wait_for([("inbox", me.id)], replies, timeout_s)
-        sent = self._find(posted.msg_id)[0]
+        sent = self.outbox.find(posted.msg_id)[0]
         if found:
             posted.reply, posted.warning = found[0].sent.envelope, None
             posted.files = self.files([posted.reply])
@@ -445,21 +296,6 @@ class Mail(Feature):
         why = recipient and self.sessions.liveness.why_paused(recipient)
         return f"{why}." if why else None
 
-    def _check_deliverable(self, mailboxes: list[str]) -> None:
-        members = self.node.members
-        for host in {host_of(each) for each in mailboxes} - {self.node.host}:
-            if members.is_out:
-                raise Conflict(
-                    "This host is no longer in its mesh, so nothing was sent. See `swb hosts`."
-                )
-            if host in members.removed:
-                raise self.directory.removed_error(host)
-
-    def _find(self, msg_id: str) -> list[Sent]:
-        if found := self.inboxes.find(msg_id):
-            return [sent for _, sent in found]
-        raise _not_here(msg_id)
-
     def _sees_topic(self, viewer: Viewer, topic: str) -> bool:
         sent = self.inboxes.by_topic(topic)
         return sent is not None and self.sees(viewer, sent)
@@ -468,69 +304,6 @@ class Mail(Feature):
         rows = self.db.execute("SELECT local_id FROM messages WHERE thread_id = ?", (thread_id,))
         return any(self.sees(viewer, self.inboxes.read(each)) for (each,) in rows.fetchall())
 
-    def _ack(self, me: Mailbox, messages: list[Sent]) -> bool:
-        mine = [
-            s for s in messages if me.id in s.recipients or me.id in self.inboxes.steps(s.topic)
-        ]
-        for sent in mine:
-            self.inboxes.advance(sent.topic, me.id, Step.ACKED)
-        return bool(mine)
-
-    def _last_seq(self, thread_id: str) -> int:
-        query = "SELECT coalesce(max(seq), 0) FROM messages WHERE thread_id = ?"
-        return int(self.db.execute(query, (thread_id,)).fetchone()[0])
-
 
 def _readers(sent: Sent) -> list[str]:
     return [sent.sender, *([f"room:{sent.envelope.to}"] if sent.envelope.room else sent.recipients)]
-
-
-def _not_here(msg_id: str) -> NotFound:
-    return NotFound(
-        f"No message {msg_id} is on this host, or it is another session's. `inbox` lists yours. "
-        f"Mail is pruned {limits.KEEP_FINISHED_DAYS} days after its ack, or "
-        f"{limits.KEEP_ABANDONED_DAYS} after it was sent."
-    )
-
-
-def _original(earlier: list[Sent], sender: Mailbox, to: Audience, request: shapes.Send) -> Sent:
-    """The message that this request repeats, among those that have its id."""
-    for sent in earlier:
-        is_direct = not (to.room or sent.envelope.room)
-        same_recipient = sent.envelope.to == to.to or (
-            is_direct and sent.recipients == to.mailboxes
-        )
-        if sent.sender == sender.id and same_recipient and sent.envelope.body == request.body:
-            return sent
-    raise MsgIdConflict(
-        f"`msg_id` {request.msg_id} belongs to a different message. Use a new id, or leave it out."
-    )
-
-
-def _normalize(request: shapes.Send) -> None:
-    """Check what needs no lookup, and put ids and text in their stored form."""
-    if request.attach:
-        refuse_paths(request.attach)
-    if request.artifacts and not request.body.strip():
-        request.body = ", ".join(each.name for each in attachments.among(request.artifacts))
-    request.body = clean_body(request.body)
-    request.msg_id = request.msg_id and request.msg_id.upper()
-    request.thread_id = request.thread_id and request.thread_id.upper()
-    request.in_reply_to = request.in_reply_to and request.in_reply_to.upper()
-    if request.operator_directed and not request.ruling:
-        raise InvalidArgument("`operator_directed` needs a `ruling` that says where the order is.")
-    if request.artifacts and len(set(request.artifacts)) < len(request.artifacts):
-        raise InvalidArgument("`artifacts` lists an entry twice. Give each once.")
-    if request.ttl_hours and request.expires_at:
-        raise InvalidArgument("Give `ttl_hours` or `expires_at`, not both.")
-
-
-def _lifetime_ms(request: shapes.Send, now_ms: int) -> int:
-    if request.ttl_hours:
-        return max(1, round(request.ttl_hours * limits.HOUR_MS))
-    if request.expires_at is None:
-        return limits.MAIL_LIFETIME_MS
-    lifetime_ms = round(request.expires_at.timestamp() * 1000) - now_ms
-    if not 0 < lifetime_ms <= limits.LONGEST_MAIL_LIFETIME_MS:
-        raise InvalidArgument("`expires_at` must be in the future, and at most 14 days away.")
-    return lifetime_ms

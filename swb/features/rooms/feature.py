@@ -25,7 +25,7 @@ class Rooms(Feature):
         self._sessions = node.feature(Sessions)
         self._directory = self._sessions.directory
         self._mail = node.feature(Mail)
-        self._mail.audiences["#"] = self._audience
+        self._mail.outbox.audiences["#"] = self._audience
         self.register = node.feature(RoomRegister)
         self._mail.project_of_room = self.register.project_of
         self._visibility = node.feature(Visibility)

@@ -288,7 +288,7 @@ class Delivery(Feature):
         self._stored: dict[str, StoredTurn] = {}  # By mailbox.
         self._harness_names = harness_names()
         self.mail.directory.on_change.append(self._mailbox_changed)
-        self.mail.recipient_warnings.append(self._warn_sender)
+        self.mail.outbox.recipient_warnings.append(self._warn_sender)
 
     async def start(self) -> None:
         for key, turn in (self.node.log.local(_STORED_AS, dict[str, StoredTurn]) or {}).items():

@@ -40,7 +40,7 @@ class Senders(Feature):
             if entry.local_id in earlier and key not in session.told:
                 session.told.add(key)
                 by_sender.setdefault(entry.sent.sender, []).append(entry.sent.envelope.msg_id)
-        warning = self._mail.warning_about(session.mailbox)
+        warning = self._mail.outbox.warning_about(session.mailbox)
 
         def tell() -> None:
             for sender_id, msg_ids in by_sender.items():

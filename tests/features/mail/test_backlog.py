@@ -27,7 +27,7 @@ def test_a_backlog_adds_no_work_to_anyone_elses_send_inbox_or_ack(tmp_path, monk
         await exchange(node)
         sender = sessions.caller("a")
         await node.write(
-            lambda: [mail.post(sender, Send("a", "hoarder", "x")) for _ in range(12_000)]
+            lambda: [mail.outbox.post(sender, Send("a", "hoarder", "x")) for _ in range(12_000)]
         )
         await exchange(node)
 
