@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import typer
 
@@ -22,6 +21,7 @@ from swb.system.meshes import Meshes
 
 class Removal(Report, kw_only=True):
     data: list[str]  # The folders and files that stay.
+    work: list[str] = []  # Those in it that may hold the only copy of someone's work.
     done: list[str] = []
     problems: list[str] = []
     remains: str
@@ -32,6 +32,9 @@ class Removal(Report, kw_only=True):
         yield from self.done
         yield from (Line(problem, "red") for problem in self.problems)
         yield self.remains
+        yield from (
+            Line(f"First save the work from other hosts in {w}.", "yellow") for w in self.work
+        )
 
     def exit_code(self) -> int:
         return 3 if self.problems else super().exit_code()
@@ -70,8 +73,6 @@ def _remove_all(chosen: Settings, dry_run: bool) -> Removal:
         f"The key, the log and the settings are in {' and '.join(report.data)}. To finish, delete "
         "that, and remove swb with the tool that installed it."
     )
-    if any(each for folder in report.data for each in Path(folder).glob("snapshots/[rw]*/*")):
-        report.remains += " First save any work that came from other hosts: it is in snapshots/."
     return report
 
 
@@ -82,6 +83,8 @@ def leave(report: Removal, mesh: str | None, dry_run: bool) -> None:
         os.environ["SWB_MESH"] = mesh
     chosen, which = load_settings(), f"the mesh {mesh}" if mesh else "its mesh"
     report.data += _data(chosen)
+    if any((snapshots := chosen.state_dir / "snapshots").glob("[rw]*/*")):
+        report.work.append(str(snapshots))
     manager = service.manager()
     services = removal.services(chosen, manager)
     if removal.has_members(chosen):
