@@ -1,7 +1,6 @@
 """Claude Code. It is woken by a channel event, or by a notice written to its inbox socket."""
 
 import asyncio
-import glob
 import json
 import os
 import sys
@@ -37,7 +36,6 @@ from swb.harnesses.shared.records import LAG_S
 from swb.harnesses.shared.waking import Route, channel_event
 from swb.protocol import attachments
 from swb.protocol.caller import Caller
-from swb.system.environment import state_dir, usual_state_dir
 from swb.thin import hook, knock
 
 # An employer's, which overrule the user's.
@@ -169,7 +167,8 @@ class Claude(Harness):
 
     def files(self, folder: Path, launch: Launch) -> Iterator[File]:
         rules = [f"mcp__swb__{tool}" for tool in TOOLS] + [f"Bash(swb {verb} *)" for verb in VERBS]
-        rules += _attachment_rules(launch.environ)
+        # For the files of every mesh, but not their folders, so no session can list another's.
+        rules.append(f"Read(~/.local/state/swb*/{attachments.FOLDER}/*/*/*)")
         # The server comes first: without it, the hooks that call it would fail in plain sight.
         for path in _state_files(folder, launch.environ):
             yield SharedFile(path, {}, ("mcpServers",), launch.server("claude"))
@@ -204,14 +203,6 @@ class Claude(Harness):
             return Route(session) if caller.env.get(_INBOX) else None
         route = _LocalRoute(session, self.folder(caller.env), caller)
         return route if route.inbox or route.channel_loaded else None
-
-
-def _attachment_rules(environ: Mapping[str, str]) -> list[str]:
-    """For the files of every mesh, but not their folders, so that no session can list another's."""
-    folders = ["~/.local/state/swb*"]
-    if not (chosen := state_dir(environ)).startswith(usual_state_dir(environ)):
-        folders.append("/" + glob.escape(str(Path(chosen).absolute())))  # `//` starts at the root.
-    return [f"Read({folder}/{attachments.FOLDER}/*/*/*)" for folder in folders]
 
 
 def _state_files(folder: Path, environ: Mapping[str, str]) -> Iterator[Path]:

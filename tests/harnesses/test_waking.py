@@ -143,6 +143,7 @@ def test_a_waiting_hook_is_released_by_mail_by_a_prompt_or_by_the_next(solo):
 def test_a_waiting_hook_outlasts_an_agentd_that_is_in_trouble_as_it_starts(mesh, trouble):
     host = mesh.add("slow").start()
     session = Hooks(host, "kimi").take_first_turn()
+    host.register("other")  # Once this is stored, so is the news that the session has had a prompt.
     host.process.send_signal(signal.SIGSTOP) if trouble == "busy" else host.kill()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*HOOK, "kimi", "Wait"], env=session.env, **pipes) as waiter:

@@ -82,7 +82,8 @@ def test_every_text_field_of_every_write_is_checked(alpha, me, key):
     required = {"me": me, "from": me, "pid": 0, "harness": "script", "caller": {}}
     required |= {"msg_id": str(ULID()), "thread_id": str(ULID()), "tasks": [{"title": "t"}]}
     checked = set()
-    for op in (op for op in OPERATIONS.values() if not op.read_only and op.name != "join"):
+    unlogged = ("join", "start", "move")
+    for op in (op for op in OPERATIONS.values() if not op.read_only and op.name not in unlogged):
         fields = {
             name: required.get(name, "a") for name, item in op.fields.items() if item.required
         }

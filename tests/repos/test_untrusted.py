@@ -87,6 +87,7 @@ def test_git_is_found_with_a_bare_path_and_its_absence_is_explained(tmp_path, tr
     monkeypatch.setenv("PATH", ".")
     assert Disk().locate(str(root)).checkout.name == "api"
     monkeypatch.setattr(swb_git, "_USUAL_FOLDERS", ())
+    monkeypatch.setenv("PATH", "./bin")  # It remembers where git is for each PATH.
     with pytest.raises(Unreadable, match="git isn't installed"):
         Disk().locate(str(root))
     assert Disk().locate(str(tmp_path)) is None

@@ -74,7 +74,7 @@ class Startup:
             mailbox = self._joined()
             if arrival.decision:
                 break
-            if pane.exit_code == tmux.CHECK_FAILED and interactive.login_check:
+            if pane.exit_code is not None and tmux.CHECK_FAILED in pane.screen:
                 raise NotStarted(f"{title} is not logged in. Start it there, and log in.")
             if pane.exit_code is not None:
                 raise NotStarted(f"{title} exited with code {pane.exit_code}.", _tail(pane.screen))

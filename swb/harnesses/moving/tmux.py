@@ -20,7 +20,8 @@ from swb.system.files import write_atomically
 
 TIMEOUT_S = 20
 END_S = 5
-CHECK_FAILED = 77  # The exit code if `check` fails: EX_NOPERM.
+# Printed if `check` fails. An exit code won't do: tmux may call a pane dead before it has that.
+CHECK_FAILED = "swb: the check failed"
 
 
 class Pane(NamedTuple):
@@ -40,7 +41,7 @@ def script(
     lines.append(f"cd {shlex.quote(str(cwd))} || exit")
     if check:
         words = shlex.join([command[0], *check])
-        lines.append(f"{words} </dev/null >/dev/null 2>&1 || exit {CHECK_FAILED}")
+        lines.append(f"{words} </dev/null >/dev/null 2>&1 || {{ echo '{CHECK_FAILED}'; exit 1; }}")
     return "\n".join([*lines, f"exec {shlex.join(command)}\n"])
 
 
