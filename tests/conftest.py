@@ -12,6 +12,8 @@ from swb.machine.scratch import Mesh
 SLOW_FILES = [
     "tests/simulator/test_simulator.py",
     "tests/planner/test_mesh.py",
+    "tests/harnesses/moving/test_real_",
+    "tests/features/redaction/test_neighbours.py",
     "tests/harnesses/test_real_",
     "tests/workers/test_harnesses.py",
     "tests/test_release",
@@ -19,10 +21,18 @@ SLOW_FILES = [
     "tests/mesh/",
     "tests/faults/",
 ]
-# The whole matrix of harnesses, upgrades from the release, and loads: `./dev test -m long`.
+# Real harnesses, networks of namespaces, upgrades, and loads: `./dev test -m long`.
 LONG = (
-    "tests/harnesses/test_real_harnesses.py",
-    "tests/harnesses/test_real_codex.py",
+    "tests/harnesses/test_real_",
+    "tests/mesh/test_discovery.py",
+    "tests/mesh/test_routes.py",
+    "tests/agentd/test_upgrade.py",
+    "tests/features/attachments/test_faults.py",
+    "tests/dashboard/test_graph.py",
+    "tests/dashboard/test_files.py",
+    "tests/dashboard/test_page.py::test_the_demo",
+    "tests/features/claims/test_claims.py::test_sixteen_sessions",
+    "tests/faults/test_damage.py::test_a_lone_host",
     "tests/features/claims/test_real_harnesses.py",
     "tests/planner/test_mesh.py",
     "tests/workers/test_harnesses.py",

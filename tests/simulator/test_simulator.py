@@ -10,6 +10,7 @@ import pytest
 
 from tests.simulator.faults import EXPECTED
 from tests.simulator.hosts import PAGE_BYTES
+from tests.simulator.planted import BUGS
 from tests.simulator.scripts import cut_off, play
 from tests.simulator.simulation import simulate
 
@@ -46,6 +47,13 @@ def test_a_host_copes_with_losing_the_record_that_admitted_a_removed_host():
             assert not (await alpha.call("storage")).failures
 
     play(script, size=3)
+
+
+def test_each_planted_bug_still_fits_the_code():
+    root = Path(__file__).parents[2]
+    assert [
+        bug for bug, path, right, *_ in BUGS if (root / path).read_text().count(right) != 1
+    ] == []
 
 
 @pytest.mark.long
