@@ -8,7 +8,7 @@ import posix
 
 from swb.system.environment import SESSION_VARIABLES, harness_prefixes, state_dir
 from swb.system.meshes import Meshes
-from swb.thin.connection import Connection, NoDaemon, broker, connect_or_start, describe
+from swb.thin.connection import Connection, NoDaemon, NotRunning, broker, connect_or_start, describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ ANSWER_S = 1
 # What an agentd says of a caller: it is a session of this mesh, a session that started somewhere
 # unknown, or something that goes by its folder, such as a person or a session that is starting.
 OURS, UNKNOWN, BY_FOLDER = "ours", "unknown", "by-folder"
-_SILENT, _NEVER_RAN = "silent", "never-ran"
+_SLOW, _DOWN, _NEVER_RAN = "slow", "down", "never-ran"
 
 
 def choose(
@@ -51,12 +51,12 @@ def choose(
             import os.path
 
             chosen = meshes.of(os.path.realpath(folder := reported))
-    silent = [name for name, verdict in verdicts.items() if verdict == _SILENT and name != chosen]
-    if silent and will_start and verdicts[chosen] in (_SILENT, _NEVER_RAN):
+    silent = [name for name in verdicts if verdicts[name] in (_SLOW, _DOWN) and name != chosen]
+    if silent and will_start and verdicts[chosen] in (_SLOW, _DOWN, _NEVER_RAN):
         # Only an agentd can tell a person, who goes by folder, from another mesh's session.
         connect_or_start({**environ, "SWB_MESH": chosen}).close()
         return choose(environ, args, payload)
-    if silent and verdicts[chosen] == UNKNOWN:
+    if silent and verdicts[chosen] in (UNKNOWN, _SLOW):
         raise NoDaemon(
             f"This session may belong to the mesh {silent[0]}, whose agentd doesn't answer. "
             f"Run `swb --mesh {silent[0]} up`."
@@ -72,10 +72,12 @@ def _ask(environ: "Mapping[str, str]", question: bytes) -> "tuple[str, str]":
             status, answer = connection.request("POST", "/thin/recognize", question)
         finally:
             connection.close()
-    except NoDaemon:
-        status, answer = 0, b""
-    if status != 200:
+    except NotRunning:
         has_run = posix.access(f"{state_dir(environ)}/key", posix.F_OK)
-        return _SILENT if has_run else _NEVER_RAN, ""
+        return _DOWN if has_run else _NEVER_RAN, ""
+    except NoDaemon:
+        return _SLOW, ""
+    if status != 200:
+        return _SLOW, ""
     verdict, _, folder = answer.decode().partition("\0")
     return verdict, folder

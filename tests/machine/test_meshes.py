@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 from itertools import count
@@ -21,6 +22,8 @@ from swb.repos.snapshots import Held
 from swb.repos.store import Store
 from swb.system import variables
 from swb.system.meshes import Meshes
+from swb.thin import routing
+from swb.thin.connection import NoDaemon
 from tests.helpers import files_holding
 
 _serial = count(1)
@@ -197,6 +200,20 @@ def test_while_its_agentd_is_down_a_session_does_not_turn_to_another(machine):
         assert Session(machine, work).entry(machine.team)
         assert machine.swb(work, "peers", CLAUDE_CONFIG_DIR="/nowhere").returncode == 0
     finally:
+        machine.default.start()
+
+
+def test_nor_does_it_turn_to_one_that_is_slow_to_say_that_it_is_a_stranger(machine, monkeypatch):
+    session = Session(machine, machine.repo("private"))
+    monkeypatch.chdir(machine.repo("work"))
+    payload = json.dumps({"session_id": session.id}).encode()
+    machine.default.stop()
+    machine.team.process.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(NoDaemon, match="may belong to the mesh default"):
+            routing.choose(machine.env, ["claude", "Stop"], payload)
+    finally:
+        machine.team.process.send_signal(signal.SIGCONT)
         machine.default.start()
 
 
