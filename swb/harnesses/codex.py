@@ -45,6 +45,7 @@ from swb.harnesses.shared.headless import (
 )
 from swb.harnesses.shared.identity import Identity, is_contained
 from swb.harnesses.shared.logins import AWS, Login
+from swb.harnesses.shared.payload import Payload
 from swb.harnesses.shared.records import LAG_S
 from swb.harnesses.shared.waking import Route, Waking
 from swb.node import Node
@@ -162,7 +163,7 @@ class Codex(Harness):
             "SessionStart": [launch.hook("codex", "SessionStart")],
             "UserPromptSubmit": [channel_hook("UserPromptSubmit", "prompt", "model")],
             "PreToolUse": [channel_hook("PreToolUse", "tool_name", "tool_input.command")],
-            "PermissionRequest": [channel_hook("PermissionRequest")],
+            "PermissionRequest": [channel_hook("PermissionRequest", "tool_name")],
             "PostToolUse": [channel_hook("PostToolUse")],
             "Stop": [channel_hook("Stop")],
             "Interrupt": [launch.hook("codex", "Interrupt", 3)],
@@ -184,6 +185,9 @@ class Codex(Harness):
         )
         if len(set(trust_in_hooks(folder))) == 2:
             yield Obstacle("some of its hooks are not trusted", self.still_to_do)
+
+    def goes_on_if_refused(self, dialog: Payload) -> bool:
+        return bool(dialog.subagent) or (dialog.tool_name or "").startswith("mcp__")
 
     def stop_files(self, session_id: str, subagents: Collection[str]) -> Iterator[str]:
         for thread_id in (session_id, *subagents):

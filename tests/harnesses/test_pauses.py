@@ -5,6 +5,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from swb.harnesses import claude_records
 from swb.harnesses.shared.records import TAIL_BYTES
 from swb.harnesses.shared.waking import is_notice, is_typed
 from swb.machine.scratch import wait_until
+from swb.thin import connection
 from tests.harnesses.fakes import Hooks, send, state
 
 NOTICE = "[swb] Mail has come (YBJ4ZG00). If it isn't shown, call swb `inbox`."
@@ -190,3 +192,15 @@ def test_how_a_claude_code_transcript_ends(tmp_path):
     assert ending(typed, escape, user("<task-notification>"), answer) == (4000, 2000)
     assert ending(typed, answer, escape | {"isSidechain": True}) == (2000, 0)
     assert ending(user("x" * TAIL_BYTES), {"type": "user"}) == (0, 0)
+
+
+@pytest.mark.parametrize("subagent", [None, "helper"])
+def test_in_a_container_only_a_subagents_dialog_holds_mail_until_a_prompt(solo, subagent):
+    session = Hooks(solo, start=False)
+    with mock.patch.object(connection, "process_space", return_value="box pid:[1]"):
+        session.run("SessionStart", source="startup")
+        session.run("UserPromptSubmit", prompt="hello")
+        session.run("PermissionRequest", agent_id=subagent)
+        send(solo, session.id, "yes, go ahead")
+        assert ("yes, go ahead" in session.run("PostToolBatch")) == (subagent is None)
+        assert ("yes, go ahead" in session.run("UserPromptSubmit", prompt="on")) == bool(subagent)

@@ -24,11 +24,15 @@ ANNOUNCE_GAP_S = 0.05
 WATCH_EVERY_TICKS = 3
 
 # Why a session waits for its person. swb neither wakes it nor shows it mail meanwhile.
-Pause = Literal["new", "stopped", "approval"]
+Pause = Literal["new", "stopped", "approval", "unseen"]
 _PAUSES = {
     "new": "has had no prompt yet, and does nothing until its user types one",
     "stopped": "was stopped by its user, and does nothing until they type again",
     "approval": "has asked its user for approval, and can't go on without it",
+    "unseen": (
+        "has asked its user for approval in a container, where swb can't see the answer, so mail "
+        "waits for their next prompt"
+    ),
 }
 
 

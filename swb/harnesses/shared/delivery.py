@@ -33,7 +33,11 @@ ENTRIES_AT_ONCE = 100
 QUIET_S = 0.025
 LONGEST_BURST_S = 0.5
 _STORED_AS = "turns"
-_OBSTACLES = {"new": "it has had no prompt yet", "stopped": "its user stopped it"}
+_OBSTACLES = {
+    "new": "it has had no prompt yet",
+    "stopped": "its user stopped it",
+    "unseen": "its user may have refused a prompt",
+}
 
 
 class WakeSettings(Struct):
@@ -192,7 +196,7 @@ class SessionDelivery:
         if "approval" not in (before, pause) or pause == "stopped":
             self.person_ms = at_ms or self.node.world.wall_ms()
         self.changed()
-        if pause != before and pause in ("stopped", "approval"):
+        if pause != before and pause not in (None, "new"):
             for listener in self.delivery.on_pause:
                 listener(self)
 
@@ -348,7 +352,7 @@ class Delivery(Feature):
 
     def unread(self, mailbox: Mailbox) -> int:
         """How much mail a session should be told to fetch."""
-        if mailbox.id in self.sessions and self.sessions[mailbox.id].pause == "stopped":
+        if mailbox.id in self.sessions and self.sessions[mailbox.id].pause in ("stopped", "unseen"):
             return 0
         return self.mail.inboxes.count(mailbox.id, unshown=True, at_most=ENTRIES_AT_ONCE)
 

@@ -16,7 +16,7 @@ from swb.features.teams import Teams
 from swb.harnesses.shared.delivery import Delivery, Offer, SessionDelivery
 from swb.harnesses.shared.greeting import Greeting
 from swb.harnesses.shared.harness import Harness
-from swb.harnesses.shared.identity import Identity, stated_agent
+from swb.harnesses.shared.identity import Identity, is_contained, stated_agent
 from swb.harnesses.shared.payload import MOMENTS, Moment, Payload
 from swb.harnesses.shared.senders import Senders
 from swb.harnesses.shared.terminals import Terminals
@@ -127,7 +127,7 @@ class Harnesses(Feature):
             self._sessions.follow(mailbox, payload.folder, payload.model_name)
         await self._follow_edits(call)
         if not call.borrowed:
-            await self._follow_person(call)
+            await self._follow_person(call, caller)
         if moment in (Moment.BEFORE_TOOL, Moment.AFTER_TOOL):
             return await self._around_tool(call)
         if payload.subagent or call.borrowed:
@@ -208,13 +208,17 @@ class Harnesses(Feature):
             return await self._terminals.typed_in(caller, mailbox)
         return mailbox
 
-    async def _follow_person(self, call: _HookCall) -> None:
+    async def _follow_person(self, call: _HookCall, caller: Caller) -> None:
         """A subagent's dialogs count too, since they are shown in its parent's terminal."""
         session, moment = call.session, call.moment
         refused = moment is Moment.ANSWERED and call.payload.is_refusal
         interrupted = moment is Moment.INTERRUPTED and not call.payload.subagent
         if moment is Moment.ASKING:
             session.note_asking(call.payload.subagent)
+            # A container's records are out of reach, so the answer has to be taken for a refusal.
+            is_unseen = is_contained(caller) and call.harness.goes_on_if_refused(call.payload)
+            if is_unseen and session.pause == "approval":
+                session.set_pause("unseen")
         elif refused or interrupted:
             session.set_pause("stopped")
         elif moment is Moment.ANSWERED or not call.harness.reports_answers:

@@ -175,6 +175,10 @@ class Harness:
     stop_marks: Sequence[bytes] = ()  # Found only in such a record, a JSON line with a `timestamp`.
     interrupts_silently = False  # No hook ends such a turn, so the records are read while it runs.
 
+    def goes_on_if_refused(self, dialog: Payload) -> bool:
+        """Whether only those records would tell a refusal of this dialog from an approval."""
+        return bool(self.stop_marks and dialog.subagent)
+
     def stop_files(self, session_id: str, subagents: Collection[str]) -> Iterable[str]:
         """Globs for those records, below its folder. `subagents` have asked for approval."""
         return ()
