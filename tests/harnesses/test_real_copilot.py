@@ -45,7 +45,8 @@ def test_neither_claude_codes_wiring_nor_a_subagent_makes_a_second_session(desk)
     calls = [copilot.tool("send", to="peer", body="tool"), copilot.shell("swb send peer -m shell")]
     desk.models.script(Reply(calls=[SPAWNS["copilot"]]), Reply(calls=calls))
     desk.account.run(*ALLOW_SHELL, "-p", "have a subagent write to peer")
-    assert desk.models.requests[0].text.count("You are project") == 1
+    assert "You are project@alpha" in desk.models.requests[0].text
+    assert list(desk.host.call("diagnose", caller={})["last_hook"]) == ["copilot"]
     everyone = desk.host.call("peers", all=True)["peers"]
     [session] = [peer for peer in everyone if peer["harness"] not in ("script", "operator")]
     assert session["harness"] == "copilot"
