@@ -150,6 +150,7 @@ def test_a_dead_holders_claim_lapses_and_a_silent_builders_holds(mesh, harness):
         processes[subject].kill()
     for subject in ("DEAD-1", "BACK-1"):
         wait_listed([host], subject, [(held[subject].id, "orphaned")])
+    Session(host)  # A listing may be ahead of the disk, and this write is not.
     host.kill()
     skip_to(14)
     host.start()
